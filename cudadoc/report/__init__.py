@@ -1,0 +1,110 @@
+"""The plain data that everything else produces or shows. It imports neither torch nor IPython.
+
+Stored reports must open in every later release: add fields with defaults, and never rename or remove one.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from .advice import Advice, LimitSource
+from .codec import Value, decode, encode, plain
+from .finding import MAX_POSITIONS, MAX_VALUES, Finding, Spread, TensorInfo, Valid
+from .origin import Offender, Origin, Scan, Step
+from .picture import Picture
+from .site import Site
+
+__all__ = [
+    "FORMAT",
+    "MAX_POSITIONS",
+    "MAX_VALUES",
+    "MIME",
+    "Advice",
+    "Error",
+    "Finding",
+    "LimitSource",
+    "Offender",
+    "Origin",
+    "Picture",
+    "Replay",
+    "Report",
+    "Scan",
+    "Site",
+    "Spread",
+    "Step",
+    "TensorInfo",
+    "Valid",
+    "Value",
+    "plain",
+]
+
+FORMAT = 1
+MIME = "application/vnd.cudadoc.report+json"
+
+
+@dataclass
+class Error:
+    type: str
+    message: str  # the first line
+    text: str = ""  # all of it
+    site: Site | None = None  # the user's line that the traceback points at, if there was one
+    kernel_text: str | None = None  # what the failing kernel printed
+
+
+@dataclass
+class Replay:
+    state: str = "not_run"  # not_run, running, reproduced, not_reproduced, timed_out, cancelled, failed
+    detail: str | None = None  # whole sentences: why it was not run, or what happened
+    seconds: float | None = None
+    approximate: list[str] = field(default_factory=list)  # why, a sentence each
+    cells: list[int] = field(default_factory=list)  # earlier cells that were run again first
+
+
+@dataclass
+class Report:
+    error: Error
+    finding: Finding | None = None
+    replay: Replay = field(default_factory=Replay)
+    format: int = FORMAT
+    rank: int | None = None
+    host: str | None = None
+    time: float | None = None  # seconds since the epoch
+    # lost: the CUDA context is dead. alive: the guard stopped the call. ended: the process is gone, or is a script.
+    context: str = "lost"
+    recovered: bool = False  # read from the recorder of a process that died before it could report
+    notes: list[str] = field(default_factory=list)  # what is known or was ruled out, a sentence each
+    suggestions: list[str] = field(default_factory=list)  # what to try when there is no finding
+    advice: list[Advice] = field(default_factory=list)
+    scan: Scan | None = None  # None when no loader is known to supply the bad argument
+    restorable: list[str] = field(default_factory=list)  # the main variables that %cudadoc restore brings back
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as strict JSON data."""
+        return dict(encode(self))
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), allow_nan=False, indent=1)
+
+    @classmethod
+    def from_dict(cls, data: Any) -> Report:
+        """The inverse of `to_dict`. Raises ValueError for anything that is not a report."""
+        if not isinstance(data, dict) or type(data.get("format")) is not int:
+            raise ValueError("this is not a cudadoc report")
+        if data["format"] > FORMAT:
+            raise ValueError(f"this report has format {data['format']}, which needs a newer cudadoc")
+        return decode(cls, data)
+
+    def __str__(self) -> str:
+        from ..render import to_text
+
+        return to_text(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        from ..render import to_html
+
+        return to_html(self)

@@ -1,0 +1,82 @@
+"""A proven violation of an operator's precondition."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .advice import LimitSource
+from .codec import Value
+from .origin import Origin
+from .picture import Picture
+from .site import Site
+
+MAX_VALUES = 32
+MAX_POSITIONS = 100
+
+
+@dataclass
+class TensorInfo:
+    name: str
+    shape: list[int]
+    dtype: str
+    limit_dim: int | None = None  # the dimension whose size is the bound
+
+
+@dataclass
+class Valid:
+    """What the operator requires of the checked argument. Both ends are inclusive; None is no limit.
+
+    kind         what must lie in the range
+    index        each element, a position in a dimension
+    token        each element, a row of an embedding table
+    label        each element, a class
+    probability  each element
+    weight       each element, a sampling weight, which must also be finite
+    nonnegative  each element: a rate, a standard deviation, a repeat count or a length
+    offset       each element, a position in the input at which a group starts
+    step         each element minus the one before it; the position is that of the later one
+    row_total    the largest weight of each row, which must be above zero; positions name rows
+    mask_total   the number of True elements; there is no position
+    total        the sum of the elements; there is no position
+    assertion    the one element, which must not be zero
+    """
+
+    kind: str = "index"
+    low: int | float | None = None
+    high: int | float | None = None
+    ignore: int | None = None  # one more value that is allowed
+
+
+@dataclass
+class Spread:
+    """All the argument's finite values, apart from the ignored one."""
+
+    minimum: int | float | None = None
+    maximum: int | float | None = None
+    distinct: int | None = None  # for integers that were seen whole
+
+
+@dataclass
+class Finding:
+    op: str  # "aten::nll_loss2d_forward"
+    call: str  # what the user called: "cross_entropy"; "index" for x[idx], "index_put" for x[idx] = v
+    evidence: str  # recorded, replayed or guarded
+    site: Site
+    bound: int | None = None  # the size an index must stay below
+    bad_count: int | None = None  # None when only the extremes were recorded
+    bad_values: list[Value] = field(default_factory=list)  # distinct and sorted
+    bad_positions: list[list[int]] = field(default_factory=list)  # in the shape the user passed
+    tensors: list[TensorInfo] = field(default_factory=list)  # the checked argument first
+    origin: Origin | None = None
+    valid: Valid = field(default_factory=Valid)
+    position_values: list[Value] = field(default_factory=list)  # the value at each of `bad_positions`
+    spread: Spread = field(default_factory=Spread)
+    device: str | None = None
+    runs: int | None = None  # how many times this call had already run in this cell or script
+    backward: str | None = None  # the autograd node that made the call, such as "IndexPutBackward0"
+    frames: list[Site] = field(default_factory=list)  # library frames between `site` and the operator, outermost first
+    message: str | None = None  # the text given to torch._assert_async
+    unchecked: bool = False  # the GPU does not check this: it reads or writes out of bounds instead
+    approximate: bool = False  # it may depend on stand-in weights, or on data taken after the cell began
+    limit: LimitSource | None = None
+    picture: Picture | None = None

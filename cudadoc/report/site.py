@@ -1,0 +1,23 @@
+"""A place in the user's code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Site:
+    """A line as typed, numbered as in the editor. It lies in a cell or in a file."""
+
+    code: str
+    line: int
+    cell: int | None = None
+    file: str | None = None
+    function: str | None = None
+    columns: list[int] | None = None  # [start, end) of the call within `code`, in characters
+    cell_id: str | None = None  # the front end's own id for the cell
+
+    @property
+    def where(self) -> str:
+        place = self.file or ("a cell" if self.cell is None else f"In [{self.cell}]")
+        return f"{place}, line {self.line}" + (f", in {self.function}" if self.function else "")

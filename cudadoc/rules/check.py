@@ -1,0 +1,54 @@
+"""What a rule says about one call: which argument must lie in which range."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..report import Valid
+
+
+class Check(NamedTuple):
+    """`kind`, `low`, `high` and `ignore` are as in `report.Valid`."""
+
+    tensor: Tensor
+    other: Tensor | None  # the argument that sets the limit, or that is worth showing beside it
+    kind: str
+    name: str
+    other_name: str
+    low: int | float | None
+    high: int | float | None
+    dim: int | None = None  # of `other`, where its size is the bound
+    ignore: int | None = None
+    message: str | None = None
+
+    @property
+    def valid(self) -> Valid:
+        return Valid(self.kind, self.low, self.high, self.ignore)
+
+
+class Rule(NamedTuple):
+    call: str  # what users call the operator
+    checks: Callable[..., list[Check]]  # takes the operator's own arguments
+    unchecked: bool = False  # the GPU does not assert: it reads or writes out of bounds
+
+
+def is_bad(values: Tensor, valid: Valid) -> Tensor:
+    """Which of these values break the rule. NaN lies in no range."""
+    if valid.kind == "assertion":
+        return values == 0
+    if valid.kind == "row_total":
+        return values <= 0
+    if not values.is_floating_point():
+        values = values.long()  # a bound above 255 would wrap around in a comparison with uint8
+    good = torch.ones_like(values, dtype=torch.bool) if valid.low is None else values >= valid.low
+    if valid.high is not None:
+        good &= values <= valid.high
+    if valid.kind == "weight":
+        good &= values.isfinite()
+    if valid.ignore is not None:
+        good |= values == valid.ignore
+    return ~good

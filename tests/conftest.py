@@ -1,0 +1,38 @@
+import contextlib
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests import gpu
+from tests.kernel import Notebook
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"notebook", "start_notebook"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.kernel)
+        if item.get_closest_marker("simulated") and gpu.kind() != "simulated":
+            item.add_marker(pytest.mark.skip(reason="needs the simulated GPU"))
+
+
+@pytest.fixture
+def needs_gpu():
+    if gpu.kind() == "none":
+        pytest.skip("needs a GPU, or a CUDA build of torch and g++ for the simulated one")
+
+
+@pytest.fixture
+def start_notebook():
+    """Starts kernels with extra environment variables. They have a GPU if this machine can offer one."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **variables: stack.enter_context(Notebook(**variables))
+
+
+@pytest.fixture
+def notebook(needs_gpu, start_notebook):
+    return start_notebook()
