@@ -1,0 +1,85 @@
+"""The few kinds of content that every rendering of a report can show."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from ..report import Finding, Picture, Site
+from .safe import one_line
+
+
+class Name(str):
+    """Code, or anything else that the user wrote, within a sentence."""
+
+
+class Marked(str):
+    """The part of a shape or a sentence that matters most."""
+
+
+Phrase = tuple[str, ...]  # plain text, Names and Marked parts, to be joined without spaces
+
+
+@dataclass
+class Say:
+    phrase: Phrase
+    quiet: bool = False
+
+
+@dataclass
+class Line:
+    """A line of the user's code."""
+
+    site: Site
+    note: Phrase = ()
+    fails: bool = False
+
+
+@dataclass
+class Snippet:
+    text: str
+    language: str = "text"
+
+
+@dataclass
+class Table:
+    rows: list[list[Phrase]]
+    header: list[str]
+    obvious: bool = False  # the header is shown only where a table must have one
+
+
+@dataclass
+class Figure:
+    picture: Picture
+    finding: Finding = field(compare=False)  # a new origin does not make a new figure
+
+
+Block = Say | Line | Snippet | Table | Figure
+
+
+@dataclass
+class Section:
+    name: str
+    title: str = ""
+    blocks: list[Block] = field(default_factory=list)
+    folded: bool = False
+
+
+def say(*parts: str, quiet: bool = False) -> Say:
+    return Say(parts, quiet)
+
+
+def with_names(part: str) -> list[str]:
+    """A part of a phrase on one line, with what plain text puts between backticks as Names."""
+    if isinstance(part, (Name, Marked)):
+        return [type(part)(one_line(part, 200))]
+    pieces = re.split(r"`([^`]+)`", one_line(part, 1200))
+    return [Name(piece) if number % 2 else piece for number, piece in enumerate(pieces) if piece]
+
+
+def split_code(site: Site) -> tuple[str, str, str]:
+    """What comes before the call, the call, and what follows. The call is empty when its place is unknown."""
+    start, end = site.columns if site.columns and len(site.columns) == 2 else (0, 0)
+    if not 0 <= start < end <= len(site.code):
+        return one_line(site.code, 400), "", ""
+    return one_line(site.code[:start], 160), one_line(site.code[start:end], 240), one_line(site.code[end:], 160)

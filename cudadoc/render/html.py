@@ -1,0 +1,133 @@
+"""A report as HTML. It needs no script and no style sheet, and stays readable with every style removed."""
+
+from __future__ import annotations
+
+from ..report import Report, Site
+from .blocks import Block, Figure, Line, Marked, Name, Phrase, Say, Section, Snippet, Table, split_code, with_names
+from .markdown import to_markdown
+from .outline import outline
+from .pictures import figure
+from .safe import clip, escape, one_line
+from .style import AMBER, BLUE, GREY, MONO, NO_MATH, QUIET, RED, ROW, RULE, SMALL, TABLE, element, tint
+from .words import headline
+
+_CODE = f"{MONO};font-size:0.92em;color:inherit;white-space:pre-wrap;overflow-wrap:anywhere"
+_PRE = f"{_CODE};margin:2px 0 0 0;padding:6px 10px;border-radius:4px;line-height:1.5;{tint(GREY, 0.1)}"
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>{title}</title>
+</head>
+<body style="font-family:system-ui,sans-serif;max-width:920px;margin:24px auto;padding:0 12px">
+{body}
+</body>
+</html>
+"""
+
+
+def to_html(report: Report) -> str:
+    markdown = Section("markdown", "As Markdown, for a bug report", [Snippet(clip(to_markdown(report), 16_000))], True)
+    return sections_html(headline(report), [*outline(report), markdown], RED if report.finding else AMBER)
+
+
+def to_page(report: Report) -> str:
+    """A file that any browser opens."""
+    return _PAGE.format(title=escape(headline(report)), body=to_html(report))
+
+
+def sections_html(title: str, sections: list[Section], accent: str = BLUE) -> str:
+    content = ""
+    if title:
+        style = "font-size:16px;line-height:1.35;margin-bottom:8px"
+        content = element("div", style, f"<strong>{escape(title)}</strong>", 'class="cudadoc-headline"')
+    content += "".join(_section(section) for section in sections if not section.folded)
+    if folded := "".join(_folded(section) for section in sections if section.folded):
+        content += element("div", "margin-top:8px", folded)
+    style = (
+        f"border:{RULE};border-left:4px solid rgb({accent});border-radius:6px;padding:12px 16px;margin:6px 0;"
+        "max-width:880px;font-size:13px;line-height:1.5;text-align:left;white-space:normal;overflow-wrap:break-word"
+    )
+    return element("div", style, content, f'class="cudadoc-report {NO_MATH}"')
+
+
+def _section(section: Section) -> str:
+    content = "".join(map(_block, section.blocks))
+    if section.title:
+        content = element("div", "margin-bottom:2px", f"<strong>{section.title}</strong>") + content
+    style = "margin-top:14px"
+    if section.name == "failure":
+        style = "margin-top:0"
+    elif section.name == "advice":
+        style += f";padding:8px 12px;border-radius:6px;{tint(BLUE, 0.12)}"
+    elif section.name == "status":
+        style += f";padding-top:6px;border-top:{RULE}"
+    return element("div", style, content, f'class="cudadoc-{section.name}"')
+
+
+def _folded(section: Section) -> str:
+    summary = element("summary", f"{SMALL};{QUIET};cursor:pointer;display:list-item;padding:1px 0", section.title)
+    content = element("div", "margin:2px 0 8px 14px", "".join(map(_block, section.blocks)))
+    return f'<details class="cudadoc-{section.name}">{summary}{content}</details>'
+
+
+def _block(block: Block) -> str:
+    match block:
+        case Say():
+            return element("div", f"margin:4px 0;{QUIET}" if block.quiet else "margin:4px 0", _phrase(block.phrase))
+        case Line():
+            return _line(block)
+        case Snippet():
+            return element("pre", f"{_PRE};margin-bottom:6px", escape(block.text))
+        case Table():
+            return _table(block)
+        case Figure():
+            return element("div", "margin-bottom:8px", figure(block.finding))
+
+
+def _phrase(phrase: Phrase, marked: str = "") -> str:
+    html = ""
+    for piece in (piece for part in phrase for piece in with_names(part)):
+        if isinstance(piece, Name):
+            html += element("code", f"{_CODE};padding:1px 3px;border-radius:3px;{tint(GREY, 0.14)}", escape(piece))
+        elif isinstance(piece, Marked):
+            html += element("strong", marked, escape(piece)) if marked else f"<strong>{escape(piece)}</strong>"
+        else:
+            html += escape(piece)
+    return html
+
+
+def _line(line: Line) -> str:
+    label = _location(line.site) + (f" &middot; {_phrase(line.note)}" if line.note else "")
+    before, call, after = map(escape, split_code(line.site))
+    if line.fails:
+        if not call:
+            before, call = "", before
+        look = f"color:inherit;font-weight:bold;border-radius:2px;{tint(RED, 0.18)};border-bottom:2px solid rgb({RED})"
+        call = element("mark", look, call)
+    code = element("pre", _PRE, before + call + after) if line.site.code else ""
+    return element("div", "margin:5px 0", element("div", SMALL, label) + code)
+
+
+def _location(site: Site) -> str:
+    # The JupyterLab extension makes these clickable. Only classes survive in untrusted notebooks, so they say where.
+    in_cell = site.file is None and (site.cell is not None or site.cell_id is not None)
+    target = f'class="cudadoc-location cudadoc-at-{int(site.cell or 0)}-{int(site.line)}"' if in_cell else ""
+    return element("span", QUIET, escape(one_line(site.where, 300)), target)
+
+
+def _table(table: Table) -> str:
+    style = "padding:2px 16px 2px 0;text-align:left;vertical-align:top;border:none;max-width:none"
+    rows = [] if table.obvious else ["".join(element("th", f"{style};{QUIET}", title) for title in table.header)]
+    limit = f"padding:0 3px;border-radius:2px;{tint(BLUE, 0.22)};border-bottom:2px solid rgb({BLUE})"
+    for row in table.rows:
+        cells = ""
+        for title, cell in zip(table.header, row, strict=True):
+            tight = ";white-space:nowrap" if title in ("Shape", "Type") else ""
+            cells += element("td", style + tight, _phrase(cell, limit if title == "Shape" else ""))
+        rows.append(cells)
+    content = element("table", TABLE, "".join(element("tr", ROW, row) for row in rows))
+    return element("div", "margin:8px 0 4px 0;overflow-x:auto", content)

@@ -1,0 +1,178 @@
+"""The checked tensor as HTML: the neighbours of a bad element, images of slices, and a histogram."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from ..report import Finding
+from ..report.picture import Bar, Picture, Plane
+from .image import draw
+from .neighbours import Element, around, place, plane_at, slice_name
+from .safe import escape, one_line
+from .style import BLUE, GREY, MONO, NO_MATH, QUIET, RED, ROW, RULE, SMALL, TABLE, element, tint
+from .words import counted, number, position
+
+_SHOWN_PLANES = 3
+_IMAGE_BYTES = 30_000
+_BAR_HEIGHT = 56
+_COLOURS = {"valid": BLUE, "bad": RED}
+_GOOD = tint(GREY, 0.1)
+_BAD = f"{tint(RED, 0.22)};font-weight:bold;text-decoration:underline"
+_CURRENT = f"{_BAD};outline:2px solid rgb({RED})"
+_INDEX = "font-size:10px;opacity:0.6;font-weight:normal"
+
+
+def figure(finding: Finding) -> str:
+    """What the report itself shows, with no kernel behind it."""
+    picture = finding.picture
+    if picture is None:
+        return ""
+    at = finding.bad_positions[0] if finding.bad_positions else []
+    planes = [plane for plane in picture.planes if plane.bad_count][: _SHOWN_PLANES if picture.kind == "mask" else 1]
+    images = [_image(finding, picture, plane) for plane in planes if _needs_image(picture)]
+    while len(images) > 1 and sum(map(len, images)) > _IMAGE_BYTES:
+        images.pop()
+    panels = [*images, _neighbours(finding, picture, at)]
+    return _panels([*(panels if picture.kind == "mask" else panels[::-1]), _histogram(picture.bars)])
+
+
+def explored(finding: Finding, at: Sequence[int] | None, plane: Plane | None = None) -> str:
+    """What the widget shows: one bad position in its slice, or else a slice alone."""
+    picture = finding.picture
+    if picture is None:
+        return ""
+    if at is None:
+        panels = [_image(finding, picture, plane)] if plane else []
+    else:
+        plane = plane_at(picture, at) if _needs_image(picture) else None
+        missing = element("div", QUIET, "The report is too small to hold the neighbours of this one.")
+        panels = [_image(finding, picture, plane, at) if plane else "", _neighbours(finding, picture, at) or missing]
+    content = _panels(panels if picture.kind == "mask" else panels[::-1])
+    return element("div", "line-height:1.4;color:inherit", content, f'class="cudadoc-explored {NO_MATH}"')
+
+
+def _panels(panels: list[str]) -> str:
+    return element("div", "display:flex;flex-wrap:wrap;align-items:flex-start", "".join(panels))
+
+
+def _panel(caption: str, content: str) -> str:
+    title = element("div", f"{SMALL};{QUIET};margin-bottom:3px", escape(caption))
+    return element("div", "margin:10px 22px 0 0;max-width:100%;overflow-x:auto", title + content)
+
+
+def _name(finding: Finding) -> str:
+    name = one_line(finding.tensors[0].name, 60) if finding.tensors else "values"
+    return {"step": f"steps in {name}", "row_total": f"largest of {name}"}.get(finding.valid.kind, name)
+
+
+def _sizes(picture: Picture) -> tuple[int, int]:
+    height, width = place(picture, picture.shape)
+    return max(1, height), max(1, width)
+
+
+def _needs_image(picture: Picture) -> bool:
+    """Whether the neighbours leave out a part of the slice."""
+    shown = sum(len(row.split()) for window in picture.windows[:1] for row in window.rows)
+    return picture.kind == "mask" or shown < math.prod(_sizes(picture))
+
+
+def _image(finding: Finding, picture: Picture, plane: Plane, at: Sequence[int] | None = None) -> str:
+    rows, columns = _sizes(picture)
+    if picture.kind == "mask":
+        width, height = (176 * size // max(rows, columns) for size in (columns, rows))
+    else:
+        width, height = min(360, 18 * columns), max(18, min(112, 9 * rows))
+    cursor = None
+    if at is not None and plane.height > 0 and plane.width > 0:
+        row, column = place(picture, at)
+        cursor = row // math.ceil(rows / plane.height), column // math.ceil(columns / plane.width)
+    image = draw(plane, width, height, cursor)
+    if image is None:
+        return ""
+    whole = math.prod(picture.shape) == rows * columns
+    name = f"All of {_name(finding)}" if whole else _name(finding) + slice_name(picture, plane.corner)
+    caption = f"{name}: {plane.bad_count:,} bad" if plane.bad_count else f"{name}: all valid"
+    style = "max-width:100%;height:auto;margin:0;display:block;background:transparent"
+    return _panel(caption, f'<img src="{image.uri}" alt="{escape(caption)}" width="{image.width}" style="{style}">')
+
+
+def _neighbours(finding: Finding, picture: Picture, at: Sequence[int]) -> str:
+    rows = around(picture, at)
+    if not rows:
+        return ""
+    content = _strip(picture, rows[0], at) if len(rows) == 1 else _grid(picture, rows, at)
+    whole = sum(map(len, rows)) == math.prod(picture.shape)
+    caption = f"All of {_name(finding)}" if whole else f"Around {_name(finding)}{position(at)}"
+    return _panel(caption, element("div", f"{MONO};{SMALL};text-align:center;white-space:pre;padding:2px", content))
+
+
+def _cell(tag: str, item: Element, at: Sequence[int], style: str = "") -> str:
+    content = escape(item.text)
+    if item.token is not None:
+        content = escape(one_line(item.token, 40) or " ") + element("div", _INDEX, content)
+    if item.bad:
+        content = f"<b>{content}</b>"  # for readers that drop every style
+    look = _CURRENT if item.position == list(at) else _BAD if item.bad else _GOOD
+    return element(
+        tag, f"padding:3px 5px;border-radius:3px;{look}{style}", content, f'title="{position(item.position)}"'
+    )
+
+
+def _strip(picture: Picture, row: list[Element], at: Sequence[int]) -> str:
+    cells = [
+        element(
+            "div",
+            "margin:0 3px 3px 0;min-width:22px",
+            element("div", _INDEX, str(place(picture, item.position)[1])) + _cell("div", item, at),
+        )
+        for item in row
+    ]
+    return element("div", "display:flex;flex-wrap:wrap", "".join(cells))
+
+
+def _grid(picture: Picture, rows: list[list[Element]], at: Sequence[int]) -> str:
+    def index(label: int | str) -> str:
+        return element("th", f"{_INDEX};padding:0 4px;border:none;text-align:center", str(label))
+
+    lines = [index("") + "".join(index(place(picture, item.position)[1]) for item in rows[0])]
+    for row in filter(None, rows):
+        cells = "".join(_cell("td", item, at, ";text-align:center;border:none;white-space:pre") for item in row)
+        lines.append(index(place(picture, row[0].position)[0]) + cells)
+    style = f"{TABLE};border-collapse:separate;border-spacing:2px"
+    return element("table", style, "".join(element("tr", ROW, line) for line in lines))
+
+
+def _histogram(bars: list[Bar]) -> str:
+    most = max((bar.count for bar in bars), default=0)
+    if most <= 0:
+        return ""
+    groups = [list(group) for _, group in itertools.groupby(bars, lambda bar: (bar.state, _is_finite(bar) or bar.low))]
+    content = "".join(_group(group, most) for group in groups)
+    return _panel("How often each value occurs (log scale)", element("div", f"display:flex;{SMALL}", content))
+
+
+def _is_finite(bar: Bar) -> bool:
+    return bar.low not in ("nan", "inf", "-inf")
+
+
+def _group(bars: list[Bar], most: int) -> str:
+    state, total = bars[0].state, sum(bar.count for bar in bars)
+    colour = _COLOURS.get(state, GREY)
+    width = max(5, min(16, 190 // len(bars)))
+    columns = ""
+    for bar in bars:
+        height = 0 if bar.count <= 0 else 6 + round((_BAR_HEIGHT - 6) * math.log(bar.count) / math.log(max(2, most)))
+        title = f'title="{escape(_span(bar.low, bar.high))}: {counted(bar.count, "element")}"'
+        look = f"width:{width}px;height:{height}px;margin-right:1px;{tint(colour, 0.95 if state == 'bad' else 0.6)}"
+        columns += element("div", look, "", title)
+    layout = f"display:flex;align-items:flex-end;justify-content:center;height:{_BAR_HEIGHT}px"
+    label = element("div", MONO, escape(_span(bars[0].low, bars[-1].high)))
+    count = element("div", "font-weight:bold" if state == "bad" else QUIET, escape(f"{total:,} {one_line(state, 12)}"))
+    axis = element("div", f"border-top:{RULE};padding-top:2px", label + count)
+    return element("div", "margin-right:12px;text-align:center", element("div", layout, columns) + axis)
+
+
+def _span(low: str, high: str) -> str:
+    return number(low) if low == high else f"{number(low)} to {number(high)}"

@@ -1,0 +1,29 @@
+"""Keeps the user's text as text, wherever it is shown."""
+
+from __future__ import annotations
+
+import html
+import re
+
+# Controls other than tab and newline, marks that reorder text, line separators, and surrogates, which UTF-8 refuses.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    r"""The text with everything that a terminal would obey spelled out, as in `\x1b`. Tabs and newlines stay."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def clip(text: str, limit: int) -> str:
+    """The start and the end of a long text."""
+    return text if len(text) <= limit else text[: limit * 2 // 3] + " ... " + text[len(text) - limit // 3 + 5 :]
+
+
+def one_line(text: str, limit: int = 600) -> str:
+    """Printable text that cannot pass for further lines of the report."""
+    return clip(printable(clip(text, limit)).replace("\n", r"\n").replace("\t", " "), limit)
+
+
+def escape(text: str) -> str:
+    """Text for an HTML element or a quoted attribute."""
+    return html.escape(printable(text))

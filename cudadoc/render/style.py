@@ -1,0 +1,30 @@
+"""The report's look.
+
+Untrusted notebooks drop style sheets, `var()`, `currentColor` and, in some versions, `gap`. So styles are inline, text
+keeps the colour of the theme, and everything else is a translucent tint that suits both light and dark.
+"""
+
+RED = "229,57,53"
+BLUE = "66,133,214"
+GREEN = "46,160,90"
+AMBER = "232,160,20"
+GREY = "128,128,128"
+
+MONO = "font-family:Menlo,Consolas,monospace"
+QUIET = "opacity:0.75"
+SMALL = "font-size:12px;line-height:1.4"
+RULE = f"1px solid rgba({GREY},0.3)"
+# Front ends centre, stripe and right-align tables.
+TABLE = "border-collapse:collapse;border:none;margin:0;table-layout:auto;width:auto;font-size:inherit;color:inherit"
+ROW = "background:transparent;border:none"
+# Keeps MathJax away from dollar signs in the user's text.
+NO_MATH = "tex2jax_ignore mathjax_ignore"
+
+
+def tint(colour: str, strength: float) -> str:
+    return f"background-color:rgba({colour},{strength})"
+
+
+def element(tag: str, style: str, content: str = "", attributes: str = "") -> str:
+    """`content` and `attributes` are HTML already."""
+    return f'<{tag}{" " * bool(attributes)}{attributes} style="{style}">{content}</{tag}>'
