@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ..report import Valid
 
+_INTEGERS = {torch.int64, torch.int32, torch.uint8}
+
 
 class Check(NamedTuple):
     """`kind`, `low`, `high` and `ignore` are as in `report.Valid`."""
@@ -52,3 +54,15 @@ def is_bad(values: Tensor, valid: Valid) -> Tensor:
     if valid.ignore is not None:
         good |= values == valid.ignore
     return ~good
+
+
+def is_integer(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and tensor.dtype in _INTEGERS and tensor.numel() > 0
+
+
+def is_real(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel() > 0
+
+
+def family(rule: Rule, *operators: str) -> dict[str, Rule]:
+    return dict.fromkeys(operators, rule)

@@ -1,0 +1,110 @@
+"""Turns what the watcher saw into a Report, for notebooks and scripts alike."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+from .advice import enrich
+from .report import Error, Report
+from .rules.evidence import Evidence
+from .source import frames
+from .watch import context
+from .watch.guard import BadValueError
+from .watch.watcher import Watcher, recover
+
+_MAX_ERROR_TEXT = 4000
+
+
+def lost(
+    watcher: Watcher,
+    fatal: BaseException,
+    raised: BaseException | None,
+    variables: Mapping[str, object],
+    kernel_text: Callable[[], str | None] = lambda: None,
+) -> Report:
+    """The context has died with `fatal`. The user's code `raised` something, or nothing."""
+    report = _new_report(raised or fatal, "lost")
+    if raised is not None and not context.is_fatal(raised):
+        report.error.text += f"\n\nWaiting for the GPU then gave: {fatal}"[:_MAX_ERROR_TEXT]
+    verdict = watcher.verdict(fatal)
+    if verdict and verdict.evidence:
+        add_finding(report, verdict.evidence, variables)
+        return report
+    if text := kernel_text():
+        from .logs import explain_text
+
+        explanation = explain_text(text)
+        report.error.kernel_text = explanation.assertion
+        report.notes += filter(None, [explanation.summary])
+    if verdict is None:
+        report.notes.append("The recorder was off, so the values that the GPU received are not known.")
+        return report
+    if watcher.missed:
+        report.notes.append(f"The GPU was so far behind that {watcher.missed:,} calls went unrecorded.")
+    report.notes.append(
+        "No recorded indexing, loss or sampling call had a bad value. That leaves kernels that cudadoc cannot see: "
+        "those made by torch.compile, Triton kernels, C++ extensions and replayed CUDA graphs."
+    )
+    if (last := verdict.last_passed) and last.site.code:
+        report.notes.append(f"The last checked call that the GPU reached was {last.call}, at {last.site.where}.")
+    report.suggestions += [
+        "If you use torch.compile or CUDA graphs, turn them off and run again, so that cudadoc sees each operator.",
+        "Set CUDA_LAUNCH_BLOCKING=1 before CUDA starts, so that the traceback points at the failing kernel.",
+    ]
+    return report
+
+
+def guarded(evidence: Evidence, raised: BaseException | None, variables: Mapping[str, object]) -> Report:
+    """The guard stopped a call. The user's code `raised` that exception, another one, or nothing."""
+    stopped = next((error for error in context.chain(raised) if isinstance(error, BadValueError)), None)
+    report = _new_report(stopped or BadValueError("The guard stopped a call before it was launched"), "alive")
+    add_finding(report, evidence, variables)
+    return report
+
+
+def recovered(key: str) -> Report | None:
+    """The report that a dead process of this notebook or script could not give."""
+    found = recover(key)
+    if found is None:
+        return None
+    report = _new_report(None, "ended")
+    report.time, report.recovered = found[0], True
+    add_finding(report, found[1], {})
+    return report
+
+
+def add_finding(report: Report, evidence: Evidence, variables: Mapping[str, object]) -> None:
+    report.finding = evidence.finding
+    add_advice(report, evidence, variables)
+
+
+def add_advice(report: Report, evidence: Evidence | None, variables: Mapping[str, object]) -> None:
+    with contextlib.suppress(Exception), torch._C.DisableTorchFunction():  # the finding stands without it
+        enrich(report, evidence, variables)
+
+
+def _new_report(raised: BaseException | None, state: str) -> Report:
+    if raised is None:
+        error = Error("Aborted", "The process ended before it could report the error")
+    else:
+        text = _text_of(raised)[:_MAX_ERROR_TEXT]
+        site = frames.traceback_site(raised.__traceback__)
+        error = Error(type(raised).__name__, text.partition("\n")[0], text, site)
+    rank = os.environ.get("RANK", "")
+    report = Report(error, context=state, time=time.time())
+    if rank.isdecimal():
+        report.rank, report.host = int(rank), socket.gethostname()
+    return report
+
+
+def _text_of(error: BaseException) -> str:
+    try:
+        return str(error).strip()
+    except Exception:  # its message may hold a tensor, which can no longer be printed
+        return type(error).__name__

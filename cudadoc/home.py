@@ -1,0 +1,62 @@
+"""Where cudadoc keeps its files, and which notebook this process belongs to."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import stat
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+
+def root() -> Path:
+    if chosen := os.environ.get("CUDADOC_HOME"):
+        return Path(chosen).expanduser().absolute()
+    if sys.platform == "win32":
+        return Path(os.environ.get("LOCALAPPDATA", Path.home())) / "cudadoc"
+    if sys.platform == "darwin":
+        return Path.home() / "Library" / "Caches" / "cudadoc"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cudadoc"
+
+
+def private_folder(name: str) -> Path:
+    """A folder under the root that only this user can enter. Raises OSError if it cannot be had."""
+    root().mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = root() / name
+    folder.mkdir(mode=0o700, exist_ok=True)
+    require_own(folder.stat(), folder)
+    return folder
+
+
+def require_own(status: os.stat_result, path: Path) -> None:
+    """Saved state runs code when it is loaded, so nobody else may have been able to write it."""
+    if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)):
+        raise PermissionError(f"{path} belongs to another user, or others can write to it")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Writes a file that only its owner can read. It takes the place of `path` whole, or not at all."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=path.name + ".", suffix=".partial")
+    try:
+        with open(descriptor, "wb") as file:
+            yield file
+        os.replace(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def key_of(name: str) -> str:
+    """A file name for whatever belongs to this notebook or script, under this root."""
+    return hashlib.sha256(os.fsencode(f"{root()}\0{name}")).hexdigest()[:20]
+
+
+def notebook_key(started_in: str) -> str:
+    """The same after a restart: Jupyter's name for the notebook, or else the folder that the kernel started in."""
+    return key_of(os.environ.get("JPY_SESSION_NAME") or started_in)

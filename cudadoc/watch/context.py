@@ -1,0 +1,50 @@
+"""Tells a dead CUDA context from an ordinary error."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+import torch
+
+# The errors after which CUDA refuses all work. Other CUDA errors carry a hint with the words "device-side assertions".
+_FATAL = re.compile(
+    "device-side assert triggered|illegal memory access|unspecified launch failure|misaligned address"
+    "|illegal instruction|launch timed out|uncorrectable ECC|hardware stack error|invalid program counter"
+)
+
+
+def is_fatal(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and bool(_FATAL.search(str(error)))
+
+
+def used_devices() -> list[int]:
+    """The devices that this process has touched. Asking any other would create a context on it."""
+    if not torch.cuda.is_initialized():
+        return []
+    return [device for device in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(device)]
+
+
+def failure() -> Exception | None:
+    """Waits for the GPU, and returns the error that has killed the context, if any has."""
+    for attempts_left in (1, 0):  # a harmless error that some earlier call left behind is reported only once
+        try:
+            devices = used_devices()
+            if not devices or torch.cuda.is_current_stream_capturing():  # waiting would spoil the capture
+                return None
+            for device in devices:
+                torch.cuda.synchronize(device)
+            return None
+        except RuntimeError as error:
+            if is_fatal(error) or (not attempts_left and "capture" not in str(error) and "memory" not in str(error)):
+                return error.with_traceback(None)
+    return None
+
+
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    """An exception, then those that it was raised from."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,92 @@
+"""Keeps a `pin_memory=True` loop from aborting the process after a failure.
+
+Freeing a pinned tensor records a CUDA event. On a dead context that throws inside a destructor, which ends the process
+before Python has seen any error.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .intercept import BELOW, uncompiled
+from .pages import keep_forever
+
+_SETTING = "pinned_free_catch_all"
+
+
+class CatchAllSetting:
+    """From torch 2.14, the allocator can be told to swallow that error."""
+
+    def __init__(self) -> None:
+        self._wanted = True
+        self._added = False
+        torch.cuda._lazy_call(self._apply)  # any earlier, and a later PYTORCH_CUDA_ALLOC_CONF would go unread
+
+    def tidy(self) -> None:
+        if torch.cuda.is_initialized():
+            self._apply()  # the user may have replaced the settings
+
+    def _apply(self) -> None:
+        settings = torch._C._accelerator_getAllocatorSettings()
+        if self._wanted and _SETTING not in settings:  # it must be appended, or the user's other settings are reset
+            torch._C._accelerator_setAllocatorSettings(",".join(filter(None, [settings, f"{_SETTING}:True"])))
+            self._added = True
+
+    def remove(self, context_lost: bool) -> None:
+        self._wanted = False
+        if self._added and not context_lost:
+            others = [part for part in torch._C._accelerator_getAllocatorSettings().split(",") if _SETTING not in part]
+            torch._C._accelerator_setAllocatorSettings(",".join([*filter(None, others), f"{_SETTING}:False"]))
+            torch._C._accelerator_setAllocatorSettings(",".join(others))
+
+
+class Holder:
+    """Before that, holds what `pin_memory` returns, and lets go only right after the context has answered well."""
+
+    def __init__(self) -> None:
+        self._held: list[torch.UntypedStorage] = []
+        self._lock = threading.Lock()
+        self._library = torch.library.Library("aten", "IMPL")
+        operator = torch.ops.aten._pin_memory.default
+
+        def pin(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
+            __tracebackhide__ = True
+            self.tidy()
+            result: Tensor = operator.redispatch(keyset & BELOW, *args, **kwargs)
+            if result.layout == torch.strided:
+                with self._lock:
+                    self._held.append(result.untyped_storage())
+            return result
+
+        self._library.impl(operator, uncompiled(pin), "BackendSelect", with_keyset=True)
+
+    def tidy(self) -> None:
+        with self._lock:
+            in_use = [storage for storage in self._held if torch._C._storage_Use_Count(storage._cdata) > 1]
+            if len(in_use) < len(self._held) and _context_answers():
+                self._held = in_use
+
+    def remove(self, context_lost: bool) -> None:
+        self._library._destroy()
+        if context_lost:
+            keep_forever(self._held)
+        self._held = []
+
+
+def _context_answers() -> bool:
+    try:
+        if torch.cuda.is_initialized():
+            if torch.cuda.is_current_stream_capturing():
+                return False
+            torch.cuda.current_stream().query()
+    except RuntimeError:
+        return False
+    return True
+
+
+def protect() -> CatchAllSetting | Holder:
+    return CatchAllSetting() if torch.__version__ >= "2.14" else Holder()
