@@ -14,9 +14,9 @@ from .advice import enrich
 from .report import Error, Report
 from .rules.evidence import Evidence
 from .source import frames
-from .watch import context
-from .watch.guard import BadValueError
-from .watch.watcher import Watcher, recover
+from .capture import context
+from .capture.guard import BadValueError
+from .capture.watcher import Watcher, recover
 
 _MAX_ERROR_TEXT = 4000
 

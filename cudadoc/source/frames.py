@@ -53,7 +53,9 @@ def _is_users_file(filename: str, module: str) -> bool:
 
 
 def _is_installed(path: str) -> bool:
-    return path.startswith((_PACKAGE, _STANDARD_LIBRARY, _SCRIPTS)) or "site-packages" in path or "dist-packages" in path
+    return (
+        path.startswith((_PACKAGE, _STANDARD_LIBRARY, _SCRIPTS)) or "site-packages" in path or "dist-packages" in path
+    )
 
 
 def _timed_cell(code: CodeType) -> Cell | None:

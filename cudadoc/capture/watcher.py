@@ -47,6 +47,11 @@ class Watcher:
         self.switch(record, guard)
         _live.add(self)
 
+    @staticmethod
+    def active() -> Watcher | None:
+        """The one that this process already has. A second would intercept every operator again."""
+        return next(iter(_live), None)
+
     def switch(self, record: bool, guard: bool) -> None:
         self._record, self._guard = record, guard
         self.devices = frozenset([DispatchKey.CUDA] * (record or guard) + [DispatchKey.CPU] * guard)

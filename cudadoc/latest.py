@@ -1,0 +1,7 @@
+"""The newest report of this process, from a notebook or a script."""
+
+from __future__ import annotations
+
+from .report import Report
+
+report: Report | None = None
