@@ -1,0 +1,262 @@
+"""Says what the evidence shows, and no more. Only a kernel's own line can name an operator."""
+
+from __future__ import annotations
+
+import re
+
+from . import errors
+from .errors import Cause
+from .evidence import Evidence, Raised, Repeated, weight
+from .explanation import Explanation
+from .kernels import Failure
+from .table import COMPILED, call_of
+from .tracebacks import Stack
+
+_BACKWARD_KERNEL = re.compile(r"(?i)backward|_bwd|updateGradInput|accGradParameters|compute_grad")
+_FORWARD_KERNEL = re.compile(r"(?i)forward|updateOutput")
+_BOUND = re.compile(r"index out of bounds: .* < ([0-9]{1,18})$")
+_ONLY_MOVES_DATA = re.compile(r"\.(?:cuda|to)\(|manual_seed|empty_cache|torch\.load\(")
+_ONLY_WAITS = re.compile(r"\.(?:item|cpu|tolist|numpy|synchronize)\(|_cuda_synchronize")
+# How an operator shows in a line of source, where that is not its name.
+_SPELLINGS = {"index": r"\w\[[^\]]*[A-Za-z]", "index_put": r"index_put|\] *[-+*/]?= ", "max_unpool": "max_unpool"}
+
+_RUN = "To get the line and the values, run it again with `cudadoc run SCRIPT`, or `%load_ext cudadoc` in a notebook."
+_RESTART = (
+    "Restart the notebook's kernel, put `%load_ext cudadoc` first, and run the cells again for the line and values."
+)
+_BLOCKING = "Run it again with {}=1 set before Python starts, so that the traceback stops at the launch."
+_SANITIZE = "To name the kernel, run `PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python SCRIPT`."
+_STEPS = {
+    "memory": [_SANITIZE],
+    "timeout": ["Use smaller inputs, or a GPU that drives no display."],
+    "library": [
+        "Call torch.cuda.synchronize() after the error: if a kernel failed earlier, that raises the true error."
+    ],
+    "other": ["Follow the error's own message."],
+}
+
+
+def nothing_found(status: str, headline: str) -> Explanation:
+    step = "Give the failed run's output as text, with its standard error: `python train.py > train.log 2>&1`."
+    return Explanation(status, headline, next_steps=[step])
+
+
+def diagnose(evidence: Evidence) -> Explanation | None:
+    cause = next((cause for cause in errors.CAUSES if cause in evidence.causes), None)
+    failures = _readable(evidence)
+    first = failures[0] if failures else None
+    raised = _first_error(evidence, first)
+    stack = raised.stack if raised else None
+    if first:
+        result = _about_kernel(first)
+        if first.failure.kind == "fault" and cause:
+            result.status = cause.status
+    elif cause:
+        result = _without_kernel(cause)
+    else:
+        return None
+
+    if raised:
+        result.error = raised.message
+        if first and raised.cause is errors.LIBRARY:
+            result.notes.append("The cuBLAS or cuDNN error is a consequence: every GPU call fails after a kernel has.")
+    if stack:
+        result.site = stack.users or stack.innermost
+        result.raised_in_backward = stack.in_backward
+    if result.status != "other":
+        _judge_backward(result, first, raised)
+    if stack and result.status not in ("other", "library"):
+        result.notes.append(_judge_traceback(result, stack))
+    if not first and cause is not errors.OTHER:
+        ranks = sorted(one.rank for one in evidence.raised.values() if one.rank is not None and weight(one)[0])
+        if ranks:
+            result.notes.append(f"The error was raised on rank {_some([str(rank) for rank in ranks])}.")
+    result.notes += [_also(other) for other in failures[1:4]]
+    if len(failures) > 4:
+        result.notes.append("Still more kernels failed after those.")
+    if evidence.aborted and result.status != "other":
+        result.notes.append("The process then aborted, as it does when C++ code meets the error while cleaning up.")
+    result.next_steps += _next_steps(result, first, cause, stack)
+    return result
+
+
+def _readable(evidence: Evidence) -> list[Repeated]:
+    """The distinct failures in the log's order, with damaged copies of a line folded into the intact one."""
+    kept: list[Repeated] = []
+    found = list(evidence.failures.values())
+    for one in sorted(found, key=lambda one: _damage(one.failure)):
+        twin = next((other for other in kept if _same(other.failure, one.failure)), None)
+        if twin:
+            twin.count += one.count
+            twin.ranks |= one.ranks
+        elif one.failure.whole or not kept:
+            kept.append(one)
+    if not kept and evidence.dispatched and evidence.causes & {errors.ROCM, errors.MEMORY}:
+        return [evidence.dispatched]
+    return sorted(kept, key=found.index)
+
+
+def _damage(failure: Failure) -> tuple[bool, ...]:
+    return not failure.whole, not failure.recognised, not failure.file, not failure.kernel
+
+
+def _same(intact: Failure, other: Failure) -> bool:
+    if intact.kind != other.kind:
+        return False
+    if other.file and (intact.file, intact.line) == (other.file, other.line):
+        return True
+    same_name = intact.kernel == other.kernel or not other.kernel or not other.file
+    return intact.check is not None and intact.check is other.check and same_name
+
+
+def _first_error(evidence: Evidence, first: Repeated | None) -> Raised | None:
+    ranks = first.ranks if first else set()
+    raised = max(evidence.raised.values(), key=lambda one: (weight(one), one.rank in ranks), default=None)
+    return None if first and raised and raised.cause is errors.OTHER else raised
+
+
+def _without_kernel(cause: Cause) -> Explanation:
+    if cause is errors.OTHER:
+        return Explanation(cause.status, f"{cause.headline}.", notes=[cause.meaning])
+    return Explanation(
+        cause.status, f"{cause.headline}. The operator cannot be told from this log.", notes=[cause.meaning]
+    )
+
+
+def _about_kernel(first: Repeated) -> Explanation:
+    failure, check = first.failure, first.failure.check
+    result = Explanation(failure.kind, "", kernel=failure.kernel, count=first.count, ranks=sorted(first.ranks))
+    result.source = failure.file and f"{failure.file}:{failure.line}"
+    result.assertion = first.printed if failure.kind == "assert" else None
+    result.condition = _condition(failure)
+    if check:
+        result.ops = list(check.ops)
+        result.calls = [call_of(op) for op in check.ops]
+    elif failure.kernel and not failure.kernel.startswith("operator()"):
+        result.ops = [failure.kernel]  # nothing is known of what launches it, but its name is what to search for
+    if check is COMPILED and (bound := _BOUND.match(failure.text)):
+        result.bound = int(bound[1])
+        result.condition = f"an index is outside 0 to {result.bound - 1:,} in code that torch.compile generated"
+
+    subject = _subject(failure)
+    if failure.kind == "assert":
+        quoted = f"the assertion `{failure.text}`" if failure.text else "an assertion"
+        fact = (
+            f"{subject} failed an assertion: {result.condition}" if result.condition else f"{subject} failed {quoted}"
+        )
+    else:
+        fact = f"{subject} {result.condition or 'was aborted'}"
+    result.headline = f"{fact}."
+    if failure.recognised and result.condition:
+        result.headline = f"{result.condition[0].upper()}{result.condition[1:]}."
+    origin = _origin(failure, result.calls)
+    result.summary = f"{fact}. {origin}".strip()
+    if not result.calls and origin:
+        result.notes.append(origin)
+    if check is COMPILED:
+        result.notes.append("A generated kernel fuses several operators, so only their family can be named.")
+    if failure.kind == "memory":
+        result.notes.append("This is not an assert. A bad index can cause it, and so can a fault in the kernel itself.")
+    return result
+
+
+def _subject(failure: Failure) -> str:
+    if failure.kernel and not failure.kernel.startswith("operator()"):
+        return f"The kernel {failure.kernel}"
+    return f"A kernel in {failure.file}" if failure.file and failure.check is not COMPILED else "A kernel"
+
+
+def _condition(failure: Failure) -> str | None:
+    if failure.kind == "assert":
+        return failure.check.condition if failure.check and failure.recognised else None
+    if access := re.search(r"(read|write|atomic) of size ([0-9]+)", failure.text):
+        verb = {"read": "read", "write": "wrote", "atomic": "updated"}[access[1]]
+        return f"{verb} {access[2]} byte{'s' * (access[2] != '1')} at an invalid address"
+    if failure.kind == "memory":
+        return "used an invalid address"
+    return "ran an illegal instruction" if failure.text else None
+
+
+def _origin(failure: Failure, calls: list[str]) -> str:
+    if calls:
+        return f"It is reached by {', '.join(calls)}."
+    if failure.in_pytorch is False:
+        return "It is not one of PyTorch's own kernels, so the log does not show which call or input is at fault."
+    return "The log does not show which call launched it."
+
+
+def _judge_backward(result: Explanation, first: Repeated | None, raised: Raised | None) -> None:
+    kernel = result.kernel or ""
+    stem = first.failure.file.partition(".")[0] if first and first.failure.file else None
+    if first and first.in_backward:
+        result.backward = True
+        note = f"It ran in backward: autograd launched it{f' from {first.node}' if first.node else ''}."
+    elif _BACKWARD_KERNEL.search(kernel):
+        result.backward, note = True, "It ran in backward, as its name shows."
+    elif _FORWARD_KERNEL.search(kernel):
+        result.backward, note = False, "It is a kernel of the forward pass"
+        note += ", although the error surfaced in backward." if result.raised_in_backward else "."
+    elif result.raised_in_backward and stem and raised and re.search(rf"[\\/]{re.escape(stem)}\.\w+:", raised.message):
+        result.backward = True
+        note = "It very likely ran in backward: the error was raised there, by a check in the kernel's own source file."
+    elif result.raised_in_backward:
+        note = "The error was raised in backward, but a kernel of the forward pass may have failed before that."
+    elif first:
+        note = "The log does not show whether it ran in the forward or the backward pass."
+    else:
+        return
+    result.notes.append(note)
+
+
+def _judge_traceback(result: Explanation, stack: Stack) -> str:
+    """Says how far the traceback can be trusted, and moves a candidate that it ends in to the front."""
+    code = stack.innermost.code if stack.innermost else ""
+    if result.calls:
+        named = [op for op in result.ops if re.search(_SPELLINGS.get(op, rf"\b{op}(?:_|_loss|2d|_nd)?\("), code)]
+        if named:
+            # A subscript is in too many lines to outweigh the table's order.
+            result.ops.sort(key=lambda op: op not in named or op in ("index", "index_put"))
+            result.calls = [call_of(op) for op in result.ops]
+            return (
+                f"The traceback ends in what may be {call_of(named[0])}, so this line could be the one."
+                " GPU errors are reported late, so an earlier call of that kind could be too."
+            )
+    if result.backward and stack.in_backward:
+        return "The traceback shows only where backward was started. Look at the forward code that it differentiates."
+    reason = "kernels run asynchronously, so the error surfaces at a later call."
+    if _ONLY_WAITS.search(code):
+        reason = "it waits for the GPU, which is when the failure of an earlier kernel is noticed."
+    elif _ONLY_MOVES_DATA.search(code):
+        reason = "copying, seeding and freeing cannot assert, so the GPU had already failed."
+        if stack.in_notebook:
+            reason += " That may have been in an earlier cell: every GPU call fails until the kernel is restarted."
+    elif not result.count:
+        return f"The traceback's line may well be innocent: {reason}"
+    return f"The traceback's line is probably innocent: {reason}"
+
+
+def _also(other: Repeated) -> str:
+    failure = other.failure
+    what = _condition(failure) or f"`{failure.text}`"
+    ranks = f" on rank {_some([str(rank) for rank in sorted(other.ranks)])}" if other.ranks else ""
+    return f"{_subject(failure)} failed too{ranks}, later in the log: {what}."
+
+
+def _some(items: list[str]) -> str:
+    return ", ".join(items[:8]) + (f" and {len(items) - 8:,} more" if len(items) > 8 else "")
+
+
+def _next_steps(result: Explanation, first: Repeated | None, cause: Cause | None, stack: Stack | None) -> list[str]:
+    rerun = _RESTART if stack and stack.in_notebook else _RUN
+    on_rocm = cause is errors.ROCM or ".hip:" in (result.source or "")
+    blocking = _BLOCKING.format("HIP_LAUNCH_BLOCKING" if on_rocm else "CUDA_LAUNCH_BLOCKING")
+    if first is None:
+        if cause in (errors.ASSERT, errors.ROCM):
+            return [rerun]
+        return [*_STEPS.get(result.status, [blocking])]
+    failure = first.failure
+    if failure.check is None:
+        place = f"Read the check at {result.source}, or report it" if result.source else "Report it"
+        return [blocking, f"{place} to the kernel's authors with the shapes of its inputs."]
+    advice = [failure.check.advice] if failure.recognised or failure.kind != "assert" else []
+    return [*advice, rerun if failure.kind == "assert" else blocking]

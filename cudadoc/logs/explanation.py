@@ -1,0 +1,96 @@
+"""What a log shows, as plain data."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..render.safe import printable
+from ..report import Site
+from ..report.codec import encode
+
+_WIDTH = 100
+
+
+@dataclass
+class Explanation:
+    # assert, memory, fault, timeout, library or other. With no CUDA error: empty, binary or unrelated.
+    status: str
+    headline: str
+    format: int = 1
+    kernel: str | None = None  # as printed. Windows builds and Triton print no name
+    ops: list[str] = field(default_factory=list)  # at most 8 candidates, the likeliest first
+    calls: list[str] = field(default_factory=list)  # what a user writes to reach them
+    assertion: str | None = None  # the first assertion line
+    condition: str | None = None  # what went wrong, in plain words
+    summary: str | None = None  # one or two sentences about the kernel alone
+    source: str | None = None  # the kernel's file and line
+    count: int = 0  # how often the kernel's message was printed
+    ranks: list[int] = field(default_factory=list)  # those that printed it
+    bound: int | None = None  # the size that an index must stay below, if it was printed
+    backward: bool | None = None  # whether the kernel ran in backward; None when the log cannot tell
+    raised_in_backward: bool = False
+    error: str | None = None
+    site: Site | None = None  # the user's line in the traceback; its `line` is 0 if the log leaves that out
+    notes: list[str] = field(default_factory=list)
+    next_steps: list[str] = field(default_factory=list)
+
+    @property
+    def found(self) -> bool:
+        """Whether the log shows a CUDA error at all."""
+        return self.status not in ("empty", "binary", "unrelated")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The explanation as strict JSON data."""
+        return dict(_printable(encode(self)))
+
+    def to_text(self) -> str:
+        rows = [
+            ("Kernel", self._kernel_row()),
+            ("Printed", self.assertion and _from_assertion(self.assertion)),
+            ("Reached by", ", ".join(self.calls)),
+            ("Error", self.error),
+            ("Traceback", self.site and self.site.where.replace(", line 0", "")),
+            ("", self.site and self.site.code),
+        ]
+        blocks = [
+            _wrap(self.headline, ""),
+            "\n".join(_wrap(text, f"  {label:<12}") for label, text in rows if text),
+            "\n".join(_wrap(note, "  ") for note in self.notes),
+            "\n".join(_wrap(step, "  Next: " if n == 0 else " " * 8) for n, step in enumerate(self.next_steps)),
+        ]
+        return printable("\n\n".join(block for block in blocks if block))
+
+    def __str__(self) -> str:
+        return self.to_text()
+
+    def _kernel_row(self) -> str | None:
+        if not self.count:
+            return None
+        parts = [(self.kernel or "not named").partition(" in ")[0], self.source]
+        if self.count > 1:
+            parts.append(f"reported {self.count:,} times")
+        if self.ranks:
+            more = f" and {len(self.ranks) - 8:,} more" if len(self.ranks) > 8 else ""
+            parts.append(f"on rank{'s' * (len(self.ranks) > 1)} {', '.join(map(str, self.ranks[:8]))}{more}")
+        return ", ".join(part for part in parts if part)
+
+
+def _from_assertion(line: str) -> str:
+    return line[max(line.find("Assertion"), line.find("Device-side assertion"), 0) :]
+
+
+def _wrap(text: str, lead: str) -> str:
+    indent = " " * len(lead)
+    return textwrap.fill(
+        text, _WIDTH, initial_indent=lead, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def _printable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _printable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_printable(item) for item in value]
+    return printable(value) if isinstance(value, str) else value

@@ -1,0 +1,145 @@
+"""Reads what a failing kernel, or a tool that watched it, printed."""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass
+
+from .checks import Check, by_kernel, by_text
+from .marks import Mark, wrappable
+from .symbols import kernel_name, names
+
+_TRIPLE = r"\[[0-9, \n]{5,30}\]"
+_POSITION = re.compile(
+    rf"(?:{wrappable('block:')}\s?{_TRIPLE}[,\s]{{0,3}})(?:{wrappable('thread:')}\s?{_TRIPLE})?[:\s]*$"
+)
+# The colon after a file's line number is what sets it apart from a clock time or a mention of the file.
+_SOURCE = re.compile(r"(?:\.(?:cu|cuh|hip|h|hpp|cpp|cc|inl|py)|unknown|>):([0-9]{1,7}):")
+_PATH_BACKWARDS = re.compile(r"[\w.+~\\/-]*", re.ASCII)
+_FAILED = re.compile(rf"(?:[`']\s{{0,2}}{wrappable('failed')}|\s{wrappable('failed')}(?=\.|\s*$|\n))")
+_PRINTF = re.compile(r"\s?failed: `(.{0,500}?)`(?::|$)(.*)", re.MULTILINE)
+_PYTORCH_PATH = re.compile(r"(?i)\b(?:aten|c10|THC|THCUNN|THH|torch/csrc|torch/headeronly)/|torchinductor|^unknown$")
+_PYTORCH_SYMBOL = re.compile(r"\bat::|_ZN2at|THC|cunn_")
+_SANITIZER_PLACE = re.compile(r"\bat (?:0x[0-9a-f]+ in )?(.+)", re.DOTALL)
+_SANITIZER_SOURCE = re.compile(r"([\w.-]{1,80}\.(?:cu|cuh|h|hpp|cpp|py)):([0-9]{1,7}):?")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One kernel's failure. The lines that its threads print differ only in position, and give equal Failures."""
+
+    kind: str  # "assert", "memory", or "fault" when only the kernel's name is known
+    kernel: str | None
+    file: str | None
+    line: int | None
+    text: str  # the asserted expression, or the sanitizer's complaint
+    check: Check | None
+    recognised: bool  # `check` was matched by its text, not just by the kernel's name
+    in_pytorch: bool | None  # None when the log does not say where the kernel is from
+    whole: bool = True  # False when the line was cut short
+
+
+def read_assertion(mark: Mark) -> tuple[Failure, str] | None:
+    """The failure and its line as printed, unless this is some other assertion, such as one on the host."""
+    head, on_device = mark.before, mark.text[0] != "A"
+    position = _POSITION.search(head[-90:])
+    if position:
+        head, on_device = head[: -len(position[0])], True
+    text, printed, whole = _asserted_text(mark.after)
+    if mark.text[-1] != "n":  # a thread's position alone
+        text, printed, whole = "", "", False
+    # What precedes the last line matters only if a terminal wrapped it.
+    line = head[head.rfind("\n") + 1 :]
+    if not _SOURCE.search(line) or line[0] not in "/.[" or line[:3] == ".cu":
+        line = _unwrapped(head)
+    read = _assertion(_from_source(line), text, whole, on_device)
+    if read is None or not (whole or text or read[0].check):
+        return None
+    return read[0], f"{read[1]}{position[0] if position else ''}{mark.text}{printed}".replace("\n", "").strip()
+
+
+def _asserted_text(after: str) -> tuple[str, str, bool]:
+    if printf := _PRINTF.match(after):
+        return printf[1], printf[0][:600], True
+    failed = _FAILED.search(after, 0, 600)
+    if failed and after.count("\n", 0, failed.start()) <= 3:
+        return after[: failed.start()], after[: failed.end()] + ".", True
+    cut = after[:200].partition("\n")[0]
+    return cut, cut, False
+
+
+def _unwrapped(head: str) -> str:
+    """The last line, joined to those above it for as long as they can be its beginning."""
+    *above, line = head.rsplit("\n", 24)
+    for previous in reversed(above):
+        source = _SOURCE.search(line)
+        starts_in_path = source and not re.search(r"[\s:]", line[: source.start()])
+        is_path = re.search(r"[\\/][\w.+-]*$", previous[-80:]) and not re.search(r"\.py$|[0-9]/[0-9]+$", previous[-20:])
+        if source and not (starts_in_path and is_path and len(previous) >= 40):
+            break
+        line = previous + line
+    return line
+
+
+def _from_source(line: str) -> str:
+    """Drops prefixes and progress bars: what is left is the same for every thread, and so can be cached."""
+    sources = list(_SOURCE.finditer(line))
+    if not sources:
+        word = re.search(r"(?:^|\s)((?:\w{1,120}|operator\(\)): ?)$", line[-130:])
+        return word[1] if word else ""
+    start = sources[-1].start()
+    path = _PATH_BACKWARDS.match(line[max(start - 300, 0) : start][::-1])
+    return line[start - (path.end() if path else 0) :]
+
+
+@functools.lru_cache(maxsize=64)
+def _assertion(head: str, text: str, whole: bool, on_device: bool) -> tuple[Failure, str] | None:
+    path, line, signature = "", None, head
+    if source := _SOURCE.search(head):
+        path = head[: source.start(1) - 1].replace("\\", "/")
+        line, signature = int(source[1]), head[source.end() :]
+    generated = path.endswith(("unknown", ">")) or "torchinductor" in path
+    file = path.rpartition("/")[2] if path and not path.endswith(("unknown", ">")) else None
+    text = text.replace("\n", "").strip().removeprefix("`").removesuffix("`").strip()
+    in_pytorch = bool(generated or _PYTORCH_PATH.search(path)) or (False if "/" in path else None)
+
+    check = by_text(text, None if generated else file, signature, in_pytorch)
+    if check is None and not on_device:
+        return None
+    recognised = check is not None
+    if check is None and in_pytorch is not False and not generated:
+        check = by_kernel(" ".join(names(signature)), file)
+    # Triton prints "unknown", or whichever Python function happened to load the kernel.
+    kernel = None if generated and "triton" not in signature else kernel_name(signature)
+    if kernel is None and "operator" in signature:
+        kernel = f"operator() in {file}" if file else "operator()"
+    return Failure("assert", kernel, file, line, text, check, recognised, recognised or in_pytorch, whole), head
+
+
+def read_fault(mark: Mark) -> Failure:
+    """A report of cuda-memcheck or compute-sanitizer."""
+    place = _SANITIZER_PLACE.search(mark.after.partition("by thread")[0].partition("\n==== ")[0])
+    signature = re.split(r"\n[^\n=]{0,80}===|===", place[1])[0].replace("\n", "") if place else ""
+    kind = "fault" if "nstruction" in mark.text else "memory"
+    return _named(kind, re.sub(r"\+0x[0-9a-f]+", "", signature), mark.text.lstrip("= "))
+
+
+def read_dispatch(mark: Mark) -> Failure:
+    """The kernel that ROCm names as it aborts a queue."""
+    return _named("fault", mark.after.partition("\n")[0].partition("VGPU=")[0], "")
+
+
+@functools.lru_cache(maxsize=64)
+def _named(kind: str, signature: str, text: str) -> Failure:
+    file = line = None
+    if source := _SANITIZER_SOURCE.search(signature):
+        file, line = source[1], int(source[2])
+        # The file stands before the name ("in FILE:LINE:NAME") or after it ("NAME in FILE:LINE").
+        signature = signature[source.end() :].strip() or signature[: source.start()].rpartition(" in ")[0]
+    kernel = kernel_name(signature)
+    in_pytorch = bool(_PYTORCH_SYMBOL.search(signature)) or None
+    if (kernel or "").startswith("triton_"):
+        return Failure(kind, kernel, file, line, text, by_kernel("triton_", None), False, True)
+    check = by_kernel(" ".join(names(signature)), None) if in_pytorch else None
+    return Failure(kind, kernel, file, line, text, check, False, in_pytorch)

@@ -1,0 +1,301 @@
+"""Every assertion that a PyTorch program can reach, and the operators behind it.
+
+The first match counts. Line numbers and folders move between releases, so neither is used.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Check:
+    ops: tuple[str, ...]  # the likeliest first
+    condition: str  # what went wrong, as a clause
+    advice: str = ""
+    texts: tuple[str, ...] = ()  # parts of the asserted text, in any release. "" is the empty text; none is any text
+    files: tuple[str, ...] = ()  # without their extension
+    kernels: str = ""  # a pattern for the kernel's name
+    needs_file: bool = False  # the text alone is too common to tell
+
+
+def _check(ops: str, condition: str, advice: str, *texts: str, files: str = "", kernels: str = "") -> Check:
+    return Check(tuple(ops.split()), condition, advice, texts, tuple(files.split()), kernels)
+
+
+def _in_file(ops: str, condition: str, advice: str, *texts: str, files: str, kernels: str = "") -> Check:
+    return Check(tuple(ops.split()), condition, advice, texts, tuple(files.split()), kernels, needs_file=True)
+
+
+def _internal(ops: str, files: str, *texts: str) -> Check:
+    advice = "This check does not guard your data. Look for NaN in the input, and try the newest PyTorch."
+    return _in_file(ops, "one of PyTorch's internal checks failed", advice, *texts, files=files)
+
+
+_OUTSIDE = "an index is negative, or not below the size of the indexed dimension"
+_OUTSIDE_WRAPPING = "an index is outside -n to n - 1, where n is the size of the indexed dimension"
+_COMPARE = "Compare the index's min() and max() with the size of the dimension that it indexes."
+_IDS = (
+    "Compare the ids' min() and max() with the table's rows. Usual causes: tokens added without resizing the"
+    " embedding, a sequence longer than the position table, or -1 as padding."
+)
+_SCATTER = _COMPARE + " Negative indices, such as the ignored label -100, do not count from the end here."
+_PROBABILITIES = "Check the logits with isfinite(). Usual causes: float16 overflow, or a row with every entry masked."
+_SPARSE_FILES = "ValidateCompressedIndicesCommon"
+
+COMPILED = _check(
+    "index embedding gather scatter index_put index_select cross_entropy",
+    "an index is out of bounds in code that torch.compile generated",
+    "Run once with TORCH_COMPILE_DISABLE=1: the ordinary kernels tell the operators apart.",
+    "index out of bounds: ",
+    kernels="^triton_",
+)
+
+# fmt: off
+CHECKS = (
+    # Losses
+    _check(
+        "cross_entropy nll_loss",
+        "a class label is negative, or not below the number of classes, and is not ignore_index",
+        "Compare the target's min() and max() with the model's outputs. Usual causes: labels that start at 1, too few"
+        " outputs, or -1 or 255 for unlabelled items without ignore_index.",
+        "t < n_classes",
+        files="Loss NLLLoss2d ClassNLLCriterion SpatialClassNLLCriterion", kernels="nll_loss|ClassNLLCriterion",
+    ),
+    _check(
+        "binary_cross_entropy", "a prediction is outside 0 to 1, or is NaN",
+        "If the input is logits, use BCEWithLogitsLoss. If it comes from a sigmoid, look for NaN before that.",
+        "input_val >= zero", "input >= 0. && input <= 1.",
+        files="Loss BCECriterion", kernels="bce_|binary_cross_entropy",
+    ),
+    _check(
+        "binary_cross_entropy", "a target is outside 0 to 1, or is NaN",
+        "Check the target's min() and max(). Usual causes: masks stored as 0 and 255, or labels -1 and 1.",
+        "target_val >= zero", files="Loss",
+    ),
+    _check(
+        "multi_margin_loss", "a class label is negative, or not below the number of classes",
+        "Compare the target's min() and max() with the model's outputs. This loss has no ignore_index.",
+        "target_k >= 0", "target index is out of bounds", files="MultiMarginLoss", kernels="MultiMarginLoss",
+    ),
+    # Indexing
+    _check(
+        "embedding index_select", "an id is negative, or not below the number of rows in the table", _IDS,
+        "srcIndex < srcSelectDimSize", files="Indexing THCTensorIndex", kernels="indexSelect(Small|Large)Index",
+    ),
+    _check(
+        "embedding index_select gather index", "an index is outside the table or dimension that it looks up", _IDS,
+        "vectorized gather kernel", "ind >=0 && ind < ind_dim_size && vectorized gather",
+        files="IndexKernelUtils", kernels="vectorized_gather",
+    ),
+    _check(
+        "embedding", "an id is outside the table of an embedding with max_norm", _IDS,
+        "embedding_renorm_", files="Embedding", kernels="renorm_kernel",
+    ),
+    _check(
+        "index index_put", _OUTSIDE_WRAPPING, _COMPARE,
+        "index < sizes[i]", files="IndexKernel", kernels="index_kernel_impl",
+    ),
+    _check(
+        "scatter_add index_add", _OUTSIDE, _SCATTER,
+        "vectorized scatter add kernel", "tma scatter add", files="TmaScatterAddKernel", kernels="_scatter_add_kernel",
+    ),
+    _check(
+        "gather scatter scatter_add scatter_reduce embedding index_select index_add take_along_dim", _OUTSIDE, _SCATTER,
+        "scatter gather kernel index out of bounds",
+    ),
+    _check(
+        "gather scatter scatter_add one_hot scatter_reduce take_along_dim", _OUTSIDE, _SCATTER,
+        "idx_dim < index_size", files="ScatterGatherKernel", kernels="scatter_gather|scatter_fill",
+    ),
+    _check("gather", _OUTSIDE, _SCATTER, "indexValue < src.sizes[dim]", kernels="Tensor_gatherKernel"),
+    _check(
+        "scatter scatter_add one_hot", _OUTSIDE, _SCATTER,
+        "indexValue < tensor.sizes[dim]", kernels=r"Tensor_scatter\w*Kernel",
+    ),
+    _check(
+        "index_add index_reduce", _OUTSIDE, _COMPARE,
+        "dstIndex < dstAddDimSize", kernels="index(Func|Add)(Small|Large)Index",
+    ),
+    _check(
+        "index_copy", _OUTSIDE, _COMPARE + " A full static key-value cache ends this way.",
+        "index_copy_(): index out of bounds", "idx >= 0 && idx < self_dim_size", "dstIndex < dstCopyDimSize",
+        kernels="index_copy_kernel|indexCopy",
+    ),
+    _check(
+        "index_fill index_reduce", _OUTSIDE_WRAPPING, _COMPARE,
+        "idx >= -self_dim_size", "< dstFillDimSize", kernels="index_fill_kernel|indexFill",
+    ),
+    _check(
+        "take put", "an index is outside -n to n - 1, where n is the tensor's number of elements",
+        "Compare the index's min() and max() with the tensor's numel().",
+        "cuda_take_put_kernel", "idx < numel && idx >= -numel", kernels="take_put_kernel",
+    ),
+    _check(
+        "masked_scatter", "the mask has more true entries than the source has elements",
+        "Compare the broadcast mask's sum() with source.numel(). In a vision-language model, compare the number of"
+        " image tokens with the number of image features.",
+        "totalElements <= srcSize", kernels="masked_scatter",
+    ),
+    _check(
+        "embedding_bag", "an id is negative, or not below the number of rows in the table",
+        "Compare the ids' min() and max() with num_embeddings.",
+        "Invalid input index in EmbeddingBag", "input[emb] < numRows", "input_idx < numRows",
+        files="EmbeddingBag", kernels="EmbeddingBag|embedding_bag",
+    ),
+    _in_file(
+        "embedding_bag", "the offsets decrease, or the last one lies past the end of the input",
+        "Offsets are where each bag starts, not the bags' lengths.",
+        "end >= begin", files="EmbeddingBag", kernels="EmbeddingBag",
+    ),
+    _check(
+        "repeat_interleave", "output_size is not the sum of the repeats", "Compare output_size with repeats.sum().",
+        "result_size == cumsum_ptr", files="Repeat",
+    ),
+    _in_file(
+        "repeat_interleave", "a repeat count is negative, or the repeats overrun output_size",
+        "Check repeats.min(), and compare output_size with repeats.sum().",
+        "repeat >= 0", files="Repeat", kernels="compute_cuda_kernel",
+    ),
+    _check(
+        "max_unpool", "an index is negative, or not below the number of elements in one output plane or volume",
+        "Pass the indices of the matching pooling layer, and the size of its input as output_size.",
+        "< outputImageSize", files="MaxUnpooling", kernels="max_unpooling",
+    ),
+    _check(
+        "index_select", "an index into a sparse tensor is outside -n to n - 1", _COMPARE,
+        "index_select(): index out of bounds",
+    ),
+    _check(
+        "one_hot", "a class is negative, or not below num_classes", "Compare min() and max() with num_classes.",
+        "one_hot: Class values must be",
+    ),
+    COMPILED,
+    # Sampling
+    _check(
+        "multinomial", "a probability is NaN, infinite or negative", _PROBABILITIES,
+        "probability tensor contains either", "THCNumerics<T>::ge(val, zero)", "THCNumerics::ge(val, zero)",
+        files="MultinomialKernel THCTensorRandom", kernels="[mM]ultinomial|renormRowsL1",
+    ),
+    _in_file(
+        "multinomial", "a probability is NaN, infinite or negative", _PROBABILITIES,
+        "val < zero", "val >= zero", "isnan(val)", "isinf(val)",
+        files="MultinomialKernel THCTensorRandom", kernels="[mM]ultinomial|renormRowsL1",
+    ),
+    _check(
+        "multinomial", "a row of probabilities does not have a positive, finite sum", _PROBABILITIES,
+        "invalid multinomial distribution", "cumdist[size - 1] >", "sum > accZero", "gt(sum, accZero)",
+    ),
+    _check(
+        "bernoulli", "a probability is outside 0 to 1, or is NaN", "Check p's min() and max(), and look for NaN.",
+        *(f"0 <= p{n} && p{n} <= 1" for n in (1, 2, 3, 4)), files="DistributionTemplates", kernels="bernoulli",
+    ),
+    _check(
+        "poisson", "a rate is negative or NaN", "Check the rate's min(), and look for NaN.",
+        "invalid Poisson rate", kernels="poisson",
+    ),
+    _in_file(
+        "poisson", "a rate is negative or NaN", "Check the rate's min(), and look for NaN.",
+        "lambda >= 0", files="Distributions",
+    ),
+    _check(
+        "normal", "a standard deviation is negative or NaN", "Check std's min(), and look for NaN.",
+        "normal expects all elements of std",
+    ),
+    # Explicit asserts. Builds that cannot print the caller's message print the expression, whoever the caller was.
+    _check(
+        "multinomial _assert_async index_put",
+        "a check that PyTorch or the program queued on the GPU was false, and its message was not printed",
+        "In text generation this means NaN or infinite probabilities. " + _PROBABILITIES,
+        "input[0] != 0", "input[0] != c10::complex",
+    ),
+    _in_file(
+        "index_put _assert_async ctc_loss",
+        "a check without a message was false; index_put checks its indices so when it accumulates or is deterministic",
+        _COMPARE, "", files="TensorCompare", kernels="_assert_async",
+    ),
+    _in_file(
+        "_assert_async", "a condition given to torch._assert_async was false",
+        "Search your code and your libraries for the assertion's text.",
+        files="TensorCompare", kernels="_assert_async",
+    ),
+    # Less common
+    _check(
+        "segment_reduce", "a segment's length is negative", "Check that lengths are at least 0 and offsets never fall.",
+        "lengths_data[", files="SegmentReduce", kernels="segment_reduce",
+    ),
+    _in_file(
+        "fractional_max_pool", "an index saved by the forward pass lies outside the input",
+        "Look for NaN in the layer's input, and for changes to the indices that it returned.",
+        files="FractionalMaxPool2d FractionalMaxPool3d", kernels="fractional_max_pool",
+    ),
+    _in_file(
+        "sparse_compressed_tensor", "the indices of a CSR, CSC, BSR or BSC tensor break the format's rules",
+        "Build the tensor on the CPU with check_invariants=True, which names the rule.", files=_SPARSE_FILES,
+    ),
+    _check(
+        "grouped_mm scaled_grouped_mm",
+        "the group offsets decrease, run past the tensor, or give a group that is not aligned to 16 bytes",
+        "Check offs: it holds each group's cumulative end.",
+        "expected gemm dimension to be", "expected offset to be less than tensor size", "dynamic dimension byte size",
+        "for 2d-2d grouped gemm", files="GroupMMCommon grouped_common", kernels="grouped_gemm",
+    ),
+    _in_file(
+        "nccl_collective", "the input of an NCCL collective holds NaN",
+        "Find where NaN first appears on this rank, for example with torch.autograd.detect_anomaly().",
+        "!isnan(", files="NanCheck Utils", kernels="checkForNaN",
+    ),
+    # Not about the user's data
+    _internal("cross_entropy nll_loss", "Loss NLLLoss2d", "index >= 0"),
+    _internal("topk", "TensorTopK THCTensorTopK"),
+    _internal("topk kthvalue median", "SortingRadixSelect"),
+    _internal("sort", "SortUtils"),
+    _internal("conv3d", "DepthwiseConv3d"),
+    _internal("layer_norm", "layer_norm_kernel"),
+    _internal("", "Reduce DynamicCast TypeCast"),
+)
+# fmt: on
+
+# Kernels that only a sanitizer names, because they check nothing or share their assertion with another.
+UNCHECKED = tuple(
+    Check((op,), "", advice, kernels=kernels)
+    for op, kernels, advice in (
+        ("index_put", "index_put_kernel|indexing_backward_kernel", _COMPARE),
+        ("ctc_loss", "ctc_loss", "Check that every label is from 0 to the number of classes - 1, and the lengths."),
+        ("multilabel_margin_loss", "multilabel_margin", "Check that every target is below the number of classes."),
+        ("embedding", "embedding_backward|compute_grad_weight(?!_bags)|sum_and_scatter", _IDS),
+        ("max_pool", r"\bmax_pool\w*backward", "Check the indices that the pooling layer saved."),
+        ("lu_unpack", "unpack_pivots", "Check that the pivots are from 1 to the number of rows."),
+    )
+)
+
+# What a user writes to reach an operator, where that is not torch.NAME.
+_CALLS = {
+    "binary_cross_entropy": "nn.BCELoss or F.binary_cross_entropy",
+    "conv3d": "nn.Conv3d",
+    "cross_entropy": "nn.CrossEntropyLoss or F.cross_entropy",
+    "ctc_loss": "nn.CTCLoss",
+    "embedding": "nn.Embedding",
+    "embedding_bag": "nn.EmbeddingBag",
+    "fractional_max_pool": "nn.FractionalMaxPool2d or 3d",
+    "grouped_mm": "torch._grouped_mm",
+    "index": "x[indices]",
+    "index_fill": "Tensor.index_fill",
+    "index_put": "x[indices] = values",
+    "layer_norm": "nn.LayerNorm",
+    "max_pool": "nn.MaxPool1d, 2d or 3d",
+    "max_unpool": "nn.MaxUnpool1d, 2d or 3d",
+    "multi_margin_loss": "nn.MultiMarginLoss",
+    "multilabel_margin_loss": "nn.MultiLabelMarginLoss",
+    "multinomial": "torch.multinomial (as in Categorical.sample and generate)",
+    "nccl_collective": "a torch.distributed collective with TORCH_NCCL_NAN_CHECK=1",
+    "nll_loss": "nn.NLLLoss or F.nll_loss",
+    "one_hot": "F.one_hot",
+    "put": "Tensor.put_",
+    "scaled_grouped_mm": "torch._scaled_grouped_mm",
+    "sparse_compressed_tensor": "torch.sparse_csr_tensor and its kin",
+}
+
+
+def call_of(op: str) -> str:
+    return _CALLS.get(op, f"torch.{op}")

@@ -1,0 +1,112 @@
+"""Follows a traceback as Python, IPython, rich or pytest prints it, keeping only the frames that matter."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from ..report import Site
+from .marks import Mark
+
+_LIBRARY = re.compile(
+    r"(?:site|dist)-packages|[\\/]lib[\\/]python[0-9]|[\\/]Lib[\\/]|^<(?!ipython|stdin)|torchinductor"
+)
+_NOTEBOOK_FILE = re.compile(r"ipykernel_[0-9]|ipython-input")
+_AUTOGRAD_FILE = re.compile(r"autograd[\\/](?:__init__|graph|variable)\.py")
+_BACKWARD_CALL = re.compile(r"\.backward\(|run_backward\(|autograd\.grad\(")
+_FUNCTION = re.compile(r"(?:, line [0-9]+)?,? ?in (<[^<>\n]{1,40}>|[\w.]{1,120})")
+_DIGITS = re.compile(r"[0-9]")
+_NUMBER = re.compile(r"[0-9]+")
+_LONGEST_CODE = 200
+
+
+@dataclass
+class Stack:
+    innermost: Site | None = None
+    users: Site | None = None  # the innermost frame outside installed packages
+    in_backward: bool = False
+    in_notebook: bool = False
+
+    def add(self, mark: Mark) -> None:
+        if mark.kind == "arrow":
+            self._point_at(mark)
+            return
+        site = _READERS[mark.kind](mark)
+        self.innermost = site
+        if not _LIBRARY.search(site.file or ""):
+            self.users = site
+        self.in_notebook |= bool(site.file is None or _NOTEBOOK_FILE.search(site.file))
+        self.in_backward |= bool(
+            _BACKWARD_CALL.search(site.code)
+            or (
+                _AUTOGRAD_FILE.search(site.file or "") and site.function in ("backward", "grad", "_engine_run_backward")
+            )
+        )
+
+    def _point_at(self, mark: Mark) -> None:
+        """IPython and rich list some lines of a frame, with an arrow at the one that was running."""
+        site = self.innermost
+        if site is None or site.code or (mark.text[0] == "-" and mark.before[-1:] not in ("", "-", " ", "\n")):
+            return
+        site.line = _number(mark.text)
+        line = mark.after.partition("\n")[0]
+        site.code = _code(re.split(rf"\s{site.line + 1}(?:\s|$)", line)[0].replace("│", " "))
+        self.in_backward |= bool(_BACKWARD_CALL.search(site.code))
+
+
+def _python_frame(mark: Mark) -> Site:
+    file, _, line = mark.text.removeprefix('File "').rpartition('", line ')
+    first, newline, below = mark.after.partition("\n")
+    function = _FUNCTION.match(first)
+    code = first[function.end() if function else 0 :].removeprefix(", in")  # not empty if the line breaks were lost
+    if newline and not code.strip():
+        code = _below(mark.before.rpartition("\n")[2], below)
+    elif not newline:
+        code = re.sub(r"\s(?:\[rank[0-9]+\]:\s*)?[\w.]*$", "", code)  # the start of whatever comes next
+    return _site(file, int(line), function[1] if function else None, _code(code))
+
+
+def _below(prefix: str, below: str) -> str:
+    """The source line under a frame's heading, without the rank or the time that a launcher put before both."""
+    # A last line without its line break belongs to the next mark.
+    lines = below.split("\n", 6)[:-1]
+    prefix = prefix.rstrip()
+    # Times change from line to line. Ranks do not, and another rank's lines may come in between.
+    shape = (lambda text: text) if re.fullmatch(r"(?:\[[a-z]+[0-9]+\]: ?)+", prefix) else lambda t: _DIGITS.sub("0", t)
+    for line in lines:
+        if shape(line[: len(prefix)]) == shape(prefix) and line[len(prefix) :].strip():
+            return line[len(prefix) :]
+    return ""
+
+
+def _cell_frame(mark: Mark) -> Site:
+    function = _FUNCTION.match(mark.after)
+    line = re.match(r", line ([0-9]{1,9})", mark.after)
+    return _site(None, int(line[1]) if line else 0, function[1] if function else None, "", _number(mark.text))
+
+
+def _file_frame(mark: Mark) -> Site:
+    heading = mark.before[-400:].rpartition("\n")[2]
+    file = (heading.rpartition("File ")[2] if "File " in heading else heading.rpartition(" ")[2]) + ".py"
+    function = _FUNCTION.match("in " + mark.after)
+    code = _below("", mark.after.partition("\n")[2]) if mark.text.endswith(": in ") else ""  # pytest has no arrow
+    return _site(file, _number(mark.text), function[1] if function else None, _code(code))
+
+
+def _site(file: str | None, line: int, function: str | None, code: str, cell: int | None = None) -> Site:
+    if file and (old_cell := re.match(r"<ipython-input-([0-9]{1,9})-", file)):
+        file, cell = None, int(old_cell[1])
+    top_level = function is None or function.startswith(("<module", "<cell line"))
+    return Site(code, line, cell, file, None if top_level else function)
+
+
+def _number(text: str) -> int:
+    found = _NUMBER.search(text)
+    return int(found[0]) if found else 0
+
+
+def _code(text: str) -> str:
+    return text.strip()[:_LONGEST_CODE].rstrip("^~ ")
+
+
+_READERS = {"python_frame": _python_frame, "cell_frame": _cell_frame, "file_frame": _file_frame}

@@ -1,0 +1,11 @@
+"""Keeps a replay from doing harm: its file changes go to scratch, and it reaches no program, network or keyboard.
+
+This guards against ordinary notebook code, not against code that tries to escape. Importing it changes nothing.
+"""
+
+from cudadoc.rerun.contain.box import Box, install
+from cudadoc.rerun.contain.imports import when_imported
+from cudadoc.rerun.contain.refusals import Refusal
+from cudadoc.rerun.contain.variables import ALLOWABLE, environment
+
+__all__ = ["ALLOWABLE", "Box", "Refusal", "environment", "install", "when_imported"]

@@ -1,0 +1,69 @@
+"""Puts the parts of containment together."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from cudadoc.rerun.contain import backstop, files, libraries, network, programs, prompts
+from cudadoc.rerun.contain.overlay import Overlay
+from cudadoc.rerun.contain.refusals import Refusal, Refusals
+from cudadoc.rerun.contain.variables import NOTEBOOK_TMPDIR, environment
+
+
+class Box:
+    """The containment of this process and its forks."""
+
+    def __init__(self, overlay: Overlay, backstops: frozenset[str]) -> None:
+        self._overlay = overlay
+        self.backstops = backstops  # which of "landlock" and "seccomp" the kernel granted
+
+    @property
+    def refusals(self) -> list[Refusal]:
+        """What was refused since the last reset, each once, but not the probes that libraries make as they load."""
+        return self._overlay.refusals.all()
+
+    def explain(self, exception: BaseException) -> str | None:
+        """Why containment stopped the replay and what to do about it, or None if nothing shows that it did."""
+        return self._overlay.refusals.explain(exception, "landlock" in self.backstops)
+
+    def reset(self) -> None:
+        """Forgets the file changes and the refusals. Files that were put directly in scratch stay."""
+        self._overlay.reset()
+        self._overlay.refusals.clear()
+        for path, finder in list(sys.path_importer_cache.items()):
+            if finder is None or not hasattr(finder, "archive"):  # they remember what folders held
+                del sys.path_importer_cache[path]
+
+
+def install(scratch: Path, allow: Collection[str] = ()) -> Box:
+    """Contains this process for good. Call it once, before any thread starts and before torch is imported."""
+    variables = environment(scratch, allow)
+    os.environ.update(variables)
+    tempfile.tempdir = variables["TMPDIR"]
+    sys.dont_write_bytecode = True
+    folder = str(scratch.resolve())
+    refusals = Refusals(os.path.join(folder, "refusals.jsonl"), frozenset(allow))
+    overlay = Overlay(folder, os.path.realpath(variables[NOTEBOOK_TMPDIR]), refusals)
+    granted = {"landlock": backstop.apply_landlock(folder, allow), "seccomp": backstop.apply_seccomp(allow)}
+
+    checks = files.install(overlay) | programs.confine_signals(refusals)
+    libraries.install(overlay, granted["landlock"])
+    prompts.install(refusals)
+    programs.fork_all_workers()
+    network.shorten_listener_addresses()
+    if "network" not in allow:
+        checks |= network.install(overlay, granted["seccomp"])
+    if "programs" in allow:
+        programs.permit(overlay)
+    else:
+        checks |= programs.forbid(refusals)
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in checks:
+            checks[event](*arguments)
+
+    sys.addaudithook(audit)
+    return Box(overlay, frozenset(name for name, held in granted.items() if held))

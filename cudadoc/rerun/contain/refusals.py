@@ -1,0 +1,174 @@
+"""What was refused, the exceptions that say so, and the explanation for the report."""
+
+import errno
+import json
+import os
+import re
+import socket
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import NamedTuple
+
+from cudadoc.rerun.contain import real
+
+
+@dataclass(frozen=True)
+class Refusal:
+    kind: str  # "network", "programs", "input" or "files"
+    what: str  # the host, command, prompt or path
+
+
+# Each error is of the types that libraries catch when they probe for a program or a connection.
+class NetworkRefused(ConnectionError, socket.gaierror):
+    pass
+
+
+class ProgramRefused(FileNotFoundError, PermissionError):
+    pass
+
+
+class Reason(NamedTuple):
+    kind: str
+    error: type[Exception]
+    number: int | None
+    attempt: str  # completes "the cell tried to ..."
+    advice: str  # {allow} becomes the line that allows this kind
+
+
+NETWORK = Reason(
+    "network", NetworkRefused, errno.ENETDOWN, "use the network for", "A replay has no network. To allow it, {allow}."
+)
+PROGRAM = Reason(
+    "programs", ProgramRefused, errno.ENOENT, "run", "A replay starts no other programs. To allow them, {allow}."
+)
+SIGNAL = Reason(
+    "programs",
+    PermissionError,
+    errno.EPERM,
+    "send a signal to",
+    "A replay never signals processes that it did not start. Move that line to a cell of its own.",
+)
+INPUT = Reason(
+    "input",
+    EOFError,
+    None,
+    "read an answer to",
+    "Nobody can type in a replay. Ask in an earlier cell and keep the answer in a variable.",
+)
+WRITE = Reason(
+    "files",
+    PermissionError,
+    errno.EACCES,
+    "make a direct change to",
+    "A replay never changes your files, and this write could not be sent to a scratch copy. "
+    "Move it to a cell of its own, or write under tempfile.gettempdir().",
+)
+SPACE = Reason(
+    "files",
+    OSError,
+    errno.ENOSPC,
+    "get write access to the large file",
+    "A replay writes to a copy, and the disk has too little room for one. Open the file read-only, or free some space.",
+)
+_REASONS = {reason.attempt: reason for reason in (NETWORK, PROGRAM, SIGNAL, INPUT, WRITE, SPACE)}
+# Refusals are recognised by their text, which is all that survives a DataLoader worker or `raise Other(str(error))`.
+_MESSAGE = re.compile(rf"cudadoc does not let a replay ({'|'.join(_REASONS)}) `(.*?)`")
+_HUB_ERRORS = {"OfflineModeIsEnabled", "LocalEntryNotFoundError"}
+_HUB_MESSAGE = re.compile(
+    r"offline ?mode ?is ?enabled|outgoing traffic has been disabled|couldn't connect to '.*' to load", re.IGNORECASE
+)
+_DENIED = re.compile(r"Permission denied|attempt to write a readonly database")
+_PROBING_MODULES = {"platform", "ctypes.util", "uuid"}
+
+
+class Refusals:
+    """The record of refusals. It is a file, so that forked processes add to it."""
+
+    def __init__(self, path: str, allow: frozenset[str]) -> None:
+        self._path = path
+        self._allow = allow
+        self._libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+        self.clear()
+
+    def clear(self) -> None:
+        real.open_file(self._path, "w").close()
+
+    def all(self) -> list[Refusal]:
+        with real.open_file(self._path, encoding="ascii") as lines:
+            return [Refusal(*json.loads(line)) for line in dict.fromkeys(lines) if line.endswith("\n")]
+
+    def refuse(self, reason: Reason, what: str) -> Exception:
+        """Records a refusal and returns the exception to raise."""
+        what = " ".join(what.replace("`", "'").split())[:300]
+        if not self._library_is_probing():
+            try:
+                with real.open_file(self._path, "a", encoding="ascii") as record:
+                    record.write(json.dumps([reason.kind, what]) + "\n")
+            except OSError:
+                pass  # the disk is full; the exception still tells
+        message = f"cudadoc does not let a replay {reason.attempt} `{what}`"
+        return reason.error(message) if reason.number is None else reason.error(reason.number, message)
+
+    def _library_is_probing(self) -> bool:
+        """Libraries try ldconfig, git or IPv6 as they load, and do without. That is not worth reporting."""
+        frame: FrameType | None = sys._getframe()
+        while frame:
+            module, file = frame.f_globals.get("__name__"), frame.f_code.co_filename
+            if module in _PROBING_MODULES:
+                return True
+            if frame.f_code.co_name == "<module>":
+                return module != "__main__" and (file.startswith(self._libraries) or f"-packages{os.sep}" in file)
+            frame = frame.f_back
+        return False
+
+    def explain(self, exception: BaseException, native_writes_denied: bool) -> str | None:
+        chain = [(error, _text(error)) for error in _chain(exception)]
+        for _, text in chain:
+            if match := _MESSAGE.search(text):
+                reason = _REASONS[match[1]]
+                return f"The cell tried to {reason.attempt} `{match[2]}`. {self._advice(reason)}"
+        for error, text in chain:
+            if "network" not in self._allow:
+                if _HUB_ERRORS & {base.__name__ for base in type(error).__mro__} or _HUB_MESSAGE.search(text):
+                    return f"The cell needs something from the Hugging Face Hub that is not cached. {self._advice(NETWORK)}"
+                if os.strerror(errno.ENETDOWN) in text:
+                    return f"A library tried to use the network. {self._advice(NETWORK)}"
+            if native_writes_denied and _DENIED.search(text) and not _denied_anyway(error):
+                return f"A library was denied access to a file, probably to write it. {self._advice(WRITE)}"
+        return None
+
+    def _advice(self, reason: Reason) -> str:
+        allowed = json.dumps(sorted(self._allow | {reason.kind}))
+        return reason.advice.format(allow=f"run `%config CudaDoc.replay_allow = {allowed}` and replay again")
+
+
+def _chain(exception: BaseException) -> Iterator[BaseException]:
+    """The exception and all that it wraps."""
+    pending: list[object] = [exception]
+    seen = set()
+    while pending:
+        error = pending.pop(0)
+        if isinstance(error, BaseException) and id(error) not in seen:
+            seen.add(id(error))
+            yield error
+            pending += [error.__cause__, error.__context__, *error.args, *vars(error).values()]
+            if isinstance(members := getattr(error, "exceptions", None), tuple):
+                pending += members
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
+def _denied_anyway(error: BaseException) -> bool:
+    """Whether ordinary permissions account for the error. Landlock does not affect `access`."""
+    if not isinstance(error, OSError) or not isinstance(error.filename, str | bytes | os.PathLike):
+        return False
+    path = os.path.abspath(error.filename)
+    return not os.access(path if os.path.exists(path) else os.path.dirname(path), os.R_OK | os.W_OK)
