@@ -15,6 +15,7 @@ class Step:
     inferred: bool = False  # read from the source of earlier cells, not seen running
     module: str | None = None  # the path of the nn.Module that was running
     step: int | None = None  # how many times this operator had already run from this line
+    dtype: str | None = None  # of the operator's result
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Origin:
     dataset: str | None = None
     forward_site: Site | None = None  # for a failure in backward, the line that made the node
     index_changed: bool | None = None  # between that line and backward
+    operators: list[str] = field(default_factory=list)  # the last ones that the value passed through, oldest first
 
 
 @dataclass

@@ -2,18 +2,47 @@
 
 import os
 import sys
+from builtins import open as open_file
 from os import (
+    access,
+    chdir,
+    chmod,
+    getcwd,
+    link,
     listdir,
     lstat,
+    mkdir,
+    open,
     readlink,
+    replace,
     rmdir,
+    scandir,
+    stat,
+    symlink,
     unlink,
+    utime,
 )
 from stat import S_ISDIR
 
 __all__ = [
-    *("access", "chdir", "chmod", "getcwd", "link", "listdir", "lstat", "mkdir", "open", "open_file", "readlink"),
-    *("replace", "rmdir", "scandir", "stat", "symlink", "unlink", "utime"),
+    "access",
+    "chdir",
+    "chmod",
+    "getcwd",
+    "link",
+    "listdir",
+    "lstat",
+    "mkdir",
+    "open",
+    "open_file",
+    "readlink",
+    "replace",
+    "rmdir",
+    "scandir",
+    "stat",
+    "symlink",
+    "unlink",
+    "utime",
 ]
 
 
