@@ -1,0 +1,103 @@
+/** What the palette, the status-bar item and a report's context menu offer. */
+
+import { JupyterFrontEnd } from '@jupyterlab/application';
+import { Dialog, Notification, showDialog } from '@jupyterlab/apputils';
+import { INotebookTracker } from '@jupyterlab/notebook';
+import { Widget } from '@lumino/widgets';
+
+import { jump } from './jump';
+import { KernelLink } from './kernel';
+import { reportsIn } from './reports';
+
+export const COMMANDS = {
+  jump: 'cudadoc:go-to-failure',
+  replay: 'cudadoc:replay',
+  guard: 'cudadoc:toggle-guard',
+  restore: 'cudadoc:restart-and-restore'
+};
+
+const TOAST_LENGTH = 140; // JupyterLab cuts a notification there
+
+export function addCommands(app: JupyterFrontEnd, tracker: INotebookTracker, current: () => KernelLink | undefined) {
+  const newest = () => (tracker.currentWidget ? reportsIn(tracker.currentWidget.content)[0] : undefined);
+  const withKernel = (progress: string, action: (link: KernelLink) => Promise<string>) => async () => {
+    const link = current();
+    if (link?.isPython) {
+      await announce(progress, () => action(link));
+    }
+  };
+  const restart = withKernel('Restarting the kernel and restoring variables…', restartAndRestore);
+
+  app.commands.addCommand(COMMANDS.jump, {
+    label: 'Go to the Failing Line',
+    isEnabled: () => Boolean(newest()?.sites.length),
+    execute: () => tracker.currentWidget && jump(tracker.currentWidget.content, newest()?.sites[0])
+  });
+  app.commands.addCommand(COMMANDS.replay, {
+    label: 'Replay on CPU',
+    isEnabled: () => (current()?.status ?? 'off') !== 'off' && newest() !== undefined,
+    execute: withKernel('Replaying on CPU. Interrupting the kernel stops it.', replay)
+  });
+  app.commands.addCommand(COMMANDS.guard, {
+    label: 'Guard Every Cell',
+    isEnabled: () => Boolean(current()?.isPython) && current()?.status !== 'lost',
+    isToggled: () => current()?.status === 'guarding',
+    execute: withKernel('Switching the guard…', toggleGuard)
+  });
+  app.commands.addCommand(COMMANDS.restore, {
+    label: 'Restart Kernel and Restore Variables',
+    isEnabled: () => Boolean(current()?.isPython),
+    execute: async () => {
+      // Once the GPU is lost there is no way around a restart, so there is nothing to ask.
+      if (current()?.status === 'lost' || (await confirmRestart())) {
+        await restart();
+      }
+    }
+  });
+}
+
+async function replay(link: KernelLink): Promise<string> {
+  return (await link.run('replay')) || 'The replay has ended, and the report shows its outcome.';
+}
+
+async function toggleGuard(link: KernelLink): Promise<string> {
+  if (link.status === 'off') {
+    await link.run('load');
+  }
+  await link.run(link.status === 'guarding' ? 'guardOff' : 'guardOn');
+  return `The guard is ${link.status === 'guarding' ? 'on' : 'off'}.`;
+}
+
+async function restartAndRestore(link: KernelLink): Promise<string> {
+  await link.session.restartKernel();
+  await link.run('load');
+  return link.run('restore');
+}
+
+async function confirmRestart(): Promise<boolean> {
+  const { button } = await showDialog({
+    title: 'Restart the kernel?',
+    body: 'Only the variables that cudadoc saved at the last GPU failure come back. All others are lost.',
+    buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: 'Restart' })]
+  });
+  return button.accept;
+}
+
+/** Shows the progress of an action, and then what the kernel said. */
+async function announce(progress: string, action: () => Promise<string>): Promise<void> {
+  const id = Notification.emit(progress, 'in-progress', { autoClose: false });
+  const [type, text] = await action().then(
+    said => ['default', said] as const,
+    (error: unknown) => ['error', error instanceof Error ? error.message : String(error)] as const
+  );
+  const message = (text.split('\n')[0] ?? '').slice(0, TOAST_LENGTH);
+  const actions = message === text ? [] : [{ label: 'Show all', callback: () => void showText(text) }];
+  Notification.update({ id, type, message, actions, autoClose: type === 'error' || actions.length ? false : 6000 });
+}
+
+function showText(text: string): Promise<unknown> {
+  const body = new Widget({ node: document.createElement('pre') });
+  body.addClass('cudadoc-output');
+  body.node.textContent = text;
+  return showDialog({ title: 'cudadoc', body, buttons: [Dialog.okButton()] });
+}

@@ -1,0 +1,109 @@
+/** Talks to cudadoc in a notebook's kernel. Only the fixed texts in this file are ever run. */
+
+import { ISessionContext } from '@jupyterlab/apputils';
+import { KernelMessage } from '@jupyterlab/services';
+import { Signal } from '@lumino/signaling';
+
+import { MIME } from './reports';
+
+const STATUSES = ['off', 'watching', 'guarding', 'lost'] as const;
+export type Status = (typeof STATUSES)[number];
+
+// It imports nothing, so a kernel without cudadoc is left as it was.
+const ASK = "getattr(__import__('sys').modules.get('cudadoc'), 'status', str)()";
+const CODE = {
+  load: '%load_ext cudadoc',
+  replay: '%cudadoc replay',
+  restore: '%cudadoc restore',
+  guardOn: '%config CudaDoc.guard = True',
+  guardOff: '%config CudaDoc.guard = False'
+};
+
+export class KernelLink {
+  readonly changed = new Signal<this, Status>(this);
+  status: Status = 'off';
+  isPython = false;
+  // Asking after every cell would redirect the output of the user's background tasks, so ask only with a reason.
+  private stale = true;
+
+  constructor(readonly session: ISessionContext) {
+    session.kernelChanged.connect(() => this.reset());
+    session.iopubMessage.connect((_, message) => {
+      this.stale ||= mayChangeStatus(message);
+    });
+    session.statusChanged.connect((_, status) => {
+      if (['starting', 'restarting', 'autorestarting', 'dead'].includes(status)) {
+        this.reset();
+      }
+      this.askIfStale();
+    });
+    void session.ready.then(() => this.askIfStale());
+  }
+
+  /** Runs it without making a cell of it, and returns what it printed. Throws if it failed. */
+  async run(name: keyof typeof CODE): Promise<string> {
+    const kernel = this.session.session?.kernel;
+    if (!kernel) {
+      throw new Error('The notebook has no kernel.');
+    }
+    let text = '';
+    const future = kernel.requestExecute({ code: CODE[name], silent: true, stop_on_error: false, allow_stdin: false });
+    future.onIOPub = message => {
+      if (KernelMessage.isStreamMsg(message)) {
+        text += message.content.text;
+      }
+    };
+    const { content } = await future.done;
+    await this.ask();
+    if (content.status !== 'ok') {
+      throw new Error(content.status === 'error' ? `${content.ename}: ${content.evalue}` : 'An earlier cell failed.');
+    }
+    return text.trim();
+  }
+
+  private reset(): void {
+    this.stale = true;
+    this.set('off');
+  }
+
+  private askIfStale(): void {
+    if (this.stale && this.session.session?.kernel?.status === 'idle') {
+      void this.ask();
+    }
+  }
+
+  private async ask(): Promise<void> {
+    this.stale = false;
+    const kernel = this.session.session?.kernel;
+    try {
+      this.isPython = (await kernel?.info)?.language_info.name === 'python';
+      if (!kernel || !this.isPython) {
+        return;
+      }
+      const request = { code: '', silent: true, stop_on_error: false, user_expressions: { status: ASK } };
+      const { content } = await kernel.requestExecute(request).done;
+      if (content.status === 'ok') {
+        const answer = content.user_expressions.status as { data?: Record<string, unknown> } | undefined;
+        this.set(STATUSES.find(status => answer?.data?.['text/plain'] === `'${status}'`) ?? 'off');
+      } else if (content.status !== 'error') {
+        // It was queued behind a cell that failed, which is just when the status changes.
+        this.stale = true;
+        window.setTimeout(() => this.askIfStale(), 200);
+      }
+    } catch {
+      this.stale = true; // the kernel went away
+    }
+  }
+
+  private set(status: Status): void {
+    this.status = status;
+    this.changed.emit(status);
+  }
+}
+
+function mayChangeStatus(message: KernelMessage.IMessage): boolean {
+  if (KernelMessage.isExecuteInputMsg(message)) {
+    return /cudadoc/i.test(message.content.code);
+  }
+  return KernelMessage.isDisplayDataMsg(message) && MIME in message.content.data;
+}

@@ -1,0 +1,99 @@
+/** Marks the failing line and the lines that the bad value came from, in their cells' editors. */
+
+import { StateEffect, StateField } from '@codemirror/state';
+import { Decoration, DecorationSet, EditorView } from '@codemirror/view';
+import { Cell } from '@jupyterlab/cells';
+import { CodeMirrorEditor } from '@jupyterlab/codemirror';
+import { NotebookPanel } from '@jupyterlab/notebook';
+
+import { locate, reportsIn } from './reports';
+
+const DELAY = 100; // in milliseconds: a running cell may change its output thousands of times a second
+
+interface Mark {
+  line: number;
+  role: 'fails' | 'origin';
+  title: string;
+}
+
+const setMarks = StateEffect.define<Mark[]>();
+
+const marksField = StateField.define<DecorationSet>({
+  create: () => Decoration.none,
+  update(current, { docChanged, effects, newDoc }) {
+    const marks = effects.find(effect => effect.is(setMarks))?.value;
+    if (!marks) {
+      return docChanged ? Decoration.none : current;
+    }
+    const ranges = marks
+      .filter(({ line }) => line <= newDoc.lines)
+      .map(({ line, role, title }) =>
+        Decoration.line({ class: `cudadoc-line-${role}`, attributes: { title } }).range(newDoc.line(line).from)
+      );
+    return Decoration.set(ranges, true);
+  },
+  provide: self => EditorView.decorations.from(self)
+});
+
+/** Keeps one notebook's marks in step with the reports that it shows. */
+export class Marks {
+  private wanted = new Map<Cell, Mark[]>();
+  /** For each report and cell, the source when it was first marked. Any other source has no mark. */
+  private sources = new Map<string, string>();
+  private timer: number | undefined;
+
+  constructor(private readonly panel: NotebookPanel) {
+    const schedule = () => {
+      this.timer ??= window.setTimeout(() => this.refresh(), DELAY);
+    };
+    panel.content.modelContentChanged.connect(schedule);
+    void panel.context.ready.then(schedule);
+  }
+
+  private refresh(): void {
+    this.timer = undefined;
+    if (this.panel.isDisposed) {
+      return;
+    }
+    const marked = [...this.wanted.keys()];
+    this.wanted = this.collect();
+    for (const cell of new Set([...marked, ...this.wanted.keys()])) {
+      // A cell far from the viewport has no editor yet.
+      void cell.ready.then(() => draw(cell, this.wanted.get(cell) ?? []));
+    }
+  }
+
+  private collect(): Map<Cell, Mark[]> {
+    const wanted = new Map<Cell, Mark[]>();
+    const sources = new Map<string, string>();
+    for (const report of reportsIn(this.panel.content)) {
+      for (const site of report.sites) {
+        const place = locate(this.panel.content, site);
+        if (!place || site.role === 'noticed') {
+          continue;
+        }
+        const { cell, line } = place;
+        const key = `${report.time} ${report.owner.model.id} ${cell.model.id}`;
+        const source = cell.model.sharedModel.getSource();
+        sources.set(key, this.sources.get(key) ?? source);
+        const marks = wanted.get(cell) ?? [];
+        if (line !== null && sources.get(key) === source && marks.every(mark => mark.line !== line)) {
+          const lead = site.role === 'origin' ? 'The bad value came through this line.\n' : '';
+          wanted.set(cell, [...marks, { line, role: site.role, title: lead + report.headline }]);
+        }
+      }
+    }
+    this.sources = sources;
+    return wanted;
+  }
+}
+
+function draw(cell: Cell, marks: Mark[]): void {
+  const editor = cell.isDisposed ? null : cell.editor;
+  if (editor instanceof CodeMirrorEditor) {
+    if (!editor.state.field(marksField, false)) {
+      editor.injectExtension(marksField);
+    }
+    editor.editor.dispatch({ effects: setMarks.of(marks) });
+  }
+}
