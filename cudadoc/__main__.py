@@ -1,0 +1,8 @@
+"""`python -m cudadoc`, which is also how torchrun starts it."""
+
+import sys
+
+from .cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

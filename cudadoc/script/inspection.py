@@ -1,0 +1,121 @@
+"""Looks at the GPU when a script or a `watch` block ends, and reports what went wrong."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import re
+import sys
+import time
+import traceback
+from collections.abc import Mapping
+
+import torch
+
+from .. import diagnose, latest
+from ..capture import context
+from ..capture.guard import BadValueError
+from ..capture.watcher import Watcher
+from ..report import Error, Report
+from ..source import frames
+from . import store
+from .job import Process
+
+_PATIENCE = 10.0  # seconds
+# What gloo, NCCL and the rendezvous store say when another rank has gone.
+_LOST_PEER = re.compile(
+    r"(?i)(?:closed|reset) by (?:remote )?peer|connection was likely closed|remote process exited|ncclRemoteError"
+    r"|communicator was aborted|collective operation timeout|gloo.*(?:timed out|broken pipe)"
+)
+
+
+def conclude(
+    watcher: Watcher,
+    process: Process,
+    raised: BaseException | None,
+    variables: Mapping[str, object],
+    quiet: bool = False,
+) -> Exception | None:
+    """Reports a GPU failure, and returns an error that stands for it. With `quiet`, another will tell the user."""
+    failure = None
+    try:
+        evidence = watcher.guarded
+        failure = _gpu_failure(0 if isinstance(raised, KeyboardInterrupt) else _PATIENCE)
+        if isinstance(raised, (SystemExit, KeyboardInterrupt)):
+            raised = raised.__context__
+        if failure:
+            report = diagnose.lost(watcher, failure, raised, _reachable(variables, raised))
+        # On CPU tensors PyTorch raises too, so a program that catches the error is correct.
+        elif evidence and (evidence.finding.device != "cpu" or any(map(_is_guards, context.chain(raised)))):
+            failure = BadValueError("The guard stopped a call, and its error was caught")
+            report = diagnose.guarded(evidence, raised, _reachable(variables, raised))
+        else:
+            if raised is not None and not quiet:
+                _note_other_failure(_identify(process), raised)
+            return None
+        if not hasattr(builtins, "__IPYTHON__"):
+            report.context = "ended"  # there is no kernel to restart
+        process = _identify(process)
+        process.device = (report.finding and report.finding.device) or process.device
+        store.publish(process, report, quiet=quiet)
+        if not quiet:
+            latest.report, watcher.guarded = report, None
+            watcher.reported()
+    except Exception as problem:
+        store.write(f"cudadoc could not make its report: {type(problem).__name__}: {problem}", sys.stderr)
+    return failure
+
+
+def in_a_job() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
+def _gpu_failure(patience: float) -> Exception | None:
+    """A collective whose peer has gone never finishes, so within a job this polls for a while instead of waiting."""
+    if patience and not in_a_job():
+        return context.failure()
+    deadline = time.monotonic() + patience
+    try:
+        while not all([torch.cuda.current_stream(device).query() for device in context.used_devices()]):  # noqa: C419
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.01)
+    except RuntimeError:
+        return context.failure()  # a dead context answers at once
+    return None
+
+
+def _is_guards(error: BaseException) -> bool:
+    with contextlib.suppress(Exception):  # TorchScript keeps only the text
+        return isinstance(error, BadValueError) or "BadValueError" in str(error)
+    return False
+
+
+def _reachable(variables: Mapping[str, object], raised: BaseException | None) -> dict[str, object]:
+    """Scripts keep their model in a function's variables, which only the traceback still holds."""
+    found = dict(variables)
+    for frame, _ in traceback.walk_tb(raised.__traceback__ if raised else None):
+        if frames.is_users(frame):
+            found |= {name: value for name, value in frame.f_locals.items() if name != "self" or name not in found}
+    return found
+
+
+def _identify(process: Process) -> Process:
+    process = process.now()
+    if process.rank is None and in_a_job():  # started by torch.multiprocessing.spawn
+        process.rank, process.world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    with contextlib.suppress(RuntimeError):
+        if len(devices := context.used_devices()) == 1:
+            process.device = f"cuda:{devices[0]}"
+        elif devices:
+            process.device = f"cuda:{torch.cuda.current_device()}"
+    return process
+
+
+def _note_other_failure(process: Process, raised: BaseException) -> None:
+    if process.rank is None:
+        return
+    text = str(raised).strip()[:4000]
+    error = Error(type(raised).__name__, text.partition("\n")[0], text, frames.traceback_site(raised.__traceback__))
+    lost_peer = any(isinstance(one, RuntimeError) and _LOST_PEER.search(str(one)) for one in context.chain(raised))
+    store.publish(process, Report(error, context="ended", time=time.time()), store.PEER if lost_peer else store.ERROR)

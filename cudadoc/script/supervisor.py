@@ -1,0 +1,101 @@
+"""On Linux, a parent process that outlives the script, so that an abort is reported before the command returns.
+
+It passes signals on, and ends as the script did. Ctrl-C, torchrun and Slurm signal every process of a job, and passing
+those on would deliver them twice. So a third, idle process is the witness: what reached it too is not passed on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from typing import NoReturn
+
+_PR_SET_PDEATHSIG = 1
+_PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGABRT", "SIGXCPU")
+_WITNESS_SECONDS = 0.1  # a scheduler signals a job's processes one after another
+
+
+def fork() -> int:
+    """Returns the script's pid in the supervisor. Returns 0 in the script, which may be alone."""
+    if sys.platform != "linux" or signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+        return 0
+    supervisor = os.getpid()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _awaited())
+    with contextlib.suppress(OSError):
+        if script := os.fork():
+            return script
+        _die_with(supervisor)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return 0
+
+
+def wait(script: int) -> int:
+    """The script's exit status, or minus its signal. Signals stay blocked, so that the report is not cut short."""
+    witness = _Witness()
+    try:
+        while True:
+            number = signal.sigwait(_awaited())
+            pid, status = os.waitpid(script, os.WNOHANG)
+            if pid:
+                return os.waitstatus_to_exitcode(status)
+            if number != signal.SIGCHLD and not (witness.saw(number) and os.getpgid(script) == os.getpgrp()):
+                os.kill(script, number)
+    finally:
+        witness.dismiss()
+
+
+def end_like(status: int) -> NoReturn:
+    import resource
+
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # or this core dump would replace the script's
+        with contextlib.suppress(OSError):  # SIGKILL has no handler
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        os.kill(os.getpid(), -status)
+    os._exit(status if status >= 0 else 128 - status)  # a container's first process survives its own signal
+
+
+class _Witness:
+    def __init__(self) -> None:
+        supervisor = os.getpid()
+        (questions, self._ask), (self._answers, answer) = os.pipe(), os.pipe()
+        try:
+            self._pid = os.fork()
+        except OSError:
+            self._pid = -1
+        if self._pid == 0:
+            try:
+                _die_with(supervisor)
+                while numbers := os.read(questions, 1):
+                    os.write(answer, b"y" if signal.sigtimedwait(numbers, _WITNESS_SECONDS) else b"n")
+            finally:
+                os._exit(0)
+        os.close(questions)
+        os.close(answer)
+
+    def saw(self, number: int) -> bool:
+        try:
+            os.write(self._ask, bytes([number]))
+            return os.read(self._answers, 1) == b"y"
+        except OSError:
+            return False
+
+    def dismiss(self) -> None:
+        if self._pid > 0:
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+
+
+def _awaited() -> set[int]:
+    return {signal.SIGCHLD, *(getattr(signal, name) for name in _PASSED_ON)}
+
+
+def _die_with(parent: int) -> None:
+    """SIGKILL cannot be passed on."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,65 @@
+"""Watches a whole process from the moment it imports torch, and likewise the workers that multiprocessing starts."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from multiprocessing.process import BaseProcess
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from ..rerun.contain import when_imported
+from . import store
+from .block import warn_of_limitations
+from .job import Process
+
+if TYPE_CHECKING:
+    from ..capture.watcher import Watcher
+
+
+class WholeProcess:
+    """Importing torch any sooner would be too early for the variables that a script sets, such as OMP_NUM_THREADS."""
+
+    def __init__(self, process: Process, guard: bool) -> None:
+        self._process, self._guard = process, guard
+        self._watcher: Watcher | None = None
+        when_imported("torch", self._start)
+        when_imported("multiprocessing.spawn", self._follow_spawns)
+        self._conclude_in_workers()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling it starts watching the process that does so."""
+        return WholeProcess, (self._process, self._guard)
+
+    def conclude(self, raised: BaseException | None, variables: Mapping[str, object]) -> bool:
+        """Reports a GPU failure, and returns whether there was one."""
+        if self._watcher is None:
+            return False
+        from .inspection import conclude
+
+        return conclude(self._watcher, self._process, raised, variables) is not None
+
+    def _start(self, torch: ModuleType) -> None:
+        try:
+            from .inspection import Watcher
+
+            self._watcher = Watcher(self._process.key, guard=self._guard)
+            warn_of_limitations(self._watcher)
+        except Exception as problem:
+            store.write(f"cudadoc is not watching: {type(problem).__name__}: {problem}", sys.stderr)
+
+    def _follow_spawns(self, spawn: ModuleType) -> None:
+        original = spawn.get_preparation_data  # a new interpreter unpickles this before anything of the script's
+        vars(spawn)["get_preparation_data"] = lambda name: original(name) | {"cudadoc": self}
+
+    def _conclude_in_workers(self) -> None:
+        original = BaseProcess._bootstrap  # type: ignore[attr-defined]
+
+        def bootstrap(worker: BaseProcess, *args: Any, **kwargs: Any) -> int:
+            status: int = original(worker, *args, **kwargs)
+            if self._watcher and sys.modules["torch"].cuda.is_initialized():  # not in a DataLoader's workers
+                status = status if not self.conclude(None, {}) else status or 1
+                self._watcher.close(exiting=True)  # a forked worker runs no atexit function
+            return status
+
+        BaseProcess._bootstrap = bootstrap  # type: ignore[attr-defined]
