@@ -58,11 +58,15 @@ def watch(guard: bool = False, report_dir: str | os.PathLike[str] | None = None)
         try:
             yield
         except BaseException as raised:
-            if (failure := conclude(raised)) and isinstance(raised, SystemExit) and not raised.code:
+            if (failure := conclude(raised)) and is_success(raised):
                 raise failure from None
             raise
         if failure := conclude(None):
             raise failure
+
+
+def is_success(raised: BaseException | None) -> bool:
+    return raised is None or (isinstance(raised, SystemExit) and raised.code in (0, None))
 
 
 def warn_of_limitations(watcher: Watcher) -> None:

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from ..report import Error, Report
 from . import aftermath, program, store, supervisor
+from .block import is_success
 from .job import Process
 
 
@@ -49,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         program.execute(main, arguments.target, arguments.is_module, arguments.arguments)
     except BaseException as error:
         raised = error
-    passed = raised is None or (isinstance(raised, SystemExit) and raised.code in (0, None))
+    passed = is_success(raised)
     try:
         if passed and os.getpid() == pid:
             threading._shutdown()  # type: ignore[attr-defined]  # Python's own next step: the threads may yet fail

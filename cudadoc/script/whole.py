@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ..rerun.contain import when_imported
 from . import store
-from .block import warn_of_limitations
+from .block import is_success, warn_of_limitations
 from .job import Process
 
 if TYPE_CHECKING:
@@ -41,7 +42,8 @@ class WholeProcess:
 
     def _start(self, torch: ModuleType) -> None:
         try:
-            from .inspection import Watcher
+            from ..capture.watcher import Watcher
+            from . import inspection  # noqa: F401  # now, as the script may yet change sys.path
 
             self._watcher = Watcher(self._process.key, guard=self._guard)
             warn_of_limitations(self._watcher)
@@ -55,11 +57,26 @@ class WholeProcess:
     def _conclude_in_workers(self) -> None:
         original = BaseProcess._bootstrap  # type: ignore[attr-defined]
 
-        def bootstrap(worker: BaseProcess, *args: Any, **kwargs: Any) -> int:
-            status: int = original(worker, *args, **kwargs)
-            if self._watcher and sys.modules["torch"].cuda.is_initialized():  # not in a DataLoader's workers
-                status = status if not self.conclude(None, {}) else status or 1
-                self._watcher.close(exiting=True)  # a forked worker runs no atexit function
-            return status
+        def bootstrap(worker: BaseProcess, *args: Any, **kwargs: Any) -> Any:
+            vars(worker)["run"] = functools.partial(self._run_worker, worker.run)
+            return original(worker, *args, **kwargs)
 
         BaseProcess._bootstrap = bootstrap  # type: ignore[attr-defined]
+
+    def _run_worker(self, run: Callable[[], None]) -> None:
+        """Reports while the exception still holds the model: freeing a DistributedDataParallel would abort."""
+        try:
+            run()
+        except BaseException as raised:
+            if self._conclude_worker(raised) and is_success(raised):
+                raise SystemExit(1) from None
+            raise
+        if self._conclude_worker(None):
+            raise SystemExit(1)
+
+    def _conclude_worker(self, raised: BaseException | None) -> bool:
+        if not (self._watcher and sys.modules["torch"].cuda.is_initialized()):  # a DataLoader's worker, for one
+            return False
+        failed = self.conclude(raised, vars(sys.modules["__main__"]))
+        self._watcher.close(exiting=True)  # a forked worker runs no atexit function
+        return failed
