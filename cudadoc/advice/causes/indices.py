@@ -1,0 +1,150 @@
+"""Indices that were computed, or taken from the data, without fitting them to the table."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from ...report import Advice
+from .. import peek
+from ..columns import Column
+from ..scene import Scene
+from ..statement import Statement, last_name
+from .non_finite import float16_autocast
+
+_EDGES = re.compile(r"(?i)edge|(^|[^a-z])(src|dst)($|[^a-z])")
+_EXACT_IN_FLOAT16 = 2048
+
+
+def one_based_edges(scene: Scene) -> list[Advice]:
+    finding, bound, call = scene.finding, scene.bound, scene.call
+    if finding.valid.kind != "index" or scene.numbers != [bound] or not call:
+        return []
+    in_library = any(re.search(r"torch_geometric|torch_scatter", frame.file or "") for frame in finding.frames)
+    passed = call.node.args if in_library and isinstance(call.node, ast.Call) else [call.bad] if call.bad else []
+    edges = next((node for node in passed if _EDGES.search(call.statement.code(node))), None)
+    if not (edges or in_library or scene.mentions(r"(?i)edge")) or _holds_node_zero(scene):
+        return []
+    text = (
+        f"The edges name node {bound}, but the {bound} nodes are numbered 0 to {bound - 1}, so the edge list probably "
+        "counts from 1. Subtract 1 once, where the graph is built:"
+    )
+    held = [
+        path
+        for path, tensor in scene.survey.tensors
+        if re.search(r"(?i)edge\w*\W*$", path) and 2 in (shape := peek.shape(tensor) or []) and len(shape) == 2
+    ]
+    written = call.statement.code(edges) if isinstance(edges, (ast.Name, ast.Attribute)) else "edge_index"
+    name = written if written in held or not held else min(held, key=lambda path: ("." not in path, len(path)))
+    return [Advice("edges_one_based", text, f"{name} = {name} - 1")]
+
+
+def _holds_node_zero(scene: Scene) -> bool:
+    """Graph convolutions append a loop from each node to itself, which does not count."""
+    if (scene.finding.spread.minimum or 0) > 0:
+        return False
+    if not any(re.search(r"gcn_norm|_conv\.py", f"{frame.function} {frame.file}") for frame in scene.finding.frames):
+        return True
+    if scene.values is None:
+        was_said = any(advice.cause == "edges_one_based" for advice in scene.report.advice)
+        return scene.finding.bad_count is not None and not was_said
+    column = scene.values.reshape(len(scene.values), -1)[:, 0]
+    loops = column[-scene.bound :].diff().eq(1).all()
+    return not loops or bool((column[: -scene.bound] == 0).any())
+
+
+def rounded_up(scene: Scene) -> list[Advice]:
+    bound = scene.bound
+    if scene.numbers != [bound] or bound < 2:
+        return []
+    text = f"The only bad value is the size itself, {bound}, so a computed index probably "
+    for statement in scene.sources:
+        for cast in _casts_to_integer(scene, statement):
+            where = f" ({statement.where})"
+            if fix := _rescaled(scene, statement, cast):
+                text += f"landed on it at the top of its range{where}. Scale so that the top is the last index:"
+                return [Advice("rounded_up", text, fix)]
+            if bound > _EXACT_IN_FLOAT16 and (autocast := float16_autocast(scene)):
+                text += f"was rounded up to it{where}: float16 cannot hold every whole number above 2048. "
+                text += f"Compute indices outside autocast, or turn it off ({autocast.where}):"
+                return [
+                    Advice("rounded_up", text, autocast.with_keywords(autocast.calls("autocast")[0], enabled=False))
+                ]
+            rounding = [call for call in statement.calls("round|ceil") if isinstance(call.func, ast.Attribute)]
+            if rounding and scene.finding.valid.kind != "label":
+                owner = statement.code(rounding[0].func).rpartition(".")[0]
+                text += f"was rounded up to it{where}. Round down instead:"
+                return [Advice("rounded_up", text, statement.replace(rounding[0].func, f"{owner}.floor"))]
+    return []
+
+
+def _casts_to_integer(scene: Scene, statement: Statement) -> list[ast.Call]:
+    """On the failing line, only those within the bad argument count."""
+    casts = statement.calls("long|int|round|ceil|floor")
+    casts += [call for call in statement.calls("to|type|astype") if re.search(r"long|int", ast.unparse(call)[-20:])]
+    call = scene.call
+    within = set(ast.walk(call.bad)) if call and call.bad and statement is call.statement else set(casts)
+    return [cast for cast in casts if isinstance(cast.func, ast.Attribute) and cast in within]
+
+
+def _rescaled(scene: Scene, statement: Statement, cast: ast.Call) -> str | None:
+    """`(x * n).long()`, where n is the bound, as `(x * (n - 1)).round().long()`."""
+    for node in ast.walk(cast):
+        if not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.Mult):
+            continue
+        for factor in (node.right, node.left):
+            value = peek.evaluate(factor, scene.variables)
+            is_local_size = value is None and re.search(r"(?i)^n$|^n_|num_|bins|size|levels", last_name(factor))
+            if (type(value) in (int, float) and value == scene.bound) or is_local_size:
+                other = statement.operand(node.left if factor is node.right else node.right)
+                scaled = f"{other} * ({statement.code(factor)} - 1)"
+                rounds = re.search(r"round|ceil", statement.code(cast))
+                return statement.replace(node, scaled if rounds else f"{scaled} + 0.5")
+    return None
+
+
+def not_contiguous(scene: Scene) -> list[Advice]:
+    finding, bound, bad = scene.finding, scene.bound, scene.numbers
+    if not bad or bad[0] < 0 or bound < 2:
+        return []
+    noun = "labels" if finding.valid.kind == "label" else "ids"
+    column = scene.column
+    if column and bound - 1 <= column.distinct <= bound and (len(bad) > 1 or column.distinct == bound):
+        subject, distinct, largest = f"`{column.path}`", column.distinct, column.maximum
+    elif not column and _looks_raw(scene):
+        subject, distinct, largest = scene.subject("This batch"), finding.spread.distinct or 0, scene.largest
+    else:
+        return []
+    text = (
+        f"{subject} holds {distinct} different {noun}, but they go up to {largest}. The size, {bound}, is probably "
+        f"their count, while the {noun} have gaps. Number them 0 to {bound - 1} once, over the whole dataset and "
+        "before you split or batch it:"
+    )
+    return [Advice("ids_not_contiguous", text, _renumbered(column, noun))]
+
+
+def _looks_raw(scene: Scene) -> bool:
+    """Several scattered values that are no rarity, among no more distinct ones than there is room for."""
+    finding, bad = scene.finding, scene.numbers
+    distinct, count = finding.spread.distinct, finding.bad_count
+    if not distinct or not count or distinct > scene.bound or len(bad) < 2:
+        return False
+    if finding.valid.kind == "label":  # only repeats show that the gaps are real
+        return scene.count >= 2 * distinct and count >= scene.count / (4 * scene.bound)
+    is_text = len(finding.tensors[0].shape) > 1 and bool(scene.vocabularies)
+    scattered = bad[-1] - bad[0] >= 2 * len(bad)
+    return finding.valid.kind == "token" and not is_text and scattered and count >= scene.count / 5
+
+
+def _renumbered(column: Column | None, noun: str) -> str:
+    if column is None:
+        return f"original, all_{noun} = torch.unique(all_{noun}, return_inverse=True)"
+    path = column.path
+    if column.library == "pandas":
+        return f"{path}, original = {path}.factorize(sort=True)"
+    if column.library == "list":
+        numbering = f"number = {{old: new for new, old in enumerate(sorted(set({path})))}}"
+        return f"{numbering}\n{path} = [number[old] for old in {path}]"
+    if column.library == "numpy":
+        return f"import numpy as np\n{path} = np.searchsorted(np.unique({path}), {path})"
+    return f"original, {path} = {path}.unique(return_inverse=True)"

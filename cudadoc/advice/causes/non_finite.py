@@ -1,0 +1,131 @@
+"""The two causes of NaN that have a standard cure."""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+
+import torch
+
+from ...report import Advice, Step
+from .. import peek
+from ..scene import Scene
+from ..statement import Statement, argument, last_name
+
+_NAN_AS_INDEX = {-(2**63), 2**63 - 1, -(2**31), 2**31 - 1}
+_SOFTMAX = re.compile(r"softmax|attention|transformer_encoder")
+_NOT_OVERFLOW = re.compile(r"softmax|div|log|sqrt|reciprocal|acos|asin|atanh")  # these fail in any precision
+_MINUS_INFINITY = r"""-\s*(torch\.|math\.|np\.)?inf\b|["']-inf|-\s*float\(["']inf"""
+_HALF = re.compile(r"""\.half\(\)|(?<!b)float16\b|torch\.half\b""")
+
+
+def fully_masked_softmax(scene: Scene) -> list[Advice]:
+    if not _is_non_finite(scene):
+        return []
+    finding, first = scene.finding, _first(scene)
+    masking = scene.mentions(_MINUS_INFINITY + "|key_padding_mask")
+    if first:
+        if not _SOFTMAX.search(first.op or ""):
+            return []
+        text = f"The first NaN came from a softmax ({first.site.where}), so every score in one row was probably -inf"
+    else:
+        shape, count = finding.tensors[0].shape or [1], finding.bad_count
+        whole_rows = count is not None and count % shape[-1] == 0 and count < scene.count
+        if not (whole_rows and masking and finding.bad_values == ["nan"] and scene.mentions(r"(?i)softmax")):
+            return []
+        text = f"Whole rows of {scene.subject('the input')} are NaN, so the mask probably hides every score in them"
+    text += (
+        ", and a softmax over nothing is 0/0. Find out why that row has no choice left, as with an empty sequence or a "
+        "finished game. If it is expected, leave such rows unmasked and discard their results"
+    )
+    for statement in [*scene.sources, *scene.program.search("masked_fill", "key_padding_mask")]:
+        if mask := _mask_in(statement):
+            code = statement.operand(mask)
+            fix = statement.replace(mask, f"{code} & ~{code}.all(-1, keepdim=True)")
+            return [Advice("softmax_fully_masked", f"{text} ({statement.where}):", fix)]
+    return [Advice("softmax_fully_masked", f"{text}:", "hidden = hidden & ~hidden.all(-1, keepdim=True)")]
+
+
+def _mask_in(statement: Statement) -> ast.expr | None:
+    """The expression that is True where a score is hidden."""
+    for node in statement.nodes():
+        if not isinstance(node, ast.Call):
+            continue
+        if padding := argument(node, None, "key_padding_mask", "src_key_padding_mask"):
+            return padding
+        if last_name(node.func).startswith("masked_fill") and re.search(_MINUS_INFINITY, statement.code(node)):
+            return argument(node, 0, "mask")
+    match statement.node:
+        case ast.Assign([ast.Subscript(slice=ast.Name() | ast.UnaryOp() | ast.Compare() as mask)], value):
+            return mask if re.search(_MINUS_INFINITY, statement.code(value)) else None
+    return None
+
+
+def float16_overflow(scene: Scene) -> list[Advice]:
+    if not _is_non_finite(scene):
+        return []
+    first, autocast, model = _first(scene), float16_autocast(scene), _half_model(scene)
+    if first:
+        if "float16" not in (first.dtype or "").split(".") or _NOT_OVERFLOW.search(first.op or ""):
+            return []
+        made = f"`{(first.op or 'an operator').removeprefix('aten::')}` ({first.site.where})"
+        text = (
+            f"The first inf or NaN came from {made} in float16, which ends at 65504, so a value probably overflowed. "
+        )
+    elif model or autocast or scene.finding.tensors[0].dtype == "float16":
+        where = f"`{model}` runs" if model else "This runs"
+        text = f"{where} in float16, which ends at 65504, so a likely cause is an overflow that turned into NaN. "
+    else:
+        return []
+    text += "bfloat16 has the range of float32 in the same memory"
+    if autocast and not model:
+        call = autocast.calls("autocast")[0]
+        given = argument(call, None if "cuda.amp" in autocast.text else 1, "dtype")
+        fix = (
+            autocast.replace(given, "torch.bfloat16") if given else autocast.with_keywords(call, dtype="torch.bfloat16")
+        )
+        return [Advice("float16_overflow", f"{text} ({autocast.where}):", fix)]
+    text += ". Load or build the model again, since a weight that has become inf stays so, and convert it"
+    for statement in [*scene.sources, *scene.program.search(".half()", "float16", "torch.half")]:
+        if _HALF.search(statement.text) and "autocast" not in statement.text:
+            fix = _HALF.sub(lambda old: _widened(old[0]), statement.text)
+            return [Advice("float16_overflow", f"{text} ({statement.where}):", fix)]
+    return [Advice("float16_overflow", f"{text}:", f"{model or 'model'}.bfloat16()")]
+
+
+def float16_autocast(scene: Scene) -> Statement | None:
+    """The `with autocast` that the bad value was computed under, unless it is off or uses another type."""
+    first = _first(scene)
+    inside = [*scene.sources, *filter(None, [scene.program.at(first.site) if first else None])]
+    for statement in scene.program.search("autocast"):
+        if not statement.calls("autocast") or re.search(r"bfloat16|enabled=False|float32", statement.text):
+            continue
+        if any(
+            each.place == statement.place and each.line > statement.line and each.indent > statement.indent
+            for each in inside
+        ):
+            return statement
+    return None
+
+
+def _widened(old: str) -> str:
+    return {".half()": ".bfloat16()", "torch.half": "torch.bfloat16"}.get(old, "bfloat16")
+
+
+def _half_model(scene: Scene) -> str | None:
+    """The name of a float16 model that the bad value came from."""
+    for layer in scene.survey.layers[:300]:
+        weight = peek.attribute(layer.module, "weight")
+        is_half = type(weight) is torch.nn.Parameter and weight.dtype == torch.float16
+        if is_half and scene.distance(layer.model.path) < math.inf:
+            return layer.model.path
+    return None
+
+
+def _is_non_finite(scene: Scene) -> bool:
+    return any(isinstance(value, str) or value in _NAN_AS_INDEX for value in scene.finding.bad_values)
+
+
+def _first(scene: Scene) -> Step | None:
+    return scene.finding.origin.first_non_finite if scene.finding.origin else None

@@ -1,0 +1,102 @@
+"""Token ids and token types that the model has no row for."""
+
+from __future__ import annotations
+
+import ast
+
+from ...render.words import listed
+from ...report import Advice
+from .. import peek
+from ..limit import POSITIONS, SEGMENTS
+from ..scene import Scene
+from ..statement import argument
+from ..vocabulary import Vocabulary
+from .layers import REBUILD, is_pretrained, larger_table
+
+_MAX_TYPES = 16
+
+
+def table_words(scene: Scene) -> str:
+    """The names that the failing table goes by."""
+    limit = scene.finding.limit
+    path = (limit.module or limit.variable or "") if limit else ""
+    return f"{path.rpartition('.')[2]} {scene.table_name}"
+
+
+def vocabulary_of(scene: Scene) -> Vocabulary | None:
+    """The tokenizer or word list that the failing table is meant for, if only one fits."""
+    if scene.finding.valid.kind != "token" or POSITIONS.search(name := table_words(scene)) or SEGMENTS.search(name):
+        return None
+    bound, is_words = scene.bound, is_pretrained(scene)
+    sized = [each for each in scene.vocabularies if abs(each.base_size - bound) <= max(4, bound // 100)]
+    knowing = [each for each in scene.vocabularies if all(map(each.text, scene.numbers))]
+    if not is_words and not any(word in name.lower() for word in ("word", "tok", "wte", "vocab")):
+        # A table that is not named for words could be for anything, unless it is near the vocabulary's size.
+        knowing = [each for each in knowing if each.text(2 * bound + 4) is None]
+    fitting = [each for each in sized if each in knowing] or knowing or sized
+    fitting = [each for each in fitting if each.is_tokenizer] or fitting
+    samples = [*scene.numbers[:3], 1, bound // 2, bound - 1]
+    agree = len({tuple(map(each.text, samples)) for each in fitting}) == 1
+    return min(fitting, key=lambda each: scene.distance(each.path)) if agree else None
+
+
+def outside_vocabulary(scene: Scene) -> list[Advice]:
+    vocabulary = vocabulary_of(scene) if scene.numbers else None
+    if not vocabulary or not all(texts := [vocabulary.text(number) for number in scene.numbers]):
+        return []
+    shown = [
+        f"{number} (`{str(text).replace('`', chr(39))[:40]}`)"
+        for number, text in zip(scene.numbers[:3], texts, strict=False)
+    ]
+    ids = f"id{'s' * (len(texts) > 1)} {listed(shown + ['others'] * (len(texts) > 3))}"
+    layer, name = scene.limit and scene.limit.layer, f"`{vocabulary.path}`"
+    table = f"`{layer.path}`" if layer else f"`{scene.table_name}`" if scene.table_name else "the table"
+    text = f"{name} gives {ids}, but {table} has only {scene.bound} rows. "
+    lineage = layer.lineage if layer else []
+    model = next((each for each in lineage if peek.inherits(each.module, "transformers", "PreTrainedModel")), None)
+    if model and vocabulary.is_tokenizer and scene.numbers[0] < vocabulary.base_size:
+        checkpoint = peek.attribute(peek.attribute(model.module, "config"), "_name_or_path")
+        if checkpoint:
+            text += (
+                "These are not added tokens, so the tokenizer probably belongs to another model. Load this one's own:"
+            )
+            fix = "from transformers import AutoTokenizer\n" * ("AutoTokenizer" not in scene.variables)
+            fix += f"{vocabulary.path} = AutoTokenizer.from_pretrained({checkpoint!r})"
+            return [Advice("wrong_tokenizer", text, fix)]
+    if model:
+        text += "Tokens were probably added without resizing the model. Do that before you create the optimizer:"
+        return [Advice("tokens_added", text, f"{model.path}.resize_token_embeddings({vocabulary.size_code})")]
+    text += f"It was probably sized before the last tokens were added: it needs `{vocabulary.size_code}` rows."
+    resized = larger_table(scene, vocabulary.size_code)
+    return [Advice("tokens_added", f"{text} {REBUILD}" if resized else text, resized)]
+
+
+def token_types(scene: Scene) -> list[Advice]:
+    bound, limit = scene.bound, scene.finding.limit
+    if scene.finding.valid.kind != "token" or not SEGMENTS.search(table_words(scene)) or not scene.numbers:
+        return []
+    if scene.numbers[0] < 0 or scene.largest >= _MAX_TYPES:
+        return []
+    setting = f" (`{limit.setting}`)" if limit and limit.setting else ""
+    known = "only type 0" if bound == 1 else f"only types 0 to {bound - 1}"
+    text = f"The token types go up to {scene.largest}, but the model knows {known}{setting}. "
+    if scene.call and scene.call.direct:
+        fix = larger_table(scene, scene.largest + 1)
+        return [Advice("token_types", f"{text}The table probably needs a row for each. {REBUILD if fix else ''}", fix)]
+    if bound == 1:
+        text += "It was trained without them, and they probably come from another model's tokenizer. Leave them out:"
+    else:
+        text += f"They probably number more than {bound} segments. Use at most {bound}, or leave them out:"
+    return [Advice("token_types", text, _without_types(scene))]
+
+
+def _without_types(scene: Scene) -> str:
+    call = scene.call
+    if call and isinstance(node := call.node, ast.Call):
+        if argument(node, None, "token_type_ids"):
+            return call.statement.with_keywords(node, token_type_ids=None)
+        if unpacked := next((keyword.value for keyword in node.keywords if keyword.arg is None), None):
+            return f'del {call.statement.operand(unpacked)}["token_type_ids"]'
+        if third := argument(node, 2):
+            return call.statement.replace(third, "None")
+    return "inputs = tokenizer(texts, return_token_type_ids=False)"

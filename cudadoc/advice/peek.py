@@ -1,0 +1,100 @@
+"""Reads the user's objects without running any of their code: no properties, no `__getattr__`, no `isinstance`."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+from types import GetSetDescriptorType, MemberDescriptorType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MRO = vars(type)["__mro__"].__get__
+_MEMBERS = vars(type)["__dict__"].__get__
+_NAME = vars(type)["__name__"].__get__
+_MODULE_STORES = ("_modules", "_parameters", "_buffers")
+
+
+def is_a(value: object, *kinds: type) -> bool:
+    return issubclass(type(value), kinds)
+
+
+def class_name(value: object) -> str:
+    return str(_NAME(type(value)))
+
+
+def package_of(kind: type) -> str:
+    module = _MEMBERS(kind).get("__module__")
+    return module.partition(".")[0] if type(module) is str else ""
+
+
+def inherits(value: object, package: str, *names: str) -> bool:
+    """Whether it derives from one of a library's classes, which need not be imported to ask."""
+    return any(_NAME(base) in names and package_of(base) == package for base in _MRO(type(value)))
+
+
+def fields(value: object) -> dict[str, Any]:
+    """The instance's own attributes."""
+    for base in _MRO(type(value)):
+        if (slot := _MEMBERS(base).get("__dict__")) is not None:
+            found = slot.__get__(value) if type(slot) in (GetSetDescriptorType, MemberDescriptorType) else None
+            return found if type(found) is dict else {}
+    return {}
+
+
+def attribute(value: object, name: str) -> Any:
+    """A stored attribute, a module's child or parameter, or a class's constant. None if it would take code."""
+    own = fields(value)
+    if name in own:
+        return own[name]
+    for store in _MODULE_STORES if is_a(value, torch.nn.Module) else ():
+        if is_a(own.get(store), dict) and (found := dict.get(own[store], name)) is not None:
+            return found
+    for base in _MRO(value if is_a(value, type) else type(value)):
+        if name in _MEMBERS(base):
+            return found if type(found := _MEMBERS(base)[name]) in (int, str) else None
+    return None
+
+
+def integer(value: object, name: str) -> int | None:
+    return found if type(found := attribute(value, name)) is int else None
+
+
+def shape(tensor: Any) -> list[int] | None:
+    try:
+        return list(Tensor.size(tensor)) if is_a(tensor, Tensor) else None
+    except RuntimeError:  # a nested tensor
+        return None
+
+
+def address(tensor: Any) -> int | None:
+    try:
+        return Tensor.data_ptr(tensor) if is_a(tensor, Tensor) else None
+    except RuntimeError:  # it has no storage
+        return None
+
+
+def evaluate(node: ast.AST, variables: Mapping[str, object]) -> Any:
+    """The value of a constant, a name, `a.b`, `a["b"]` or a tensor's size. None for anything else."""
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name):
+            return variables.get(name)
+        case ast.Call(ast.Name("len"), [owner]):
+            return _size(evaluate(owner, variables), 0)
+        case ast.Call(ast.Attribute(owner, "size"), [ast.Constant(int(dim))]):
+            return _size(evaluate(owner, variables), dim)
+        case ast.Subscript(ast.Attribute(owner, "shape"), ast.Constant(int(dim))):
+            return _size(evaluate(owner, variables), dim)
+        case ast.Attribute(owner, name):
+            return attribute(evaluate(owner, variables), name)
+        case ast.Subscript(owner, ast.Constant(key)):
+            return found.get(key) if type(found := evaluate(owner, variables)) is dict else None
+    return None
+
+
+def _size(tensor: object, dim: int) -> int | None:
+    sizes = shape(tensor) or []
+    return sizes[dim] if dim < len(sizes) else None
