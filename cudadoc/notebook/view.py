@@ -5,15 +5,16 @@ The report and its controls are separate outputs: a widget dies with its kernel,
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import threading
 import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..render import to_html, to_text
+from ..render import headline, to_html, to_text
 from ..render.news import news_html, news_text
-from ..render.safe import one_line
+from ..render.safe import clip, one_line
 from ..report import MIME, Report
 from . import host
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from .widgets.controls import Controls
 
 _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
+_MAX_CODE = 2000
 
 
 class ReportView:
@@ -55,8 +57,9 @@ class ReportView:
                 hint = "\n  Run %cudadoc replay to run the cell again on CPU." if can_replay else ""
                 print(f"\n{to_text(self._report)}{hint}", flush=True)
                 return
-            self._publish(_bundle(self._report), self._display_id)
-            self._show_controls()
+            self._publish_report()
+            with contextlib.suppress(Exception):  # the report stands without them, as where ipywidgets is broken
+                self._show_controls()
 
     def update(self, report: Report) -> None:
         with self._lock:
@@ -66,7 +69,7 @@ class ReportView:
                     print(f"\n{news}", flush=True)
                 self._seen = copy.deepcopy(report)
                 return
-            self._publish(_bundle(report), self._display_id, update=True)
+            self._publish_report(update=True)
             if self._controls is None:
                 return
             self._controls.show(report)
@@ -117,9 +120,23 @@ class ReportView:
 
         return clicked
 
-    def _publish(self, data: dict[str, Any], display_id: str, update: bool = False) -> None:
-        self._shell.display_pub.publish(data, metadata={}, transient={"display_id": display_id}, update=update)
+    def _publish_report(self, update: bool = False) -> None:
+        report = self._report
+        data = {"text/plain": to_text(report), "text/html": to_html(report), MIME: _shortened(report.to_dict())}
+        # The JupyterLab extension shows the headline on hover, and has no wording of its own.
+        self._publish(data, self._display_id, update, {MIME: {"headline": headline(report)}})
+
+    def _publish(
+        self, data: dict[str, Any], display_id: str, update: bool = False, metadata: dict[str, Any] | None = None
+    ) -> None:
+        transient = {"display_id": display_id}
+        self._shell.display_pub.publish(data, metadata=metadata or {}, transient=transient, update=update)
 
 
-def _bundle(report: Report) -> dict[str, Any]:
-    return {"text/plain": to_text(report), "text/html": to_html(report), MIME: report.to_dict()}
+def _shortened(data: Any, name: str = "") -> Any:
+    """A line of code can hold a whole pasted tensor, which the notebook need not store again for each site."""
+    if isinstance(data, dict):
+        return {key: _shortened(item, key) for key, item in data.items()}
+    if isinstance(data, list):
+        return [_shortened(item) for item in data]
+    return clip(data, _MAX_CODE) if name == "code" and isinstance(data, str) else data

@@ -43,7 +43,9 @@ def sections_html(title: str, sections: list[Section], accent: str = BLUE) -> st
     content = ""
     if title:
         style = "font-size:16px;line-height:1.35;margin-bottom:8px"
-        content = element("div", style, f"<strong>{escape(title)}</strong>", 'class="cudadoc-headline"')
+        fact, joint, aside = map(escape, title.partition(" (valid: "))
+        aside = element("span", f"font-size:14px;{QUIET}", joint + aside) if joint else ""
+        content = element("div", style, f"<strong>{fact}</strong>{aside}", 'class="cudadoc-headline"')
     content += "".join(_section(section) for section in sections if not section.folded)
     if folded := "".join(_folded(section) for section in sections if section.folded):
         content += element("div", "margin-top:8px", folded)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import struct
 import zlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..report.picture import BAD, SHADES, Plane
@@ -46,8 +47,8 @@ def draw(plane: Plane, width: int, height: int, cursor: tuple[int, int] | None =
     across, down = max(1, round(width / plane.width)), max(1, round(height / plane.height))
     rows = _enlarge(cells, plane.width, across, down)
     if min(across, down) < 8 and cells.count(BAD) <= _MAX_RINGS:
-        for row, column in _lone_cells(cells, plane.width):
-            _frame(rows, column * across, row * down, across, down, _RING)
+        for top, left, tall, wide in _clusters(cells, plane.width):
+            _frame(rows, left * across, top * down, wide * across, tall * down, _RING)
     if cursor and cursor[0] < plane.height and cursor[1] < plane.width and min(cursor) >= 0:
         _frame(rows, cursor[1] * across, cursor[0] * down, across, down, _CURSOR)
     return Image("data:image/png;base64," + base64.b64encode(_png(rows)).decode(), len(rows[0]))
@@ -67,10 +68,16 @@ def _enlarge(cells: bytes, width: int, across: int, down: int) -> list[bytearray
     return rows + [bytearray(blank) for _ in range(_MARGIN)]
 
 
-def _lone_cells(cells: bytes, width: int) -> list[tuple[int, int]]:
-    """One bad cell from each cluster."""
-    bad = [divmod(index, width) for index, cell in enumerate(cells) if cell == BAD]
-    return [(y, x) for n, (y, x) in enumerate(bad) if all(max(abs(y - v), abs(x - u)) > 1 for v, u in bad[:n])]
+def _clusters(cells: bytes, width: int) -> Iterator[tuple[int, int, int, int]]:
+    """The top, left, height and width of each group of bad cells that touch."""
+    left_over = [divmod(index, width) for index, cell in enumerate(cells) if cell == BAD]
+    while left_over:
+        group = [left_over.pop()]
+        for y, x in group:  # it grows meanwhile
+            group += [(v, u) for v, u in left_over if max(abs(y - v), abs(x - u)) <= 1]
+            left_over = [cell for cell in left_over if cell not in group]
+        rows, columns = zip(*group, strict=True)
+        yield min(rows), min(columns), max(rows) - min(rows) + 1, max(columns) - min(columns) + 1
 
 
 def _frame(rows: list[bytearray], x: int, y: int, width: int, height: int, colour: int) -> None:

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 
 from ..report import Finding
-from ..report.picture import Bar, Picture, Plane
+from ..report.picture import Picture, Plane
+from .histogram import histogram
 from .image import draw
 from .neighbours import Element, around, place, plane_at, slice_name
 from .safe import escape, one_line
-from .style import BLUE, GREY, MONO, NO_MATH, QUIET, RED, ROW, RULE, SMALL, TABLE, element, tint
-from .words import counted, number, position
+from .style import GREY, MONO, NO_MATH, QUIET, RED, ROW, SMALL, TABLE, element, panel, tint
+from .words import position
 
 _SHOWN_PLANES = 3
 _IMAGE_BYTES = 30_000
-_BAR_HEIGHT = 56
-_COLOURS = {"valid": BLUE, "bad": RED}
+_STRIP_WIDTH = 720  # in pixels, roughly
 _GOOD = tint(GREY, 0.1)
 _BAD = f"{tint(RED, 0.22)};font-weight:bold;text-decoration:underline"
 _CURRENT = f"{_BAD};outline:2px solid rgb({RED})"
@@ -35,7 +34,7 @@ def figure(finding: Finding) -> str:
     while len(images) > 1 and sum(map(len, images)) > _IMAGE_BYTES:
         images.pop()
     panels = [*images, _neighbours(finding, picture, at)]
-    return _panels([*(panels if picture.kind == "mask" else panels[::-1]), _histogram(picture.bars)])
+    return _panels([*(panels if picture.kind == "mask" else panels[::-1]), histogram(picture.bars)])
 
 
 def explored(finding: Finding, at: Sequence[int] | None, plane: Plane | None = None) -> str:
@@ -57,11 +56,6 @@ def _panels(panels: list[str]) -> str:
     return element("div", "display:flex;flex-wrap:wrap;align-items:flex-start", "".join(panels))
 
 
-def _panel(caption: str, content: str) -> str:
-    title = element("div", f"{SMALL};{QUIET};margin-bottom:3px", escape(caption))
-    return element("div", "margin:10px 22px 0 0;max-width:100%;overflow-x:auto", title + content)
-
-
 def _name(finding: Finding) -> str:
     name = one_line(finding.tensors[0].name, 60) if finding.tensors else "values"
     return {"step": f"steps in {name}", "row_total": f"largest of {name}"}.get(finding.valid.kind, name)
@@ -81,7 +75,7 @@ def _needs_image(picture: Picture) -> bool:
 def _image(finding: Finding, picture: Picture, plane: Plane, at: Sequence[int] | None = None) -> str:
     rows, columns = _sizes(picture)
     if picture.kind == "mask":
-        width, height = (176 * size // max(rows, columns) for size in (columns, rows))
+        width, height = (160 * size // max(rows, columns) for size in (columns, rows))
     else:
         width, height = min(360, 18 * columns), max(18, min(112, 9 * rows))
     cursor = None
@@ -95,17 +89,33 @@ def _image(finding: Finding, picture: Picture, plane: Plane, at: Sequence[int] |
     name = f"All of {_name(finding)}" if whole else _name(finding) + slice_name(picture, plane.corner)
     caption = f"{name}: {plane.bad_count:,} bad" if plane.bad_count else f"{name}: all valid"
     style = "max-width:100%;height:auto;margin:0;display:block;background:transparent"
-    return _panel(caption, f'<img src="{image.uri}" alt="{escape(caption)}" width="{image.width}" style="{style}">')
+    return panel(caption, f'<img src="{image.uri}" alt="{escape(caption)}" width="{image.width}" style="{style}">')
 
 
 def _neighbours(finding: Finding, picture: Picture, at: Sequence[int]) -> str:
     rows = around(picture, at)
     if not rows:
         return ""
+    if len(rows) == 1:
+        rows = [_fitting(picture, rows[0], at)]
     content = _strip(picture, rows[0], at) if len(rows) == 1 else _grid(picture, rows, at)
     whole = sum(map(len, rows)) == math.prod(picture.shape)
     caption = f"All of {_name(finding)}" if whole else f"Around {_name(finding)}{position(at)}"
-    return _panel(caption, element("div", f"{MONO};{SMALL};text-align:center;white-space:pre;padding:2px", content))
+    return panel(caption, element("div", f"{MONO};{SMALL};text-align:center;white-space:pre;padding:2px", content))
+
+
+def _fitting(picture: Picture, row: list[Element], at: Sequence[int]) -> list[Element]:
+    """As many of the nearest as fit on one line."""
+
+    def width(item: Element) -> int:
+        label = str(place(picture, item.position)[1])
+        return max(25, 7 * max(len(item.text), len(item.token or "")) + 14, 6 * len(label) + 9)
+
+    column, row = place(picture, at)[1], row.copy()
+    while len(row) > 1 and sum(map(width, row)) > _STRIP_WIDTH:
+        first, last = (place(picture, item.position)[1] for item in (row[0], row[-1]))
+        row.pop(0 if column - first > last - column else -1)
+    return row
 
 
 def _cell(tag: str, item: Element, at: Sequence[int], style: str = "") -> str:
@@ -125,7 +135,7 @@ def _strip(picture: Picture, row: list[Element], at: Sequence[int]) -> str:
         element(
             "div",
             "margin:0 3px 3px 0;min-width:22px",
-            element("div", _INDEX, str(place(picture, item.position)[1])) + _cell("div", item, at),
+            element("div", f"{_INDEX};padding:0 3px", str(place(picture, item.position)[1])) + _cell("div", item, at),
         )
         for item in row
     ]
@@ -142,37 +152,3 @@ def _grid(picture: Picture, rows: list[list[Element]], at: Sequence[int]) -> str
         lines.append(index(place(picture, row[0].position)[0]) + cells)
     style = f"{TABLE};border-collapse:separate;border-spacing:2px"
     return element("table", style, "".join(element("tr", ROW, line) for line in lines))
-
-
-def _histogram(bars: list[Bar]) -> str:
-    most = max((bar.count for bar in bars), default=0)
-    if most <= 0:
-        return ""
-    groups = [list(group) for _, group in itertools.groupby(bars, lambda bar: (bar.state, _is_finite(bar) or bar.low))]
-    content = "".join(_group(group, most) for group in groups)
-    return _panel("How often each value occurs (log scale)", element("div", f"display:flex;{SMALL}", content))
-
-
-def _is_finite(bar: Bar) -> bool:
-    return bar.low not in ("nan", "inf", "-inf")
-
-
-def _group(bars: list[Bar], most: int) -> str:
-    state, total = bars[0].state, sum(bar.count for bar in bars)
-    colour = _COLOURS.get(state, GREY)
-    width = max(5, min(16, 190 // len(bars)))
-    columns = ""
-    for bar in bars:
-        height = 0 if bar.count <= 0 else 6 + round((_BAR_HEIGHT - 6) * math.log(bar.count) / math.log(max(2, most)))
-        title = f'title="{escape(_span(bar.low, bar.high))}: {counted(bar.count, "element")}"'
-        look = f"width:{width}px;height:{height}px;margin-right:1px;{tint(colour, 0.95 if state == 'bad' else 0.6)}"
-        columns += element("div", look, "", title)
-    layout = f"display:flex;align-items:flex-end;justify-content:center;height:{_BAR_HEIGHT}px"
-    label = element("div", MONO, escape(_span(bars[0].low, bars[-1].high)))
-    count = element("div", "font-weight:bold" if state == "bad" else QUIET, escape(f"{total:,} {one_line(state, 12)}"))
-    axis = element("div", f"border-top:{RULE};padding-top:2px", label + count)
-    return element("div", "margin-right:12px;text-align:center", element("div", layout, columns) + axis)
-
-
-def _span(low: str, high: str) -> str:
-    return number(low) if low == high else f"{number(low)} to {number(high)}"

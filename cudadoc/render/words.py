@@ -74,9 +74,21 @@ def bad_values(finding: Finding) -> str:
     texts = list(dict.fromkeys(map(number, finding.bad_values)))
     if len(texts) <= 3:
         return listed(texts)
+    if any(isinstance(value, float) for value in finding.bad_values):
+        return f"values such as {listed(_worst(finding)[:4])}"
     if len(finding.bad_values) < MAX_VALUES:
         return f"{texts[0]}, {texts[1]}, ..., {texts[-1]}"
     return f"{texts[0]}, {texts[1]} and more"
+
+
+def _worst(finding: Finding) -> list[str]:
+    """The extremes. The list of bad values may have been cut, but the spread has both ends."""
+    valid, spread = finding.valid, finding.spread
+    worst = [value for value in finding.bad_values[:1] if not isinstance(value, str)]
+    if spread.maximum is not None and valid.high is not None and spread.maximum > valid.high:
+        worst.append(spread.maximum)
+    worst_first = [*worst, *(value for value in finding.bad_values if isinstance(value, str))]
+    return list(dict.fromkeys(map(number, worst_first)))
 
 
 def _violation(finding: Finding) -> str:

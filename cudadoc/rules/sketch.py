@@ -19,7 +19,7 @@ from ..report import MAX_POSITIONS, Finding, Picture, Valid
 from ..report.picture import BAD, BAD_MARK, IGNORED, SHADES, Bar, Plane, Window
 
 _CHUNK = 1 << 20  # elements widened to 64 bits at a time
-_WINDOW_SHAPES = {"strip": (1, 32), "tokens": (4, 12), "mask": (7, 11), "grid": (5, 9)}
+_WINDOW_SHAPES = {"strip": (1, 32), "tokens": (4, 12), "mask": (6, 9), "grid": (5, 9)}
 _WINDOW_BYTES = 24_000
 _PLANE_SIDE = 128
 _PLANE_BYTES = 30_000

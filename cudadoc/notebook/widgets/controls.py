@@ -23,7 +23,7 @@ class Controls:
         self._replay = self._scan = None
         if on_replay:
             tooltip = "Run the cell again in another process, to see where the value came from"
-            self._replay = button("Replay on CPU", tooltip, lambda: self._start(on_replay), "primary")
+            self._replay = button("Replay on CPU", tooltip, lambda: self._start(on_replay))
         self._stop = button("Stop", "Stop what is running", on_stop, "danger")
         self._copy, self._progress = widgets.HTML(), widgets.HTML()
         self._buttons = row()
@@ -38,6 +38,8 @@ class Controls:
             tooltip = "Check every sample of the dataset"
             self._scan = button("Find all bad samples", tooltip, lambda: self._start(on_scan))
             self._scan.disabled = self._busy
+        if self._replay:
+            self._replay.button_style = "" if report.replay.state == "reproduced" else "primary"
         scan = self._scan if report.scan is not None else None
         self._buttons.children = [part for part in (self._replay, scan, self._stop, self._copy) if part]
         self._copy.value = copy_button(to_markdown(report))
