@@ -11,12 +11,12 @@ from collections.abc import Callable, Mapping
 import torch
 
 from .advice import enrich
-from .report import Error, Report
-from .rules.evidence import Evidence
-from .source import frames
 from .capture import context
 from .capture.guard import BadValueError
 from .capture.watcher import Watcher, recover
+from .report import Error, Report
+from .rules.evidence import Evidence
+from .source import frames
 
 _MAX_ERROR_TEXT = 4000
 
@@ -57,6 +57,13 @@ def lost(
         "If you use torch.compile or CUDA graphs, turn them off and run again, so that cudadoc sees each operator.",
         "Set CUDA_LAUNCH_BLOCKING=1 before CUDA starts, so that the traceback points at the failing kernel.",
     ]
+    return report
+
+
+def loaded_late(fatal: BaseException, raised: BaseException | None) -> Report:
+    """The context had died with `fatal` before cudadoc was loaded."""
+    report = _new_report(raised or fatal, "lost")
+    report.notes.append("The GPU had already failed when cudadoc was loaded, so nothing was recorded.")
     return report
 
 

@@ -24,6 +24,7 @@ class Cell:
     count: int | None = None  # the N of In [N]
     id: str | None = None
     failed: bool = False
+    random_state: bytes | None = None  # as the cell began; only recent cells keep theirs
 
     @cached_property
     def lines(self) -> list[str]:
@@ -39,10 +40,25 @@ class Cell:
         """How many blank lines and cell magics come before the code."""
         return next((n for n, line in enumerate(self.lines) if line.strip() and not _CELL_MAGIC.match(line)), 0)
 
+    @property
+    def is_python(self) -> bool:
+        return _RUNS_PYTHON.issuperset(self.magics)
+
     @cached_property
-    def tree(self) -> ast.Module:
+    def compiled_start(self) -> int:
+        """How many lines IPython drops before it compiles. A last %%cudadebug line stays, as a comment."""
+        if self.magics[-1:] != ["cudadebug"]:
+            return self.body_start
+        return max(n for n in range(self.body_start) if self.lines[n].strip())
+
+    @property
+    def body(self) -> str:
+        """The code without its cell magics, numbered as when IPython compiles it."""
+        return "\n" * (self.body_start - self.compiled_start) + "\n".join(self.lines[self.body_start :])
+
+    def parse(self) -> ast.Module:
         """Its Python statements, with the editor's line numbers. Empty if it is not Python."""
-        if _RUNS_PYTHON.issuperset(self.magics):
+        if self.is_python:
             body = self.lines[self.body_start :]
             for lines in (body, _without_magics(body)):
                 with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
@@ -56,7 +72,7 @@ class Cell:
 
     def editor_line(self, compiled_line: int) -> int:
         """IPython drops the lines before the body, and joins a magic's continuation lines into one."""
-        index = self.body_start
+        index = self.compiled_start
         for _ in range(compiled_line - 1):
             if index < len(self.lines) and _ESCAPED_LINE.match(self.lines[index]):
                 while index < len(self.lines) - 1 and self.lines[index].endswith("\\"):

@@ -1,0 +1,201 @@
+"""The hook: takes a snapshot before each cell, and looks at the GPU after it."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import diagnose, home, latest
+from ..capture import context
+from ..capture.watcher import Watcher
+from ..render import reminder
+from ..render.safe import one_line
+from ..report import Report
+from ..snapshot import Snapshot, Snapshots, restore
+from ..source.cell import Cell
+from .failure import Failure
+from .history import History
+from .kernel_text import KernelText
+from .options import CudaDoc
+
+
+class Session:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self.options = CudaDoc(parent=shell)
+        self.failure: Failure | None = None
+        self._key = home.notebook_key(str(getattr(shell, "starting_dir", None) or os.getcwd()))
+        self._lost = self._guard_this_cell = False
+        self._problem: str | None = None  # cudadoc's own last fault
+        self._began = 0.0
+        self._snapshot: Snapshot | None = None
+        self._snapshots = Snapshots(shell.user_ns, shell.user_ns_hidden)
+        self._history = History(shell)
+        self._kernel_text = KernelText()
+        self._watcher = Watcher(self._key, self.options.record, self.options.guard)
+        self._told_unsupported = False
+        self.options.observe(self._switch, ["record", "guard"])
+        shell.configurables.append(self.options)
+        shell.events.register("pre_run_cell", self._before_cell)
+        shell.events.register("post_run_cell", self._after_cell)
+        self._switch()
+
+    def close(self) -> None:
+        self._shell.events.unregister("pre_run_cell", self._before_cell)
+        self._shell.events.unregister("post_run_cell", self._after_cell)
+        self._shell.configurables.remove(self.options)
+        self.options.unobserve_all()
+        for part in filter(None, (self.failure, self._kernel_text, self._history, self._watcher)):
+            part.close()
+
+    @property
+    def status(self) -> str:
+        return "lost" if self._lost else "guarding" if self.options.guard else "watching"
+
+    def describe(self) -> str:
+        state = {
+            "lost": "The GPU is lost until the kernel restarts.",
+            "guarding": "cudadoc is guarding: it checks each risky call before it is launched.",
+            "watching": f"cudadoc is watching, with the recorder {'on' if self._watcher.recording else 'off'}.",
+        }
+        lines = [state[self.status], *self._watcher.limitations, self._snapshots.describe()]
+        if self._problem:
+            lines.append(f"cudadoc's own last fault: {self._problem}")
+        lines += [restore.offer(self._key), None if self.failure else "Nothing has failed in this kernel."]
+        return "\n".join(filter(None, lines))
+
+    def replay(self) -> Report | None:
+        if self.failure:
+            self.failure.replay()
+        return latest.report
+
+    def restore(self, names: list[str], overwrite: bool) -> str:
+        if self._lost:
+            return "cudadoc: the GPU is still unusable. Restart the kernel, then run %load_ext cudadoc and this again."
+        return restore.restore(self._key, self._shell.user_ns, names, overwrite)
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        before, self._guard_this_cell = self._guard_this_cell, True
+        self._switch()
+        try:
+            yield
+        finally:
+            self._guard_this_cell = before
+            self._switch()
+
+    def look_back(self) -> None:
+        """Reports what failed before cudadoc was loaded: in this kernel, or in the one that died before it."""
+        with self._harmless():
+            if fatal := context.failure():
+                raised, cell = self._history.last_error()
+                if not any(map(context.is_fatal, context.chain(raised))):
+                    raised, cell = None, None
+                earlier = [each for each in self._history.cells[:-1] if each.parse().body and "!" not in each.text[:1]]
+                self._lost = True
+                report = diagnose.loaded_late(fatal, raised)
+                self._show(report, cell or next(reversed(earlier), None), raised)
+            elif found := diagnose.recovered(self._key):
+                self._show(found, None, None)
+
+    def _switch(self, _: object = None) -> None:
+        self._watcher.switch(self.options.record, self.options.guard or self._guard_this_cell)
+        if self._watcher.unsupported and not self._told_unsupported:
+            self._told_unsupported = True
+            print(f"cudadoc: {self._watcher.limitations[0]} It can still notice a failure.", file=sys.stderr)
+
+    def _before_cell(self, info: Any) -> None:
+        if _cells_running() > 1:  # %%capture, for one, runs its body as a cell
+            return
+        with self._harmless():
+            cell = self._history.begin(info.raw_cell, getattr(info, "cell_id", None))
+            self._guard_this_cell = "cudadebug" in cell.magics
+            self._switch()
+            self._watcher.begin()
+            self._kernel_text.clear()
+            self._snapshot = None
+            can_fail = torch.backends.cuda.is_built() or self._guard_this_cell or self.options.guard
+            try:
+                if self.options.snapshot and can_fail and not self._lost:
+                    self._snapshot = self._snapshots.take(cell, self.options.snapshot_mb, self.options.snapshot_seconds)
+                elif not self._lost:
+                    self._snapshots.clear()
+            except KeyboardInterrupt:  # IPython would swallow it, and run the cell
+                self._shell.ast_transformers.append(_Interrupt())
+        self._began = time.monotonic()
+
+    def _after_cell(self, result: Any = None) -> None:
+        if _cells_running():
+            return
+        seconds, cell = time.monotonic() - self._began, self._history.running
+        raised = getattr(result, "error_in_exec", None)
+        self._shell.ast_transformers[:] = [t for t in self._shell.ast_transformers if not isinstance(t, _Interrupt)]
+        self._history.running, self._guard_this_cell = None, False
+        with self._harmless(), contextlib.suppress(KeyboardInterrupt):
+            self._switch()
+            if cell:
+                cell.failed = raised is not None
+            if not self._lost:
+                self._examine(cell, raised, seconds)
+            elif self.failure and any(map(context.is_fatal, context.chain(raised))):
+                print(reminder(self.failure.report), file=sys.stderr)
+        self._snapshot = self._watcher.guarded = None
+
+    def _examine(self, cell: Cell | None, raised: BaseException | None, seconds: float) -> None:
+        variables = self._shell.user_ns
+        if fatal := context.failure():
+            self._lost = True
+            report = diagnose.lost(self._watcher, fatal, raised, variables, self._kernel_text.get)
+            failure = self._show(report, cell, raised)
+            if cell and self.options.auto_replay and seconds <= self.options.auto_replay_seconds:
+                failure.replay(unasked=True)
+            return
+        self._watcher.all_well()
+        if self._watcher.guarded:
+            self._show(diagnose.guarded(self._watcher.guarded, raised, variables), cell, raised)
+        elif raised is not None and self._watcher.forked and (found := diagnose.recovered(self._key)):
+            self._show(found, None, None)  # from a child process, such as those of accelerate's notebook_launcher
+        self._snapshots.settle(self._snapshot)
+
+    def _show(self, report: Report, cell: Cell | None, raised: BaseException | None) -> Failure:
+        if self.failure:
+            self.failure.close()
+        latest.report = report
+        earlier = self._history.before(cell) if cell else []
+        self.failure = Failure(self._shell, self.options, report, cell, earlier, self._snapshot, raised)
+        self.failure.show()
+        self._watcher.reported()
+        self.failure.save(self._key)
+        return self.failure
+
+    @contextlib.contextmanager
+    def _harmless(self) -> Iterator[None]:
+        """A fault of cudadoc's must neither stop the user's cell nor bury their error under its own traceback."""
+        try:
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                yield
+        except Exception as fault:
+            if not context.is_fatal(fault):  # the end of the cell deals with that
+                first, self._problem = self._problem is None, one_line(f"{type(fault).__name__}: {fault}", 300)
+                if first:
+                    print(f"cudadoc met a fault of its own, and goes on: {self._problem}", file=sys.stderr)
+
+
+class _Interrupt(ast.NodeTransformer):
+    def visit_Module(self, node: ast.Module) -> ast.Module:
+        return ast.parse("raise KeyboardInterrupt")
+
+
+def _cells_running() -> int:
+    frame: Any = sys._getframe()
+    count = 0
+    while frame := frame.f_back:
+        count += frame.f_code.co_name == "run_cell_async" and "IPython" in frame.f_code.co_filename
+    return count
