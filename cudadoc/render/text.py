@@ -30,7 +30,7 @@ def sections_text(title: str, sections: list[Section]) -> str:
         lines = [f"{section.title}:"] if section.title else []
         for block in section.blocks:
             body = [f"{'  ' * bool(section.title)}{line}".rstrip() for line in _block(block)]
-            lines += [""] + body if section.name == "failure" and lines and body else body
+            lines += ["", *body] if section.name == "failure" and lines and body else body
         paragraphs.append("\n".join(f"  {line}".rstrip() for line in lines))
     return "\n\n".join(paragraphs)
 

@@ -20,6 +20,7 @@ const TOAST_LENGTH = 140; // JupyterLab cuts a notification there
 
 export function addCommands(app: JupyterFrontEnd, tracker: INotebookTracker, current: () => KernelLink | undefined) {
   const newest = () => (tracker.currentWidget ? reportsIn(tracker.currentWidget.content)[0] : undefined);
+  const failure = () => newest()?.sites.find(site => site.role !== 'origin');
   const withKernel = (progress: string, action: (link: KernelLink) => Promise<string>) => async () => {
     const link = current();
     if (link?.isPython) {
@@ -30,8 +31,8 @@ export function addCommands(app: JupyterFrontEnd, tracker: INotebookTracker, cur
 
   app.commands.addCommand(COMMANDS.jump, {
     label: 'Go to the Failing Line',
-    isEnabled: () => Boolean(newest()?.sites.length),
-    execute: () => tracker.currentWidget && jump(tracker.currentWidget.content, newest()?.sites[0])
+    isEnabled: () => failure() !== undefined,
+    execute: () => tracker.currentWidget && jump(tracker.currentWidget.content, failure())
   });
   app.commands.addCommand(COMMANDS.replay, {
     label: 'Replay on CPU',

@@ -13,7 +13,7 @@ export type Status = (typeof STATUSES)[number];
 const ASK = "getattr(__import__('sys').modules.get('cudadoc'), 'status', str)()";
 const CODE = {
   load: '%load_ext cudadoc',
-  replay: '%cudadoc replay',
+  replay: "__import__('cudadoc').replay()", // the magic would show the report anew, where nobody sees it
   restore: '%cudadoc restore',
   guardOn: '%config CudaDoc.guard = True',
   guardOff: '%config CudaDoc.guard = False'

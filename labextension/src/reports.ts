@@ -43,7 +43,7 @@ export function reportsIn(notebook: Notebook): Report[] {
       }
     }
   }
-  return reports.sort((a, b) => b.time - a.time);
+  return reports.reverse().sort((a, b) => b.time - a.time);
 }
 
 /** Where a site is now. Cells move and lines shift after a report is made. */

@@ -20,7 +20,8 @@ class Controls:
     def __init__(self, on_replay: Action | None, on_scan: Action | None, on_stop: Action) -> None:
         self._on_scan = on_scan
         self._busy = False
-        self._replay = self._scan = None
+        self._replay: widgets.Button | None = None
+        self._scan: widgets.Button | None = None
         if on_replay:
             tooltip = "Run the cell again in another process, to see where the value came from"
             self._replay = button("Replay on CPU", tooltip, lambda: self._start(on_replay))

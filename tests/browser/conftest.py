@@ -1,0 +1,54 @@
+import importlib.util
+import shutil
+
+import pytest
+
+# Not every environment has these, and the other tests must still be collected there.
+collect_ignore_glob = [] if all(map(importlib.util.find_spec, ["playwright", "jupyterlab"])) else ["test_*.py"]
+PATIENCE = 120_000  # milliseconds; only a failing test waits that long
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    chromium = shutil.which("chromium")
+    if not chromium:
+        pytest.skip("needs chromium")
+    expect.set_options(timeout=PATIENCE)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture(scope="module")
+def server(browser, tmp_path_factory):
+    from tests.browser.lab import Server
+
+    with Server(tmp_path_factory.mktemp("lab")) as running:
+        yield running
+
+
+@pytest.fixture
+def open_tab(browser, server):
+    """Opens a notebook in place of the one before. The page may ask no other host, and show no dialog of a script's."""
+    from tests.browser.lab import Tab
+
+    context = browser.new_context(viewport={"width": 1200, "height": 1000})
+    context.grant_permissions(["clipboard-read", "clipboard-write"])
+    context.set_default_timeout(PATIENCE)
+    surprises = []
+    context.route(
+        lambda url: not url.startswith(server.url), lambda route: (surprises.append(route.request.url), route.abort())
+    )
+    context.on("dialog", lambda dialog: (surprises.append(dialog.message), dialog.dismiss()))
+    context.on("weberror", lambda event: "cudadoc" in (event.error.stack or "") and surprises.append(event.error.stack))
+
+    def opened(name):
+        for page in context.pages:
+            page.close()
+        return Tab(context.new_page(), server, name)
+
+    yield opened
+    context.close()
+    server.stop_kernels()
+    assert not surprises

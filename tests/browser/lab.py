@@ -1,0 +1,132 @@
+"""A real JupyterLab on loopback, and a notebook open in a browser."""
+
+import contextlib
+import json
+import secrets
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import nbformat
+from playwright.sync_api import expect
+
+from tests import gpu
+
+PREBUILT = Path(__file__).parents[2] / "labextension" / "prebuilt"
+_PANEL = "window.jupyterapp.shell.currentWidget"
+
+
+class Server:
+    """It reads and writes only beneath `root`, and asks the internet for nothing."""
+
+    def __init__(self, root, python=sys.executable, app="jupyterlab"):
+        self.root, self.folder, self.token = root, root / "work", secrets.token_hex()
+        self._python, self._app = python, app
+
+    def __enter__(self):
+        self.folder.mkdir()
+        (self.root / "path" / "labextensions").mkdir(parents=True)
+        (self.root / "path" / "labextensions" / "cudadoc").symlink_to(PREBUILT)
+        news = self.root / "config" / "lab" / "user-settings" / "@jupyterlab" / "apputils-extension"
+        news.mkdir(parents=True)
+        (news / "notification.jupyterlab-settings").write_text('{"fetchNews": "false", "checkForUpdates": false}')
+        folders = {
+            "JUPYTER_PATH": "path",
+            "JUPYTER_CONFIG_DIR": "config",
+            "JUPYTER_DATA_DIR": "data",
+            "JUPYTER_RUNTIME_DIR": "runtime",
+            "IPYTHONDIR": "ipython",
+            "CUDADOC_HOME": "home",
+        }
+        options = [
+            *("--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"),
+            *("--LabApp.extension_manager=readonly", f"--IdentityProvider.token={self.token}"),
+        ]
+        environment = gpu.environment(**{name: self.root / folder for name, folder in folders.items()})
+        with open(self.root / "log", "w") as log:
+            command = [self._python, "-m", self._app, *options]
+            self._process = subprocess.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log)
+        deadline = time.monotonic() + 120
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(StopIteration, ValueError, OSError):
+                self.url = json.loads(next((self.root / "runtime").glob("jpserver-*.json")).read_text())["url"]
+                self._request("GET", "api/status")
+                return self
+            time.sleep(0.2)
+        self.__exit__()
+        raise RuntimeError((self.root / "log").read_text())
+
+    def __exit__(self, *_):
+        self._process.terminate()
+        try:
+            self._process.wait(30)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+
+    def _request(self, method, path):
+        request = urllib.request.Request(self.url + path, None, {"Authorization": f"token {self.token}"}, method=method)
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
+            return response.read()
+
+    def stop_kernels(self):
+        for session in json.loads(self._request("GET", "api/sessions")):
+            self._request("DELETE", f"api/sessions/{session['id']}")
+
+    def write(self, name, cells):
+        """Cells are source texts, or nbformat cells. The notebook is untrusted until it is run and saved."""
+        cells = [nbformat.v4.new_code_cell(cell) if isinstance(cell, str) else cell for cell in cells]
+        metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+        nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), self.folder / name)
+
+
+class Tab:
+    def __init__(self, page, server, name, route="lab/tree"):
+        self.page = page
+        self.report = page.locator(".jp-RenderedHTML .cudadoc-report")
+        self.controls = page.locator(".cudadoc-controls")
+        self.status = page.locator(".cudadoc-status-item")
+        page.goto(f"{server.url}{route}/{name}?reset&token={server.token}")
+        expect(page.locator(".jp-Notebook .jp-CodeCell .cm-content").first).to_be_visible()
+        self.wait_until_idle()
+
+    def wait_until_idle(self):
+        self.page.wait_for_function(f"{_PANEL}?.sessionContext?.session?.kernel?.status === 'idle'")
+
+    def command(self, name, **arguments):
+        """Runs one of JupyterLab's commands to its end."""
+        self.page.evaluate("async ([n, a]) => { await jupyterapp.commands.execute(n, a) }", [name, arguments])
+
+    def select(self, index):
+        self.page.evaluate(f"n => {_PANEL}.content.scrollToItem({_PANEL}.content.activeCellIndex = n)", index)
+
+    def run(self, *indices):
+        """Returns the text of the last cell's outputs."""
+        for index in indices:
+            self.select(index)
+            self.command("notebook:run-cell")
+        return self.page.evaluate(f"{_PANEL}.content.activeCell.outputArea.node.innerText")
+
+    def button(self, label):
+        return self.controls.get_by_role("button", name=label)
+
+    def follow(self, location):
+        self.report.locator(".cudadoc-location", has_text=location).first.click()
+
+    def choose(self, label):
+        """Picks one of cudadoc's commands from the status bar."""
+        self.status.click()
+        self.page.get_by_role("menuitem", name=label).or_(self.page.get_by_role("menuitemcheckbox", name=label)).click()
+
+    def marked(self, role):
+        return self.page.locator(f".cudadoc-line-{role}")
+
+    def expect_cursor(self, cell, line):
+        """The line counts from 1."""
+        notebook = f"{_PANEL}.content"
+        editor = f"{notebook}.activeCell.editor"
+        self.page.wait_for_function(
+            f"{notebook}.activeCellIndex === {cell} && {editor}?.hasFocus() "
+            f"&& {editor}.getCursorPosition().line === {line - 1}"
+        )

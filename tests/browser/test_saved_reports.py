@@ -1,0 +1,92 @@
+"""Notebooks that someone else saved. JupyterLab does not trust them, and neither does the extension."""
+
+import nbformat
+import pytest
+from nbconvert import HTMLExporter
+from playwright.sync_api import expect
+
+from cudadoc.render import headline, to_html
+from cudadoc.report import MIME, Origin, Step
+from tests.render import samples
+
+pytestmark = pytest.mark.browser
+MARKUP = "<img src=x onerror=alert(1)><i>$a$</i>"
+FAILS, ORIGIN = f"out = table(ids)  # {MARKUP}", "ids = encode(text)"
+
+
+def cell(source, name, *outputs):
+    return nbformat.v4.new_code_cell(source, id=name, outputs=list(outputs))
+
+
+def output(data, title, html="<p>damaged</p>"):
+    return nbformat.v4.new_output("display_data", {"text/html": html, MIME: data}, metadata={MIME: {"headline": title}})
+
+
+def saved_report():
+    report = samples.tokens()
+    finding = report.finding
+    finding.call = MARKUP
+    finding.site = samples.site(FAILS, "table(ids)", line=2, cell=9, cell_id="fails")
+    finding.picture.tokens["10"] = "<i>$new$</i>"
+    sites = [samples.site(ORIGIN, line=3, cell=2, cell_id="origin"), samples.site("x = 1", cell=1, cell_id="deleted")]
+    finding.origin = Origin(list(map(Step, sites)), samples=[3], sample_files=[f"{MARKUP}.txt"])
+    return report, output(report.to_dict(), headline(report), to_html(report))
+
+
+def expect_text_only(shown):
+    for text in (FAILS, f"{MARKUP}.txt", "<i>$new$</i>"):
+        expect(shown).to_contain_text(text, use_inner_text=True)
+    expect(shown.locator("i, img[src=x], mjx-container")).to_have_count(0)
+    assert shown.locator("img").evaluate("image => image.naturalWidth") > 100
+
+
+def test_an_untrusted_report_is_text_and_leads_to_its_lines(server, open_tab):
+    report, shown = saved_report()
+    damaged = [
+        output({"time": "x", "finding": {"site": {"code": 5}, "origin": {"trail": [None, 7, {"site": []}]}}}, {}),
+        output({"finding": {"site": {"code": "pass", "line": -1e99, "cell_id": "far0"}, "origin": "x"}}, None),
+    ]
+    far_apart = [cell("pass\npass\n" * 4, f"far{number}") for number in range(40)]
+    # A line has been added above the origin since the report was made.
+    cells = [cell(f"\n\n\n{ORIGIN}", "origin"), *far_apart, cell("", "damaged", *damaged)]
+    server.write("theirs.ipynb", [*cells, cell(f"if True:\n    {FAILS}", "fails", shown)])
+    tab = open_tab("theirs.ipynb")
+    tab.select(42)
+
+    expect_text_only(tab.report)
+    expect(tab.marked("fails")).to_have_text(FAILS)
+    expect(tab.marked("fails")).to_have_attribute("title", headline(report))
+    expect(tab.status).to_be_hidden()
+
+    tab.follow("In [1], line 4")
+    expect(tab.page.get_by_text("That cell is no longer in this notebook")).to_be_visible()
+    tab.follow("In [2], line 3")
+    tab.expect_cursor(0, 4)
+    expect(tab.marked("origin")).to_have_text(ORIGIN)
+    expect(tab.marked("origin")).to_be_in_viewport()
+    tab.page.keyboard.type("new_")
+    expect(tab.marked("origin")).to_have_count(0)
+
+    tab.command("cudadoc:go-to-failure")
+    tab.expect_cursor(42, 2)
+    expect(tab.marked("fails")).to_be_in_viewport()
+    tab.command("notebook:clear-cell-output")
+    expect(tab.marked("fails")).to_have_count(0)
+
+
+def test_nbconvert_keeps_the_report(browser):
+    html, _ = HTMLExporter().from_notebook_node(nbformat.v4.new_notebook(cells=[cell(FAILS, "a", saved_report()[1])]))
+    with browser.new_context() as context:
+        context.route("**/*", lambda route: route.abort())  # the template asks for MathJax
+        page = context.new_page()
+        page.set_content(html)
+        expect_text_only(page.locator(".cudadoc-report"))
+
+
+@pytest.mark.parametrize("sample", samples.SAMPLES)
+def test_a_report_fits_a_narrow_window(browser, sample):
+    with browser.new_context(viewport={"width": 360, "height": 800}) as context:
+        page = context.new_page()
+        page.set_content(to_html(sample()))
+        page.evaluate("document.querySelectorAll('details').forEach(part => part.open = true)")
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
