@@ -25,6 +25,11 @@ def used_devices() -> list[int]:
     return [device for device in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(device)]
 
 
+def is_capturing() -> bool:
+    """A copy queued during CUDA graph capture would be repeated by every replay, and a wait would spoil it."""
+    return bool(torch._C._cuda_isCurrentStreamCapturing())
+
+
 def failure() -> Exception | None:
     """Waits for the GPU, and returns the error that has killed the context, if any has."""
     for attempts_left in (1, 0):  # a harmless error that some earlier call left behind is reported only once

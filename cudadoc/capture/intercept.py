@@ -6,19 +6,25 @@ autograd, made in other threads and made under inference mode. Operators without
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
+from torch._C import DisableTorchFunction, DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
 from ..rules import Check, Rule, covered_operators
 
 BELOW = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+
+# Where a call goes next, and whether it is on one of these devices. Working that out each time would cost 3 µs.
+_Route = tuple[Any, frozenset[DispatchKey] | None, bool]
+_NO_ROUTE: _Route = None, None, False
+_number_of: Callable[[DispatchKeySet], object] = getattr(DispatchKeySet, "raw_repr", repr)
 
 
 class Observer(Protocol):
@@ -44,6 +50,7 @@ class Interceptor:
         self.observer = observer
         self.last_problem: str | None = None
         self._thread = _Thread()
+        self._routes: dict[object, _Route] = {}
         self._library = torch.library.Library("aten", "IMPL")
         try:
             with warnings.catch_warnings():
@@ -66,21 +73,36 @@ class Interceptor:
         for key in keys:
             self._library.impl(operator, uncompiled(kernel), key, with_keyset=True)
 
-    def _kernel(self, name: str, rule: Rule, proceed: Callable[..., Any]) -> Callable[..., Any]:
-        thread = self._thread
+    def _kernel(
+        self, name: str, rule: Rule, proceed: Callable[..., Any], unseen: Callable[[], Any] = DisableTorchFunction
+    ) -> Callable[..., Any]:
+        thread, routes, checks_of = self._thread, self._routes, rule.checks
 
         def checked(keyset: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            below = keyset & BELOW
-            if thread.busy or below.highestPriorityTypeId() not in self.observer.devices:
+            observer = self.observer
+            below, devices, wanted = routes.get(_number_of(keyset), _NO_ROUTE)
+            if devices is not observer.devices:
+                below, devices, wanted = routes[_number_of(keyset)] = _route(keyset, observer.devices)
+            if not wanted or thread.busy:
                 return proceed(below, *args, **kwargs)
-            thread.busy = True
-            on_error = None
+            on_error = stop = checks = None
             try:
-                on_error = self._observe(name, rule, args, kwargs)
+                thread.busy = True
+                try:
+                    with unseen():  # the user's modes and subclasses must not see cudadoc's own calls
+                        if checks := checks_of(*args, **kwargs):
+                            on_error = observer.before(name, rule, checks)
+                except Stop as stopped:
+                    stop = stopped.error
+                except Exception as problem:  # the operator still runs, and reports a dead context or bad call itself
+                    self.last_problem = f"{name}: {type(problem).__name__}: {str(problem).partition(chr(10))[0]}"
+                if stop is not None:
+                    raise stop
                 return proceed(below, *args, **kwargs)
-            except Exception as error:
-                if on_error:
+            except BaseException as error:
+                del args, kwargs, checks, stop  # the traceback keeps this frame, which must keep nothing on the GPU
+                if on_error and isinstance(error, Exception):
                     on_error(error)
                 raise
             finally:
@@ -91,34 +113,29 @@ class Interceptor:
     def _composite_kernel(self, operator: OpOverload, rule: Rule) -> Callable[..., Any]:
         def take_apart(_: DispatchKeySet, *args: Any) -> Any:
             __tracebackhide__ = True
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 if torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PythonDispatcher):  # torch.compile
                     return operator.decompose(*args)
                 return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args)
 
         def if_plain(tensor: Tensor, *args: Any) -> list[Check]:  # up here, subclasses and transforms are still wrapped
-            wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+            wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
             plain = not wrapped and not torch._C._dispatch_keys(tensor).has(DispatchKey.Python)
             return rule.checks(tensor, *args) if plain else []
 
-        return self._kernel(operator.name(), rule._replace(checks=if_plain), take_apart)
+        return self._kernel(operator.name(), rule._replace(checks=if_plain), take_apart, _without_any_mode)
 
-    def _observe(self, name: str, rule: Rule, args: Any, kwargs: Any) -> Callable[[Exception], None] | None:
-        __tracebackhide__ = True
-        try:
-            # The user's modes and subclasses must neither see cudadoc's own calls nor answer them.
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                checks = rule.checks(*args, **kwargs)
-                return self.observer.before(name, rule, checks) if checks else None
-        except Stop as stop:
-            error = stop.error
-        except Exception as problem:  # the operator still runs, and reports a dead context or bad arguments itself
-            self.last_problem = f"{name}: {type(problem).__name__}: {str(problem).partition(chr(10))[0]}"
-            return None
-        try:
-            raise error
-        finally:
-            del error  # a cycle through this frame would keep the arguments on the GPU
+
+@contextlib.contextmanager
+def _without_any_mode() -> Iterator[None]:
+    """Dispatch modes have had their turn by BackendSelect, but not by the autograd keys."""
+    with DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def _route(keyset: DispatchKeySet, devices: frozenset[DispatchKey]) -> _Route:
+    below = keyset & BELOW
+    return below, devices, below.highestPriorityTypeId() in devices
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

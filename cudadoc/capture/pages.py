@@ -12,13 +12,10 @@ import ctypes
 import mmap
 import os
 import sys
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from .. import home
 from . import ring
 
 if sys.platform != "win32":
@@ -26,12 +23,12 @@ if sys.platform != "win32":
 
 SHARED_MEMORY = Path("/dev/shm")
 _PORTABLE = 1  # cudaHostRegisterPortable: for every device
-_KEPT_ORPHANS = 4
-_ORPHAN_SECONDS = 24 * 3600
 
 
 class Pages:
-    def __init__(self, key: str) -> None:
+    def __init__(self, key: str, device: int) -> None:
+        """Only `device` is touched: a call on any other would create a context there."""
+        self._device = device
         self.path: Path | None = None
         self.limitation: str | None = None
         self._descriptor: int | None = None
@@ -44,7 +41,8 @@ class Pages:
             self.limitation = f"shared memory is not available ({error.strerror})"
         self.bytes = torch.frombuffer(mapping, dtype=torch.uint8)
         try:
-            self._register()
+            with torch.cuda.device(device):
+                self._register()
         except BaseException:
             self._unlink()
             raise
@@ -53,7 +51,7 @@ class Pages:
     def _map_shared(self, key: str) -> mmap.mmap:
         if sys.platform != "linux":
             raise OSError(0, "it is used on Linux only")
-        path = SHARED_MEMORY / f"{_prefix()}{key}-{os.getpid()}-{os.urandom(4).hex()}"
+        path = SHARED_MEMORY / f"{prefix()}{key}-{os.getpid()}-{os.urandom(4).hex()}"
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         self.path = path
         fcntl.lockf(self._descriptor, fcntl.LOCK_EX)  # unlike flock, not inherited by DataLoader workers
@@ -66,14 +64,22 @@ class Pages:
         if not self._registered:
             _consume_last_error()
             self._unlink()
-            self.bytes = torch.empty(ring.SIZE, dtype=torch.uint8, device="cpu", pin_memory=True)
+            self.bytes = torch.empty(ring.SIZE, dtype=torch.uint8, device="cpu", pin_memory=True).zero_()
             self.limitation = "CUDA refused to register host memory, so pinned memory is used"
+
+    def touch(self) -> None:
+        """The file's time dates a failure, and writes through the mapping do not move it."""
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.utime(self._descriptor)
 
     def close(self, unregister: bool) -> None:
         self._unlink()
-        if unregister and self._registered and int(torch.cuda.cudart().cudaHostUnregister(self.bytes.data_ptr())):
-            _consume_last_error()
-            keep_forever(self)
+        if unregister and self._registered:
+            with torch.cuda.device(self._device):
+                if int(torch.cuda.cudart().cudaHostUnregister(self.bytes.data_ptr())):
+                    _consume_last_error()
+                    keep_forever(self)
 
     def _unlink(self) -> None:
         if self.path:
@@ -94,42 +100,5 @@ def _consume_last_error() -> None:
         torch.zeros(1, device="cuda")
 
 
-def _prefix() -> str:
+def prefix() -> str:
     return f"cudadoc-{os.getuid()}-"
-
-
-def orphans(key: str) -> Iterator[tuple[float, bytes]]:
-    """Yields the time and contents of dead processes' rings, newest first, and deletes them.
-
-    Those whose key starts differently are left to their own notebook or script, but only a few, and only for a day.
-    """
-    if sys.platform != "linux":
-        return
-    found = []
-    for path in SHARED_MEMORY.glob(_prefix() + "*"):
-        with contextlib.suppress(OSError):
-            if f"-{os.getpid()}-" not in path.name or not _is_open_here(path):  # closing it would drop our own lock
-                found.append((path.lstat().st_mtime, path))
-    kept = 0
-    for modified, path in sorted(found, reverse=True):
-        contents = None
-        with contextlib.suppress(OSError), open(os.open(path, os.O_RDWR | os.O_NOFOLLOW), "r+b") as file:
-            status = os.fstat(file.fileno())
-            home.require_own(status, path)
-            if status.st_size < ring.SIZE and time.time() - modified < 60:
-                continue  # it is being created
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            suspect = status.st_size == ring.SIZE and ring.has_suspects(file.read(ring.HEADER.size))
-            if suspect and path.name.startswith(_prefix() + key):
-                file.seek(0)
-                contents = file.read()
-            elif suspect and kept < _KEPT_ORPHANS and time.time() - modified < _ORPHAN_SECONDS:
-                kept += 1
-                continue
-            path.unlink()
-        if contents:
-            yield modified, contents
-
-
-def _is_open_here(path: Path) -> bool:
-    return path.name in Path("/proc/self/maps").read_text(errors="replace")

@@ -6,6 +6,7 @@ before Python has seen any error.
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from typing import Any
 
@@ -31,10 +32,11 @@ class CatchAllSetting:
             self._apply()  # the user may have replaced the settings
 
     def _apply(self) -> None:
-        settings = torch._C._accelerator_getAllocatorSettings()
-        if self._wanted and _SETTING not in settings:  # it must be appended, or the user's other settings are reset
-            torch._C._accelerator_setAllocatorSettings(",".join(filter(None, [settings, f"{_SETTING}:True"])))
-            self._added = True
+        with contextlib.suppress(Exception):  # or it would break the user's first use of CUDA
+            settings = torch._C._accelerator_getAllocatorSettings()
+            if self._wanted and _SETTING not in settings:  # it must be appended, or the user's other settings are reset
+                torch._C._accelerator_setAllocatorSettings(",".join(filter(None, [settings, f"{_SETTING}:True"])))
+                self._added = True
 
     def remove(self, context_lost: bool) -> None:
         self._wanted = False
@@ -49,13 +51,15 @@ class Holder:
 
     def __init__(self) -> None:
         self._held: list[torch.UntypedStorage] = []
+        self._tidy_at = 0  # someone who pins a whole dataset must not pay for a scan of it each time
         self._lock = threading.Lock()
         self._library = torch.library.Library("aten", "IMPL")
         operator = torch.ops.aten._pin_memory.default
 
         def pin(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
             __tracebackhide__ = True
-            self.tidy()
+            if len(self._held) >= self._tidy_at:
+                self.tidy()
             result: Tensor = operator.redispatch(keyset & BELOW, *args, **kwargs)
             if result.layout == torch.strided:
                 with self._lock:
@@ -69,6 +73,7 @@ class Holder:
             in_use = [storage for storage in self._held if torch._C._storage_Use_Count(storage._cdata) > 1]
             if len(in_use) < len(self._held) and _context_answers():
                 self._held = in_use
+            self._tidy_at = len(self._held) * 9 // 8
 
     def remove(self, context_lost: bool) -> None:
         self._library._destroy()

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import ctypes
-import marshal
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..rules import Check, Rule
-from ..rules.evidence import DTYPE_NAMES, facts_of
-from ..rules.probe import probe
 from . import context, ring
 from .callers import Caller
-from .guard import first_violation
+from .layout import Layouts, device_of
 from .pages import Pages
+from .transfer import sender
+
+_HEADER_BYTES = ring.ENTRY.size
+_write_header = ring.ENTRY.pack_into
 
 
 class Recorder:
@@ -27,113 +26,79 @@ class Recorder:
     passed. So no late copy can land in a newer entry, and the entry before a failed kernel is never overwritten.
     """
 
-    def __init__(self, key: str) -> None:
+    def __init__(self, key: str, device: int) -> None:
         with torch.inference_mode(False):
-            self.pages = Pages(key)
+            self.pages = Pages(key, device)
         self.missed = 0  # since the GPU was last known to be well
         self._memory = self.pages.memory
-        self._views: dict[torch.dtype, Tensor] = {}
+        self._send = sender(self.pages.bytes)
+        self._layouts = Layouts()
         self._lock = threading.Lock()
         self._sequence = 0
         self._segment = 0
         self._next = ring.FIRST_SEGMENT
         self._end = self._next + ring.SEGMENT_BYTES
-        self._streams: dict[tuple[int, int], torch.cuda.Stream] = {}  # those that used this segment
+        self._lanes: dict[tuple[int, int, int], torch.cuda.Stream] = {}  # those that used this segment
         self._events: list[list[torch.cuda.Event]] = [[] for _ in range(ring.SEGMENTS)]
-        self._poison(0, ring.SIZE)
-        ring.HEADER.pack_into(self._memory, 0, ring.MAGIC, 0, 0)
+        self._poison(self._next, ring.SEGMENT_BYTES)
+        ring.HEADER.pack_into(self._memory, 0, ring.MAGIC, 0)
 
     def record(self, rule: Rule, checks: list[Check], caller: Caller, runs: int) -> Callable[[Exception], None] | None:
-        parts: list[Tensor] = []
-        described = []
-        previous, numbers = None, [0]
-        for check in checks:
-            if not check.tensor.is_cuda:
-                moved = _on_device_if_bad(check)
-                if moved is None:
-                    continue
-                check = moved
-            own, geometries = probe(check)
-            if geometries is not None or own[0] is not previous:  # two checks of one small argument share its copy
-                numbers = list(range(len(parts), len(parts) + len(own)))
-                parts += own
-                previous = own[0] if geometries is None else None
-            described.append((facts_of(check), numbers, geometries))
+        tensor, other = checks[0].tensor, checks[0].other
+        device = tensor.get_device()
+        if device < 0:  # an index on the host
+            device = device_of(checks)
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        if stream and context.is_capturing():  # the default stream, 0, cannot be captured
+            return None
+        layout, parts = self._layouts.of(checks, caller)
         if not parts:
             return None
-        device = parts[0].get_device()
-        payloads = [(DTYPE_NAMES[part.dtype], tuple(part.shape)) for part in parts]
-        description = marshal.dumps((caller.record, runs, device, described, payloads))
-        size = ring.aligned(ring.ENTRY.size + len(description))
-        offsets = []
-        for part in parts:
-            offsets.append(size)
-            size += ring.aligned(part.nbytes)
-        start = self._append(size, description, device, ring.UNCHECKED if rule.unchecked else ring.ASSERTS)
-        if start is None:
-            self.missed += 1
-            return None
-        for part, offset in zip(parts, offsets, strict=True):
-            self._slot(part, start + offset).copy_(part, True)
-
-        def on_error(error: Exception) -> None:
-            if not context.is_fatal(error):  # the host refused the call, so no kernel saw these values
-                self._memory[start + ring.STATE_AT] = ring.NOT_LAUNCHED
-
-        return on_error
+        description, size, slots = layout
+        address = 0 if other is None else other.data_ptr()
+        state = ring.UNCHECKED if rule.unchecked else ring.ASSERTS
+        lane = device, stream, threading.get_ident()
+        memory = self._memory
+        with self._lock:  # the copies too, or another thread could record this segment's events ahead of them
+            if self._next + size > self._end and (size > ring.SEGMENT_BYTES or not self._next_segment()):
+                self.missed += 1
+                return None
+            if lane not in self._lanes:
+                self._lanes[lane] = torch.cuda.current_stream(device)
+            # In this order, an interrupt at any point leaves neither a gap nor stray bytes where a payload will go.
+            start, sequence = self._next, self._sequence + 1
+            _write_header(memory, start, sequence, size, len(description), hash(lane), state, device, runs, address)
+            self._next, self._sequence = start + size, sequence
+            memory[start + _HEADER_BYTES : start + _HEADER_BYTES + len(description)] = description
+            for number, part_size, offset in slots:
+                self._send(parts[number], part_size, start + offset, device, stream)
+        return lambda error: self._withdraw(start, sequence, error)
 
     def clear(self) -> None:
         """Everything so far has run well, or has been reported."""
         ring.NUMBER.pack_into(self._memory, ring.CLEARED_AT, self._sequence)
         self.missed = 0
+        self.pages.touch()
 
-    def _append(self, size: int, description: bytes, device: int, state: int) -> int | None:
-        stream = device, torch._C._cuda_getCurrentRawStream(device)
-        lane = hash((stream, threading.get_ident())) & 0xFFFFFFFF
+    def _withdraw(self, start: int, sequence: int, error: Exception) -> None:
+        """If the host refused the call, no kernel saw its values."""
         with self._lock:
-            if self._next + size > self._end and (size > ring.SEGMENT_BYTES or not self._next_segment()):
-                return None
-            if stream not in self._streams:
-                self._streams[stream] = torch.cuda.current_stream(device)
-            start = self._next
-            self._next += size
-            self._sequence += 1
-            self._memory[start + ring.ENTRY.size : start + ring.ENTRY.size + len(description)] = description
-            ring.ENTRY.pack_into(self._memory, start, self._sequence, size, len(description), lane, state)
-            ring.NUMBER.pack_into(self._memory, ring.NEWEST_AT, self._sequence)
-        return start
+            if not context.is_fatal(error) and ring.NUMBER.unpack_from(self._memory, start)[0] == sequence:
+                self._memory[start + ring.STATE_AT] = ring.NOT_LAUNCHED
 
     def _next_segment(self) -> bool:
-        if self._streams:
-            self._events[self._segment] += [stream.record_event() for stream in self._streams.values()]
-            self._streams = {}
+        if self._lanes:
+            self._events[self._segment] += [stream.record_event() for stream in self._lanes.values()]
+            self._lanes = {}
         following = (self._segment + 1) % ring.SEGMENTS
         if not all(event.query() for event in self._events[following]):
             return False
+        start = ring.FIRST_SEGMENT + following * ring.SEGMENT_BYTES
+        self._poison(start, ring.SEGMENT_BYTES)
         self._events[following] = []
-        self._segment = following
-        self._next = ring.FIRST_SEGMENT + following * ring.SEGMENT_BYTES
-        self._end = self._next + ring.SEGMENT_BYTES
-        self._poison(self._next, ring.SEGMENT_BYTES)
+        self._segment, self._next, self._end = following, start, start + ring.SEGMENT_BYTES
+        self.pages.touch()
         return True
 
     def _poison(self, start: int, size: int) -> None:
         ctypes.memset(self.pages.bytes.data_ptr() + start, ring.POISON, size)
-
-    def _slot(self, like: Tensor, offset: int) -> Tensor:
-        view = self._views.get(like.dtype)
-        if view is None:
-            with torch.inference_mode(False):
-                view = self._views[like.dtype] = self.pages.bytes.view(like.dtype)
-        strides: Any = like.stride()
-        if not like.is_contiguous():
-            strides = torch._prims_common.make_contiguous_strides_for(like.shape)
-        return view.as_strided(like.shape, strides, offset // like.itemsize)
-
-
-def _on_device_if_bad(check: Check) -> Check | None:
-    """An index on the host can be judged at once. A bad one goes round by the GPU, to prove that the GPU got here."""
-    if first_violation([check]) is None:
-        return None
-    device = check.other.device if check.other is not None and check.other.is_cuda else "cuda"
-    return check._replace(tensor=check.tensor.to(device, non_blocking=True))

@@ -1,8 +1,8 @@
 """The layout of the recorder's memory, and how to read it, in this process or after its death.
 
-    header    magic, the sequence number up to which entries are cleared of suspicion, and the newest one
+    header    magic, and the sequence number up to which entries are cleared of suspicion
     segments  each a run of entries, then POISON to its end
-    entry     ENTRY header, marshalled description, then each payload on a 16-byte boundary
+    entry     ENTRY header, marshalled description, then the payloads, each on a 16-byte boundary
 
 The host writes the header and description; the GPU copies the payloads in later. A copy queued behind a failed kernel
 never lands, so a payload that still holds POISON has not arrived and proves nothing.
@@ -15,21 +15,22 @@ import math
 import mmap
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..report import Finding, Site
 from ..rules.evidence import Evidence, Facts, describe, passes
+from ..rules.probe import Geometry
 from .callers import attribute
 
-MAGIC = b"cudadoc\x01"
-HEADER = struct.Struct("<8sQQ")
+MAGIC = b"cudadoc\x02"
+HEADER = struct.Struct("<8sQ")
 NUMBER = struct.Struct("<Q")
-CLEARED_AT, NEWEST_AT = 8, 16
-ENTRY = struct.Struct("<QIIIB3x")  # sequence number, size, size of the description, lane, state
-STATE_AT = 20
+CLEARED_AT = 8
+ENTRY = struct.Struct("<QIIqBxHQQ4x")  # the fields of Entry
+STATE_AT = 24
 ASSERTS, UNCHECKED, NOT_LAUNCHED = 1, 2, 3
 POISON = 0xA5
 FIRST_SEGMENT = 4096
@@ -40,6 +41,8 @@ SIZE = FIRST_SEGMENT + SEGMENTS * SEGMENT_BYTES
 _MAX_UNCHECKED = 64
 
 Memory = mmap.mmap | memoryview | bytes
+Described = tuple[tuple[Any, ...], list[int], list[Geometry] | None]  # a check's facts, its payloads, and their places
+Payload = tuple[str, tuple[int, ...], int]  # dtype, shape and offset
 
 
 class Entry(NamedTuple):
@@ -48,12 +51,16 @@ class Entry(NamedTuple):
     description_size: int
     lane: int  # one thread's work on one stream, which runs in order
     state: int
+    device: int
+    runs: int
+    limit_address: int
     offset: int
 
 
 class Verdict(NamedTuple):
     evidence: Evidence | None
     last_passed: Finding | None = None  # without evidence: who made the last call that the GPU reached
+    entry: Entry | None = None  # where the evidence lies
 
 
 def judge(memory: Memory, include_unchecked: bool = False) -> Verdict:
@@ -67,47 +74,53 @@ def judge(memory: Memory, include_unchecked: bool = False) -> Verdict:
     last_passed = None
     for entry in _newest_first(memory):
         if entry.state == UNCHECKED and unchecked_left:
-            unchecked_left -= 1
-        elif entry.state != ASSERTS or entry.lane in settled:
+            unchecked_left, suspect = unchecked_left - 1, True
+        elif entry.lane in settled:
             continue
-        record, runs, device, checks, payloads = marshal.loads(
-            memory[entry.offset + ENTRY.size : entry.offset + ENTRY.size + entry.description_size]
-        )
-        parts = _payloads(memory, entry, payloads)
+        else:
+            suspect = entry.state == ASSERTS
+        start = entry.offset + ENTRY.size
+        try:
+            record, checks, payloads = marshal.loads(memory[start : start + entry.description_size])
+        except (ValueError, EOFError, TypeError):  # its writer was interrupted
+            continue
+        parts = _payloads(memory, aligned(start + entry.description_size), payloads)
         if parts is None:
             continue
         settled.add(entry.lane)
-        for facts, numbers, geometries in checks:
+        for facts, numbers, geometries in checks if suspect else ():
             facts, own = Facts(*facts), [parts[number] for number in numbers]
             if not passes(facts, facts.shape, own, geometries is not None):
                 evidence = describe(facts, own, geometries)
-                attribute(evidence.finding, record, runs)
-                evidence.finding.evidence, evidence.finding.device = "recorded", f"cuda:{device}"
-                return Verdict(evidence)
-        if last_passed is None:
-            attribute(last_passed := Finding("", "", "recorded", Site("", 0)), record, runs)
+                attribute(evidence.finding, record, entry.runs)
+                evidence.finding.evidence, evidence.finding.device = "recorded", f"cuda:{entry.device}"
+                if facts.other == checks[0][0][-1]:  # only the first check's address is kept
+                    evidence.limit_address = entry.limit_address or None
+                return Verdict(evidence, entry=entry)
+        if last_passed is None and suspect:
+            attribute(last_passed := Finding("", "", "recorded", Site("", 0)), record, entry.runs)
     return Verdict(None, last_passed)
-
-
-def has_suspects(header: Memory) -> bool:
-    magic, cleared, newest = HEADER.unpack_from(header)
-    return bool(magic == MAGIC and newest > cleared)
 
 
 def aligned(size: int) -> int:
     return (size + 15) & ~15
 
 
+def only(memory: Memory, entry: Entry) -> bytes:
+    """A short ring that holds just this entry."""
+    return bytes(memory[:FIRST_SEGMENT]) + bytes(memory[entry.offset : entry.offset + entry.size])
+
+
 def _newest_first(memory: Memory) -> Iterator[Entry]:
-    if not has_suspects(memory):
+    if memory[: len(MAGIC)] != MAGIC:
         return
     cleared = HEADER.unpack_from(memory)[1]
-    starts = range(FIRST_SEGMENT, SIZE, SEGMENT_BYTES)
-    for start in sorted(starts, key=lambda start: ENTRY.unpack_from(memory, start)[0], reverse=True):
-        entries, offset = [], start
-        while offset + ENTRY.size <= start + SEGMENT_BYTES:
+    starts = range(FIRST_SEGMENT, len(memory) - ENTRY.size, SEGMENT_BYTES)
+    for start in sorted(starts, key=lambda start: NUMBER.unpack_from(memory, start), reverse=True):
+        entries, offset, end = [], start, min(start + SEGMENT_BYTES, len(memory))
+        while offset + ENTRY.size <= end:
             fields = ENTRY.unpack_from(memory, offset)
-            if fields[4] not in (ASSERTS, UNCHECKED, NOT_LAUNCHED) or not 0 < fields[1] <= SEGMENT_BYTES:
+            if fields[4] not in (ASSERTS, UNCHECKED, NOT_LAUNCHED) or not 0 < fields[1] <= end - offset:
                 break
             entries.append((*fields, offset))
             offset += fields[1]
@@ -117,14 +130,14 @@ def _newest_first(memory: Memory) -> Iterator[Entry]:
             yield Entry(*fields)
 
 
-def _payloads(memory: Memory, entry: Entry, payloads: list[tuple[str, tuple[int, ...]]]) -> list[Tensor] | None:
-    parts, offset = [], entry.offset + aligned(ENTRY.size + entry.description_size)
-    for name, shape in payloads:
+def _payloads(memory: Memory, start: int, payloads: list[Payload]) -> list[Tensor] | None:
+    """None unless they have all arrived."""
+    parts = []
+    for name, shape, offset in payloads:
         dtype = getattr(torch, name)
         size = math.prod(shape) * dtype.itemsize
-        raw = bytearray(memory[offset : offset + size])
-        if bytes([POISON]) * min(size, 8) in raw:
+        raw = bytearray(memory[start + offset : start + offset + size])
+        if bytes([POISON]) * min(size, 8) in raw or raw.endswith(bytes([POISON]) * max(dtype.itemsize, 2)):
             return None
         parts.append(torch.frombuffer(raw, dtype=dtype).view(shape))
-        offset += aligned(size)
     return parts

@@ -15,10 +15,11 @@ from ..render import headline
 from ..report import Error, Report
 from ..rules import Check, Rule
 from ..rules.evidence import Evidence
-from . import context, pages, pinned, ring
+from . import context, orphans, pages, pinned, ring
 from .callers import Callers, attribute
 from .guard import BadValueError, first_violation
 from .intercept import Interceptor, Stop
+from .layout import device_of
 from .recorder import Recorder
 
 _live: weakref.WeakSet[Watcher] = weakref.WeakSet()
@@ -66,12 +67,12 @@ class Watcher:
             self._interceptor = None
 
     def before(self, operator: str, rule: Rule, checks: list[Check]) -> Callable[[Exception], None] | None:
-        if (not self._guard or any(check.tensor.is_cuda for check in checks)) and _is_capturing():
-            return None
         caller, runs, checks = self._callers.current(operator, rule, checks)
         if not self._guard:
-            recorder = self._recorder or self._start_recorder()
+            recorder = self._recorder or self._start_recorder(checks)
             return recorder.record(rule, checks, caller, runs) if recorder else None
+        if any(check.tensor.is_cuda for check in checks) and context.is_capturing():
+            return None
         if violation := first_violation(checks):
             self.guarded = violation[1]
             finding = self.guarded.finding
@@ -80,11 +81,12 @@ class Watcher:
             raise Stop(BadValueError(headline(Report(Error("", ""), finding, context="alive"))))
         return None
 
-    def _start_recorder(self) -> Recorder | None:
+    def _start_recorder(self, checks: list[Check]) -> Recorder | None:
         with self._starting:
-            if not self._recorder and not self._recorder_refused:
+            if not self._recorder and not self._recorder_refused and not context.is_capturing():
                 try:
-                    self._recorder = Recorder(self.key)
+                    orphans.sweep()
+                    self._recorder = Recorder(self.key, device_of(checks))
                 except (RuntimeError, OSError) as error:
                     self._recorder_refused = str(error).partition("\n")[0]
         return self._recorder
@@ -111,7 +113,8 @@ class Watcher:
             return ring.Verdict(None) if self.recording else None
         asserted = "assert" in str(error).partition("\n")[0]
         with torch._C.DisableTorchFunction():
-            return ring.judge(self._recorder.pages.memory, include_unchecked=not asserted)
+            verdict = ring.judge(self._recorder.pages.memory, include_unchecked=not asserted)
+        return verdict if verdict.evidence or self.recording else None
 
     @property
     def recording(self) -> bool:
@@ -152,17 +155,7 @@ class Watcher:
 
 def recover(key: str) -> tuple[float, Evidence] | None:
     """The time and evidence of a failure in a process that died before it could report. It is given out once."""
-    found = None
-    for started, memory in pages.orphans(key):
-        with torch._C.DisableTorchFunction():
-            if found is None and (evidence := ring.judge(memory).evidence):
-                found = started, evidence
-    return found
-
-
-def _is_capturing() -> bool:
-    """A copy queued during CUDA graph capture would be repeated by every replay, and a wait would spoil it."""
-    return bool(torch._C._cuda_isCurrentStreamCapturing())
+    return orphans.sweep(key)
 
 
 @atexit.register

@@ -64,5 +64,10 @@ def is_real(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel() > 0
 
 
+def is_captured(tensor: Tensor) -> bool:
+    """Whether work on this tensor would go into a CUDA graph. A rule that launches anything must ask first."""
+    return tensor.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
+
+
 def family(rule: Rule, *operators: str) -> dict[str, Rule]:
     return dict.fromkeys(operators, rule)

@@ -14,6 +14,7 @@ from .check import Check, is_bad
 from .probe import Geometry, measure, position
 
 _BOUNDED = ("index", "token", "label")
+_MEASURED = ("step", "row_total", "total", "mask_total")
 _MAX_EXPANDED = 2**22
 DTYPE_NAMES = {dtype: str(dtype)[6:] for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
@@ -31,7 +32,7 @@ class Facts(NamedTuple):
     message: str | None
     shape: tuple[int, ...]
     dtype: str
-    other: tuple[tuple[int, ...], str, int] | None  # shape, dtype and address
+    other: tuple[tuple[int, ...], str, int | None] | None  # shape, dtype and address
 
 
 @dataclass
@@ -43,25 +44,40 @@ class Evidence:
     limit_address: int | None = None  # `data_ptr()` of the argument that set the limit
 
 
-def facts_of(check: Check) -> tuple[Any, ...]:
+def facts_of(check: Check, address: bool = True) -> tuple[Any, ...]:
     tensor, other = check[:2]
-    described = None if other is None else (tuple(other.shape), DTYPE_NAMES[other.dtype], other.data_ptr())
+    described = None
+    if other is not None:
+        described = tuple(other.shape), DTYPE_NAMES[other.dtype], other.data_ptr() if address else None
     return (*check[2:], tuple(tensor.shape), DTYPE_NAMES[tensor.dtype], described)
 
 
 def passes(check: Check | Facts, shape: tuple[int, ...], parts: list[Tensor], extremes: bool) -> bool:
     """The quick verdict on a probe's parts, which are on the CPU."""
-    valid = Valid(check.kind, check.low, check.high, check.ignore)
     if extremes:
-        return not any(is_bad(value, valid).item() for value in parts[::2])
+        return all(_allows(check, value.item()) for value in parts[::2])
     values = parts[0]
-    if check.kind in ("step", "row_total", "total", "mask_total"):
+    if check.kind in _MEASURED:
         values = measure(values if check.kind == "row_total" else values.expand(shape), check.kind)
-    elif check.low is not None:
-        lowest, highest = (end.item() for end in torch.aminmax(values))
-        if check.low <= lowest and (highest < math.inf if check.high is None else highest <= check.high):
-            return True
-    return not is_bad(values, valid).any().item()
+    if values.numel() == 1:
+        return _allows(check, values.item())
+    lowest, highest = torch.aminmax(values)
+    ends = lowest.item(), highest.item()
+    if check.ignore not in ends:
+        return _allows(check, ends[0]) and _allows(check, ends[1])
+    return not is_bad(values, Valid(check.kind, check.low, check.high, check.ignore)).any().item()
+
+
+def _allows(check: Check | Facts, value: float) -> bool:
+    """The opposite of `is_bad`, for one number."""
+    if check.kind == "assertion":
+        return value != 0
+    if check.kind == "row_total":
+        return not value <= 0
+    if check.kind == "weight" and value == math.inf:
+        return False
+    inside = (check.low is None or check.low <= value) and (check.high is None or value <= check.high)
+    return inside or value == check.ignore
 
 
 def describe(facts: Facts, parts: list[Tensor], geometries: list[Geometry] | None) -> Evidence:
@@ -112,7 +128,7 @@ def _describe_extremes(finding: Finding, parts: list[Tensor], geometries: list[G
     finding.bad_positions = [list(where) for where in sorted(seen)][:MAX_POSITIONS]
     finding.position_values = [seen[tuple(where)] for where in finding.bad_positions]
     finding.bad_values = _distinct(values[bad])
-    if finding.valid.ignore is None and finding.valid.kind not in ("step", "row_total", "total", "mask_total"):
+    if finding.valid.ignore is None and finding.valid.kind not in _MEASURED:
         lowest, highest = values.min().item(), values.max().item()
         finding.spread = Spread(*(end if math.isfinite(end) else None for end in (lowest, highest)))
 

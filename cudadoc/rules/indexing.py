@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,33 +12,38 @@ from torch import Tensor
 
 from .check import Check, Rule, family, is_integer
 
+_POOL_NODE = re.compile(r"\w*MaxPool\w+Backward0")
+
 
 def _along(table: Tensor, dim: int, index: Tensor, wraps: bool = False) -> list[Check]:
-    rank = table.dim()
-    if not is_integer(index) or not -max(rank, 1) <= dim < max(rank, 1):
+    shape = table.shape
+    rank = len(shape)
+    if not is_integer(index) or not -(rank or 1) <= dim < (rank or 1):
         return []
-    size = table.shape[dim] if rank else 1
-    return [
-        Check(index, table, "index", "index", "input", -size if wraps else 0, size - 1, dim % rank if rank else None)
-    ]
+    size, axis = (shape[dim], dim % rank) if rank else (1, None)
+    return [Check(index, table, "index", "index", "input", -size if wraps else 0, size - 1, axis)]
 
 
 def embedding(weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> list[Check]:
-    if not is_integer(indices) or weight.dim() != 2 or not weight.numel():
+    shape = weight.shape
+    if not is_integer(indices) or len(shape) != 2 or not shape[1]:
         return []
-    return [Check(indices, weight, "token", "input", "weight", 0, weight.shape[0] - 1, 0)]
+    return [Check(indices, weight, "token", "input", "weight", 0, shape[0] - 1, 0)]
 
 
-def embedding_backward(grad: Tensor, indices: Tensor, rows: int, *_: Any, **__: Any) -> list[Check]:
-    return [Check(indices, None, "token", "input", "", 0, rows - 1)] if is_integer(indices) and grad.numel() else []
+def embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, *_: Any, **__: Any) -> list[Check]:
+    if not is_integer(indices) or not grad.numel():
+        return []
+    return [Check(indices, None, "token", "input", "", 0, rows - 1, None, None if padding == -1 else padding)]
 
 
 def embedding_renorm(weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> list[Check]:
-    return [check._replace(low=-len(weight)) for check in embedding(weight, indices)]
+    return [check._replace(low=-weight.shape[0]) for check in embedding(weight, indices)]
 
 
 def index_select(table: Tensor, dim: int, index: Tensor, **_: Any) -> list[Check]:
-    return _along(table, dim, index) if table.numel() else []
+    # No kernel runs when the result is empty, but an empty table can give a result that is not.
+    return _along(table, dim, index) if table.numel() or (table.shape.count(0) == 1 and not table.shape[dim]) else []
 
 
 def gather_or_scatter(table: Tensor, dim: int, index: Tensor, *_: Any, **__: Any) -> list[Check]:
@@ -55,18 +61,28 @@ def index_fill(table: Tensor, dim: int, index: Tensor, *_: Any, **__: Any) -> li
 def subscript(table: Tensor, indices: Sequence[Tensor | None], *_: Any, **__: Any) -> list[Check]:
     if not table.numel():
         return []
-    checks, dim = [], 0
+    checks, masks, dim = [], [], 0
     for index in indices:
         if index is None:
             dim += 1
         elif index.dtype in (torch.bool, torch.uint8):  # a mask
+            masks.append(index)
             dim += index.dim()
         elif not index.numel():  # the indices broadcast to nothing
             return []
         else:
             checks += _along(table, dim, index, wraps=True)
             dim += 1
+    if masks and all(check.tensor.shape[-1:] in ((), (1,)) for check in checks):
+        # Beside a mask that selects nothing, these are never read. Masks make the operator wait, so it is not captured.
+        for mask in masks:
+            checks = [_unless_empty(check, mask) for check in checks]
     return checks
+
+
+def _unless_empty(check: Check, mask: Tensor) -> Check:
+    index = check.tensor.to(mask.device, non_blocking=True) if mask.is_cuda else check.tensor
+    return check._replace(tensor=index * mask.any())
 
 
 def flat_index(table: Tensor, index: Tensor, *_: Any, **__: Any) -> list[Check]:
@@ -98,6 +114,9 @@ def max_unpool(values: Tensor, indices: Tensor, output_size: Sequence[int], *_: 
 
 def _pool_backward(name: str, spatial_dims: int, *operators: str, unchecked: bool = True) -> dict[str, Rule]:
     def checks(grad: Tensor, pooled_from: Tensor, *rest: Any, **_: Any) -> list[Check]:
+        node = torch._C._current_autograd_node()
+        if node is not None and _POOL_NODE.fullmatch(node.name()):  # these indices are large, and PyTorch's own
+            return []
         size, indices = math.prod(pooled_from.shape[-spatial_dims:]), rest[-1]
         lowest = -1 if unchecked else 0  # -1 marks a window that has no winner
         return (

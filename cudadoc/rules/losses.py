@@ -8,23 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .check import Check, Rule, family, is_integer, is_real
+from .check import Check, Rule, family, is_captured, is_integer, is_real
 
 _MAX_MASKED = 2**19  # blanking the unread part of a larger target would take too much GPU memory
 
 
 def _labels(scores: Tensor, target: Tensor, dim: int, ignore: int | None = None) -> list[Check]:
-    if not is_integer(target) or not scores.dim():
+    shape = scores.shape
+    if not shape or not is_integer(target):
         return []
-    return [Check(target, scores, "label", "target", "input", 0, scores.shape[dim] - 1, dim % scores.dim(), ignore)]
+    return [Check(target, scores, "label", "target", "input", 0, shape[dim] - 1, dim % len(shape), ignore)]
 
 
 def nll_loss(
     scores: Tensor, target: Tensor, weight: Any, reduction: int, ignore: int, *_: Any, **__: Any
 ) -> list[Check]:
-    if scores.dim() > 1 and (target.dim() != scores.dim() - 1 or len(target) != len(scores)):
-        return []
-    return _labels(scores, target, min(scores.dim() - 1, 1), ignore)
+    shape = scores.shape
+    if len(shape) < 2:
+        return _labels(scores, target, 0, ignore) if target.numel() == 1 else []
+    return _labels(scores, target, 1, ignore) if target.shape == shape[:1] + shape[2:] else []
 
 
 def nll_loss_backward(grad: Tensor, *arguments: Any, **_: Any) -> list[Check]:
@@ -49,7 +51,7 @@ def multi_margin_loss_backward(grad: Tensor, scores: Tensor, target: Tensor, *_:
 
 
 def multilabel_margin_loss(scores: Tensor, target: Tensor, *_: Any, **__: Any) -> list[Check]:
-    if not is_integer(target) or target.shape != scores.shape or target.numel() > _MAX_MASKED:
+    if not is_integer(target) or target.shape != scores.shape or target.numel() > _MAX_MASKED or is_captured(target):
         return []
     unread = (target < 0).cumsum(-1) > 0  # a row ends at its first negative entry
     return _labels(scores, target.masked_fill(unread, -1), -1, ignore=-1)
@@ -58,7 +60,7 @@ def multilabel_margin_loss(scores: Tensor, target: Tensor, *_: Any, **__: Any) -
 def ctc_loss(
     log_probs: Tensor, targets: Tensor, _: Any, lengths: Tensor | Sequence[int], *__: Any, **___: Any
 ) -> list[Check]:
-    if not is_integer(targets) or targets.numel() > _MAX_MASKED:
+    if not is_integer(targets) or targets.numel() > _MAX_MASKED or is_captured(log_probs):
         return []
     used = torch.as_tensor(lengths, device=lengths.device if isinstance(lengths, Tensor) else "cpu")
     used = used.view(-1, 1) if targets.dim() == 2 else used.sum()
