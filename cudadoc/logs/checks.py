@@ -36,7 +36,7 @@ def by_text(text: str, file: str | None, signature: str, in_pytorch: bool | None
 
 
 def by_kernel(words: str, file: str | None) -> Check | None:
-    """The check whose operators launch a kernel with these words in its signature, or else the commonest in the file."""
+    """The check whose kernel has these words in its signature, or else the commonest in the file."""
     named = (check for check in (*UNCHECKED, *CHECKS) if check.kernels and re.search(check.kernels, words))
     # Loss.cu holds unrelated losses, and TensorCompare.cu asserts on behalf of others.
     filed = (check for check in CHECKS if _in_file(check, file) and not (file or "").startswith(("Loss.", "TensorCo")))

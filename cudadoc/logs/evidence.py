@@ -15,8 +15,8 @@ from .tracebacks import Stack
 _MOST_FAILURES = 32
 _MOST_RANKS = 1024
 
-# PyTorch's own prefix, torchrun's --tee, mpirun's --tag-output, and vLLM's workers.
-_RANK = re.compile(r"\[(?:rank|default) ?([0-9]{1,6})\]|\[[0-9]{1,6},([0-9]{1,6})\]<std|rank=([0-9]{1,6}) pid")
+# PyTorch's own prefix, torchrun's --tee, mpirun's --tag-output, vLLM's workers, and NCCL's watchdog.
+_RANK = re.compile(r"(?:\[rank|\[default|Rank) ?([0-9]{1,6})\]|\[[0-9]{1,6},([0-9]{1,6})\]<std|rank=([0-9]{1,6}) pid")
 _EXCEPTION_NAME = re.compile(r"[A-Za-z_.]*")
 _OTHER_ERROR = re.compile(r"(?:CUDA|HIP|cuDNN) (?:error: \w|out of memory)|cuda runtime error \([0-9]+\) : \w")
 _BOILERPLATE = re.compile(r"\n|(?:CUDA|HIP) kernel errors|Search for `|Compile with `|frame #0| /\S+:[0-9]+: ")
@@ -70,6 +70,9 @@ class Evidence:
             self._end_traceback(mark)
         elif mark.kind == "error":
             self._error(mark, exception)
+        elif mark.kind == "native":
+            if _OTHER_ERROR.match(mark.after):
+                self._raise(errors.OTHER, _BOILERPLATE.split(mark.after, 1)[0], None)
         elif mark.kind == "abort":
             self.aborted = True
         elif mark.kind == "traceback":

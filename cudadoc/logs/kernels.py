@@ -12,7 +12,7 @@ from .symbols import kernel_name, names
 
 _TRIPLE = r"\[[0-9, \n]{5,30}\]"
 _POSITION = re.compile(
-    rf"(?:{wrappable('block:')}\s?{_TRIPLE}[,\s]{{0,3}})(?:{wrappable('thread:')}\s?{_TRIPLE})?[:\s]*$"
+    rf"(?:{wrappable('block:')}\s{{0,2}}{_TRIPLE}[,\s]{{0,3}})(?:{wrappable('thread:')}\s{{0,2}}{_TRIPLE})?[:\s]*$"
 )
 # The colon after a file's line number is what sets it apart from a clock time or a mention of the file.
 _SOURCE = re.compile(r"(?:\.(?:cu|cuh|hip|h|hpp|cpp|cc|inl|py)|unknown|>):([0-9]{1,7}):")

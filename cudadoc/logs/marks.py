@@ -50,6 +50,8 @@ _PATTERNS = [
     ("exception", r"Error: "),
     ("exception", r"Exception: "),
     ("exception", r"KeyboardInterrupt"),
+    ("native", r"exception: (?=CUDA error|HIP error)"),  # from NCCL's watchdog
+    ("native", r"what\(\): {1,2}(?=CUDA error|HIP error)"),
     ("abort", r"terminate called "),
     *(("error", wrappable(phrase)) for phrase in PHRASES),
 ]

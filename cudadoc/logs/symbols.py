@@ -9,7 +9,8 @@ _MANGLED = re.compile(r"\b_Z[A-Z0-9]\w+")
 _MANGLED_PART = re.compile(r"L[a-z]n?[0-9]+E|[STE][0-9A-Z]?_|([1-9][0-9]{0,2})|.")
 _WORD = re.compile(r"[A-Za-z_]\w*")
 _NOT_A_NAME = re.compile(r"\(anonymous namespace\)|\[with .*|__launch_bounds__\([^()]{0,40}\)")
-_NAMELESS = {"operator", "lambda", "auto", "void", "unknown"}
+_NAMELESS = {"operator", "lambda", "auto", "void", "unknown", "block", "thread"}  # the last two if a line is garbled
+_LONGEST_NAME = 160
 # These launch a functor, so the name that tells operators apart is among their template arguments.
 _LAUNCHER = re.compile(r"(\w*elementwise_kernel|kernelPointwiseApply[0-9]|reduce_kernel|gpu_kernel\w*)")
 _WORKER = re.compile(r"(?i)kernel|functor")
@@ -25,8 +26,8 @@ def kernel_name(signature: str) -> str | None:
     mangled = _MANGLED.search(signature)
     name = _demangle(mangled[0])[0] if mangled else _declared_name(signature)
     if name and _LAUNCHER.fullmatch(name):
-        return next((word for word in names(signature) if _WORKER.search(word) and not _LAUNCHER.fullmatch(word)), name)
-    return name
+        name = next((word for word in names(signature) if _WORKER.search(word) and not _LAUNCHER.fullmatch(word)), name)
+    return name and name[:_LONGEST_NAME]
 
 
 def _declared_name(signature: str) -> str | None:
