@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import sys
 from array import array
@@ -34,19 +35,21 @@ class Column:
     distinct: int
 
 
-def find_column(finding: Finding, survey: Survey, related: set[str]) -> Column | None:
+def find_column(finding: Finding, survey: Survey, related: set[str], batches: set[str]) -> Column | None:
     """It must hold every bad value, and either be named like the argument or have as many values as the bound."""
     bad = [value for value in finding.bad_values if isinstance(value, int)]
+    is_labels = finding.valid.kind == "label"
     if not bad:
         return None
 
     def is_named(path: str) -> bool:
-        labels = finding.valid.kind == "label" and _LABELS.search(path)
-        return bool(labels) or not related.isdisjoint(re.findall(r"\w+", path)[-1:] + re.findall(r"\w+", path)[:1])
+        words = re.findall(r"\w+", path)
+        return bool(is_labels and _LABELS.search(path)) or words[0] in related or words[-1] in related
 
     found: list[tuple[bool, int, Column]] = []
     room = _MAX_ELEMENTS
-    candidates = sorted(_candidates(survey), key=lambda each: (not is_named(each[0]), -each[2]))
+    candidates = [each for each in _candidates(survey) if re.split(r"\W", each[0])[0] not in batches]
+    candidates.sort(key=lambda each: (not is_named(each[0]), -each[2]))
     for path, library, size, data in [each for each in candidates if each[2] <= room][:_MAX_COLUMNS]:
         if (cost := size * (_LIST_COST if library == "list" else 1)) > room:
             continue
@@ -65,14 +68,12 @@ def find_column(finding: Finding, survey: Survey, related: set[str]) -> Column |
             continue
         column = Column(path, library, low, high, len(present))
         if torch.isin(present.new_tensor(bad), present).all() and _fits(finding, column, size, is_named(path)):
-            found.append((column.distinct == finding.bound, size, column))
+            found.append((is_named(path) if is_labels else column.distinct == finding.bound, size, column))
     return max(found, key=lambda each: each[:2])[2] if found else None
 
 
 def _fits(finding: Finding, column: Column, size: int, is_named: bool) -> bool:
-    spread, elements = finding.spread, 1
-    for length in finding.tensors[0].shape:
-        elements *= length
+    spread, elements = finding.spread, math.prod(finding.tensors[0].shape)
     if spread.minimum is not None and column.minimum > spread.minimum:
         return False
     if column.maximum < (spread.maximum or 0) or column.distinct < (spread.distinct or 0):

@@ -13,6 +13,7 @@ from torch import Tensor
 _MRO = vars(type)["__mro__"].__get__
 _MEMBERS = vars(type)["__dict__"].__get__
 _NAME = vars(type)["__name__"].__get__
+_MODULE = vars(type)["__module__"].__get__
 _MODULE_STORES = ("_modules", "_parameters", "_buffers")
 
 
@@ -25,7 +26,7 @@ def class_name(value: object) -> str:
 
 
 def package_of(kind: type) -> str:
-    module = _MEMBERS(kind).get("__module__")
+    module = _MODULE(kind)
     return module.partition(".")[0] if type(module) is str else ""
 
 

@@ -56,7 +56,9 @@ class Scene:
     def column(self) -> Column | None:
         """The whole of the data that the bad argument is a batch of, if it lies in host memory."""
         related = {name for statement in self.sources[1:] for name in names_in(statement.node)}
-        return find_column(self.finding, self.survey, related | set(self._bad_names))
+        loops = [each.node.target for each in self.sources if isinstance(each.node, ast.For)]
+        batches = {name for target in loops for name in names_in(target)}
+        return find_column(self.finding, self.survey, related | set(self._bad_names), batches)
 
     @cached_property
     def sources(self) -> list[Statement]:

@@ -7,9 +7,9 @@ import re
 
 from ...report import Advice
 from .. import peek
-from ..columns import Column
 from ..scene import Scene
 from ..statement import Statement, last_name
+from .layers import is_pretrained
 from .non_finite import float16_autocast
 
 _EDGES = re.compile(r"(?i)edge|(^|[^a-z])(src|dst)($|[^a-z])")
@@ -57,15 +57,15 @@ def rounded_up(scene: Scene) -> list[Advice]:
     bound = scene.bound
     if scene.numbers != [bound] or bound < 2:
         return []
-    text = f"The only bad value is the size itself, {bound}, so a computed index probably "
+    text = f"The only bad value is the size itself, {bound}, so a computed index was probably "
     for statement in scene.sources:
         for cast in _casts_to_integer(scene, statement):
             where = f" ({statement.where})"
             if fix := _rescaled(scene, statement, cast):
-                text += f"landed on it at the top of its range{where}. Scale so that the top is the last index:"
+                text += f"scaled up to it, at the top of its range{where}. Scale so that the top is the last index:"
                 return [Advice("rounded_up", text, fix)]
             if bound > _EXACT_IN_FLOAT16 and (autocast := float16_autocast(scene)):
-                text += f"was rounded up to it{where}: float16 cannot hold every whole number above 2048. "
+                text += f"rounded up to it{where}: float16 cannot hold every whole number above 2048. "
                 text += f"Compute indices outside autocast, or turn it off ({autocast.where}):"
                 return [
                     Advice("rounded_up", text, autocast.with_keywords(autocast.calls("autocast")[0], enabled=False))
@@ -73,7 +73,7 @@ def rounded_up(scene: Scene) -> list[Advice]:
             rounding = [call for call in statement.calls("round|ceil") if isinstance(call.func, ast.Attribute)]
             if rounding and scene.finding.valid.kind != "label":
                 owner = statement.code(rounding[0].func).rpartition(".")[0]
-                text += f"was rounded up to it{where}. Round down instead:"
+                text += f"rounded up to it{where}. Round down instead:"
                 return [Advice("rounded_up", text, statement.replace(rounding[0].func, f"{owner}.floor"))]
     return []
 
@@ -88,24 +88,25 @@ def _casts_to_integer(scene: Scene, statement: Statement) -> list[ast.Call]:
 
 
 def _rescaled(scene: Scene, statement: Statement, cast: ast.Call) -> str | None:
-    """`(x * n).long()`, where n is the bound, as `(x * (n - 1)).round().long()`."""
-    for node in ast.walk(cast):
-        if not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.Mult):
-            continue
-        for factor in (node.right, node.left):
-            value = peek.evaluate(factor, scene.variables)
-            is_local_size = value is None and re.search(r"(?i)^n$|^n_|num_|bins|size|levels", last_name(factor))
-            if (type(value) in (int, float) and value == scene.bound) or is_local_size:
-                other = statement.operand(node.left if factor is node.right else node.right)
-                scaled = f"{other} * ({statement.code(factor)} - 1)"
-                rounds = re.search(r"round|ceil", statement.code(cast))
-                return statement.replace(node, scaled if rounds else f"{scaled} + 0.5")
+    """`(x * n).long()`, where n is the bound, as `(x * (n - 1) + 0.5).long()`."""
+    node: ast.expr = cast
+    while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        node = node.args[0] if last_name(node.func.value) in ("torch", "np") and node.args else node.func.value
+    if not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.Mult):
+        return None
+    for factor, other in ((node.right, node.left), (node.left, node.right)):
+        value = peek.evaluate(factor, scene.variables)
+        is_local_size = value is None and re.search(r"(?i)^n$|^n_|num_|bins|size|levels", last_name(factor))
+        if (type(value) in (int, float) and value == scene.bound) or is_local_size:
+            scaled = f"{statement.operand(other)} * ({statement.code(factor)} - 1)"
+            rounds = re.search(r"round|ceil", statement.code(cast))
+            return statement.replace(node, scaled if rounds else f"{scaled} + 0.5")
     return None
 
 
 def not_contiguous(scene: Scene) -> list[Advice]:
     finding, bound, bad = scene.finding, scene.bound, scene.numbers
-    if not bad or bad[0] < 0 or bound < 2:
+    if not bad or bad[0] < 0 or bound < 2 or (finding.valid.kind == "token" and is_pretrained(scene)):
         return []
     noun = "labels" if finding.valid.kind == "label" else "ids"
     column = scene.column
@@ -118,9 +119,10 @@ def not_contiguous(scene: Scene) -> list[Advice]:
     text = (
         f"{subject} holds {distinct} different {noun}, but they go up to {largest}. The size, {bound}, is probably "
         f"their count, while the {noun} have gaps. Number them 0 to {bound - 1} once, over the whole dataset and "
-        "before you split or batch it:"
+        "before you split or batch it"
     )
-    return [Advice("ids_not_contiguous", text, _renumbered(column, noun))]
+    text += ":" if column else f" (here `all_{noun}` stands for all of them):"
+    return [Advice("ids_not_contiguous", text, _renumbered(scene, noun))]
 
 
 def _looks_raw(scene: Scene) -> bool:
@@ -136,8 +138,8 @@ def _looks_raw(scene: Scene) -> bool:
     return finding.valid.kind == "token" and not is_text and scattered and count >= scene.count / 5
 
 
-def _renumbered(column: Column | None, noun: str) -> str:
-    if column is None:
+def _renumbered(scene: Scene, noun: str) -> str:
+    if (column := scene.column) is None:
         return f"original, all_{noun} = torch.unique(all_{noun}, return_inverse=True)"
     path = column.path
     if column.library == "pandas":
@@ -146,5 +148,6 @@ def _renumbered(column: Column | None, noun: str) -> str:
         numbering = f"number = {{old: new for new, old in enumerate(sorted(set({path})))}}"
         return f"{numbering}\n{path} = [number[old] for old in {path}]"
     if column.library == "numpy":
-        return f"import numpy as np\n{path} = np.searchsorted(np.unique({path}), {path})"
+        imported = "import numpy as np\n" * ("np" not in scene.variables)
+        return f"{imported}{path} = np.searchsorted(np.unique({path}), {path})"
     return f"original, {path} = {path}.unique(return_inverse=True)"

@@ -19,16 +19,17 @@ def one_based(scene: Scene) -> list[Advice]:
         return []
     # With this many values, a 0 would very likely have been among them.
     certain = column is not None or (spread.minimum == 1 and scene.count >= 3 * bound)
-    if not certain and (kind == "index" or spread.minimum is None or spread.distinct == 1):
+    if not certain and (kind == "index" or spread.distinct == 1):
         return []
     noun = {"label": "labels", "token": "ids"}.get(kind, "indices")
     subject = f"`{column.path}`" if column else scene.subject("this batch")
-    seen = f"runs from 1 to {bound}" if certain else f"reaches exactly {bound} and holds no 0"
+    seen = f"runs from 1 to {bound}" if certain else f"reaches exactly {bound}"
+    seen += " and holds no 0" if spread.minimum and not certain else ""
     text = f"The {noun} probably count from 1: {subject} {seen}, but PyTorch counts from 0 to {bound - 1}. "
     if kind == "token" and (fix := larger_table(scene, bound + 1)):
         return [Advice("labels_one_based", text + f"The table then needs {bound + 1} rows. {REBUILD}", fix)]
     if not certain:
-        text += f"(If 0 does occur elsewhere in the data, the size must be {bound + 1} instead.) "
+        text += f"(Check that the data holds no 0. If it does, the size must be {bound + 1} instead.) "
     if column:
         shifted = f"[value - 1 for value in {column.path}]" if column.library == "list" else f"{column.path} - 1"
         text += "Subtract 1 once, before you split or batch them:"
@@ -78,10 +79,8 @@ def too_few_outputs(scene: Scene) -> list[Advice]:
     if finding.call == "one_hot":
         node = call and call.direct and isinstance(call.node, ast.Call) and argument(call.node, 1, "num_classes")
         fix = call.statement.replace(node, str(needed)) if call and node else None
-        return [Advice("too_few_outputs", f"{text}, and `num_classes` must be that number.", fix)]
-    setting = (
-        f"`{finding.limit.setting}` is" if finding.limit and finding.limit.setting else "the model's outputs number"
-    )
+        return [Advice("too_few_outputs", f"{text}, and `num_classes` must be that number:", fix)]
+    setting = f"`{finding.limit.setting}` is" if finding.limit and finding.limit.setting else "the number of outputs is"
     text += f", but {setting} {bound}. The model needs one output for each class. "
     if is_pretrained(scene) and scene.limit and scene.limit.key == "num_labels":
         return [Advice("too_few_outputs", text + "Build it with that many:", with_num_labels(scene, needed))]
@@ -94,6 +93,8 @@ def _looks_like_classes(scene: Scene, needed: int) -> bool:
     bad, bound, finding = scene.numbers, scene.bound, scene.finding
     if finding.bad_count is None:  # only the largest is known
         return needed <= bound + 2
+    if len(finding.tensors[0].shape) >= 3 and 200 < needed <= 256:  # the grey levels of a picture
+        return False
     if bad == list(range(bound, needed)):
         return True
     expected_distinct = needed * (1 - (1 - 1 / needed) ** scene.count)

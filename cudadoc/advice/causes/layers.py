@@ -15,7 +15,7 @@ REBUILD = "Change that where the model is built, or replace the layer before you
 
 def larger_table(scene: Scene, rows: int | str) -> str | None:
     layer = scene.limit and scene.limit.layer
-    if not layer or type(layer.module) not in (nn.Embedding, nn.EmbeddingBag):
+    if not layer or type(layer.module) not in (nn.Embedding, nn.EmbeddingBag) or is_pretrained(scene):
         return None
     options = [str(rows), str(peek.integer(layer.module, "embedding_dim"))]
     if (padding := peek.integer(layer.module, "padding_idx")) is not None:
@@ -27,7 +27,7 @@ def larger_table(scene: Scene, rows: int | str) -> str | None:
 
 def larger_head(scene: Scene, outputs: int) -> str | None:
     layer = scene.limit and scene.limit.layer
-    if not layer or peek.package_of(type(layer.module)) != "torch":
+    if not layer or peek.package_of(type(layer.module)) != "torch" or is_pretrained(scene):
         return None
     own = peek.fields(layer.module)
     options = [str(own.get("in_features", own.get("in_channels"))), str(outputs)]

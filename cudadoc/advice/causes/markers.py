@@ -34,8 +34,10 @@ def not_ignored(scene: Scene) -> list[Advice]:
 
 def ignore(scene: Scene, marker: int) -> Advice:
     ignored, call, picture = scene.finding.valid.ignore, scene.call, scene.finding.picture
-    meaning = "unlabelled pixels" if marker == 255 else "padding or missing labels"
-    text = f"In {scene.subject('the labels')}, {marker} probably marks {meaning}, but the loss skips only {ignored}. "
+    subject, meaning = (
+        ("the mask", "unlabelled pixels") if marker == 255 else ("the labels", "padding or missing labels")
+    )
+    text = f"In {scene.subject(subject)}, {marker} probably marks {meaning}, but the loss skips only {ignored}. "
     in_use = ignored != -100 or bool(picture and any(bar.state == "ignored" for bar in picture.bars))
     if call and call.direct and not in_use and (fix := _with_ignore_index(scene, call, marker)):
         return Advice("ignore_index", text + "If so, tell it which value to skip:", fix)

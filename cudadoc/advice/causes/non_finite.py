@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import re
+from collections.abc import Iterator
 
 import torch
 
@@ -17,6 +18,7 @@ _NAN_AS_INDEX = {-(2**63), 2**63 - 1, -(2**31), 2**31 - 1}
 _SOFTMAX = re.compile(r"softmax|attention|transformer_encoder")
 _NOT_OVERFLOW = re.compile(r"softmax|div|log|sqrt|reciprocal|acos|asin|atanh")  # these fail in any precision
 _MINUS_INFINITY = r"""-\s*(torch\.|math\.|np\.)?inf\b|["']-inf|-\s*float\(["']inf"""
+_BFLOAT16 = "torch.bfloat16"
 _HALF = re.compile(r"""\.half\(\)|(?<!b)float16\b|torch\.half\b""")
 
 
@@ -34,7 +36,7 @@ def fully_masked_softmax(scene: Scene) -> list[Advice]:
         whole_rows = count is not None and count % shape[-1] == 0 and count < scene.count
         if not (whole_rows and masking and finding.bad_values == ["nan"] and scene.mentions(r"(?i)softmax")):
             return []
-        text = f"Whole rows of {scene.subject('the input')} are NaN, so the mask probably hides every score in them"
+        text = f"Whole rows of {scene.subject('its input')} are NaN, so the mask probably hides every score in them"
     text += (
         ", and a softmax over nothing is 0/0. Find out why that row has no choice left, as with an empty sequence or a "
         "finished game. If it is expected, leave such rows unmasked and discard their results"
@@ -42,7 +44,10 @@ def fully_masked_softmax(scene: Scene) -> list[Advice]:
     for statement in [*scene.sources, *scene.program.search("masked_fill", "key_padding_mask")]:
         if mask := _mask_in(statement):
             code = statement.operand(mask)
-            fix = statement.replace(mask, f"{code} & ~{code}.all(-1, keepdim=True)")
+            hidden = f"{code} & ~{code}.all(-1, keepdim=True)"
+            if isinstance(mask, ast.UnaryOp) and isinstance(mask.op, ast.Invert):
+                hidden = f"{statement.code(mask)} & {statement.operand(mask.operand)}.any(-1, keepdim=True)"
+            fix = statement.replace(mask, hidden)
             return [Advice("softmax_fully_masked", f"{text} ({statement.where}):", fix)]
     return [Advice("softmax_fully_masked", f"{text}:", "hidden = hidden & ~hidden.all(-1, keepdim=True)")]
 
@@ -78,39 +83,50 @@ def float16_overflow(scene: Scene) -> list[Advice]:
         text = f"{where} in float16, which ends at 65504, so a likely cause is an overflow that turned into NaN. "
     else:
         return []
-    text += "bfloat16 has the range of float32 in the same memory"
-    if autocast and not model:
-        call = autocast.calls("autocast")[0]
-        given = argument(call, None if "cuda.amp" in autocast.text else 1, "dtype")
-        fix = (
-            autocast.replace(given, "torch.bfloat16") if given else autocast.with_keywords(call, dtype="torch.bfloat16")
-        )
-        return [Advice("float16_overflow", f"{text} ({autocast.where}):", fix)]
-    text += ". Load or build the model again, since a weight that has become inf stays so, and convert it"
-    for statement in [*scene.sources, *scene.program.search(".half()", "float16", "torch.half")]:
-        if _HALF.search(statement.text) and "autocast" not in statement.text:
-            fix = _HALF.sub(lambda old: _widened(old[0]), statement.text)
-            return [Advice("float16_overflow", f"{text} ({statement.where}):", fix)]
-    return [Advice("float16_overflow", f"{text}:", f"{model or 'model'}.bfloat16()")]
+    advice, fix = (None if model else _other_autocast(scene, autocast)) or _other_weights(scene, model)
+    return [Advice("float16_overflow", f"{text}bfloat16 has the range of float32 in the same memory. {advice}", fix)]
 
 
-def float16_autocast(scene: Scene) -> Statement | None:
-    """The `with autocast` that the bad value was computed under, unless it is off or uses another type."""
-    first = _first(scene)
-    inside = [*scene.sources, *filter(None, [scene.program.at(first.site) if first else None])]
-    for statement in scene.program.search("autocast"):
-        if not statement.calls("autocast") or re.search(r"bfloat16|enabled=False|float32", statement.text):
-            continue
-        if any(
-            each.place == statement.place and each.line > statement.line and each.indent > statement.indent
-            for each in inside
-        ):
-            return statement
+def _other_autocast(scene: Scene, statement: Statement | None) -> tuple[str, str] | None:
+    if statement := statement or next(_autocasts(scene), None):
+        call = statement.calls("autocast")[0]
+        given = argument(call, None if "cuda.amp" in statement.text else 1, "dtype")
+        fix = statement.replace(given, _BFLOAT16) if given else statement.with_keywords(call, dtype=_BFLOAT16)
+        return f"Use it for autocast ({statement.where}):", fix
+    if statement := next(scene.program.search("fp16=True"), None):
+        return f"Train with it ({statement.where}):", statement.text.replace("fp16=True", "bf16=True")
     return None
 
 
+def _other_weights(scene: Scene, model: str | None) -> tuple[str, str]:
+    text = "A weight that has become inf stays so: load or build the model again, in that type"
+    found = [*scene.sources, *scene.program.search(".half()", "float16", "torch.half")]
+    for statement in sorted(found, key=lambda each: (model or "") not in each.text):
+        if _HALF.search(statement.text) and "autocast" not in statement.text:
+            return f"{text} ({statement.where}):", _HALF.sub(lambda old: _widened(old[0]), statement.text)
+    return f"{text}:", f"{model or 'model'}.bfloat16()"
+
+
+def float16_autocast(scene: Scene) -> Statement | None:
+    """The `with autocast` that the bad value was computed under."""
+    first = _first(scene)
+    inside = [*scene.sources, *filter(None, [scene.program.at(first.site) if first else None])]
+    for header in _autocasts(scene):
+        if any(
+            each.place == header.place and each.line > header.line and each.indent > header.indent for each in inside
+        ):
+            return header
+    return None
+
+
+def _autocasts(scene: Scene) -> Iterator[Statement]:
+    for statement in scene.program.search("autocast"):
+        if statement.calls("autocast") and not re.search(r"bfloat16|enabled=False|float32|.cpu.", statement.text):
+            yield statement
+
+
 def _widened(old: str) -> str:
-    return {".half()": ".bfloat16()", "torch.half": "torch.bfloat16"}.get(old, "bfloat16")
+    return {".half()": ".bfloat16()", "torch.half": _BFLOAT16}.get(old, "bfloat16")
 
 
 def _half_model(scene: Scene) -> str | None:

@@ -14,6 +14,7 @@ from ..vocabulary import Vocabulary
 from .layers import REBUILD, is_pretrained, larger_table
 
 _MAX_TYPES = 16
+_MAX_ADDED = 16
 
 
 def table_words(scene: Scene) -> str:
@@ -41,8 +42,11 @@ def vocabulary_of(scene: Scene) -> Vocabulary | None:
 
 
 def outside_vocabulary(scene: Scene) -> list[Advice]:
-    vocabulary = vocabulary_of(scene) if scene.numbers else None
-    if not vocabulary or not all(texts := [vocabulary.text(number) for number in scene.numbers]):
+    if not scene.numbers:
+        return []
+    if not (vocabulary := vocabulary_of(scene)):
+        return _just_past_the_end(scene)
+    if not all(texts := [vocabulary.text(number) for number in scene.numbers]):
         return []
     shown = [
         f"{number} (`{str(text).replace('`', chr(39))[:40]}`)"
@@ -69,6 +73,20 @@ def outside_vocabulary(scene: Scene) -> list[Advice]:
     text += f"It was probably sized before the last tokens were added: it needs `{vocabulary.size_code}` rows."
     resized = larger_table(scene, vocabulary.size_code)
     return [Advice("tokens_added", f"{text} {REBUILD}" if resized else text, resized)]
+
+
+def _just_past_the_end(scene: Scene) -> list[Advice]:
+    """With no tokenizer to ask, added tokens still show in their ids, which follow a pretrained table's last row."""
+    limit, bound = scene.limit, scene.bound
+    if not limit or not limit.configured or limit.key != "vocab_size" or scene.finding.valid.kind != "token":
+        return []
+    if not is_pretrained(scene) or scene.numbers[0] < 0 or scene.largest >= bound + _MAX_ADDED:
+        return []
+    text = (
+        f"Id {scene.largest} lies just past the model's {bound} rows, so tokens were probably added to the tokenizer "
+        "without resizing the model. Do that before you create the optimizer:"
+    )
+    return [Advice("tokens_added", text, f"{limit.configured.path}.resize_token_embeddings(len(tokenizer))")]
 
 
 def token_types(scene: Scene) -> list[Advice]:
