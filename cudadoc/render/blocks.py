@@ -48,6 +48,10 @@ class Table:
     obvious: bool = False  # the header is shown only where a table must have one
 
 
+class Arguments(Table):
+    """A row for each tensor: its name, type and shape, and a note."""
+
+
 @dataclass
 class Figure:
     picture: Picture

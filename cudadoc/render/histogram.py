@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from ..report.picture import Bar
 from .safe import escape, one_line
-from .style import BLUE, GREY, QUIET, RED, RULE, SMALL, element, panel, tint
+from .style import BLUE, GREY, QUIET, RED, SMALL, element, panel, tint
 from .words import counted, number
 
 _HEIGHT = 56
@@ -18,7 +18,7 @@ _COLOURS = {"valid": BLUE, "bad": RED}
 
 def histogram(bars: list[Bar]) -> str:
     counts = [bar.count for bar in bars if bar.count > 0]
-    if not counts:
+    if len(bars) < 2 or not counts:  # one bar says nothing that the report has not
         return ""
     most = max(counts)
     logarithmic = most > 50 * min(counts)
@@ -39,7 +39,7 @@ def _group(bars: list[Bar], height: Callable[[int], int]) -> str:
     state, total = bars[0].state, sum(bar.count for bar in bars)
     colour = _COLOURS.get(state, GREY)
     width = max(3, min(14, (60 if state == "bad" else 140) // len(bars)))
-    look = f"width:{width}px;margin-right:1px;{tint(colour, 0.95 if state == 'bad' else 0.65)}"
+    look = f"width:{width}px;margin:0 1px 1px 0;{tint(colour, 0.95 if state == 'bad' else 0.65)}"
     columns = ""
     for bar in bars:
         title = f'title="{escape(_span(bar.low, bar.high))}: {counted(bar.count, "element")}"'
@@ -47,7 +47,7 @@ def _group(bars: list[Bar], height: Callable[[int], int]) -> str:
     layout = f"display:flex;align-items:flex-end;justify-content:center;height:{_HEIGHT}px"
     label = f"<div>{escape(_span(bars[0].low, bars[-1].high))}</div>"
     count = element("div", "font-weight:bold" if state == "bad" else QUIET, escape(f"{total:,} {one_line(state, 12)}"))
-    rule = f"2px solid rgb({BLUE})" if state == "valid" else RULE
+    rule = f"2px solid rgba({colour},0.8)"
     axis = element("div", f"border-top:{rule};padding-top:2px;white-space:nowrap", label + count)
     return element("div", "margin-right:12px;text-align:center", element("div", layout, columns) + axis)
 

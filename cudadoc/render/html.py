@@ -3,7 +3,21 @@
 from __future__ import annotations
 
 from ..report import Report, Site
-from .blocks import Block, Figure, Line, Marked, Name, Phrase, Say, Section, Snippet, Table, split_code, with_names
+from .blocks import (
+    Arguments,
+    Block,
+    Figure,
+    Line,
+    Marked,
+    Name,
+    Phrase,
+    Say,
+    Section,
+    Snippet,
+    Table,
+    split_code,
+    with_names,
+)
 from .markdown import to_markdown
 from .outline import outline
 from .pictures import figure
@@ -11,7 +25,7 @@ from .safe import clip, escape, one_line
 from .style import AMBER, BLUE, GREY, MONO, NO_MATH, QUIET, RED, ROW, RULE, SMALL, TABLE, element, tint
 from .words import headline
 
-_CODE = f"{MONO};font-size:0.92em;color:inherit;white-space:pre-wrap;overflow-wrap:anywhere"
+_CODE = f"{MONO};font-size:0.92em;color:inherit;white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere"
 _PRE = f"{_CODE};margin:2px 0 0 0;padding:6px 10px;border-radius:4px;line-height:1.5;{tint(GREY, 0.1)}"
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -84,6 +98,8 @@ def _block(block: Block) -> str:
             return _line(block)
         case Snippet():
             return element("pre", f"{_PRE};margin-bottom:6px", escape(block.text))
+        case Arguments():
+            return _arguments(block)
         case Table():
             return _table(block)
         case Figure():
@@ -124,12 +140,22 @@ def _location(site: Site) -> str:
 def _table(table: Table) -> str:
     style = "padding:2px 16px 2px 0;text-align:left;vertical-align:top;border:none;max-width:none"
     rows = [] if table.obvious else ["".join(element("th", f"{style};{QUIET}", title) for title in table.header)]
-    limit = f"padding:0 3px;border-radius:2px;{tint(BLUE, 0.22)};border-bottom:2px solid rgb({BLUE})"
-    for row in table.rows:
-        cells = ""
-        for title, cell in zip(table.header, row, strict=True):
-            tight = ";white-space:nowrap" if title in ("Shape", "Type") else ""
-            cells += element("td", style + tight, _phrase(cell, limit if title == "Shape" else ""))
-        rows.append(cells)
+    for first, *others in table.rows:
+        cells = element("td", f"{style};white-space:nowrap", _phrase(first))
+        rows.append(cells + "".join(element("td", style, _phrase(cell)) for cell in others))
     content = element("table", TABLE, "".join(element("tr", ROW, row) for row in rows))
     return element("div", "margin:8px 0 4px 0;overflow-x:auto", content)
+
+
+def _arguments(table: Arguments) -> str:
+    """Columns like a table's, but in a narrow window each note moves beneath its argument."""
+    limit = f"border-radius:2px;{tint(BLUE, 0.25)};border-bottom:2px solid rgb({BLUE})"
+    texts = [[one_line("".join(cell), 200) for cell in row[:-1]] for row in table.rows]
+    widths = [max(map(len, column)) + 2 for column in zip(*texts, strict=True)]
+    lines = ""
+    for (name, dtype, _), (*_, shape, note) in zip(texts, table.rows, strict=True):
+        facts = escape(name.ljust(widths[0])) + element("span", QUIET, escape(dtype.ljust(widths[1])))
+        facts += _phrase(shape, limit) + " " * (widths[2] - len("".join(shape)))
+        cells = element("span", _CODE, facts) + element("span", "flex:1 1 240px;min-width:0", _phrase(note))
+        lines += element("div", "display:flex;flex-wrap:wrap;align-items:baseline;margin:3px 0", cells)
+    return element("div", "margin:8px 0 4px 0", lines)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ..report import Finding, Origin, Replay, Report, Scan, Site, Step, TensorInfo
-from .blocks import Block, Figure, Line, Marked, Name, Phrase, Say, Section, Snippet, Table, say
+from .blocks import Arguments, Block, Figure, Line, Marked, Name, Phrase, Say, Section, Snippet, Table, say
 from .safe import clip, printable
 from .words import counted, listed, number, position
 
@@ -63,7 +63,7 @@ def _failure(finding: Finding) -> Iterator[Block]:
             [(Name(tensor.name),), (tensor.dtype.removeprefix("torch."),), _shape(tensor), _about(finding, index)]
             for index, tensor in enumerate(finding.tensors[:_SHOWN_ITEMS])
         ]
-        yield Table(rows, ["Argument", "Type", "Shape", "Note"], obvious=True)
+        yield Arguments(rows, ["Argument", "Type", "Shape", "Note"], obvious=True)
     if finding.limit and all(tensor.limit_dim is None for tensor in finding.tensors) and (source := _source(finding)):
         yield say("The limit ", *source, ".")
     if finding.picture and finding.picture.windows:

@@ -14,11 +14,9 @@ from .safe import escape, one_line
 from .style import GREY, MONO, NO_MATH, QUIET, RED, ROW, SMALL, TABLE, element, panel, tint
 from .words import position
 
-_SHOWN_PLANES = 3
-_IMAGE_BYTES = 30_000
 _STRIP_WIDTH = 720  # in pixels, roughly
 _GOOD = tint(GREY, 0.1)
-_BAD = f"{tint(RED, 0.22)};font-weight:bold;text-decoration:underline"
+_BAD = f"{tint(RED, 0.26)};font-weight:bold;text-decoration:underline"
 _CURRENT = f"{_BAD};outline:2px solid rgb({RED})"
 _INDEX = "font-size:10px;opacity:0.6;font-weight:normal"
 
@@ -29,11 +27,8 @@ def figure(finding: Finding) -> str:
     if picture is None:
         return ""
     at = finding.bad_positions[0] if finding.bad_positions else []
-    planes = [plane for plane in picture.planes if plane.bad_count][: _SHOWN_PLANES if picture.kind == "mask" else 1]
-    images = [_image(finding, picture, plane) for plane in planes if _needs_image(picture)]
-    while len(images) > 1 and sum(map(len, images)) > _IMAGE_BYTES:
-        images.pop()
-    panels = [*images, _neighbours(finding, picture, at)]
+    plane = plane_at(picture, at) if _needs_image(picture, at) else None
+    panels = [_image(finding, picture, plane) if plane else "", _neighbours(finding, picture, at)]
     return _panels([*(panels if picture.kind == "mask" else panels[::-1]), histogram(picture.bars)])
 
 
@@ -45,11 +40,13 @@ def explored(finding: Finding, at: Sequence[int] | None, plane: Plane | None = N
     if at is None:
         panels = [_image(finding, picture, plane)] if plane else []
     else:
-        plane = plane_at(picture, at) if _needs_image(picture) else None
+        plane = plane_at(picture, at) if _needs_image(picture, at) else None
         missing = element("div", QUIET, "The report is too small to hold the neighbours of this one.")
         panels = [_image(finding, picture, plane, at) if plane else "", _neighbours(finding, picture, at) or missing]
     content = _panels(panels if picture.kind == "mask" else panels[::-1])
-    return element("div", "line-height:1.4;color:inherit", content, f'class="cudadoc-explored {NO_MATH}"')
+    # The grid keeps a wide table from stretching the widgets around it.
+    style = "display:grid;grid-template-columns:minmax(0,1fr);line-height:1.4;color:inherit"
+    return element("div", style, content, f'class="cudadoc-explored {NO_MATH}"')
 
 
 def _panels(panels: list[str]) -> str:
@@ -66,10 +63,14 @@ def _sizes(picture: Picture) -> tuple[int, int]:
     return max(1, height), max(1, width)
 
 
-def _needs_image(picture: Picture) -> bool:
+def _needs_image(picture: Picture, at: Sequence[int]) -> bool:
     """Whether the neighbours leave out a part of the slice."""
-    shown = sum(len(row.split()) for window in picture.windows[:1] for row in window.rows)
-    return picture.kind == "mask" or shown < math.prod(_sizes(picture))
+    return picture.kind == "mask" or sum(map(len, _shown(picture, at))) < math.prod(_sizes(picture))
+
+
+def _shown(picture: Picture, at: Sequence[int]) -> list[list[Element]]:
+    rows = around(picture, at)
+    return [_fitting(picture, rows[0], at)] if len(rows) == 1 else rows
 
 
 def _image(finding: Finding, picture: Picture, plane: Plane, at: Sequence[int] | None = None) -> str:
@@ -93,15 +94,17 @@ def _image(finding: Finding, picture: Picture, plane: Plane, at: Sequence[int] |
 
 
 def _neighbours(finding: Finding, picture: Picture, at: Sequence[int]) -> str:
-    rows = around(picture, at)
+    rows = _shown(picture, at)
     if not rows:
         return ""
-    if len(rows) == 1:
-        rows = [_fitting(picture, rows[0], at)]
     content = _strip(picture, rows[0], at) if len(rows) == 1 else _grid(picture, rows, at)
     whole = sum(map(len, rows)) == math.prod(picture.shape)
     caption = f"All of {_name(finding)}" if whole else f"Around {_name(finding)}{position(at)}"
-    return panel(caption, element("div", f"{MONO};{SMALL};text-align:center;white-space:pre;padding:2px", content))
+    # Where a grid is too wide, it starts scrolled to the end that is nearer to the bad element.
+    columns = [place(picture, item.position)[1] for item in rows[0]]
+    from_right = len(rows) > 1 and place(picture, at)[1] > sum(columns) / max(1, len(columns))
+    style = f"{MONO};{SMALL};text-align:center;white-space:pre;padding:2px;overflow-x:auto"
+    return panel(caption, element("div", style + ";direction:rtl" * from_right, content))
 
 
 def _fitting(picture: Picture, row: list[Element], at: Sequence[int]) -> list[Element]:
@@ -150,5 +153,5 @@ def _grid(picture: Picture, rows: list[list[Element]], at: Sequence[int]) -> str
     for row in filter(None, rows):
         cells = "".join(_cell("td", item, at, ";text-align:center;border:none;white-space:pre") for item in row)
         lines.append(index(place(picture, row[0].position)[0]) + cells)
-    style = f"{TABLE};border-collapse:separate;border-spacing:2px"
+    style = f"{TABLE};border-collapse:separate;border-spacing:2px;direction:ltr;margin-right:auto"
     return element("table", style, "".join(element("tr", ROW, line) for line in lines))

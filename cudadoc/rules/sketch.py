@@ -226,8 +226,9 @@ def _histogram(values: Tensor, bad: Tensor, valid: Valid) -> list[Bar]:
         # Negative indices are valid, but they would leave half of the histogram empty where nobody uses them.
         low = 0 if valid.low < 0 <= min(inside.low, valid.high) else valid.low
         inside.low, inside.high = whole(low), whole(valid.high)
+    valid_bars = min(_VALID_BARS, max(8, len(values) // 4)) if values.is_floating_point() else _VALID_BARS
     for group in groups:
-        group.divide(_VALID_BARS if group is inside else _BAD_BARS)
+        group.divide(valid_bars if group is inside else _BAD_BARS)
     for group, part in parts(tally=False):
         group.count(part)
     middle = [inside.bars, ignored.bars] if ignored.low > inside.low else [ignored.bars, inside.bars]

@@ -25,8 +25,7 @@ class Explorer:
         self._slices = widgets.Dropdown(layout={"width": "auto"})
         self._slices.observe(self._choose_slice, "index")
         self._panel = widgets.HTML(layout={"max_width": "100%"})
-        self._stepper = row(self._previous, self._next, self._label)
-        self.widget = widgets.VBox([row(self._slices, self._stepper), self._panel])
+        self.widget = widgets.VBox([row(self._slices, self._previous, self._next, self._label), self._panel])
 
     def show(self, finding: Finding | None) -> None:
         """Keeps the reader's place if the values are the same ones."""
@@ -44,7 +43,8 @@ class Explorer:
         ]
         self._following = False
         set_visible(self._slices, len(planes) > 1)
-        set_visible(self._stepper, finding is not None and len(finding.bad_positions) > 1)
+        for part in (self._previous, self._next, self._label):
+            set_visible(part, finding is not None and len(finding.bad_positions) > 1)
         if finding and finding.bad_positions:
             self._go(finding, 0)
         self._panel.value = ""  # the report shows the first position itself
