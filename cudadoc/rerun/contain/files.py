@@ -90,7 +90,9 @@ class _Calls:
         self._overlay = overlay
         self._truncate = os.truncate
 
-    def _find(self, path: Any) -> Node:
+    def _folder(self, path: Any) -> Node:
+        if isinstance(path, int) and not S_ISDIR(os.fstat(path).st_mode):
+            raise failure(errno.ENOTDIR)
         return self._overlay.find(real.path_of(path) if isinstance(path, int) else path)
 
     def _entry(self, path: Any, dir_fd: int | None) -> Node:
@@ -102,12 +104,12 @@ class _Calls:
         return node
 
     def inspecting(self, name: str, original: Function) -> Function:
-        find, follows = self._overlay.find, name not in ("lstat", "readlink")
+        find, readable, follows = self._overlay.find, self._overlay.readable, name not in ("lstat", "readlink")
 
         def call(path: Any = ".", *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
             if isinstance(path, int):
                 return original(path, *args, **kwargs)
-            place = find(path, dir_fd, kwargs.get("follow_symlinks", follows)).place
+            place = readable(find(path, dir_fd, kwargs.get("follow_symlinks", follows)))
             return original(_like(path, place) if name == "readlink" else place, *args, **kwargs)
 
         return _naming_errors(call)
@@ -150,7 +152,7 @@ class _Calls:
                 raise failure(errno.ENOENT)
             place = self._overlay.writable(path, dir_fd, keep=not flags & os.O_TRUNC)
         else:
-            place = self._overlay.readable(path, dir_fd)
+            place = self._overlay.readable(self._overlay.find(path, dir_fd))
         return real.open(place, flags, mode)
 
     def _opener(self, file: Any, opener: Function | None) -> Function:
@@ -205,15 +207,15 @@ class _Calls:
 
     def listdir(self, path: Any = None) -> list[Any]:
         path = "." if path is None else path
-        names = self._overlay.names(self._find(path))
+        names = self._overlay.names(self._folder(path))
         return names if _like(path, "") == "" else [os.fsencode(name) for name in names]
 
     def scandir(self, path: Any = None) -> Listing:
         path = "." if path is None else path
-        return Listing(self._overlay, self._find(path), path if isinstance(path, int) else os.fspath(path))
+        return Listing(self._overlay, self._folder(path), path if isinstance(path, int) else os.fspath(path))
 
     def chdir(self, path: Any) -> None:
-        real.chdir(path if isinstance(path, int) else self._overlay.readable(path))
+        real.chdir(self._overlay.working_folder(real.path_of(path) if isinstance(path, int) else path))
 
     def getcwd(self) -> str:
         place = real.getcwd()

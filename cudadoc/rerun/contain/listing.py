@@ -17,6 +17,10 @@ class Entry:
         self.path = path
         self._full_path = full_path
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return os.DirEntry  # for isinstance
+
     def __fspath__(self) -> Any:
         return self.path
 

@@ -38,12 +38,17 @@ class Overlay(Tree):
         self.folders_changed()
         real.chdir(current if S_ISDIR(real.mode_of(current)) else self._first_folder)
 
-    def readable(self, path: Any, dir_fd: int | None = None) -> str:
-        """The place to open for reading. For a folder, it is one from which `find` gets back to that folder."""
-        node = self.find(path, dir_fd)
-        if S_ISDIR(node.mode):
-            return node.path if node.lower == node.path else self.own(node)
-        return node.place
+    def readable(self, node: Node) -> str:
+        """The place to open for reading, and to stat: `shutil.rmtree` checks that both give the same folder.
+
+        For a folder, it is one from which `find` gets back to that folder.
+        """
+        return self.own(node) if S_ISDIR(node.mode) and node.lower != node.path else node.place
+
+    def working_folder(self, path: Any) -> str:
+        """The place to change to. It is the user's folder if possible, so that native code finds their files."""
+        node = self.find(path)
+        return node.path if node.lower == node.path else self.readable(node)
 
     def writable(self, path: Any, dir_fd: int | None = None, keep: bool = True) -> str:
         """The place to open for writing. With `keep`, it starts with what the user's file holds."""
@@ -111,6 +116,8 @@ class Overlay(Tree):
             return
         if target.path.startswith(source.path + os.sep):
             raise failure(errno.EINVAL)
+        if source.path.startswith(target.path + os.sep):
+            raise failure(errno.ENOTEMPTY)
         if target.mode and S_ISDIR(source.mode) != S_ISDIR(target.mode):
             raise failure(errno.ENOTDIR if S_ISDIR(source.mode) else errno.EISDIR)
         if S_ISDIR(target.mode) and self.names(target):

@@ -49,7 +49,7 @@ def permit(overlay: Overlay) -> None:
     def replacement(self: Any, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("cwd") is not None:
             with contextlib.suppress(OSError):  # Popen reports a missing folder itself
-                kwargs["cwd"] = overlay.readable(kwargs["cwd"])
+                kwargs["cwd"] = overlay.working_folder(kwargs["cwd"])
         initialise(self, *args, **kwargs)
 
     subprocess.Popen.__init__ = replacement  # type: ignore[method-assign]

@@ -31,6 +31,7 @@ class Node(NamedTuple):
     upper: str | None
     lower: str | None  # a folder can have both
     mode: int  # 0 if nothing is there
+    links: int = 0  # how many were followed to get here. The limit on this is what ends a walk round a loop
 
     @property
     def place(self) -> str:
@@ -119,12 +120,13 @@ class Tree:
             return folder if name == "." else self.parent(folder)
         node = self._child(folder, name)
         if not (follow and S_ISLNK(node.mode)):
-            return node
+            return node._replace(links=folder.links) if folder.links else node
         if node.path.startswith("/proc/"):  # these links lead to pipes, and differ between processes
             return node._replace(mode=real.stat(node.place).st_mode)
-        if links == _MAX_LINKS:
+        if _MAX_LINKS in (links, folder.links):
             raise failure(errno.ELOOP)
-        return self._find(os.path.join(folder.path, real.readlink(node.place)), True, links + 1)
+        target = self._find(os.path.join(folder.path, real.readlink(node.place)), True, links + 1)
+        return target._replace(links=min(folder.links + 1 + target.links, _MAX_LINKS))
 
     def _folder(self, path: str, links: int) -> Node:
         stamp, folders = self._cache

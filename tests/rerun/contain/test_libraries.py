@@ -1,0 +1,95 @@
+"""Real training code inside the box. Imports are slow, so each test does several things."""
+
+import pytest
+
+
+@pytest.mark.colab
+def test_torch_and_its_companions(sandbox, backstops):
+    for name in ("model.pt", "model.safetensors", "rows.npy", "rows.csv", "image.png", "traced.pt"):
+        sandbox.write(name, "the user's own")
+    source = """
+        import numpy, pandas, PIL.Image, safetensors.torch, torch
+        weights = {"w": torch.arange(6.0)}
+        os.makedirs("runs/new")
+        for name in ("model.pt", Path("runs/new/model.pt"), "modèle.pt"):
+            torch.save(weights, name)
+            assert torch.load(name)["w"].sum() == torch.load(str(name), mmap=True)["w"].sum() == 15
+        assert refused(lambda: torch.save(weights, "no/model.pt"), RuntimeError) is None  # as without cudadoc
+        safetensors.torch.save_file(weights, "model.safetensors")
+        assert safetensors.torch.load_file("model.safetensors")["w"].sum() == 15
+        torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save("traced.pt")
+        assert torch.jit.load("traced.pt")(-torch.ones(1)) == 0
+        numpy.save("rows.npy", numpy.ones(3))
+        numpy.load("rows.npy", mmap_mode="r+")[0] = 5
+        assert numpy.load("rows.npy").sum() == 7
+        pandas.DataFrame({"x": [1]}).to_csv("rows.csv")
+        assert pandas.read_csv("rows.csv").x[0] == 1
+        PIL.Image.new("L", (2, 2)).save("image.png")
+        assert PIL.Image.open("image.png").size == (2, 2)
+
+        class Cached(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4
+            def __getitem__(self, index):
+                torch.save(index, f"runs/{index}.pt")
+                return torch.full((1000,), index)
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        for context in (None, "spawn"):
+            loader = torch.utils.data.DataLoader(Cached(), 2, num_workers=2, multiprocessing_context=context)
+            assert [(batch.is_shared(), int(batch.sum())) for batch in loader] == [(True, 1000), (True, 5000)]
+        assert torch.load("runs/3.pt") == 3 and box.refusals == []
+        asking = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: input("Label?"))
+        print(refused(lambda: list(asking)))
+    """
+    assert "`Label?`" in sandbox.run(source, backstops=backstops)
+
+
+def test_the_trainer_and_lightning_with_a_cached_model(sandbox):
+    sandbox.write("out/config.json", "the user's own")
+    cache = sandbox.user / "home/.cache/huggingface/hub/models--ada--tiny"
+    snapshot = cache / "snapshots" / ("a" * 40)
+    (cache / "refs").mkdir(parents=True)
+    (cache / "refs/main").write_text(snapshot.name)
+    sandbox.uncontained(f"""
+        import json, numpy, os, safetensors.numpy
+        os.makedirs("{cache}/blobs"), os.makedirs("{snapshot}"), os.chdir("{cache}/blobs")
+        sizes = dict(vocab_size=8, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4)
+        json.dump(dict(sizes, model_type="bert"), open("config.json", "w"))
+        safetensors.numpy.save_file({{"classifier.bias": numpy.float32([3, 4])}}, "model.safetensors")
+        for name in os.listdir():
+            os.symlink(f"../../blobs/{{name}}", f"{snapshot}/{{name}}")
+    """)
+    source = """
+        import lightning, tokenizers, torch, transformers
+        Classifier = transformers.AutoModelForSequenceClassification
+        model = Classifier.from_pretrained("ada/tiny")
+        assert model.classifier.bias.tolist() == [3, 4]
+        rows = [{"input_ids": [1, 2], "labels": 1}] * 4
+        settings = transformers.TrainingArguments(
+            "out", max_steps=3, save_steps=1, save_total_limit=1, use_cpu=True, dataloader_num_workers=1
+        )
+        trainer = transformers.Trainer(model, settings, train_dataset=rows)
+        trainer.train()
+        trainer.save_model()
+        assert Classifier.from_pretrained("out").classifier.bias.equal(model.classifier.bias)
+        assert [name for name in os.listdir("out") if "checkpoint" in name] == ["checkpoint-3"]
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"hi": 0, "?": 1}, "?"))
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("words")
+        assert transformers.AutoTokenizer.from_pretrained("words").encode("hi") == [0]
+
+        class Lit(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+            def training_step(self, batch, _):
+                self.log("loss", loss := self.layer(batch).sum())
+                return loss
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+        fitter = lightning.Trainer(max_epochs=2, accelerator="cpu", log_every_n_steps=1)
+        fitter.fit(Lit(), torch.utils.data.DataLoader(torch.ones(4, 1), num_workers=1))
+        Lit.load_from_checkpoint(fitter.checkpoint_callback.best_model_path)
+        assert box.refusals == [], box.refusals
+        print(refused(lambda: Classifier.from_pretrained("ada/not-cached")))
+    """
+    assert "Hugging Face Hub that is not cached" in sandbox.run(source)
