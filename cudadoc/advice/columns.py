@@ -22,6 +22,7 @@ _MAX_ELEMENTS = 1_200_000  # in all the columns that are read
 _LIST_COST = 12  # how much slower a list is to read than an array
 _SORT_COST = 20
 _MAX_COLUMNS = 16
+_RELATED = 2  # being among the argument's sources counts for more than a name like `labels`
 _MAX_FRAME_COLUMNS = 200
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -36,51 +37,73 @@ class Column:
 
 
 def find_column(finding: Finding, survey: Survey, related: set[str], batches: set[str]) -> Column | None:
-    """It must hold every bad value, and either be named like the argument or have as many values as the bound."""
-    bad = [value for value in finding.bad_values if isinstance(value, int)]
+    """`related` are the names that the argument was made from, and `batches` those of them that loops assign."""
     is_labels = finding.valid.kind == "label"
-    if not bad:
-        return None
 
-    def is_named(path: str) -> bool:
+    def kinship(path: str) -> int:
         words = re.findall(r"\w+", path)
-        return bool(is_labels and _LABELS.search(path)) or words[0] in related or words[-1] in related
+        return _RELATED * (words[0] in related or words[-1] in related) + bool(is_labels and _LABELS.search(path))
 
-    found: list[tuple[bool, int, Column]] = []
+    candidates = [(kinship(each[0]), *each) for each in _candidates(survey) if each[2] <= _MAX_ELEMENTS]
+    candidates.sort(key=lambda each: (each[0], each[3]), reverse=True)
+    found: list[tuple[int, Column]] = []
     room = _MAX_ELEMENTS
-    candidates = [each for each in _candidates(survey) if re.split(r"\W", each[0])[0] not in batches]
-    candidates.sort(key=lambda each: (not is_named(each[0]), -each[2]))
-    for path, library, size, data in [each for each in candidates if each[2] <= room][:_MAX_COLUMNS]:
-        if (cost := size * (_LIST_COST if library == "list" else 1)) > room:
+    for kin, path, library, size, data in candidates[:_MAX_COLUMNS]:
+        cost = size * (_LIST_COST if library == "list" else 1)
+        if cost > room or re.split(r"\W", path)[0] in batches:
             continue
         room -= cost
-        if (values := _read(library, data)) is None:
+        if (values := _read(library, data)) is None or not (tally := _tally(values, finding, room)):
             continue
-        low, high = (int(end) for end in torch.aminmax(values))
-        if low > bad[0] or high < bad[-1]:
-            continue
-        if high - low < _MAX_ELEMENTS:
-            present = (values - low if low else values).bincount().nonzero()[:, 0] + low
-        elif size * _SORT_COST <= room:
-            room -= size * _SORT_COST
-            present = values.unique()
-        else:
-            continue
-        column = Column(path, library, low, high, len(present))
-        if torch.isin(present.new_tensor(bad), present).all() and _fits(finding, column, size, is_named(path)):
-            found.append((is_named(path) if is_labels else column.distinct == finding.bound, size, column))
-    return max(found, key=lambda each: each[:2])[2] if found else None
+        column = Column(path, library, int(tally[0][0]), int(tally[0][-1]), len(tally[0]))
+        if _fits(finding, column, size, kin) and (kin >= _RELATED or _could_be_drawn(finding, *tally)):
+            found.append((kin if is_labels else column.distinct == finding.bound, column))
+    best = [column for rank, column in found if rank == max(each[0] for each in found)]
+    is_sure = bool(best) and (kinship(best[0].path) >= _RELATED or all(_covers(best[0], each) for each in best))
+    return best[0] if is_sure else None
 
 
-def _fits(finding: Finding, column: Column, size: int, is_named: bool) -> bool:
+def _tally(values: Tensor, finding: Finding, room: int) -> tuple[Tensor, Tensor] | None:
+    """The distinct values in order, and how often each occurs. None unless they include every bad one."""
+    bad = [value for value in finding.bad_values if isinstance(value, int)]
+    low, high = (int(end) for end in torch.aminmax(values))
+    if not bad or low > bad[0] or high < bad[-1]:
+        return None
+    if high - low < _MAX_ELEMENTS // 4:
+        counts = (values - low if low else values).bincount()
+        present, counts = counts.nonzero()[:, 0] + low, counts[counts > 0]
+    elif len(values) * _SORT_COST <= room // 2:
+        present, counts = values.unique(return_counts=True)
+    else:
+        return None
+    wanted = present.new_tensor(bad)
+    return (present, counts) if present[torch.searchsorted(present, wanted)].equal(wanted) else None
+
+
+def _fits(finding: Finding, column: Column, size: int, kinship: int) -> bool:
+    """It must either be named like the argument, or have as many different values as the bound."""
     spread, elements = finding.spread, math.prod(finding.tensors[0].shape)
     if spread.minimum is not None and column.minimum > spread.minimum:
         return False
     if column.maximum < (spread.maximum or 0) or column.distinct < (spread.distinct or 0):
         return False
     if column.distinct == finding.bound:
-        return is_named or size > elements or column.maximum == spread.maximum
-    return is_named and size > elements and 2 * column.distinct <= size  # a list of row numbers is no column of labels
+        return kinship > 0 or size > elements or column.maximum == spread.maximum
+    return kinship > 0 and size > elements and 2 * column.distinct <= size  # row numbers are not labels
+
+
+def _could_be_drawn(finding: Finding, present: Tensor, counts: Tensor) -> bool:
+    """Whether a random batch from the column would keep within the range that this one does."""
+    low, high = finding.spread.minimum, finding.spread.maximum
+    if low is None or high is None:
+        return False
+    share = int(counts[(present >= low) & (present <= high)].sum()) / int(counts.sum())
+    return bool(share ** math.prod(finding.tensors[0].shape) > 0.02)
+
+
+def _covers(whole: Column, part: Column) -> bool:
+    """Whether one could be a split of the other, rather than another dataset."""
+    return whole.minimum <= part.minimum and 0.8 * whole.maximum <= part.maximum <= whole.maximum
 
 
 def _candidates(survey: Survey) -> Iterator[tuple[str, str, int, Any]]:

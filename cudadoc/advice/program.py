@@ -13,7 +13,7 @@ from ..report import Site
 from ..source import frames
 from .statement import Statement, names_in
 
-_MAX_LINES = 2500
+_MAX_LINES = 1500
 _MAX_MATCHES = 6
 _MAX_FEEDING = 10
 _MAX_NAMES = 16

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from . import peek
 
-_MAX_OBJECTS = 1200
+_MAX_OBJECTS = 700
 _MAX_DEPTH = 3
 _MAX_ITEMS = 24  # a longer container holds data, and is not looked into
 _MAX_FIELDS = 120
-_MAX_LAYERS = 2400
-_MAX_LAYERS_EACH = 1200
+_MAX_LAYERS = 800
+_MAX_LAYERS_EACH = 400
+_REPEATED = 8  # in a longer list of layers, those in the middle are taken for copies and not opened
 _SHELL_NAMES = re.compile(r"_+|_\w*\d|_i+|_[iod]h|__\w+__|In|Out|exit|quit|get_ipython")
 _SCALARS = {int, float, bool, str, bytes, type(None), set, range, ModuleType, BuiltinFunctionType}
 _CLOSED_PACKAGES = {"IPython", "ipykernel", "ipywidgets", "cudadoc", "matplotlib", "numpy", "pandas", "tokenizers"}
@@ -88,15 +89,19 @@ class Survey:
     def _layers(self) -> Iterator[Layer]:
         room = _MAX_LAYERS
         for model in self.models:
-            queue, seen = deque([model]), set()
+            queue, seen = deque([(model, True)]), set()
             while queue and room:
-                layer = queue.popleft()
+                layer, opened = queue.popleft()
                 room -= 1
                 if id(layer.module) not in seen:
                     seen.add(id(layer.module))
                     yield layer
-                    if len(seen) + len(queue) < _MAX_LAYERS_EACH:
-                        queue += layer.children
+                    if opened and len(seen) + len(queue) < _MAX_LAYERS_EACH:
+                        children = layer.children
+                        is_stack = len(children) > _REPEATED and children[0].path.endswith("]")
+                        queue += [
+                            (each, not is_stack or each is children[0] or each is children[-1]) for each in children
+                        ]
 
 
 def _step(name: str) -> str:

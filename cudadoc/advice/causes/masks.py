@@ -23,7 +23,7 @@ def blended(scene: Scene) -> list[Advice]:
     else:
         between = len([value for value in bad if value != 255])
         many = (finding.spread.distinct or 0) > scene.bound + 1 and between >= (2 if resize else 4)
-        fits = many and scene.largest >= max(100, 2 * scene.bound) and (resize is not None or _is_thin(scene))
+        fits = many and scene.largest >= max(100, 2 * scene.bound) and _share_between(scene) < (0.7 if resize else 0.3)
     if not fits:
         return []
     examples = ", ".join(str(value) for value in bad[:: len(bad) // 3 + 1])
@@ -66,11 +66,11 @@ def _is_mask(scene: Scene) -> bool:
     return scene.finding.valid.kind == "label" and (is_image or is_flattened)
 
 
-def _is_thin(scene: Scene) -> bool:
-    """Whether the in-between values are few, as along borders."""
+def _share_between(scene: Scene) -> float:
+    """Blended values are few, as they lie along borders."""
     bars = scene.finding.picture.bars if scene.finding.picture else []
     between = sum(bar.count for bar in bars if bar.state == "bad" and bar.high != "255")
-    return bool(bars) and between < 0.3 * scene.count
+    return between / scene.count if bars else 1
 
 
 def _smooth_resize(scene: Scene) -> tuple[Statement, str] | None:

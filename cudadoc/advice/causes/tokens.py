@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 
 from ...render.words import listed
 from ...report import Advice
@@ -28,12 +29,13 @@ def vocabulary_of(scene: Scene) -> Vocabulary | None:
     """The tokenizer or word list that the failing table is meant for, if only one fits."""
     if scene.finding.valid.kind != "token" or POSITIONS.search(name := table_words(scene)) or SEGMENTS.search(name):
         return None
-    bound, is_words = scene.bound, is_pretrained(scene)
+    bound = scene.bound
     sized = [each for each in scene.vocabularies if abs(each.base_size - bound) <= max(4, bound // 100)]
     knowing = [each for each in scene.vocabularies if all(map(each.text, scene.numbers))]
-    if not is_words and not any(word in name.lower() for word in ("word", "tok", "wte", "vocab")):
-        # A table that is not named for words could be for anything, unless it is near the vocabulary's size.
-        knowing = [each for each in knowing if each.text(2 * bound + 4) is None]
+    if not is_pretrained(scene):
+        # The table could be for anything, unless it is near the vocabulary's size or is fed from it.
+        near = [each for each in knowing if each.text(2 * bound + 4) is None]
+        knowing = near or [each for each in knowing if scene.distance(each.path) < math.inf]
     fitting = [each for each in sized if each in knowing] or knowing or sized
     fitting = [each for each in fitting if each.is_tokenizer] or fitting
     samples = [*scene.numbers[:3], 1, bound // 2, bound - 1]
