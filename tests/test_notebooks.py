@@ -1,0 +1,75 @@
+"""The tour and the gallery, run cell by cell as a reader would, with and without a GPU."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from tests.kernel import LOAD
+
+FOLDER = Path(__file__).parent.parent / "notebooks"
+
+
+def code_cells(name):
+    return [cell for cell in nbformat.read(FOLDER / name, 4).cells if cell.cell_type == "code"]
+
+
+def run(notebook, cell):
+    """A cell that names a cause must fail and get that advice. Any other must pass."""
+    if "cause" not in cell.metadata:
+        return notebook.ok(cell.source)
+    result = notebook.run(cell.source)
+    assert result.error and result.reports, cell.source
+    assert [advice["cause"] for advice in result.reports[-1]["advice"]] == [cell.metadata.cause]
+    return result
+
+
+@pytest.fixture(params=["cuda", "cpu"])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("needs_gpu")
+    return request.param
+
+
+@pytest.fixture
+def reader(device, start_notebook):
+    return start_notebook(**({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}), PIP_NO_INDEX=1)
+
+
+@pytest.mark.parametrize("name", ["tour.ipynb", "gallery.ipynb"])
+def test_notebooks_are_valid_and_stored_without_outputs(name):
+    nbformat.validate(nbformat.read(FOLDER / name, 4))
+    for cell in code_cells(name):
+        assert (cell.outputs, cell.execution_count) == ([], None)
+        assert ("cause" in cell.metadata) == ("raises-exception" in cell.metadata.get("tags", []))
+
+
+@pytest.mark.colab
+def test_tour(reader, device):
+    install, *cells = code_cells("tour.ipynb")
+    assert reader.ok(install.source).shown == ""
+    contexts, printed = [], ""
+    for cell in cells:
+        if "after-restart" in cell.metadata.get("tags", []) and device == "cuda":
+            reader.restart()
+        result = run(reader, cell)
+        printed += result.text
+        if "cause" in cell.metadata:
+            contexts.append(result.reports[-1]["context"])
+        if cell.source == "%cudadoc replay":
+            assert any("Replay on CPU" in state.get("description", "") for state in reader.widgets.values())
+            origin = reader.report()["finding"]["origin"]
+            assert origin["samples"] == [137]
+            assert any("= 255" in step["site"]["code"] for step in origin["trail"])
+    assert contexts == ["lost" if device == "cuda" else "alive", "alive"]
+    assert "epoch 2: loss" in printed
+    assert f"to 16, on {device}" in printed
+
+
+@pytest.mark.colab
+def test_gallery(reader, device):
+    reader.ok(LOAD)  # no replays, which take seconds each
+    results = [run(reader, cell) for cell in code_cells("gallery.ipynb")]
+    findings = [result.reports[-1]["finding"] for result in results if result.reports]
+    assert len(findings) == 14
+    assert {(finding["evidence"], finding["device"].partition(":")[0]) for finding in findings} == {("guarded", device)}
