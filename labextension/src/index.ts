@@ -11,6 +11,7 @@ import { addCommands, COMMANDS } from './commands';
 import { followClicks } from './jump';
 import { KernelLink } from './kernel';
 import { Marks } from './marks';
+import { revealNewReports } from './reveal';
 import { StatusItem } from './status';
 
 const plugin: JupyterFrontEndPlugin<void> = {
@@ -49,6 +50,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
     const adopt = (panel: NotebookPanel) => {
       new Marks(panel);
       followClicks(panel.content);
+      revealNewReports(panel);
       if (!links.has(panel.sessionContext)) {
         const link = new KernelLink(panel.sessionContext);
         links.set(panel.sessionContext, link);

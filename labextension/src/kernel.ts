@@ -4,7 +4,7 @@ import { ISessionContext } from '@jupyterlab/apputils';
 import { KernelMessage } from '@jupyterlab/services';
 import { Signal } from '@lumino/signaling';
 
-import { MIME } from './reports';
+import { isNewReport } from './reports';
 
 const STATUSES = ['off', 'watching', 'guarding', 'lost'] as const;
 export type Status = (typeof STATUSES)[number];
@@ -102,8 +102,5 @@ export class KernelLink {
 }
 
 function mayChangeStatus(message: KernelMessage.IMessage): boolean {
-  if (KernelMessage.isExecuteInputMsg(message)) {
-    return /cudadoc/i.test(message.content.code);
-  }
-  return KernelMessage.isDisplayDataMsg(message) && MIME in message.content.data;
+  return KernelMessage.isExecuteInputMsg(message) ? /cudadoc/i.test(message.content.code) : isNewReport(message);
 }

@@ -2,8 +2,9 @@
 
 import { Cell, CodeCell } from '@jupyterlab/cells';
 import { Notebook } from '@jupyterlab/notebook';
+import { KernelMessage } from '@jupyterlab/services';
 
-export const MIME = 'application/vnd.cudadoc.report+json';
+const MIME = 'application/vnd.cudadoc.report+json';
 const MAX_STEPS = 16;
 const MAX_HEADLINE = 500;
 
@@ -28,6 +29,10 @@ export interface Place {
   cell: Cell;
   /** From 1, or null if the cell no longer holds that code. */
   line: number | null;
+}
+
+export function isNewReport(message: KernelMessage.IMessage): boolean {
+  return KernelMessage.isDisplayDataMsg(message) && MIME in message.content.data;
 }
 
 /** Newest first. */
