@@ -142,8 +142,8 @@ def test_function_transforms(guard):
         each = each + torch.func.vmap(model, (None, 0))(table, batch).sum() + torch.func.grad(model)(table, ids)
         forward = torch.func.jvp(lambda table: model(table, ids), (table,), (torch.ones_like(table),))
         with torch.autograd.forward_ad.dual_level():
-            dual = torch.autograd.forward_ad.make_dual(table.detach() / 16, table.detach())
-            loss = torch.autograd.forward_ad.unpack_dual(F.binary_cross_entropy(dual, dual.detach()))
+            dual = torch.autograd.forward_ad.make_dual((table.detach() + 1) / 20, table.detach())
+            loss = torch.autograd.forward_ad.unpack_dual(F.binary_cross_entropy(dual, dual.detach() / 2))
         return each.tolist(), forward[1].item(), loss.tangent.item(), torch.func.functionalize(model)(table, ids).item()
 
     warnings.simplefilter("ignore")

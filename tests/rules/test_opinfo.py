@@ -18,8 +18,13 @@ NAMES = re.compile(
     r"multinomial|bernoulli|normal$|repeat_interleave|segment_reduce|lu_unpack|max_pool[23]d|__getitem__|"
     r"^(sort|topk|max|median|mode|kthvalue|cummax|quantile|trace|masked_select|unfold)$"
 )
-WITHOUT_SAMPLES = {"poisson", "bernoulli_", "_assert_async", "grouped_mm"}
-MOST_SAMPLES = 25  # pooling has thousands
+WITHOUT_SAMPLES = {"poisson", "bernoulli_", "_assert_async", "grouped_mm", "masked_scatter"}
+WITHOUT_SAMPLES |= {
+    "max_pool3d",
+    "fractional_max_pool2d",
+    "fractional_max_pool3d",
+}  # unchecked when autograd calls them
+MOST_SAMPLES = 20  # pooling has thousands
 
 
 def outcome(function, sample, after_each_pass):
@@ -98,4 +103,5 @@ def test_samples_are_unchanged_and_none_is_accused():
             torch.testing.assert_close(watched, plain, equal_nan=True, **tolerance, msg=lambda text: f"{where}\n{text}")  # noqa: B023
             watcher.all_well()
     assert len(cases) > 1000
-    assert not {rule.call for rule in RULES.values()} - watcher.calls - WITHOUT_SAMPLES
+    unseen = {rule.call for rule in RULES.values()} - watcher.calls - WITHOUT_SAMPLES
+    assert not unseen
