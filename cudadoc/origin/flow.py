@@ -1,0 +1,110 @@
+"""How one operator passes its inputs' trails on to its result."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from typing import Any, NamedTuple
+
+import torch
+
+from .trail import Extent, History, Root, Seen, Trail
+
+_FROM_FIRST = """_to_copy _unique _unique2 _unsafe_index amax amin clone constant_pad_nd embedding flip gather index
+index_select masked_select max min repeat repeat_interleave roll sort take topk tril triu unique_consecutive unique_dim"""
+# The arguments whose values an operator hands on as they are.
+_CARRIED: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(_FROM_FIRST.split(), (0,)),
+    **dict.fromkeys(("cat", "stack", "clamp", "clamp_min", "clamp_max"), (0,)),
+    **dict.fromkeys(("maximum", "minimum", "select_scatter", "slice_scatter"), (0, 1)),
+    **dict.fromkeys(("index_put", "_index_put_impl", "masked_fill", "masked_scatter", "put"), (0, 2)),
+    **dict.fromkeys(("scatter", "index_copy", "index_fill"), (0, 3)),
+    "where": (1, 2),
+    "copy": (1,),
+    "fill": (1,),
+}
+_RESAMPLES = re.compile("upsample_nearest|_upsample_nearest|reflection_pad|replication_pad")
+_DERIVES = re.compile("cumsum|upsample|_upsample|grid_sampler|avg_pool|floor_divide|_softmax")
+
+
+class Operator(NamedTuple):
+    name: str  # "aten::add_"
+    is_view: bool
+    writes: tuple[tuple[int, str], ...]  # the position and name of each argument that it changes
+    carried: tuple[int, ...]
+    derives: bool  # each result follows from the corresponding part of its largest input
+    uninitialised: bool
+
+
+@functools.cache
+def operator_of(overload: Any) -> Operator:
+    schema = overload._schema
+    stem = schema.name.partition("::")[2].removesuffix("_")
+    writes = [(n, each.name) for n, each in enumerate(schema.arguments) if each.alias_info and each.alias_info.is_write]
+    reshapes = torch.Tag.inplace_view in overload.tags or stem in ("_unsafe_view", "set", "resize")
+    is_view = (overload.is_view or reshapes) and stem != "lift_fresh"
+    carried = (0,) if _RESAMPLES.match(stem) else _CARRIED.get(stem, ())
+    derives = torch.Tag.pointwise in overload.tags or bool(_DERIVES.match(stem)) or stem.startswith("_foreach_")
+    return Operator(schema.name, is_view, tuple(writes), carried, derives, "empty" in stem)
+
+
+class Input(NamedTuple):
+    position: int
+    size: int
+    history: History
+
+
+def result_history(operator: Operator, seen: Seen, inputs: list[Input], extent: Extent, wild_scalar: bool) -> History:
+    """`wild_scalar` says that the call itself spelled out a NaN or inf, as a mask does."""
+    made = Trail(root=Root() if operator.name == "aten::lift_fresh" else None).then(seen)
+    wild = [each.history for each in inputs if not each.history.extent.finite]
+    carriers = [each.history for each in inputs if each.position in operator.carried]
+    carried = seen._replace(role="written" if operator.writes else "carried")
+    if wild and operator.name == "aten::_to_copy" and not seen.dtype.is_floating_point:  # NaN becomes ±9.2e18
+        low = high = wild[0].non_finite.then(carried)
+    elif operator.name == "aten::_to_copy" and carriers:
+        low, high = carriers[0].low.then(carried), carriers[0].high.then(carried)
+    elif operator.carried:
+        lows = [each for each in carriers if each.extent.low <= extent.low <= each.extent.high]
+        highs = [each for each in carriers if each.extent.low <= extent.high <= each.extent.high]
+        low = _carry(max(lows, key=_low).low, carried, inputs) if lows else made
+        high = _carry(min(highs, key=_high).high, carried, inputs) if highs else made
+    elif operator.derives and inputs:
+        source, changed = max(inputs, key=lambda each: each.size).history, seen._replace(role="changed")
+        low, high = source.low.then(changed), source.high.then(changed)
+    else:
+        low = high = made
+    if extent.finite or (not wild and (wild_scalar or not inputs)):
+        return History(extent, low, high, made)
+    return History(extent, low, high, _non_finite(seen, wild, extent))
+
+
+def _carry(trail: Trail, seen: Seen, inputs: list[Input]) -> Trail:
+    """A write in place that leaves a value where it was is no part of that value's story."""
+    own = inputs[0].history if inputs and inputs[0].position == 0 else None
+    untouched = seen.role == "written" and own is not None and (trail is own.low or trail is own.high)
+    return trail if untouched else trail.then(seen)
+
+
+def _non_finite(seen: Seen, wild: list[History], extent: Extent) -> Trail:
+    if not wild:
+        return Trail(first_non_finite=seen).then(seen)
+    source = max(wild, key=lambda each: (each.non_finite.first_non_finite is not None, _grave(each)))
+    trail = source.non_finite
+    if extent.has_nan and trail.first_non_finite is None and not _grave(source):  # a mask's -inf has become NaN
+        return trail._replace(first_non_finite=seen).then(seen._replace(role="changed"))
+    return trail.then(seen._replace(role="carried"))
+
+
+def _grave(history: History) -> bool:
+    """NaN or +inf, which nobody writes on purpose."""
+    return not history.extent.high < math.inf
+
+
+def _low(history: History) -> float:
+    return history.extent.low
+
+
+def _high(history: History) -> float:
+    return history.extent.high

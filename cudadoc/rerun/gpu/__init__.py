@@ -1,0 +1,37 @@
+"""Lets code written for CUDA run unedited in a process that has no GPU.
+
+Every tensor lives on the CPU, but a mark on its storage says which device the program believes it is on. That keeps
+apart what a real GPU keeps apart: copies, random streams, autocast, and which bad index kills the context.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+from . import api, draws, libraries, marks, redirect
+
+__all__ = ["draws", "install", "marks", "redirect", "redirected", "set_switches"]
+
+
+def install(gpus: list[dict[str, Any]]) -> None:
+    """`gpus` has the properties of each device that the notebook had."""
+    libraries.run_compiled_code_eagerly()
+    if gpus:
+        redirect.install()
+        api.install(gpus)
+        libraries.install()
+
+
+def redirected() -> contextlib.AbstractContextManager[Any]:
+    return redirect.Redirect()
+
+
+def set_switches(switches: dict[str, Any]) -> None:
+    if switches:
+        torch.set_default_dtype(getattr(torch, switches["dtype"]))
+        torch.set_grad_enabled(switches["grad"])
+        if switches["device"] != "cpu":
+            torch.set_default_device(switches["device"])

@@ -1,0 +1,66 @@
+"""The parts of torch that would reach for the GPU by other ways than a tensor call."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from . import marks
+
+
+def run_compiled_code_eagerly() -> None:
+    """Eager code has operators to check, and needs no compiler."""
+
+    def compile_nothing(model: Any = None, **_: Any) -> Any:
+        if model is None:
+            return compile_nothing
+        if isinstance(model, torch.nn.Module):  # the wrapper matters: it prefixes the names in a state_dict
+            return _Compiled(model)
+        return model
+
+    vars(torch).update(compile=compile_nothing)
+    torch.nn.Module.compile = lambda *_, **__: None  # type: ignore[method-assign]
+
+
+class _Compiled(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self._orig_mod = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orig_mod(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        module = self._modules["_orig_mod"]
+        return module if name == "_orig_mod" else getattr(module, name)
+
+
+def install() -> None:
+    start_iterator = _BaseDataLoaderIter.__init__
+
+    @functools.wraps(start_iterator)
+    def without_pinning(iterator: Any, loader: Any) -> None:
+        start_iterator(iterator, loader)
+        iterator._pin_memory = False
+
+    def on_one_device(parallel: Any, *args: Any, **kwargs: Any) -> Any:
+        return parallel.module(*args, **kwargs)
+
+    _BaseDataLoaderIter.__init__ = without_pinning  # type: ignore[method-assign, assignment]
+    torch.nn.DataParallel.forward = on_one_device  # type: ignore[method-assign, assignment]
+    torch.serialization.register_package(0, _saved_location, _loaded_storage)
+
+
+def _saved_location(storage: Any) -> str | None:
+    device = getattr(storage, "_cudadoc_device", None)
+    return str(device) if device else None
+
+
+def _loaded_storage(storage: Any, location: str) -> Any:
+    if not location.startswith("cuda"):
+        return None
+    marks.mark(storage, marks.gpu_named(location) or torch.device("cuda", 0))
+    return storage

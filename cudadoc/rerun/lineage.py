@@ -1,0 +1,60 @@
+"""Picks the earlier cells that some variables depend on, from the cells' source."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Collection
+
+from ..source.cell import Cell
+from ..source.usage import DEFINITIONS, changed_by, names_in, statements_in, usage
+
+_SEEDS = re.compile(r"\b(manual_seed|seed|set_seed|seed_everything|set_default_\w+)\(")
+_TRAINS = re.compile(r"\.(backward|step)\(")
+
+
+def cells_behind(names: Collection[str], history: list[Cell], consumed: Collection[str] = ()) -> list[Cell]:
+    """Oldest first. Merely reading a name in `consumed`, such as a generator's, counts as changing it."""
+    parsed = [(cell, list(statements_in(body)), usage(body)) for cell in history if (body := cell.parse().body)]
+    everything = [statement for _, statements, _ in parsed for statement in statements]
+    imported = {
+        name for each in everything if isinstance(each, (ast.Import, ast.ImportFrom)) for name in names_in(each)[1]
+    }
+    definitions = {each.name: each for each in everything if isinstance(each, DEFINITIONS)}
+    needed, chosen = _with_globals(set(names), definitions), []
+    for cell, statements, used in reversed(parsed):
+        changes = {name for statement in statements for name in _changes(statement, definitions)}
+        if _TRAINS.search(cell.text):
+            changes |= used.reads - definitions.keys()
+        changes = (changes - imported) | (_with_globals(used.reads, definitions) & set(consumed))
+        if (used.may_bind | changes) & needed or (cell.random_state is None and _SEEDS.search(cell.text)):
+            chosen.append(cell)
+            settled = set() if cell.failed else used.binds
+            needed = (needed - settled) | (_with_globals(used.reads, definitions) - (settled - used.reads))
+    return chosen[::-1]
+
+
+def _changes(statement: ast.stmt, definitions: dict[str, ast.stmt]) -> set[str]:
+    """Also what the notebook's own functions change when this statement calls them."""
+    changes = changed_by(statement)
+    for node in () if isinstance(statement, DEFINITIONS) else ast.walk(statement):
+        called = definitions.get(getattr(node.func, "id", "")) if isinstance(node, ast.Call) else None
+        if isinstance(node, ast.Call) and isinstance(called, (ast.FunctionDef, ast.AsyncFunctionDef)):
+            body = list(statements_in(called.body))
+            inside = {name for each in body for name in changed_by(each)}
+            changes |= inside & names_in(called)[0]
+            changes.update(name for each in body if isinstance(each, ast.Global) for name in each.names)
+            if inside & {argument.arg for argument in called.args.args}:
+                changes.update(each.id for each in node.args if isinstance(each, ast.Name))
+    return changes
+
+
+def _with_globals(names: set[str], definitions: dict[str, ast.stmt]) -> set[str]:
+    """A function reads its globals when it is called, and they may have been bound after it was defined."""
+    found, waiting = set(names), list(names)
+    while waiting:
+        if definition := definitions.get(waiting.pop()):
+            new = names_in(definition)[0] - found
+            found |= new
+            waiting += new
+    return found

@@ -1,0 +1,108 @@
+"""Runs one worker and watches over it: its time, its memory, and the user's patience."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from .. import memory
+from ..report.codec import decode
+from . import contain
+from .job import JOB, LOG, MESSAGES, Job, Message, Outcome
+
+RESERVE = 250 * memory.MB  # left to the kernel and the system
+_PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
+_START = "import sys; sys.path[0] = sys.argv[1]; from cudadoc.rerun.worker import main; main(sys.argv[2])"
+
+
+@dataclass
+class Limits:
+    deadline: float  # by time.monotonic()
+    memory: float | None
+    stop: threading.Event = field(default_factory=threading.Event)
+
+
+def run(job: Job, scratch: Path, limits: Limits, on_message: Callable[[Message], None]) -> Outcome:
+    """However this ends, the worker and its children are gone afterwards."""
+    job.kernel = os.getpid()
+    (scratch / JOB).write_bytes(pickle.dumps(job))
+    (scratch / MESSAGES).touch()
+    variables = os.environ | contain.environment(scratch, job.allow) | {"CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-c", _START, _PACKAGE_PARENT, str(scratch)]
+    with open(scratch / LOG, "wb") as log:
+        worker = subprocess.Popen(
+            command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
+    try:
+        return _watch(worker, scratch, limits, on_message)
+    finally:
+        _kill(worker)
+
+
+def _watch(worker: subprocess.Popen[bytes], scratch: Path, limits: Limits, on_message: Callable[..., None]) -> Outcome:
+    with open(scratch / MESSAGES, "rb") as messages:
+        unread = b""
+        while True:
+            status = worker.poll()
+            *lines, unread = (unread + messages.read()).split(b"\n")
+            for line in lines:
+                message = decode(Message, json.loads(line))
+                if message.outcome:
+                    return message.outcome
+                on_message(message)
+            if status is not None:
+                return Outcome("crashed", detail=_ending(status, scratch / LOG))
+            if too_much := _memory_problem(worker.pid, limits.memory):
+                return Outcome("crashed", detail=too_much)
+            if time.monotonic() > limits.deadline:
+                return Outcome("timed_out")
+            if limits.stop.wait(0.04):
+                return Outcome("cancelled")
+
+
+def _memory_problem(pid: int, limit: float | None) -> str | None:
+    try:
+        figures = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return None
+    used, left = figures.rss - getattr(figures, "shared", 0), memory.available()
+    if limit is not None and used > limit:
+        return f"It took {memory.amount(used)} of memory, and `CudaDoc.replay_mb` allows {memory.amount(limit)}."
+    if left < RESERVE:
+        return (
+            f"It was ended to protect this kernel: it took {memory.amount(used)}, leaving {memory.amount(left)} free."
+        )
+    return None
+
+
+def _ending(status: int, log: Path) -> str:
+    if status < 0:
+        with contextlib.suppress(ValueError):
+            return f"Its process crashed with {signal.Signals(-status).name}."
+    with open(log, "rb") as file:
+        file.seek(max(0, log.stat().st_size - 300))
+        last = file.read().decode(errors="replace").strip().rpartition("\n")[2]
+    return f"Its process exited with status {status}." + (f" The last thing it printed: {last}" if last else "")
+
+
+def _kill(worker: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(OSError, psutil.Error):
+        if hasattr(os, "killpg"):
+            os.killpg(worker.pid, signal.SIGKILL)
+        else:
+            for child in psutil.Process(worker.pid).children(recursive=True):
+                child.kill()
+    worker.kill()
+    worker.wait()

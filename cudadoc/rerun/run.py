@@ -1,0 +1,165 @@
+"""One attempt, inside the worker: loads the snapshot, runs the cells, and says how that ended."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+
+from .. import memory
+from ..origin import scan
+from ..origin.follower import Follower
+from ..snapshot import randomness
+from ..snapshot.archive import Archive
+from ..snapshot.contents import contents
+from ..snapshot.loading import Loader
+from ..snapshot.missing import Inert, Missing, reason_for
+from ..source import frames
+from ..source.cell import Cell
+from . import gpu
+from .cells import Cells
+from .contain import Box
+from .job import LOADERS, Job, Message, Outcome
+from .witness import Witness
+
+if TYPE_CHECKING:
+    from .worker import Channel
+
+
+class Run:
+    def __init__(self, job: Job, channel: Channel, box: Box, namespace: dict[str, Any]) -> None:
+        self._job, self._channel, self._box, self._namespace = job, channel, box, namespace
+        self._cells = Cells(namespace)
+        self._loader: Loader | None = None
+        self._loaded: dict[str, Any] = {}
+        self._earlier_errors: list[str] = []
+
+    def outcome(self) -> Outcome:
+        job = self._job
+        gpu.install(job.gpus)
+        if job.archives:
+            self._loader = Loader([Archive(Path(path)) for path in job.archives], self._namespace, gpu.marks.mark)
+            self._loader.register_cells(counts=True)
+        if job.scan:
+            return self._scan()
+        follower = Follower(self._namespace, job.trace_all)
+        witness = Witness(job, follower, self._namespace, self._channel.scratch, self._finish)
+        threading.Thread(target=self._tell_progress, args=(witness,), daemon=True).start()
+        with gpu.redirected(), contextlib.ExitStack() as tracing:
+            if not job.archives:  # nothing says which of the cells launched the bad call
+                tracing.enter_context(follower.tracing())
+                witness.accusing = True
+            for cell in job.earlier:
+                self._run_earlier(cell)
+            if job.archives:
+                self._load()
+                follower.start_from(self._loaded)
+                tracing.enter_context(follower.tracing())
+            gpu.set_switches(job.switches)
+            witness.begin()
+            try:
+                self._run(job.cell)
+            except BaseException as error:
+                return self._described(self._failed(error))
+        return self._described(Outcome("passed", lacking=self._lacked() or self._detached()))
+
+    def _run(self, cell: Cell) -> None:
+        if cell.random_state:
+            randomness.apply(cell.random_state, gpu.draws.generator)
+        self._cells.run(cell)
+
+    def _run_earlier(self, cell: Cell) -> None:
+        try:
+            self._run(cell)
+        except BaseException as error:  # it may well have failed in the notebook too
+            if not cell.failed:
+                self._earlier_errors.append(f"In [{cell.count}] raised {self._box.explain(error) or _summary(error)}")
+
+    def _load(self) -> None:
+        assert self._loader
+        rebuilt = {name: self._namespace[name] for name in self._job.rebuilt if name in self._namespace}
+        self._loaded = self._loader.variables("reached") | rebuilt
+        self._namespace.update(self._loaded)
+
+    def _scan(self) -> Outcome:
+        assert self._loader and self._job.expected
+        with gpu.redirected():
+            self._load()
+            self._namespace.update(self._loader.variables("extra"))
+            try:
+                for found in scan.scan(self._namespace[LOADERS], self._job.expected, self._namespace):
+                    total = "" if found.total is None else f" of {found.total:,}"
+                    text = f"{found.scanned:,}{total} samples read, {found.offender_count:,} bad"
+                    self._channel.send(Message(text, found))
+            except Exception as error:
+                return self._failed(error)
+        return Outcome("scanned")
+
+    def _finish(self, outcome: Outcome) -> NoReturn:
+        self._channel.finish(self._described(outcome))
+
+    def _failed(self, error: BaseException) -> Outcome:
+        site = frames.traceback_site(error.__traceback__)
+        where = f" at {site.where}" if site else ""
+        if refused := self._box.explain(error):
+            return Outcome("error", detail=f"It was stopped{where}. {refused}")
+        if lacked := self._lacked():
+            detail = f"It lacked {_listed(lacked)}, which held {reason_for(Missing.used[0])}."
+            return Outcome("error", detail=" ".join([detail, *self._earlier_errors]), lacking=lacked)
+        name = getattr(error, "name", None) if isinstance(error, NameError) else None
+        lacking = [name] if name else self._holding(lambda part: type(part) is Missing) + self._detached()
+        detail = f"It raised another error{where}: {_summary(error)}"
+        if missing := [name for name in lacking if type(self._loaded.get(name)) is Missing]:
+            detail += f" It lacked {_listed(missing)}, which could not be saved."
+        return Outcome("error", detail=" ".join([detail, *self._earlier_errors]), lacking=lacking)
+
+    def _lacked(self) -> list[str]:
+        """The variables with a placeholder that the cell tried to use."""
+        used = set(map(id, Missing.used))
+        return self._holding(lambda part: id(part) in used) if used else []
+
+    def _detached(self) -> list[str]:
+        """The variables whose autograd graph was left behind, if the cell ran a backward pass."""
+        detached = set(map(id, self._loader.detached)) if self._loader and gpu.redirect.state.ran_backward else set()
+        return self._holding(lambda part: id(part) in detached) if detached else []
+
+    def _holding(self, test: Any) -> list[str]:
+        with torch._C.DisableTorchFunction():
+            held = self._loaded.items()
+            return [name for name, value in held if any(map(test, contents(value, self._namespace, 200_000)))]
+
+    def _described(self, outcome: Outcome) -> Outcome:
+        outcome.drew = gpu.draws.happened()
+        loader, notes = self._loader, outcome.approximate
+        if loader and loader.stand_ins:
+            names, sizes = zip(*loader.stand_ins.values(), strict=True)
+            notes.append(f"Zeros stood in for {memory.amount(sum(sizes))} of {_listed(names)}, which was not copied.")
+        if loader and loader.taken_late:
+            notes.append(f"The large host data in {_listed(loader.taken_late)} was taken after the cell had begun.")
+        if any(type(each) is not Inert for each in Missing.used) and outcome.kind != "error":
+            notes.append(f"It went on without {_listed(self._lacked())}, which could not be saved.")
+        if outcome.kind != "error":
+            notes += self._earlier_errors
+        return outcome
+
+    def _tell_progress(self, witness: Witness) -> None:
+        while True:
+            frame = frames.user_frame(sys._current_frames().get(threading.main_thread().ident or 0))
+            where = "loading the variables" if frame is None else frames.site_of(frame).where
+            del frame
+            self._channel.send(Message(where + (f", {witness.checked:,} calls checked" if witness.checked else "")))
+            time.sleep(0.5)
+
+
+def _summary(error: BaseException) -> str:
+    text = str(error).strip().partition("\n")[0][:300]
+    return f"{type(error).__name__}: {text}".rstrip(":. ") + "."
+
+
+def _listed(names: Any) -> str:
+    return ", ".join(f"`{name}`" for name in dict.fromkeys(names))

@@ -1,0 +1,105 @@
+"""The file that holds saved state: a header, blobs, an index in JSON, and a footer that says where the index is."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import mmap
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from .. import home
+
+FORMAT = 1
+_MAGIC = b"cudadoc state\n\0\0"
+_FOOTER = struct.Struct("<QQI16s")  # the index's offset, length and CRC, and the magic again
+_ALIGNMENT = 64
+
+
+class StateError(Exception):
+    """Its text is a sentence for the user."""
+
+
+class Full(BaseException):
+    """The limit on the file's size was reached."""
+
+
+class Writer:
+    def __init__(self, file: BinaryIO, limit: float = math.inf) -> None:
+        self._file, self.limit = file, limit
+        self.blobs: dict[str, list[int]] = {}  # name -> offset, length and CRC
+        self._open: list[int] = []
+        file.write(_MAGIC)
+
+    @property
+    def size(self) -> int:
+        return self._file.tell()
+
+    def add(self, name: str, data: Any) -> None:
+        with self.blob(name):
+            self.write(data)
+
+    @contextlib.contextmanager
+    def blob(self, name: str) -> Iterator[None]:
+        """What `write` is given meanwhile becomes one blob. After an exception, nothing of it remains."""
+        start = self.size
+        self._open = [start + self._file.write(bytes(-start % _ALIGNMENT)), 0, 0]
+        try:
+            yield
+        except BaseException:
+            self.cut(start)
+            raise
+        self.blobs[name] = self._open
+
+    def write(self, data: Any) -> None:
+        size = memoryview(data).nbytes
+        if self.size + size > self.limit:
+            raise Full
+        self._file.write(data)
+        self._open[1:] = self._open[1] + size, zlib.crc32(data, self._open[2])
+
+    def cut(self, size: int) -> None:
+        self._file.seek(size)
+        self._file.truncate()
+        self.blobs = {name: blob for name, blob in self.blobs.items() if blob[0] + blob[1] <= size}
+
+    def finish(self, index: dict[str, Any]) -> None:
+        text = json.dumps({**index, "format": FORMAT, "blobs": self.blobs}).encode()
+        self._file.write(text + _FOOTER.pack(self.size, len(text), zlib.crc32(text), _MAGIC))
+
+
+class Archive:
+    """Blobs are mapped copy-on-write, so they take no memory until they are changed."""
+
+    def __init__(self, path: Path) -> None:
+        damaged = StateError(f"The saved state in {path} is cut off or damaged.")
+        try:
+            with open(path, "rb") as file:
+                status = os.fstat(file.fileno())
+                home.require_own(status, path)
+                if status.st_size < len(_MAGIC) + _FOOTER.size:
+                    raise damaged
+                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise StateError(f"The saved state cannot be opened: {error}.") from None
+        offset, length, crc, magic = _FOOTER.unpack(self._map[-_FOOTER.size :])
+        if magic != _MAGIC or zlib.crc32(text := self._map[offset : offset + length]) != crc:
+            raise damaged
+        self.index: dict[str, Any] = json.loads(text)
+        if self.index["format"] > FORMAT:
+            raise StateError(f"The saved state has format {self.index['format']}, which needs a newer cudadoc.")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.index["blobs"]
+
+    def blob(self, name: str, verify: bool) -> memoryview:
+        offset, length, crc = self.index["blobs"][name]
+        data = memoryview(self._map)[offset : offset + length]
+        if verify and zlib.crc32(data) != crc:
+            raise StateError("data that was damaged on the disk")
+        return data

@@ -1,0 +1,61 @@
+"""What takes the place of an object that could not be saved or loaded."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, NoReturn
+
+
+class MissingError(Exception):
+    pass
+
+
+class Missing:
+    """Raises when it is used."""
+
+    used: ClassVar[list[Missing]] = []  # kept here, since the user's code may swallow the exception
+
+    def __init__(self, reason: str) -> None:
+        self.__dict__["_reason"] = reason
+
+    def __repr__(self) -> str:
+        return f"<missing: {reason_for(self)}>"
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self._fail()
+
+    def _fail(self, *_: object, **__: object) -> NoReturn:
+        Missing.used.append(self)
+        raise MissingError(reason_for(self))
+
+    def _ignore(self, *_: object) -> None:
+        """Pickle fills a container after making it."""
+
+    __call__ = __iter__ = __next__ = __len__ = __getitem__ = __contains__ = __enter__ = __exit__ = _fail
+    __array__ = __aiter__ = __anext__ = __await__ = _fail
+    __setitem__ = append = extend = _ignore
+
+
+class Inert(Missing):
+    """For trackers and widgets, which a replay is better off without: it accepts every call and does nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def _same(self, *_: object, **__: object) -> Any:
+        return self
+
+    def __exit__(self, *_: object) -> None:  # type: ignore[override]
+        pass
+
+    def __bool__(self) -> bool:
+        return True
+
+    __call__ = __getitem__ = __enter__ = __add__ = _same  # type: ignore[assignment]
+
+
+def reason_for(missing: Missing) -> str:
+    return str(missing.__dict__["_reason"])

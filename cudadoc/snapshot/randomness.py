@@ -1,0 +1,42 @@
+"""The states of the global random generators. Reading them draws nothing."""
+
+from __future__ import annotations
+
+import ctypes
+import pickle
+import random
+import sys
+import zlib
+
+import torch
+
+
+def capture() -> bytes:
+    numpy_random = sys.modules.get("numpy.random")
+    legacy = numpy_random.get_state(legacy=False) if numpy_random else None
+    if legacy and legacy["bit_generator"] == "MT19937":  # as plain bytes, so that any version of numpy reads it
+        legacy["state"]["key"] = legacy["state"]["key"].tobytes()
+    else:
+        legacy = None
+    if torch.cuda.is_initialized():
+        gpu = bytes_of(torch.cuda.default_generators[torch.cuda.current_device()].get_state())
+    else:
+        gpu = str(torch.initial_seed()).encode()
+    return pickle.dumps((random.getstate(), bytes_of(torch.get_rng_state()), legacy, zlib.crc32(gpu)), 5)
+
+
+def apply(captured: bytes, gpu: torch.Generator) -> None:
+    """`gpu` plays the GPU's generator. It cannot give the same numbers, so it is only seeded."""
+    python, cpu, legacy, gpu_seed = pickle.loads(captured)
+    random.setstate(python)
+    torch.set_rng_state(torch.frombuffer(bytearray(cpu), dtype=torch.uint8))
+    gpu.manual_seed(gpu_seed)
+    if legacy:
+        import numpy
+
+        legacy["state"]["key"] = numpy.frombuffer(legacy["state"]["key"], numpy.uint32)
+        numpy.random.set_state(legacy)
+
+
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)

@@ -1,0 +1,173 @@
+"""Which global names a piece of code reads, binds and changes, judged from its source or bytecode."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_BY_NAME = {"eval", "exec", "globals", "locals", "vars"}
+# Methods that change their object even when their result is used, and those that never do.
+_CHANGING = re.compile(r".*[a-z]_$|(add|fetch|fit|load|pop|read|resize|send|set|step|train|update)")
+_LOOKING = re.compile(
+    r"(__|describe|get|head|hist|info|is|item|keys|max|mean|min|nunique|plot|sample|save|show|size|std|sum|tail|to_"
+    r"|tolist|unique|value)"
+)
+_CHANGE_ARGUMENT = re.compile(r".*[a-z]_$|(next|setattr|shuffle)$")
+
+
+@dataclass
+class Usage:
+    reads: set[str] = field(default_factory=set)  # before the code has surely bound them itself
+    binds: set[str] = field(default_factory=set)  # whichever branch is taken
+    may_bind: set[str] = field(default_factory=set)
+    deletes: set[str] = field(default_factory=set)
+
+
+def usage(statements: list[ast.stmt]) -> Usage:
+    found = Usage()
+    found.binds = _follow(statements, set(), found)
+    if found.reads & _BY_NAME:
+        texts = (node.value for each in statements for node in ast.walk(each) if isinstance(node, ast.Constant))
+        found.reads.update(word for text in texts if isinstance(text, str) for word in re.findall(r"\w+", text))
+    return found
+
+
+def _follow(statements: list[ast.stmt], bound: set[str], found: Usage) -> set[str]:
+    """Returns the names that are surely bound after these statements."""
+    bound = set(bound)
+    for statement in statements:
+        loads: set[str] = set()
+        stores: set[str] = set()
+        blocks = _blocks(statement)
+        for part in _header(statement) if blocks else [statement]:
+            _scan(part, loads, stores)
+        found.reads |= loads - bound
+        found.may_bind |= stores
+        if isinstance(statement, ast.Delete):
+            found.deletes |= {target.id for target in statement.targets if isinstance(target, ast.Name)}
+        after = [_follow(block, bound | stores, found) for block in blocks]
+        if not blocks:
+            bound |= stores
+        elif isinstance(statement, (ast.With, ast.AsyncWith, ast.If)):
+            bound = set.intersection(*after)
+    return bound
+
+
+def _blocks(statement: ast.stmt) -> list[list[ast.stmt]]:
+    if isinstance(statement, DEFINITIONS):
+        return []
+    blocks = [getattr(statement, name) for name in ("body", "orelse", "finalbody") if hasattr(statement, name)]
+    return blocks + [part.body for part in (*getattr(statement, "handlers", ()), *getattr(statement, "cases", ()))]
+
+
+def _header(statement: ast.stmt) -> Iterator[ast.AST]:
+    """The parts of a compound statement that are not statements."""
+    for child in ast.iter_child_nodes(statement):
+        if isinstance(child, (ast.ExceptHandler, ast.match_case)):
+            yield from (part for part in ast.iter_child_nodes(child) if not isinstance(part, ast.stmt))
+        elif not isinstance(child, ast.stmt):
+            yield child
+
+
+def _scan(node: ast.AST, loads: set[str], stores: set[str]) -> None:
+    if isinstance(node, ast.Name):
+        if not isinstance(node.ctx, ast.Del):
+            (loads if isinstance(node.ctx, ast.Load) else stores).add(node.id)
+    elif isinstance(node, ast.alias):
+        stores.add(node.asname or node.name.partition(".")[0])
+    elif isinstance(node, (*_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef)):
+        loads |= _outer_names(node)
+        if isinstance(node, DEFINITIONS):
+            stores.add(node.name)
+    elif not isinstance(node, ast.Constant):
+        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            loads.add(node.target.id)
+        for child in ast.iter_child_nodes(node):
+            _scan(child, loads, stores)
+
+
+def _outer_names(scope: ast.AST) -> set[str]:
+    """What a function, class or comprehension reads from outside itself."""
+    loads: set[str] = set()
+    local: set[str] = set()
+    outside: set[str] = set()
+    for child in ast.iter_child_nodes(scope):
+        _scan(child, outside if isinstance(child, ast.arguments) else loads, local)
+    if isinstance(scope, ast.ClassDef):  # its methods do not see its names
+        return loads
+    if isinstance(scope, _FUNCTIONS):
+        local |= {node.arg for node in ast.walk(scope.args) if isinstance(node, ast.arg)}
+        body = scope.body if isinstance(scope.body, list) else []
+        local -= {name for node in statements_in(body) if isinstance(node, ast.Global) for name in node.names}
+    elif isinstance(scope, _COMPREHENSIONS):
+        _scan(scope.generators[0].iter, outside, set())
+    return (loads - local) | outside
+
+
+def statements_in(block: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """In order, including those inside loops and branches, but not those inside definitions."""
+    for statement in block:
+        yield statement
+        for inner in _blocks(statement):
+            yield from statements_in(inner)
+
+
+def names_in(statement: ast.stmt) -> tuple[set[str], set[str]]:
+    """What one statement reads and binds. Of a compound statement, only the first line counts."""
+    loads: set[str] = set()
+    stores: set[str] = set()
+    for part in _header(statement) if _blocks(statement) else [statement]:
+        _scan(part, loads, stores)
+    return loads, stores
+
+
+def changed_by(statement: ast.stmt) -> set[str]:
+    """The names whose objects one statement probably changes in place."""
+    if isinstance(statement, DEFINITIONS):
+        return set()
+    targets: list[ast.expr] = []
+    for part in _header(statement) if _blocks(statement) else [statement]:
+        for node in ast.walk(part):
+            if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
+                targets.append(node)
+            elif isinstance(node, ast.AugAssign):
+                targets.append(node.target)
+            elif isinstance(node, ast.Call):
+                unused = isinstance(statement, ast.Expr) and statement.value is node
+                targets += _changed_by_call(node, unused)
+    return {name for target in targets if (name := _base_name(target))}
+
+
+def _changed_by_call(call: ast.Call, result_unused: bool) -> Iterable[ast.expr]:
+    name = call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+    if isinstance(call.func, ast.Attribute) and (_CHANGING.match(name) or (result_unused and not _LOOKING.match(name))):
+        yield call.func.value
+    if _CHANGE_ARGUMENT.match(name):
+        yield from call.args[:1]
+
+
+def _base_name(node: ast.expr) -> str | None:
+    while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def dotted_imports(statements: list[ast.stmt]) -> set[str]:
+    """`import a.b` binds only `a`, which may lack `b` in another process."""
+    imports = (statement for statement in statements_in(statements) if isinstance(statement, ast.Import))
+    return {alias.name for each in imports for alias in each.names if "." in alias.name and not alias.asname}
+
+
+@functools.lru_cache(maxsize=1024)
+def globals_of(code: CodeType) -> frozenset[str]:
+    """The global names that a function, or any nested in it, reads."""
+    names = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    return frozenset(names.union(*(globals_of(inner) for inner in code.co_consts if isinstance(inner, CodeType))))
