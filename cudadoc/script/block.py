@@ -11,8 +11,9 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from ..source import frames
-from . import aftermath
+from . import aftermath, store
 from .job import Process
+from .program import is_success
 
 if TYPE_CHECKING:
     from ..capture.watcher import Watcher
@@ -65,13 +66,9 @@ def watch(guard: bool = False, report_dir: str | os.PathLike[str] | None = None)
             raise failure
 
 
-def is_success(raised: BaseException | None) -> bool:
-    return raised is None or (isinstance(raised, SystemExit) and raised.code in (0, None))
-
-
 def warn_of_limitations(watcher: Watcher) -> None:
     for limitation in watcher.limitations:
-        print(f"cudadoc: {limitation}", file=sys.stderr)
+        store.write(f"cudadoc: {limitation}", sys.stderr)
 
 
 @contextlib.contextmanager

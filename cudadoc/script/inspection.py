@@ -20,6 +20,7 @@ from ..report import Error, Report
 from ..source import frames
 from . import store
 from .job import Process
+from .program import is_success
 
 _PATIENCE = 10.0  # seconds
 # What gloo, NCCL and the rendezvous store say when another rank has gone.
@@ -41,17 +42,19 @@ def conclude(
     try:
         evidence = watcher.guarded
         failure = _gpu_failure(0 if isinstance(raised, KeyboardInterrupt) else _PATIENCE)
+        passed = is_success(raised)
         if isinstance(raised, (SystemExit, KeyboardInterrupt)):
             raised = raised.__context__
+        escaped = None if passed else raised
         if failure:
             report = diagnose.lost(watcher, failure, raised, _reachable(variables, raised))
         # On CPU tensors PyTorch raises too, so a program that catches the error is correct.
-        elif evidence and (evidence.finding.device != "cpu" or any(map(_is_guards, context.chain(raised)))):
+        elif evidence and (evidence.finding.device != "cpu" or any(map(_is_guards, context.chain(escaped)))):
             failure = BadValueError("The guard stopped a call, and its error was caught")
             report = diagnose.guarded(evidence, raised, _reachable(variables, raised))
         else:
-            if raised is not None and not quiet:
-                _note_other_failure(_identify(process), raised)
+            if escaped is not None and not quiet:
+                _note_other_failure(_identify(process), escaped)
             return None
         if not hasattr(builtins, "__IPYTHON__"):
             report.context = "ended"  # there is no kernel to restart
@@ -76,10 +79,9 @@ def _gpu_failure(patience: float) -> Exception | None:
         return context.failure()
     deadline = time.monotonic() + patience
     try:
-        while not all([torch.cuda.current_stream(device).query() for device in context.used_devices()]):  # noqa: C419
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.01)
+        for device in context.used_devices():
+            while not torch.cuda.current_stream(device).query() and time.monotonic() < deadline:
+                time.sleep(0.01)
     except RuntimeError:
         return context.failure()  # a dead context answers at once
     return None

@@ -64,6 +64,10 @@ def _run_file(main: ModuleType, path: str) -> None:
     exec(compiled or compile(source, path, "exec", dont_inherit=True), vars(main))
 
 
+def is_success(raised: BaseException | None) -> bool:
+    return raised is None or (isinstance(raised, SystemExit) and raised.code in (0, None))
+
+
 def print_uncaught(error: BaseException) -> None:
     """Prints the traceback without cudadoc's frames. Raising the error again will then only set the exit status."""
     kept, entry = [], error.__traceback__

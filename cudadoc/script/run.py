@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from ..report import Error, Report
 from . import aftermath, program, store, supervisor
-from .block import is_success
 from .job import Process
+from .whole import WholeProcess
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,8 +38,6 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from .whole import WholeProcess
-
     process = Process.this(arguments.report_dir, arguments.target)
     if script := supervisor.fork():
         process.pid = script
@@ -50,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         program.execute(main, arguments.target, arguments.is_module, arguments.arguments)
     except BaseException as error:
         raised = error
-    passed = is_success(raised)
+    passed = program.is_success(raised)
     try:
         if passed and os.getpid() == pid:
             threading._shutdown()  # type: ignore[attr-defined]  # Python's own next step: the threads may yet fail

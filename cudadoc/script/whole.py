@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..rerun.contain import when_imported
 from . import store
-from .block import is_success, warn_of_limitations
+from .block import warn_of_limitations
 from .job import Process
+from .program import is_success
 
 if TYPE_CHECKING:
     from ..capture.watcher import Watcher

@@ -63,9 +63,10 @@ def test_a_passing_script_is_unchanged_even_by_the_guard(project):
             torch.zeros(3)[torch.tensor([3])]
         except IndexError:
             print("expected")
+            raise SystemExit(0)
     """
     plain = project.python(project.write("train.py", script))
-    watched = project.cudadoc("run", "--guard", "--report-dir", "out", "train.py")
+    watched = project.cudadoc("run", "--guard", "--report-dir", "out", "train.py", RANK=0)
     assert plain.stdout.endswith("expected\n")
     assert (watched.returncode, watched.stdout, watched.stderr) == (0, plain.stdout, plain.stderr)
     assert [path.name for path in project.folder.iterdir()] == ["train.py"]

@@ -75,3 +75,22 @@ def test_a_rank_that_fails_otherwise_is_noted_silently(project, ending, outcome,
     summary = project.cudadoc("show").stdout
     assert summary.startswith("No rank here reported a GPU failure.")
     assert shown in summary
+
+
+@pytest.mark.simulated
+def test_a_rank_that_lost_its_peer_never_waits_for_the_gpu(project):
+    script = """
+        import atexit, ctypes, torch, cudadoc.script.inspection
+        cudadoc.script.inspection._PATIENCE = 0.1
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        torch.zeros(3, device="cuda")[torch.tensor([1], device="cuda")]
+        runtime = ctypes.CDLL(None)
+        runtime.simcuda_stall()  # as behind a collective that cannot finish
+        before = runtime.simcuda_counter(b"syncs")
+        atexit.register(lambda: print(runtime.simcuda_counter(b"syncs") - before))
+        raise RuntimeError("Connection closed by peer [127.0.0.1]:4")
+    """
+    result = project.cudadoc("run", project.write("train.py", script), GLOO_SOCKET_IFNAME="lo")
+    assert (result.returncode, result.stdout) == (1, "0\n")
+    assert "cudadoc" not in result.stderr
+    assert [(report["rank"], report["outcome"]) for report in project.reports()] == [(0, "peer")]

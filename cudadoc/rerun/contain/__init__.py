@@ -3,9 +3,9 @@
 This guards against ordinary notebook code, not against code that tries to escape. Importing it changes nothing.
 """
 
-from cudadoc.rerun.contain.box import Box, install
-from cudadoc.rerun.contain.imports import when_imported
-from cudadoc.rerun.contain.refusals import Refusal
-from cudadoc.rerun.contain.variables import ALLOWABLE, environment
+from .box import Box, install
+from .imports import when_imported
+from .refusals import Refusal
+from .variables import ALLOWABLE, environment
 
 __all__ = ["ALLOWABLE", "Box", "Refusal", "environment", "install", "when_imported"]

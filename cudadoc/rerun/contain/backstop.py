@@ -11,8 +11,8 @@ import struct
 import sys
 from collections.abc import Collection
 
-from cudadoc.rerun.contain import real
-from cudadoc.rerun.contain.overlay import HARMLESS_DEVICES
+from . import real
+from .overlay import HARMLESS_DEVICES
 
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 22, 38
 

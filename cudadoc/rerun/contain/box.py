@@ -7,10 +7,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from cudadoc.rerun.contain import backstop, files, libraries, network, programs, prompts
-from cudadoc.rerun.contain.overlay import Overlay
-from cudadoc.rerun.contain.refusals import Refusal, Refusals
-from cudadoc.rerun.contain.variables import NOTEBOOK_TMPDIR, environment
+from . import backstop, files, libraries, network, programs, prompts
+from .overlay import Overlay
+from .refusals import Refusal, Refusals
+from .variables import NOTEBOOK_TMPDIR, environment
 
 
 class Box:

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from stat import S_IRWXU, S_ISDIR, S_ISLNK, S_ISREG
 from typing import Any
 
-from cudadoc.rerun.contain import real
-from cudadoc.rerun.contain.listing import Listing
-from cudadoc.rerun.contain.overlay import HARMLESS_DEVICES, Overlay
-from cudadoc.rerun.contain.patching import Function, like_builtin, replace_everywhere, stand_in_class
-from cudadoc.rerun.contain.refusals import WRITE
-from cudadoc.rerun.contain.tree import Node, failure
+from . import real
+from .listing import Listing
+from .overlay import HARMLESS_DEVICES, Overlay
+from .patching import Function, like_builtin, replace_everywhere, stand_in_class
+from .refusals import WRITE
+from .tree import Node, failure
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)
@@ -60,7 +60,7 @@ def install(overlay: Overlay) -> dict[str, Function]:
             check(arguments[position])
 
     checks: dict[str, Function] = {event: functools.partial(check_arguments, at) for event, at in _CHANGES.items()}
-    return checks | {"open": lambda path, mode, flags: flags & _WRITING and check(path)}
+    return checks | {"open": lambda path, mode, flags: check(path) if flags & _WRITING else None}
 
 
 def _naming_errors(function: Function, paths: int = 1) -> Function:

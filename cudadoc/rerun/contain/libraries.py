@@ -12,11 +12,11 @@ from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from cudadoc.rerun.contain import real
-from cudadoc.rerun.contain.imports import when_imported
-from cudadoc.rerun.contain.overlay import Overlay
-from cudadoc.rerun.contain.patching import Function, like_builtin, replace_everywhere, stand_in_class
-from cudadoc.rerun.contain.refusals import WRITE
+from . import real
+from .imports import when_imported
+from .overlay import Overlay
+from .patching import Function, like_builtin, replace_everywhere, stand_in_class
+from .refusals import WRITE
 
 READ, REPLACE, UPDATE = "read", "replace", "update"
 

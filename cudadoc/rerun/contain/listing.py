@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 from typing import Any
 
-from cudadoc.rerun.contain import real
-from cudadoc.rerun.contain.tree import Node, Tree, join
+from . import real
+from .tree import Node, Tree, join
 
 
 class Entry:

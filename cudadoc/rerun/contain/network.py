@@ -8,10 +8,10 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from cudadoc.rerun.contain.imports import when_imported
-from cudadoc.rerun.contain.overlay import Overlay
-from cudadoc.rerun.contain.patching import Function
-from cudadoc.rerun.contain.refusals import NETWORK
+from .imports import when_imported
+from .overlay import Overlay
+from .patching import Function
+from .refusals import NETWORK
 
 _UNIX = getattr(socket, "AF_UNIX", None)
 _ABSTRACT_PREFIX = "\0cudadoc-replay-"

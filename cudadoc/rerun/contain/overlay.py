@@ -6,9 +6,9 @@ import shutil
 from stat import S_IMODE, S_IRWXU, S_ISDIR, S_ISLNK, S_ISREG
 from typing import Any
 
-from cudadoc.rerun.contain import real
-from cudadoc.rerun.contain.refusals import SPACE, WRITE, Refusals
-from cudadoc.rerun.contain.tree import HIDDEN, LOWER, NOTES, Node, Tree, failure, join
+from . import real
+from .refusals import SPACE, WRITE, Refusals
+from .tree import HIDDEN, LOWER, NOTES, Node, Tree, failure, join
 
 HARMLESS_DEVICES = (os.devnull, "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from cudadoc.rerun.contain import real
+from . import real
 
 Function = Callable[..., Any]
 

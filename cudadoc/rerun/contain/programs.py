@@ -9,10 +9,10 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from cudadoc.rerun.contain.imports import when_imported
-from cudadoc.rerun.contain.overlay import Overlay
-from cudadoc.rerun.contain.patching import Function, like_builtin, replace_everywhere
-from cudadoc.rerun.contain.refusals import PROGRAM, SIGNAL, Refusals
+from .imports import when_imported
+from .overlay import Overlay
+from .patching import Function, like_builtin, replace_everywhere
+from .refusals import PROGRAM, SIGNAL, Refusals
 
 
 def forbid(refusals: Refusals) -> dict[str, Function]:

@@ -6,10 +6,10 @@ import os
 import sys
 from typing import Any
 
-from cudadoc.rerun.contain import real
-from cudadoc.rerun.contain.imports import when_imported
-from cudadoc.rerun.contain.patching import like_builtin, replace_everywhere
-from cudadoc.rerun.contain.refusals import INPUT, Refusals
+from . import real
+from .imports import when_imported
+from .patching import like_builtin, replace_everywhere
+from .refusals import INPUT, Refusals
 
 
 def install(refusals: Refusals) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import NamedTuple
 
-from cudadoc.rerun.contain import real
+from . import real
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,9 @@ class Refusals:
         for error, text in chain:
             if "network" not in self._allow:
                 if _HUB_ERRORS & {base.__name__ for base in type(error).__mro__} or _HUB_MESSAGE.search(text):
-                    return f"The cell needs something from the Hugging Face Hub that is not cached. {self._advice(NETWORK)}"
+                    return (
+                        f"The cell needs a Hugging Face Hub file that is not cached. {self._advice(NETWORK)}"
+                    )
                 if os.strerror(errno.ENETDOWN) in text:
                     return f"A library tried to use the network. {self._advice(NETWORK)}"
             if native_writes_denied and _DENIED.search(text) and not _denied_anyway(error):

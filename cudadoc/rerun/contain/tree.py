@@ -17,7 +17,7 @@ import os
 from stat import S_IFDIR, S_ISDIR, S_ISLNK
 from typing import Any, NamedTuple
 
-from cudadoc.rerun.contain import real
+from . import real
 
 HIDDEN = ".cudadoc-overlay-"
 LOWER = HIDDEN + "lower"

@@ -1,5 +1,8 @@
 """Real training code inside the box. Imports are slow, so each test does several things."""
 
+import importlib.util
+import textwrap
+
 import pytest
 
 
@@ -92,4 +95,67 @@ def test_the_trainer_and_lightning_with_a_cached_model(sandbox):
         assert box.refusals == [], box.refusals
         print(refused(lambda: Classifier.from_pretrained("ada/not-cached")))
     """
-    assert "Hugging Face Hub that is not cached" in sandbox.run(source)
+    assert "Hugging Face Hub file that is not cached" in sandbox.run(source)
+
+
+# Each writes something and reads it back. These libraries are not among the test dependencies.
+OPTIONAL = {
+    "h5py": """
+        with h5py.File("file", "w") as file:
+            file["x"] = [1]
+        with h5py.File("file", "a") as file:
+            file["y"] = [2]
+        assert list(h5py.File("file")) == ["x", "y"]
+    """,
+    "cv2": """
+        import numpy
+        os.rename("file", "file.png")
+        assert cv2.imwrite("file.png", numpy.zeros((2, 3), "uint8")) and cv2.imread("file.png").shape == (2, 3, 3)
+    """,
+    "pyarrow": """
+        import pandas, pyarrow.csv, pyarrow.parquet
+        frame = pandas.DataFrame({"x": [1]})
+        for kind in ("parquet", "feather"):
+            getattr(frame, f"to_{kind}")("file")
+            assert getattr(pandas, f"read_{kind}")("file").equals(frame)
+        pyarrow.parquet.write_table(table := pyarrow.table({"x": [1]}), "file")
+        assert pyarrow.parquet.read_table("file") == table
+        pyarrow.csv.write_csv(table, "file")
+        assert pyarrow.csv.read_csv("file") == table
+    """,
+    "datasets": """
+        Path("rows.csv").write_text("x\\n1\\n2\\n")
+        rows = datasets.load_dataset("csv", data_files="rows.csv")["train"]
+        rows.map(lambda row: {"y": 2 * row["x"]}, num_proc=2).save_to_disk("saved")
+        assert datasets.load_from_disk("saved")["y"] == [2, 4]
+    """,
+    "matplotlib": """
+        import matplotlib.pyplot as plot
+        plot.plot([1, 2]), plot.show(), plot.savefig("figure.png")
+        assert plot.imread("figure.png").ndim == 3
+    """,
+    "joblib": """
+        joblib.dump(joblib.Parallel(n_jobs=2)(joblib.delayed(abs)(x) for x in (-1, -2)), "file")
+        assert joblib.load("file") == [1, 2]
+    """,
+    "tensorboard": """
+        from torch.utils.tensorboard import SummaryWriter
+        with SummaryWriter("runs") as writer:
+            writer.add_scalar("loss", 1.0)
+        assert os.listdir("runs")
+    """,
+    "wandb": """
+        with wandb.init(project="birds") as run:
+            wandb.log({"loss": 1.0})
+            assert run.disabled
+    """,
+}
+
+
+@pytest.mark.parametrize("library", OPTIONAL)
+def test_other_libraries(sandbox, library):
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"{library} is not installed")
+    sandbox.write("file", "the user's own")
+    source = f"import {library}\n{textwrap.dedent(OPTIONAL[library])}\nprint([each.what for each in box.refusals])"
+    assert sandbox.run(source).splitlines()[-1] in ("[]", "['git rev-parse --show-toplevel']")  # wandb does without
