@@ -97,10 +97,8 @@ def _describe(operator: str, rule: Rule, node: str | None, start: FrameType, use
         stack.append(frame)
         frame = frame.f_back
     between = list(itertools.dropwhile(lambda each: frames.is_own(each.f_code), stack))
-    if user is not None:
-        site = frames.site_of(user)
-    else:  # a library's own thread, as in DataParallel
-        site = frames.site_of(between[0]) if between else Site("", 0)
+    blamed = user or next(iter(between), None)  # a library's own thread, as in DataParallel, has no frame of the user's
+    site = frames.site_of(blamed) if blamed else Site("", 0)
     call, depth = rule.call, None
     functional = list(itertools.takewhile(lambda each: each.f_code.co_filename == _FUNCTIONAL, between))
     if functional:

@@ -22,7 +22,8 @@ def used_devices() -> list[int]:
     """The devices that this process has touched. Asking any other would create a context on it."""
     if not torch.cuda.is_initialized():
         return []
-    return [device for device in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(device)]
+    is_used = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+    return [device for device in range(torch.cuda.device_count()) if is_used(device)]
 
 
 def is_capturing() -> bool:

@@ -130,11 +130,12 @@ def _describe_extremes(finding: Finding, parts: list[Tensor], geometries: list[G
     finding.bad_values = _distinct(values[bad])
     if finding.valid.ignore is None and finding.valid.kind not in _MEASURED:
         lowest, highest = values.min().item(), values.max().item()
-        finding.spread = Spread(*(end if math.isfinite(end) else None for end in (lowest, highest)))
+        finding.spread = Spread(lowest if math.isfinite(lowest) else None, highest if math.isfinite(highest) else None)
 
 
 def _first_positions(bad: Tensor) -> list[list[int]]:
-    flat, found = bad.reshape(-1), []
+    flat = bad.reshape(-1)
+    found: list[int] = []
     for start in range(0, len(flat), 2**20):  # nonzero() of everything could take gigabytes
         found += (flat[start : start + 2**20].nonzero()[: MAX_POSITIONS - len(found), 0] + start).tolist()
         if len(found) == MAX_POSITIONS:
@@ -145,7 +146,7 @@ def _first_positions(bad: Tensor) -> list[list[int]]:
 def _distinct(values: Tensor) -> list[int | float | str]:
     """Sorted, with NaN last. Non-finite values survive the cut, since they tell the most."""
     if not values.is_floating_point():
-        return values.long().unique()[:MAX_VALUES].tolist()
+        return list(values.long().unique()[:MAX_VALUES].tolist())
     values = values.double()
     before = ["-inf"] if values.isneginf().any() else []
     after = [name for name, test in (("inf", torch.isposinf), ("nan", torch.isnan)) if test(values).any()]

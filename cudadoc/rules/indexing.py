@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -132,6 +132,10 @@ def lu_unpack(factors: Tensor, pivots: Tensor, data: bool = True, unpack: bool =
     return [Check(pivots, factors, "index", "LU_pivots", "LU_data", 1, factors.shape[-2])]
 
 
+def _also_in_place(checks: Callable[..., list[Check]], *names: str) -> dict[str, Rule]:
+    return {name + suffix: Rule(name + suffix, checks) for name in names for suffix in ("", "_")}
+
+
 _RENORM_ASSERTS = torch.__version__ >= "2.14"
 
 RULES: dict[str, Rule] = {
@@ -143,21 +147,11 @@ RULES: dict[str, Rule] = {
     **family(Rule("index_put", subscript), "index_put", "index_put_", "_unsafe_index_put"),
     **family(Rule("index_put", subscript), "_index_put_impl", "_index_put_impl_"),
     "gather": Rule("gather", gather_or_scatter),
-    **{
-        name + suffix: Rule(name + suffix, checks)
-        for name, checks in {
-            "scatter": gather_or_scatter,
-            "scatter_add": gather_or_scatter,
-            "scatter_reduce": gather_or_scatter,
-            "index_add": index_write,
-            "index_reduce": index_write,
-            "index_copy": index_write,
-            "index_fill": index_fill,
-            "put": flat_index,
-            "masked_scatter": masked_scatter,
-        }.items()
-        for suffix in ("", "_")
-    },
+    **_also_in_place(gather_or_scatter, "scatter", "scatter_add", "scatter_reduce"),
+    **_also_in_place(index_write, "index_add", "index_reduce", "index_copy"),
+    **_also_in_place(index_fill, "index_fill"),
+    **_also_in_place(flat_index, "put"),
+    **_also_in_place(masked_scatter, "masked_scatter"),
     "take": Rule("take", flat_index),
     "one_hot": Rule("one_hot", one_hot),
     "max_unpool2d": Rule("max_unpool2d", max_unpool),

@@ -93,7 +93,8 @@ def test_samples_are_unchanged_and_none_is_accused():
         assert suspect(watcher) is None
 
     watcher = Counting()
-    for guard, probe.WHOLE_BYTES in [(False, probe.WHOLE_BYTES), (True, probe.WHOLE_BYTES), (True, 0)]:
+    for guard, whole_bytes in [(False, probe.WHOLE_BYTES), (True, probe.WHOLE_BYTES), (True, 0)]:
+        probe.WHOLE_BYTES = whole_bytes  # at 0, every argument is judged as a large one is
         watcher.switch(record=True, guard=guard)
         for info, function, sample, plain in cases:
             where = f"{info.name} {info.variant_test_name}, guard={guard}, {sample.summary()}"

@@ -1,0 +1,1 @@
+"""The benchmark. Run `python -m bench [SECTION ...]` from the top of the repository."""

@@ -1,0 +1,64 @@
+"""Measures cudadoc on the real GPU if there is one, else on the simulated one, and prints Markdown tables."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import sys
+import time
+
+from tests import gpu
+
+from . import latency, logs, snapshots
+from .tables import TARGET_COLUMNS, table
+
+ABOUT = "import torch; print(f'{torch.cuda.get_device_name()}, torch {torch.__version__}')"
+
+
+def on_gpu(*arguments: str) -> str:
+    done = gpu.run_python(*arguments, timeout=3600)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(arguments)} failed:\n{done.stderr[-3000:]}")
+    return str(done.stdout).strip()
+
+
+SECTIONS = {
+    "steps": ("Cost of leaving it on", lambda: on_gpu("-m", "bench.steps", *sys.argv[1:])),
+    "latency": ("Time to an answer", lambda: table(TARGET_COLUMNS, latency.measure())),
+    "cases": ("What each method tells", lambda: on_gpu("-m", "bench.cases")),
+    "snapshots": ("Cost of snapshots", lambda: table(TARGET_COLUMNS, snapshots.measure())),
+    "logs": ("Reading logs", lambda: table(TARGET_COLUMNS, logs.measure())),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m bench", description=__doc__, allow_abbrev=False)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; by default all")
+    parser.add_argument("--cpu-time", action="store_true", help="time steps by CPU time, as suits a busy machine")
+    options = parser.parse_args()
+    chosen = options.sections or list(SECTIONS)
+    if unknown := [name for name in chosen if name not in SECTIONS]:
+        parser.error(f"no section is called {unknown[0]!r}")
+    if gpu.kind() == "none":
+        parser.exit(2, "This needs a GPU, or a CUDA build of torch and g++ for the simulated one.\n")
+    which = "a **real GPU**" if gpu.kind() == "real" else "the **simulated GPU**, where only the host's costs are real"
+    print(f"Measured on {which}: {on_gpu('-c', ABOUT)}, Python {platform.python_version()}, {os.cpu_count()} cores.")
+    print("A figure is a median, with the middle half of the samples in brackets, or their range if there are few.")
+    if options.cpu_time:
+        print("Steps are timed by CPU time.")
+    failed = False
+    for name in chosen:
+        title, measure = SECTIONS[name]
+        began = time.monotonic()
+        try:
+            print(f"\n## {title}\n\n{measure()}", flush=True)
+        except Exception as error:  # the other sections are still worth having
+            failed = True
+            print(f"\n## {title}\n\nNot measured: {type(error).__name__}: {error}", flush=True)
+        print(f"({name} took {time.monotonic() - began:.0f} s)", file=sys.stderr)
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

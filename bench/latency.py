@@ -1,0 +1,112 @@
+"""How long the user waits for the recorded report, and for the replay's finding, in real kernels."""
+
+from __future__ import annotations
+
+import time
+
+from tests import gpu
+from tests.kernel import LOAD, Notebook
+
+from .tables import Row, spread
+
+REPEATS = 3
+
+# It runs before cudadoc is loaded, so its hook is called ahead of cudadoc's, just after the traceback.
+STOPWATCH = """
+import time, torch
+import torch.nn.functional as F
+times, shell = {}, get_ipython()
+shell.events.register("post_run_cell", lambda _: times.update(traceback=time.perf_counter()))
+publish = shell.display_pub.publish
+def timed_publish(data, *args, **kwargs):
+    publish(data, *args, **kwargs)
+    if any("cudadoc.report" in kind for kind in data):
+        times.setdefault("report", time.perf_counter())
+shell.display_pub.publish = timed_publish
+"""
+LATE_FAILURE = """
+scores, good = torch.zeros(32, 10, device="cuda"), torch.arange(32, device="cuda") % 10
+for step in range(1, {steps} + 1):
+    if step == {steps}:
+        good, times["failure"] = good + 1, time.perf_counter()
+    F.cross_entropy(scores, good)
+torch.cuda.synchronize()
+"""
+MODEL = """
+import time, torch
+from torch import nn
+device = "cuda" if torch.cuda.is_available() else "cpu"
+net = nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 10)).to(device)
+optimizer = torch.optim.Adam(net.parameters())
+features, labels = torch.randn(32_000, 256), torch.arange(32_000) % 10
+labels[-1] = 10
+"""
+TRAINING = """
+for x, y in zip(features.split(64), labels.split(64)):
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(net(x.to(device)), y.to(device)).backward()
+    optimizer.step()
+"""
+
+
+def to_report(steps: int) -> tuple[float, float]:
+    """Milliseconds from the bad call to the end of IPython's traceback, and from there to the report."""
+    with Notebook() as notebook:
+        notebook.ok(STOPWATCH, LOAD)
+        notebook.run(LATE_FAILURE.format(steps=steps))
+        if notebook.report()["finding"]["runs"] != steps - 1:
+            raise RuntimeError("the wrong call was reported")
+        times = notebook.value("times")
+    return (times["traceback"] - times["failure"]) * 1e3, (times["report"] - times["traceback"]) * 1e3
+
+
+def to_replayed_finding() -> float:
+    with Notebook() as notebook:
+        notebook.ok(LOAD, "%config CudaDoc.record = False", MODEL)
+        notebook.run(TRAINING + "torch.cuda.synchronize()")
+        began = time.perf_counter()
+        notebook.click("Replay on CPU")
+        unfinished = ("not_run", "running")
+        result = notebook.until(
+            lambda seen: any(each["finding"] or each["replay"]["state"] not in unfinished for each in seen.reports)
+        )
+        seconds = time.perf_counter() - began
+    if not result.reports[-1]["finding"]:
+        raise RuntimeError(f"the replay found nothing: {result.reports[-1]['replay']}")
+    return seconds
+
+
+def on_plain_cpu() -> tuple[float, float]:
+    """Seconds for a new process to import torch, and for the cell to fail on CPU."""
+    program = f"""
+import sys, time
+print(time.time())
+import torch
+print(time.time())
+{MODEL}
+print(time.time())
+sys.excepthook = lambda *_: print(time.time())
+{TRAINING}"""
+    start, imported, ready, failed = map(float, gpu.run_python("-c", program, CUDA_VISIBLE_DEVICES="").stdout.split())
+    return imported - start, failed - ready
+
+
+def measure() -> list[Row]:
+    reports: dict[int, list[tuple[float, float]]] = {1: [], 100_000: []}
+    replays, plain = [], []
+    for _ in range(REPEATS):
+        for steps, samples in reports.items():
+            samples.append(to_report(steps))
+        replays.append(to_replayed_finding())
+        plain.append(on_plain_cpu())
+    rows = []
+    for steps, samples in reports.items():
+        total, own = spread([sum(each) for each in samples], " ms"), spread([each[1] for each in samples], " ms")
+        result = f"{total}, of which cudadoc takes {own} after IPython's traceback"
+        rows.append((f"From the failure to the recorded report, at step {steps:,}", "at most 100 ms", result))
+    imports, cells = zip(*plain, strict=True)
+    allowed = spread([first + 1.5 * second for first, second in plain], " s", 1)
+    target = (
+        f"at most {allowed}: a torch import, {spread(imports, ' s', 1)}, plus 1.5x the cell, {spread(cells, ' s', 1)}"
+    )
+    return [*rows, ("From the click to the replayed finding", target, spread(replays, " s", 1))]

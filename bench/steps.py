@@ -1,0 +1,133 @@
+"""What the recorder and the guard add to a step. It must run on the GPU; `python -m bench steps` sees to that."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import statistics
+import sys
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from cudadoc.capture.watcher import Watcher
+
+from . import workloads
+from .tables import TARGET_COLUMNS, Row, spread, table
+
+SIDES = ("plain", "recorder", "guard")
+COUNTERS = ("launches", "syncs", "bytes_to_host")
+ROUNDS = 40
+SAMPLE_SECONDS = 0.06
+CLOCK = time.process_time if "--cpu-time" in sys.argv else time.perf_counter
+
+
+@dataclass
+class Measured:
+    seconds: dict[str, list[float]] = field(default_factory=dict)  # for each step, by side; the lists line up
+    counts: dict[str, list[int]] = field(default_factory=dict)
+    calls: int = 0  # that were checked in one step
+
+    def ratio(self, side: str) -> str:
+        return spread([on / off for on, off in zip(self.seconds[side], self.seconds["plain"], strict=True)], "x", 3)
+
+    def added_to_each_call(self) -> list[float]:
+        pairs = zip(self.seconds["recorder"], self.seconds["plain"], strict=True)
+        return [(on - off) / self.calls for on, off in pairs]
+
+    def costs(self, side: str) -> list[object]:
+        counts = [f"{count:,}" for count in self.counts[side]] or ["not counted"] * len(COUNTERS)
+        return [spread([each * 1e3 for each in self.seconds[side]], " ms", 3), self.calls * (side != "plain"), *counts]
+
+
+def _time(step: workloads.Step, repeats: int) -> float:
+    step()
+    torch.cuda.synchronize()
+    began = CLOCK()
+    for _ in range(repeats):
+        step()
+    torch.cuda.synchronize()
+    return (CLOCK() - began) / repeats
+
+
+def _count(step: workloads.Step) -> list[int]:
+    """Only the simulated GPU has counters."""
+    counter = getattr(ctypes.CDLL(None), "simcuda_counter", None)
+    if counter is None:
+        return []
+    counter.restype = ctypes.c_long
+    before = [counter(name.encode()) for name in COUNTERS]
+    step()
+    return [counter(name.encode()) - earlier for name, earlier in zip(COUNTERS, before, strict=True)]
+
+
+def compare(watcher: Watcher, step: workloads.Step, sides: tuple[str, ...] = SIDES[:2]) -> Measured:
+    measured = Measured()
+
+    def switch(side: str) -> None:  # on the plain side, nothing is registered with PyTorch
+        watcher.switch(record=side == "recorder", guard=side == "guard")
+
+    def counting(*arguments: Any) -> Any:
+        measured.calls += 1
+        return Watcher.before(watcher, *arguments)
+
+    for side in sides:
+        switch(side)
+        step()
+        measured.counts[side] = _count(step)
+    vars(watcher)["before"] = counting
+    switch("recorder")
+    step()
+    del watcher.before
+    repeats = max(1, round(SAMPLE_SECONDS / _time(step, 3)))
+    gc.collect()
+    gc.freeze()  # or a pass over all of torch and transformers would land in some samples
+    for number in range(ROUNDS):
+        for side in sides[:: 1 if number % 2 else -1]:
+            switch(side)
+            measured.seconds.setdefault(side, []).append(_time(step, repeats))
+    return measured
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    workloads.transformers.logging.set_verbosity_error()
+    watcher = Watcher("bench")
+    bert = compare(watcher, workloads.bert(), SIDES)
+    calls = {
+        "100-node graph network, training step": compare(watcher, workloads.graph_network()),
+        "GPT-2 of width 32, generating 8 tokens": compare(watcher, workloads.generation()),
+        "One small `index_select`": (single := compare(watcher, workloads.index_select())),
+    }
+    no_rule, epoch = compare(watcher, workloads.no_rule()), compare(watcher, workloads.cpu_epoch())
+    watcher.close()
+
+    bare = statistics.median(single.seconds["plain"])
+    rows: list[Row] = [
+        ("Training step of a 2-layer, width-32 BERT, recorder on", "at most 1.03x", bert.ratio("recorder")),
+        ("The same under the guard", "at most 1.10x", bert.ratio("guard")),
+    ]
+    for name, measured in calls.items():
+        added = measured.added_to_each_call()
+        result = f"{spread([each * 1e6 for each in added], ' µs')}, or {statistics.median(added) / bare:.1f}x"
+        target = f"at most 5x a bare `index_select` ({bare * 1e6:.1f} µs)"
+        rows.append((f"{name}: host time added to each recorded call", target, result))
+        if measured is not single:
+            rows.append((f"{name}: the whole step", "", measured.ratio("recorder")))
+    rows.append(("Operators without a rule", "1.00x", no_rule.ratio("recorder")))
+    rows.append(("A CPU-only DataLoader epoch", "at most 1.02x", epoch.ratio("recorder")))
+    print(table(TARGET_COLUMNS, rows), end="\n\n")
+
+    columns = ("Step", "Side", "Time", "Checked calls", "Launches", "Synchronisations", "Bytes to the host")
+    steps = [
+        (name, side, *measured.costs(side))
+        for name, measured in {"BERT, training step": bert, **calls}.items()
+        for side in measured.counts
+    ]
+    print(table(columns, steps))
+
+
+if __name__ == "__main__":
+    main()

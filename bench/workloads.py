@@ -1,0 +1,59 @@
+"""Each function builds a small workload on the GPU and returns one step of it. Small ones show host costs most."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch.utils.data import DataLoader, TensorDataset
+from torch_geometric.nn import GCN
+
+Step = Callable[[], object]
+
+
+def _training(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+    return step
+
+
+def bert() -> Step:
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=1000, **sizes)).cuda()
+    ids, labels = torch.randint(1000, (8, 32), device="cuda"), torch.randint(2, (8,), device="cuda")
+    return _training(model, lambda: model(ids, labels=labels).loss)
+
+
+def graph_network() -> Step:
+    model = GCN(16, 16, num_layers=2, out_channels=4).cuda()
+    nodes, edges = torch.randn(100, 16, device="cuda"), torch.randint(100, (2, 400), device="cuda")
+    labels = torch.randint(4, (100,), device="cuda")
+    return _training(model, lambda: F.cross_entropy(model(nodes, edges), labels))
+
+
+def generation() -> Step:
+    config = transformers.GPT2Config(vocab_size=1000, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=None)
+    model, prompt = transformers.GPT2LMHeadModel(config).cuda().eval(), torch.randint(1000, (1, 8), device="cuda")
+    return lambda: model.generate(prompt, do_sample=True, max_new_tokens=8, pad_token_id=0)
+
+
+def index_select() -> Step:
+    table, index = torch.randn(100, 16, device="cuda"), torch.randint(100, (400,), device="cuda")
+    return lambda: table.index_select(0, index)
+
+
+def no_rule() -> Step:
+    values, weight = torch.randn(8, 32, device="cuda"), torch.randn(32, 32, device="cuda")
+    return lambda: (values @ weight).relu().add(1).sum()
+
+
+def cpu_epoch() -> Step:
+    loader = DataLoader(TensorDataset(torch.randn(2048, 32), torch.randint(10, (2048,))), 32, shuffle=True)
+    return lambda: sum(1 for _ in loader)
