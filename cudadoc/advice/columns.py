@@ -52,6 +52,8 @@ def find_column(finding: Finding, survey: Survey, related: set[str], batches: se
         cost = size * (_LIST_COST if library == "list" else 1)
         if cost > room or re.split(r"\W", path)[0] in batches:
             continue
+        if library in ("torch", "numpy") and not is_labels and data.ndim > len(finding.tensors[0].shape):
+            continue  # a table of several features, of which the argument is one
         room -= cost
         if (values := _read(library, data)) is None or not (tally := _tally(values, finding, room)):
             continue

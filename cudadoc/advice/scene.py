@@ -24,6 +24,7 @@ from .vocabulary import Vocabulary, find_vocabularies
 if TYPE_CHECKING:
     from .limit import Limit
 
+_KEEPS_VALUES = {"to", "cuda", "long", "float", "view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous"}
 _SELF_CALL = re.compile(r"(self\.[\w.]+)\(")
 
 
@@ -124,8 +125,8 @@ class Scene:
 
     def subject(self, otherwise: str) -> str:
         """The bad argument for use in a sentence: the user's name for it, if it has a short one."""
-        node = self.call and self.call.bad
-        while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):  # y.long().to(device)
+        node = self.call.bad if self.call else None
+        while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _KEEPS_VALUES:
             node = node.func.value
         code = self.call.statement.code(node) if self.call and node else ""
         plain = re.fullmatch(r"[\w.\[\]'\":, -]{1,40}", code) and code not in ("torch", "F", "np")
@@ -137,6 +138,14 @@ class Scene:
             return None
         statement, bad = self.call.statement, self.call.bad
         return statement.replace(bad, template.replace("{}", statement.operand(bad)))
+
+    def unpacked(self, key: str) -> str | None:
+        """An expression for one item of the `**batch` in the failing call."""
+        if self.call and isinstance(node := self.call.node, ast.Call):
+            for keyword in node.keywords:
+                if keyword.arg is None:
+                    return f'{self.call.statement.operand(keyword.value)}["{key}"]'
+        return None
 
     @property
     def nn(self) -> str:

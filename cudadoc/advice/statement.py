@@ -11,6 +11,7 @@ from typing import Any
 
 _MAX_LINES = 14
 _MAX_LINE_LENGTH = 1000
+_STRING_OR_COMMENT = re.compile(r""""[^"]*"|'[^']*'|#.*""")
 
 
 @dataclass
@@ -29,10 +30,11 @@ class Statement:
             text, depth = "", 0
             for end, line in enumerate(lines[start : start + _MAX_LINES], start):
                 text += line[min(indent, len(line) - len(line.lstrip())) :] + "\n"
-                depth += sum(map(line.count, "([{")) - sum(map(line.count, ")]}"))
                 if len(line) > _MAX_LINE_LENGTH:
                     break
-                if end >= index and (depth == 0 or end == start) and (node := _parse(text)):
+                code = _STRING_OR_COMMENT.sub("", line)
+                depth += sum(map(code.count, "([{")) - sum(map(code.count, ")]}"))
+                if end >= index and depth == 0 and (node := _parse(text)):
                     return cls(text.rstrip(), node, place, start + 1, indent)
         return None
 

@@ -2,7 +2,8 @@
 
 `#### NAME: CAUSE...` starts one, and names the advice that it must get: "nothing" for a near miss that must get none.
 `# says: TEXT` must be in the advice, `# limit: TEXT` is the limit's setting, and `# needs: PACKAGE` may skip it.
-`# %%` separates cells. The fix is pasted in place of the line that ends in `# <- fix`; then every cell must pass.
+`# %%` separates cells. The fix is pasted in place of the line that ends in `# <- fix`, and of any just before it that
+end in `# <- old`. Then every cell must pass.
 """
 
 import importlib.util
@@ -15,7 +16,7 @@ import pytest
 from tests.kernel import Result
 
 PREAMBLE = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\ntorch.manual_seed(0)\ndevice = 'cuda'"
-_FIX = re.compile(r"^( *).*# <- fix\n?", re.MULTILINE)
+_FIX = re.compile(r"^( *)(?:.*# <- old\n)*.*# <- fix\n?", re.MULTILINE)
 
 
 class Example:
@@ -34,7 +35,7 @@ class Example:
     def cells(self, fixes=()):
         waiting = list(fixes)
         body = _FIX.sub(lambda old: textwrap.indent(waiting.pop(0), old[1]) + "\n", self.body) if fixes else self.body
-        return [PREAMBLE, *(cell.strip("\n") for cell in re.sub(r" *# <- fix", "", body).split("# %%\n"))]
+        return [PREAMBLE, *(cell.strip("\n") for cell in re.sub(r" *# <- (fix|old)", "", body).split("# %%\n"))]
 
     def fail(self, notebook):
         """Runs it up to its report."""

@@ -34,8 +34,9 @@ def one_based(scene: Scene) -> list[Advice]:
         shifted = f"[value - 1 for value in {column.path}]" if column.library == "list" else f"{column.path} - 1"
         text += "Subtract 1 once, before you split or batch them:"
         return [Advice("labels_one_based", text, f"{column.path} = {shifted}")]
-    fix = scene.with_bad("{} - 1")
-    text += "Subtract 1 where they are made or loaded" + (", or in this call:" if fix else ".")
+    fix, labels = scene.with_bad("{} - 1"), scene.unpacked("labels") or noun
+    text += "Subtract 1 where they are made or loaded" + (", or in this call:" if fix else ":")
+    fix = fix or f"{labels} = {labels} - 1"
     return [Advice("labels_one_based", text, fix)]
 
 

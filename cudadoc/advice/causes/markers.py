@@ -42,7 +42,8 @@ def ignore(scene: Scene, marker: int) -> Advice:
     if call and call.direct and not in_use and (fix := _with_ignore_index(scene, call, marker)):
         return Advice("ignore_index", text + "If so, tell it which value to skip:", fix)
     fix = scene.with_bad(f"{{}}.masked_fill({{}} == {marker}, {ignored})")
-    fix = fix or f"labels[labels == {marker}] = {ignored}"
+    labels = scene.unpacked("labels") or "labels"
+    fix = fix or f"{labels}[{labels} == {marker}] = {ignored}"
     return Advice("ignore_index", text + f"If so, mark those with {ignored} instead:", fix)
 
 

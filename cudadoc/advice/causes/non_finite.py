@@ -34,7 +34,9 @@ def fully_masked_softmax(scene: Scene) -> list[Advice]:
     else:
         shape, count = finding.tensors[0].shape or [1], finding.bad_count
         whole_rows = count is not None and count % shape[-1] == 0 and count < scene.count
-        if not (whole_rows and masking and finding.bad_values == ["nan"] and scene.mentions(r"(?i)softmax")):
+        if not (
+            whole_rows and masking and finding.bad_values == ["nan"] and scene.mentions(r"(?i)softmax|categorical")
+        ):
             return []
         text = f"Whole rows of {scene.subject('its input')} are NaN, so the mask probably hides every score in them"
     text += (
@@ -42,6 +44,11 @@ def fully_masked_softmax(scene: Scene) -> list[Advice]:
         "finished game. If it is expected, leave such rows unmasked and discard their results"
     )
     for statement in [*scene.sources, *scene.program.search("masked_fill", "key_padding_mask")]:
+        for call in statement.calls("where"):
+            if len(call.args) == 3 and re.search(_MINUS_INFINITY, statement.code(call.args[2])):
+                code = statement.operand(call.args[0])
+                fix = statement.replace(call.args[0], f"{code} | ~{code}.any(-1, keepdim=True)")
+                return [Advice("softmax_fully_masked", f"{text} ({statement.where}):", fix)]
         if mask := _mask_in(statement):
             code = statement.operand(mask)
             hidden = f"{code} & ~{code}.all(-1, keepdim=True)"

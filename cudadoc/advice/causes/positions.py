@@ -21,7 +21,7 @@ def too_long(scene: Scene) -> list[Advice]:
         return []
     offset, limit, call = _offset(scene), scene.finding.limit, scene.call
     most, length = scene.bound - offset, scene.largest + 1 - offset
-    setting = f" (see `{limit.setting}`)" if limit and limit.setting and scene.finding.valid.kind == "token" else ""
+    setting = f" (see `{limit.setting}`)" if limit and limit.setting else ""
     text = (
         f"The sequence is probably too long: it has {length} tokens, and the model has positions for {most}{setting}. "
     )
@@ -29,9 +29,13 @@ def too_long(scene: Scene) -> list[Advice]:
         if length == most + 1 and (generating := call.statement.calls("generate")):
             fix = call.statement.with_keywords(generating[0], max_new_tokens=None, max_length=most)
             return [Advice("sequence_too_long", text + "The prompt and the new tokens both count. Stop in time:", fix)]
-        if call.statement.calls("generate"):
+        if isinstance(node := call.node, ast.Call) and _is_pipeline(scene, node):
+            most -= min(_new_tokens(scene, node), most // 2) if argument(node, None, "max_new_tokens") else 0
+            fix = call.statement.with_keywords(node, truncation=True, max_length=most)
+            return [Advice("sequence_too_long", text + "Split the text, or let the pipeline cut it:", fix)]
+        if generating := call.statement.calls("generate"):
             text += "The new tokens count too, so leave room for them. "
-            most -= min(_new_tokens(scene, call.statement), most // 2)
+            most -= min(_new_tokens(scene, generating[0]), most // 2)
         return [Advice("sequence_too_long", text + "Split the text, or let the tokenizer cut it:", _cut(scene, most))]
     if length == most + 1 and (window := _sliding_window(scene, most)):
         text += f"If it grows while you generate, give the model only the last {most} ({window[0].where}):"
@@ -47,13 +51,16 @@ def _is_position_lookup(scene: Scene) -> bool:
     if not bad or bad[0] < 0 or finding.valid.kind not in ("token", "index"):
         return False
     shape = finding.tensors[0].shape or [1]
-    inner = finding.frames[-1].code if finding.frames and finding.valid.kind == "index" else ""
+    inner = (finding.frames or [finding.site])[-1].code if finding.valid.kind == "index" else ""
     named = POSITIONS.search(f"{table_words(scene)} {inner}")
-    if named and shape[-1] == 1 and bad == [bound]:  # one step of decoding with a cache
+    if (
+        named and finding.valid.kind == "token" and shape[-1] == 1 and bad == [bound]
+    ):  # one step of decoding with a cache
         return True
     if finding.bad_count is None:
         return bool(named) and max(shape) + 2 > bad[-1]
     counts_up = bad == list(range(bound, scene.largest + 1)[:MAX_VALUES]) and max(shape) + 2 > scene.largest
+    counts_up = counts_up and (finding.spread.distinct or 0) >= scene.largest - 1  # and every earlier position is there
     if named or not counts_up or finding.valid.kind != "token":
         return counts_up and bool(named)
     made = scene.mentions(r"arange\(.*(\.size\(|\.shape\[|seq|\bT\b)")
@@ -72,8 +79,12 @@ def _offset(scene: Scene) -> int:
     return max(0, min(2, scene.largest + 1 - scene.finding.tensors[0].shape[-1])) if scene.count > 1 else 0
 
 
-def _new_tokens(scene: Scene, statement: Statement) -> int:
-    node = argument(statement.calls("generate")[0], None, "max_new_tokens")
+def _is_pipeline(scene: Scene, call: ast.Call) -> bool:
+    return peek.inherits(peek.evaluate(call.func, scene.variables), "transformers", "Pipeline")
+
+
+def _new_tokens(scene: Scene, call: ast.Call) -> int:
+    node = argument(call, None, "max_new_tokens")
     return count if node and type(count := peek.evaluate(node, scene.variables)) is int else 20
 
 

@@ -72,7 +72,7 @@ def outside_vocabulary(scene: Scene) -> list[Advice]:
     if model:
         text += "Tokens were probably added without resizing the model. Do that before you create the optimizer:"
         return [Advice("tokens_added", text, f"{model.path}.resize_token_embeddings({vocabulary.size_code})")]
-    text += f"It was probably sized before the last tokens were added: it needs `{vocabulary.size_code}` rows."
+    text += f"It was probably sized by a count that left some tokens out, and needs `{vocabulary.size_code}` rows."
     resized = larger_table(scene, vocabulary.size_code)
     return [Advice("tokens_added", f"{text} {REBUILD}" if resized else text, resized)]
 
@@ -115,8 +115,8 @@ def _without_types(scene: Scene) -> str:
     if call and isinstance(node := call.node, ast.Call):
         if argument(node, None, "token_type_ids"):
             return call.statement.with_keywords(node, token_type_ids=None)
-        if unpacked := next((keyword.value for keyword in node.keywords if keyword.arg is None), None):
-            return f'del {call.statement.operand(unpacked)}["token_type_ids"]'
+        if item := scene.unpacked("token_type_ids"):
+            return f"del {item}"
         if third := argument(node, 2):
             return call.statement.replace(third, "None")
     return "inputs = tokenizer(texts, return_token_type_ids=False)"
