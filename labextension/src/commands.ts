@@ -91,7 +91,7 @@ async function announce(progress: string, action: () => Promise<string>): Promis
     said => ['default', said] as const,
     (error: unknown) => ['error', error instanceof Error ? error.message : String(error)] as const
   );
-  const message = (text.split('\n')[0] ?? '').slice(0, TOAST_LENGTH);
+  const message = text.length <= TOAST_LENGTH ? text : `${text.slice(0, TOAST_LENGTH - 1)}…`;
   const actions = message === text ? [] : [{ label: 'Show all', callback: () => void showText(text) }];
   Notification.update({ id, type, message, actions, autoClose: type === 'error' || actions.length ? false : 6000 });
 }

@@ -1,0 +1,109 @@
+"""A user's whole way through a failure, with a kernel on the GPU."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+pytestmark = [pytest.mark.browser, pytest.mark.kernel, pytest.mark.usefixtures("needs_gpu")]
+
+SET_UP = """\
+%load_ext cudadoc
+%config CudaDoc.auto_replay = False
+import os, time, torch
+from torch import nn
+
+net = nn.Conv2d(3, 4, 1).cuda()
+images = torch.rand(2, 3, 16, 16)
+masks = torch.randint(4, (2, 16, 16))
+nn.init.constant_(net.bias, 0.625);"""
+FAILS = "loss = nn.functional.cross_entropy(net(images.cuda()), masks.cuda())  # <img src=x onerror=alert(1)>"
+ORIGIN = "masks[:, 5, 6:8] = 255"
+STEP = f"def step(images, masks):\n    {FAILS}\n    return loss.item()"
+TRAIN = f"\n{ORIGIN}\nwhile os.path.exists('hold'): time.sleep(0.1)\nstep(images, masks)"
+HEADLINE = "cross_entropy got label 255, but the model has 4 classes (valid: 0 to 3, or -100 to ignore)"
+
+
+def test_fail_replay_explore_restore_and_reopen(server, open_tab):
+    check = "print(net.bias.device, net.bias[0].item(), int(masks.max()))"
+    server.write("train.ipynb", [SET_UP, STEP, TRAIN, check])
+    tab = open_tab("train.ipynb")
+    tab.run(0, 1)
+    expect(tab.status).to_have_text("cudadoc: watching")
+
+    tab.command("notebook:run-all-below")  # the status request queues behind the failing cell
+    expect(tab.report.locator(".cudadoc-headline")).to_have_text(HEADLINE)
+    expect(tab.report.locator("pre").first).to_have_text(FAILS)
+    expect(tab.status).to_have_text("GPU lost")
+    traceback = tab.page.locator(".jp-OutputArea-output pre", has_text="Traceback").first
+    assert traceback.evaluate("box => box.clientHeight < 150 && box.scrollHeight > 150")
+
+    (server.folder / "hold").touch()  # so that the replay cannot end before the click
+    tab.button("Replay on CPU").click()
+    expect(tab.controls.locator(".cudadoc-progress")).to_be_visible()
+    tab.button("Stop").click()
+    expect(tab.report).to_contain_text("The replay on CPU was stopped")
+    (server.folder / "hold").unlink()
+    tab.button("Replay on CPU").click()
+    expect(tab.report).to_contain_text("The replay on CPU reproduced the failure")
+    expect(tab.report.locator(".cudadoc-origin")).to_contain_text(ORIGIN)
+    expect(tab.button("Stop")).to_be_hidden()
+
+    for number, at in enumerate(["[0, 5, 7]", "[1, 5, 6]"], 2):
+        tab.button("Next").click()
+        expect(tab.controls).to_contain_text(f"Bad value {number} of 4: 255 at {at}")
+        expect(tab.controls.locator(".cudadoc-explored")).to_contain_text(f"Around target{at}")
+    tab.controls.get_by_role("combobox").select_option(index=0)
+    expect(tab.controls).to_contain_text("Bad value 1 of 4")
+
+    tab.button("Copy as Markdown").click()
+    assert tab.page.evaluate("navigator.clipboard.readText()").startswith(f"### {HEADLINE}\n")
+
+    tab.follow("line 2, in step")
+    tab.expect_cursor(1, 2)
+    expect(tab.marked("fails")).to_have_text(FAILS)
+    expect(tab.marked("fails")).to_have_attribute("title", HEADLINE)
+    expect(tab.marked("origin").filter(has_text=ORIGIN)).to_have_count(1)
+
+    tab.choose("Restart Kernel and Restore Variables")
+    tab.page.get_by_role("button", name="Show all").click()
+    expect(tab.page.get_by_role("dialog")).to_contain_text(re.compile("Restored: .*net"))
+    tab.page.get_by_role("dialog").get_by_role("button", name="Ok").click()
+    expect(tab.status).to_have_text("cudadoc: watching")
+    expect(tab.controls).to_be_hidden()
+    assert "cuda:0 0.625 3" in tab.run(3)  # as before the failing cell
+
+    tab.command("docmanager:save")
+    tab.page.close()
+    server.stop_kernels()
+    tab = open_tab("train.ipynb")
+    expect(tab.report).to_contain_text("The replay on CPU reproduced the failure")
+    dead_controls = tab.page.get_by_text("model not found")
+    expect(dead_controls).to_be_attached()
+    expect(dead_controls).to_be_hidden()
+    tab.follow("line 2, in step")
+    tab.expect_cursor(1, 2)
+    expect(tab.marked("fails")).to_have_text(FAILS)
+
+
+def test_commands_guard_a_cell_and_replay_it(server, open_tab):
+    server.write("guard.ipynb", [SET_UP, STEP, TRAIN, "print(torch.ones(2).cuda().sum().item(), len(In))"])
+    tab = open_tab("guard.ipynb")
+    tab.run(0, 1)
+    tab.choose("Guard Every Cell")
+    expect(tab.status).to_have_text("cudadoc: guarding")
+    tab.select(2)
+    tab.command("notebook:enable-output-scrolling")
+    assert "BadValueError" in tab.run(2)
+    tab.page.wait_for_function("document.querySelector('.jp-mod-outputsScrolled .jp-Cell-outputArea').scrollTop > 0")
+    expect(tab.report.locator(".cudadoc-headline")).to_be_in_viewport()
+    expect(tab.report).to_contain_text("No restart is needed")
+
+    tab.choose("Replay on CPU")
+    expect(tab.report).to_contain_text("The replay on CPU reproduced the failure")
+    tab.choose("Guard Every Cell")
+    expect(tab.status).to_have_text("cudadoc: watching")
+
+    tab.choose("Restart Kernel and Restore Variables")  # the GPU is fine, so this asks first
+    tab.page.get_by_role("dialog").get_by_role("button", name="Cancel").click()
+    assert "2.0 5" in tab.run(3)  # and no command has counted as a cell
