@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests import gpu
-from tests.kernel import Notebook
+from tests.kernel import LOAD, Notebook
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -14,7 +14,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"notebook", "start_notebook"} & set(item.fixturenames):
+        if {"notebook", "start_notebook", "living_kernel"} & set(item.fixturenames):
             item.add_marker(pytest.mark.kernel)
         if item.get_closest_marker("simulated") and gpu.kind() != "simulated":
             item.add_marker(pytest.mark.skip(reason="needs the simulated GPU"))
@@ -36,3 +36,23 @@ def start_notebook():
 @pytest.fixture
 def notebook(needs_gpu, start_notebook):
     return start_notebook()
+
+
+@pytest.fixture(scope="module")
+def living_kernel():
+    if gpu.kind() == "none":
+        pytest.skip("needs a GPU, or a CUDA build of torch and g++ for the simulated one")
+    with Notebook() as notebook:
+        yield notebook
+
+
+@pytest.fixture
+def guarded(living_kernel):
+    """A kernel that one file's tests share, emptied and with the guard on, so that its GPU survives each of them."""
+    living_kernel.ok(
+        "%reset -f",
+        f"{LOAD}\n%config CudaDoc.guard = True",
+        "%config CudaDoc.snapshot_mb = None\n%config CudaDoc.replay_mb = None\n%config CudaDoc.replay_seconds = 600",
+        "%reload_ext cudadoc\nimport torch\nimport torch.nn.functional as F\nfrom torch import nn",
+    )
+    return living_kernel

@@ -23,6 +23,29 @@ def run_compiled_code_eagerly() -> None:
 
     vars(torch).update(compile=compile_nothing)
     torch.nn.Module.compile = lambda *_, **__: None  # type: ignore[method-assign]
+    for optimizer in vars(torch.optim).values():
+        if isinstance(optimizer, type):
+            _spare_dynamo(optimizer)
+
+
+def _spare_dynamo(optimizer: type) -> None:
+    """Optimizers import Dynamo only to tell it to keep out, and that import takes as long as torch's own."""
+    for name, method in list(vars(optimizer).items()):
+        if wrapped := getattr(method, "__wrapped__", None):
+            code = getattr(method, "__code__", None)
+            if code and code.co_name == "_use_grad":
+                setattr(optimizer, name, _stepping(wrapped))
+            elif code and code.co_filename == torch._disable_dynamo.__code__.co_filename:
+                setattr(optimizer, name, wrapped)
+
+
+def _stepping(step: Any) -> Any:
+    @functools.wraps(step)
+    def stepping(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch.set_grad_enabled(optimizer.defaults.get("differentiable", False)):
+            return step(optimizer, *args, **kwargs)
+
+    return stepping
 
 
 class _Compiled(torch.nn.Module):

@@ -1,0 +1,119 @@
+"""Trails, samples and scans, under the guard so that one kernel serves them all."""
+
+import pytest
+
+PHOTOS = """
+from torch.utils.data import DataLoader, Dataset, Subset
+class Photos(Dataset):
+    def __init__(self):
+        self.paths = [f"photo_{n}.png" for n in range(90)]
+        self.labels = [{41: 7, 4: 9, 8: 9}.get(n, n % 3) for n in range(90)]
+    def __len__(self):
+        return 90
+    def __getitem__(self, n):
+        return {"ids": torch.tensor([7, 9, n]), "label": self.labels[n]}
+photos = Photos()
+"""
+TRAIN = "for batch in loader:\n    F.cross_entropy(torch.zeros(len(batch['ids']), 3).cuda(), batch['label'].cuda())"
+
+
+def origin_of(notebook, cell):
+    assert notebook.run(cell).reports
+    report = notebook.report("replay")
+    assert report["replay"]["state"] == "reproduced", report["replay"]
+    return report["finding"]["origin"]
+
+
+def lines(origin):
+    return [step["site"]["code"] for step in origin["trail"]]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_sample_is_exact_through_shuffling_and_subsets(guarded, workers):
+    subset = "Subset(Subset(photos, range(1, 90, 2)), range(44, 0, -1))"
+    guarded.ok(PHOTOS, f"loader = DataLoader({subset}, 4, shuffle=True, num_workers={workers})")
+
+    origin = origin_of(guarded, TRAIN)
+
+    assert (origin["samples"], origin["sample_files"], origin["dataset"]) == ([41], ["photo_41.png"], "photos")
+
+
+@pytest.mark.colab
+def test_the_scan_lists_every_offender_without_running_the_cell(guarded):
+    guarded.ok(PHOTOS)
+    only_in_kernel = "assert __import__('os').environ.get('CUDA_VISIBLE_DEVICES') != ''\n"
+    report = guarded.run(f"{only_in_kernel}loader = DataLoader(photos, 4, shuffle=True)\n{TRAIN}").reports[0]
+    assert report["scan"]["state"] == "not_run"
+
+    guarded.click("Find all bad samples")
+    scan = guarded.until(lambda result: result.reports).reports[-1]["scan"]
+
+    assert (scan["state"], scan["field_name"], scan["scanned"]) == ("done", "['label']", 90)
+    assert [(each["index"], each["file"]) for each in scan["offenders"]] == [(n, f"photo_{n}.png") for n in (4, 8, 41)]
+    assert scan["value_counts"] == {"9": 2, "7": 1}
+
+
+def test_no_loader_no_scan(guarded):
+    assert guarded.run("F.one_hot(torch.tensor([3]).cuda(), 3)").reports[0]["scan"] is None
+
+
+def test_the_trail_follows_the_bad_element_and_no_other(guarded):
+    cell = """
+good = torch.arange(4).cuda()
+other = torch.zeros(4, dtype=torch.long).cuda()
+other[2] = 50
+other[0] = 1
+joined = torch.cat([good, other]).view(2, 4).T
+shifted = joined.int() + 1
+torch.ones(9).cuda()[shifted]
+"""
+    origin = origin_of(guarded, cell)
+
+    assert lines(origin) == [
+        "other[2] = 50",
+        "joined = torch.cat([good, other]).view(2, 4).T",
+        "shifted = joined.int() + 1",
+    ]
+    assert origin["variable"] is None
+
+
+def test_the_first_nan_has_its_module_and_step_even_in_a_long_loop(guarded):
+    guarded.ok(
+        "class Root(nn.Module):\n    def forward(self, x):\n        return x.sqrt()",
+        "net = nn.Sequential(nn.Identity(), nn.Sequential(Root()), nn.Sigmoid())\nx = torch.tensor([1500.0]).cuda()",
+    )
+
+    origin = origin_of(guarded, "for step in range(2000):\n    x = x - 1\n    torch.bernoulli(net(x))")
+
+    first = origin["first_non_finite"]
+    assert (first["op"], first["module"], first["step"]) == ("aten::sqrt", "net.1.0", 1500)
+    assert len(origin["trail"]) <= 8
+
+
+def test_a_mask_of_minus_infinity_is_not_the_first_nan(guarded):
+    cell = "scores = torch.ones(3).cuda()\nscores = scores.masked_fill(scores > 0, -torch.inf)\nscores.softmax(0).multinomial(1)"
+
+    origin = origin_of(guarded, cell)
+
+    assert origin["first_non_finite"]["op"] == "aten::_softmax"
+    assert "masked_fill" in lines(origin)[0]
+
+
+def test_a_failure_in_backward_names_the_forward_line(guarded):
+    guarded.ok("values, slots = torch.ones(1, device='cuda', requires_grad=True), torch.tensor([1]).cuda()")
+
+    origin = origin_of(guarded, "x = torch.zeros(3).cuda()\nx[slots] = values\nslots.data += 5\nx.sum().backward()")
+
+    assert (origin["forward_site"]["code"], origin["index_changed"]) == ("x[slots] = values", True)
+
+
+def test_earlier_cells_are_followed_through_shared_storage(guarded):
+    guarded.ok(
+        "labels = torch.zeros(6, dtype=torch.long).cuda()\nnoise = torch.ones(2)", "tail = labels[3:]", "tail[0] = 4"
+    )
+
+    origin = origin_of(guarded, "F.one_hot(labels, 3)")
+
+    assert origin["variable"] == "labels"
+    assert lines(origin) == ["labels = torch.zeros(6, dtype=torch.long).cuda()", "tail = labels[3:]", "tail[0] = 4"]
+    assert all(step["inferred"] for step in origin["trail"])

@@ -1,0 +1,122 @@
+"""A replay says exactly how it ended, does no harm, and leaves no process behind."""
+
+import time
+
+import psutil
+import pytest
+
+from tests.kernel import LOAD
+
+BAD = "torch.ones(3).cuda()[torch.tensor([3]).cuda()]"
+REPLAYING = "import os, time\nreplaying = os.environ.get('CUDA_VISIBLE_DEVICES') == ''\n"
+
+
+def replay_of(notebook, cell):
+    assert notebook.run(REPLAYING + cell).reports
+    return notebook.report("replay")["replay"]
+
+
+def workers(notebook):
+    kernel = psutil.Process(notebook.value("__import__('os').getpid()"))
+    return lambda: kernel.children(recursive=True)
+
+
+@pytest.mark.parametrize(
+    ("cell", "state", "detail"),
+    [
+        (f"if not replaying:\n    {BAD}", "not_reproduced", "ran to its end"),
+        (f"assert not replaying, 'other'\n{BAD}", "failed", "line 3: AssertionError: other"),
+        (f"if replaying:\n    __import__('ctypes').string_at(0)\n{BAD}", "failed", "SIGSEGV"),
+        (f"if replaying:\n    input()\n{BAD}", "failed", "input"),
+        (f"if replaying:\n    __import__('subprocess').run(['true'])\n{BAD}", "failed", "replay_allow"),
+    ],
+    ids=["passes", "other error", "crashes", "asks", "starts a program"],
+)
+def test_each_ending_is_named(guarded, cell, state, detail):
+    replay = replay_of(guarded, cell)
+
+    assert replay["state"] == state
+    assert detail in replay["detail"]
+    assert guarded.report()["finding"]["evidence"] == "guarded"
+
+
+def test_time_and_memory_limits(guarded):
+    guarded.ok("%config CudaDoc.replay_seconds = 1")
+    assert replay_of(guarded, f"time.sleep(600 * replaying)\n{BAD}")["state"] == "timed_out"
+    assert workers(guarded)() == []
+
+    guarded.ok("%config CudaDoc.replay_seconds = 600\n%config CudaDoc.replay_mb = 100")
+    assert "not started: it needs at least 300 MB" in guarded.report("replay")["replay"]["detail"]
+
+    guarded.ok("%config CudaDoc.replay_mb = 700")
+    replay = replay_of(guarded, f"hog = b'x' * (10**9 * replaying)\ntime.sleep(600 * replaying)\n{BAD}")
+    assert (replay["state"], "allows 700 MB" in replay["detail"]) == ("failed", True)
+
+
+@pytest.mark.colab
+def test_an_interrupt_stops_it(guarded):
+    guarded.run(f"{REPLAYING}time.sleep(600 * replaying)\n{BAD}")
+    request = guarded.send("%cudadoc replay")
+    guarded.until(lambda _: any("line 3" in str(state.get("value")) for state in guarded.widgets.values()))
+
+    guarded.manager.interrupt_kernel()
+
+    assert guarded.wait(request).reports[-1]["replay"]["state"] == "cancelled"
+    assert workers(guarded)() == []
+
+
+def test_under_jupyter_the_stop_button_works_and_the_worker_dies_with_the_kernel(needs_gpu, start_notebook):
+    notebook = start_notebook(JPY_SESSION_NAME="test.ipynb")
+    notebook.ok(LOAD, "import torch")
+    children = workers(notebook)
+    notebook.run(f"{REPLAYING}time.sleep(600 * replaying)\n{BAD}")
+
+    def start():
+        notebook.click("Replay on CPU")
+        notebook.until(lambda _: any("line 3" in str(state.get("value")) for state in notebook.widgets.values()))
+
+    start()
+    notebook.click("Stop")
+    notebook.until(lambda result: any(report["replay"]["state"] == "cancelled" for report in result.reports))
+    notebook.until(lambda _: not any("line 3" in str(state.get("value")) for state in notebook.widgets.values()))
+    start()
+    (worker,) = children()
+    worker.parent().kill()
+
+    for _ in range(600):
+        if not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE:
+            return
+        time.sleep(0.1)
+    pytest.fail("the worker outlived the kernel")
+
+
+@pytest.mark.colab
+def test_files_stay_as_they_are(guarded):
+    cell = """
+import pathlib, safetensors.torch
+mark = torch.tensor([float(replaying)]).cuda()
+torch.save(mark, "model.pt")
+safetensors.torch.save_file({"mark": mark}, "model.safetensors")
+with open("log.txt", "a") as log:
+    log.write("step")
+!echo again >> shell.txt
+if replaying:
+    assert torch.load("model.pt").is_cuda and torch.load("model.pt").item() == 1
+    assert safetensors.torch.load_file("model.safetensors", device="cuda")["mark"].is_cuda
+    os.rename("log.txt", "old.txt")
+    os.remove("model.pt")
+"""
+    guarded.run(REPLAYING + cell + BAD)
+    before = {path.name: path.read_bytes() for path in guarded.folder.iterdir()}
+
+    assert guarded.report("replay")["replay"]["state"] == "reproduced"
+    assert {path.name: path.read_bytes() for path in guarded.folder.iterdir()} == before
+
+
+def test_the_recorded_values_stand_when_the_replay_meets_others(notebook):
+    notebook.ok(LOAD, "import torch")
+
+    replay = replay_of(notebook, "torch.ones(3).cuda()[torch.tensor([3 + replaying]).cuda()]")
+
+    assert notebook.report()["finding"]["bad_values"] == [3]
+    assert "It met 4" in replay["detail"]

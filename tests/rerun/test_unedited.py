@@ -1,0 +1,171 @@
+"""CUDA code runs unedited in the replay. Each cell first runs on the GPU, so its asserts are true of real CUDA too."""
+
+import pytest
+
+from tests.kernel import LOAD
+
+BAD = "\ntorch.ones(3).cuda()[torch.tensor([3]).cuda()]"
+DEVICES = """
+import copy, io, threading
+x = torch.zeros(2)
+moved = [x.cuda(), x.to(0), x.to("cuda:0", torch.half), x.to(device=kept.device), x.to(kept), x.type_as(kept)]
+moved += [x.type(torch.cuda.FloatTensor), x.type(kept.type()), Long([1]), torch.as_tensor(x, device="cuda")]
+moved += [kept.new_ones(2), torch.ones_like(kept), copy.deepcopy(kept), x.pin_memory().cuda(non_blocking=True)]
+with torch.device("cuda"):
+    moved.append(nn.Linear(2, 2).weight.data)
+moved.append(torch.rand(2, device="cuda", generator=torch.Generator("cuda").manual_seed(1)))
+moved.append(torch.rand(2, device="cuda", generator=generator))
+thread = threading.Thread(target=lambda: moved.append(torch.ones(1, device=torch.cuda.current_device())))
+thread.start(), thread.join()
+with torch.cuda.stream(torch.cuda.Stream()):
+    moved.append(torch.eye(2).to_sparse().cuda().to_dense())
+torch.cuda.synchronize(), torch.cuda.empty_cache(), torch.cuda.memory_allocated(), torch.cuda.get_device_name()
+assert len(moved) == 19 and all(each.is_cuda and each.device == kept.device for each in moved)
+for each in moved:
+    each += 1
+assert not x.any() and not x.is_cuda and not x.view_as(kept).is_cuda and not kept.cpu().is_cuda
+assert isinstance(Long([1]), torch.cuda.LongTensor)
+try:
+    x[torch.tensor([5])]
+except IndexError:
+    pass
+with torch.autocast("cuda"):
+    product = kept[None] @ kept[:, None]
+    assert (product.dtype, product.softmax(0).dtype, (x[None] @ x[:, None]).dtype) == (torch.half, torch.float, torch.float)
+assert nn.DataParallel(nn.Linear(2, 2).cuda())(kept[None]).is_cuda
+assert compiled(kept).is_cuda and "_orig_mod.weight" in compiled.state_dict()
+"""
+DEVICES_SETUP = """
+import torch
+from torch import nn
+kept, Long, generator = torch.ones(2).cuda(), torch.cuda.LongTensor, torch.Generator("cuda")
+compiled = torch.compile(nn.Linear(2, 2).cuda(), backend="eager")
+"""
+NOTEBOOK = """%%time
+%matplotlib --list
+%env MARK=1
+files = !ls
+%time doubled = Pair(1, 2).total() * 2
+import os
+display(doubled)
+assert (doubled, os.environ["MARK"], Colour(1).name, next(numbers), source.readline()) == (6, "1", "RED", 1, "b\\n")
+with lock:
+    assert xml.dom.minidom.parseString and counter() == 2 and table["a"].sum() == 3
+"""
+NOTEBOOK_SETUP = """
+import dataclasses, enum, threading, xml.dom.minidom, pandas
+@dataclasses.dataclass
+class Pair:
+    a: int
+    b: int
+    def total(self):
+        return self.a + self.b
+Colour = enum.Enum("Colour", "RED")
+def make_counter(count=0):
+    def counter():
+        nonlocal count
+        count += 1
+        return count
+    return counter
+open("lines.txt", "w").write("a\\nb\\n")
+numbers, lock, source, counter = iter(range(5)), threading.Lock(), open("lines.txt"), make_counter()
+table = pandas.DataFrame({"a": [1, 2]})
+next(numbers), source.readline(), counter()
+"""
+LIGHTNING = """
+import lightning
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(2, 3)
+    def training_step(self, batch):
+        return F.cross_entropy(self.head(batch[0]), batch[1])
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+labels = torch.arange(16) % 3
+labels[11] = 3
+loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(16, 2), labels), 2, shuffle=True)
+trainer, model = lightning.Trainer(accelerator="gpu", devices=1, max_epochs=1, precision="16-mixed"), Model()
+"""
+
+
+def reproduced(notebook, cell):
+    result = notebook.run(cell)
+    assert result.reports, result.tracebacks
+    report = notebook.report("replay")
+    assert (report["replay"]["state"], report["replay"]["detail"]) == ("reproduced", None)
+    return report
+
+
+@pytest.mark.colab
+def test_every_way_to_reach_the_gpu(notebook):
+    notebook.ok(LOAD, DEVICES_SETUP)
+
+    assert reproduced(notebook, DEVICES + BAD)["replay"]["cells"] == []
+
+
+@pytest.mark.colab
+def test_magics_classes_closures_files_and_locks(guarded):
+    guarded.ok(NOTEBOOK_SETUP)
+
+    assert reproduced(guarded, NOTEBOOK + BAD)["replay"]["cells"] == []
+
+
+def test_await_and_the_default_device(guarded):
+    guarded.ok("torch.set_default_device('cuda')")
+    try:
+        reproduced(guarded, "import asyncio\nawait asyncio.sleep(0)\nassert torch.ones(1).is_cuda" + BAD)
+    finally:
+        guarded.ok("torch.set_default_device(None)")
+
+
+@pytest.mark.parametrize("options", ["", "num_workers=1, persistent_workers=True"])
+def test_draws_on_the_gpu_leave_the_shuffle_of_later_epochs_alone(guarded, options):
+    loader = f"loader = torch.utils.data.DataLoader(range(50), shuffle=True, {options})"
+    guarded.ok(f"import random, numpy\n{loader}\nlist(loader)")
+    cell = """
+for epoch in range(3):
+    F.dropout(torch.randn(9, device="cuda"))
+    order = [int(each) for each in loader]
+torch.ones(1).cuda()[torch.tensor([*order[:9], random.randrange(99), numpy.random.randint(99)]).cuda() + 1]
+"""
+    reproduced(guarded, cell)
+
+
+def test_lightning(guarded):
+    guarded.ok(LIGHTNING)
+
+    assert reproduced(guarded, "trainer.fit(model, loader)")["finding"]["origin"]["samples"] == [11]
+
+
+def test_a_graph_from_an_earlier_cell_is_rebuilt(guarded):
+    guarded.ok(
+        "values, slots = torch.ones(1, device='cuda', requires_grad=True), torch.tensor([1]).cuda()",
+        "memory = torch.zeros(3).cuda()\nmemory[slots] = values\nloss = memory.sum()\nslots.data += 5",
+    )
+
+    assert len(reproduced(guarded, "loss.backward()")["replay"]["cells"]) == 3
+
+
+def test_a_database_is_rebuilt_or_named(guarded):
+    guarded.ok(
+        "import sqlite3\ndb = sqlite3.connect(':memory:')", "other = 1", "db.execute('create table t as select 3')"
+    )
+    cell = "torch.ones(3).cuda()[torch.tensor(db.execute('select * from t').fetchone()).cuda()]"
+    assert len(reproduced(guarded, cell)["replay"]["cells"]) == 2
+
+    guarded.run("hidden = (n for n in [3])", silent=True)
+    guarded.run("torch.ones(3).cuda()[torch.tensor([next(hidden)]).cuda()]")
+    assert "It lacked `hidden`" in guarded.report("replay")["replay"]["detail"]
+
+
+def test_large_host_data_is_taken_late_and_the_report_says_so(guarded):
+    guarded.ok(
+        "import numpy, pandas\narray, rows = numpy.ones(10**6, int), [{'n': 1} for _ in range(10**5)]",
+        "frame, tensor = pandas.DataFrame({'s': ['x'] * 10**5}), torch.ones(10**6)",
+    )
+    cell = "n = array[-1] + rows[-1]['n'] + len(frame.s[5]) + int(tensor[-1])\ntorch.ones(3).cuda()[torch.tensor([n]).cuda()]"
+
+    (note,) = reproduced(guarded, cell)["replay"]["approximate"]
+
+    assert all(f"`{name}`" in note for name in ("array", "rows", "frame", "tensor"))

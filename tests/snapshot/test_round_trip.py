@@ -1,0 +1,189 @@
+"""Variables go through a snapshot and a file, and come back. Host tensors suffice for this part."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cudadoc.snapshot import Snapshots, restore, shelf
+from cudadoc.snapshot.archive import Archive, StateError
+from cudadoc.snapshot.checksum import checksums
+from cudadoc.snapshot.loading import Loader
+from cudadoc.snapshot.missing import Missing
+from cudadoc.snapshot.saving import Saver
+from cudadoc.source.cell import Cell
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tmp_path_factory.mktemp("state") / "file"
+
+
+def namespace_of(source):
+    namespace = {"__name__": "__main__"}
+    exec("import torch\n" + source, namespace)
+    return namespace
+
+
+def round_trip(namespace, text, path, meanwhile=""):
+    cell = Cell(text)
+    snapshot = Snapshots(namespace, {"__builtins__": namespace.get("__builtins__")}).take(cell, None, 60)
+    exec(meanwhile, namespace)
+    Saver(snapshot, cell).write(path, 10**9, for_restore=True)
+    loaded = {}
+    loaded.update(Loader([Archive(path)], loaded).variables("reached"))
+    return loaded
+
+
+DATA = st.recursive(
+    st.none() | st.integers() | st.text() | st.binary() | st.floats(allow_nan=False),
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner),
+)
+
+
+@given(DATA)
+def test_plain_data_and_its_identity(path, value):
+    loaded = round_trip({"a": [value], "b": (shared := [value]), "c": {"k": shared}}, "a, b, c", path)
+
+    assert loaded["a"] == loaded["b"] == [value]
+    assert loaded["c"]["k"] is loaded["b"]
+
+
+@given(
+    st.sampled_from([torch.int64, torch.bfloat16, torch.bool, torch.complex64]), st.integers(0, 5), st.integers(1, 3)
+)
+def test_views_share_their_storage_again(path, dtype, start, step):
+    base = torch.arange(24).to(dtype).view(4, 6)
+    view = base.T[start::step].conj()
+
+    loaded = round_trip({"base": base, "view": view}, "base, view", path)
+
+    assert torch.equal(loaded["view"], view)
+    loaded["base"].zero_()
+    assert not loaded["view"].any()
+
+
+@given(st.integers(1, 30_000), st.data())
+def test_a_checksum_sees_any_write_or_swap_and_not_its_neighbours(size, data):
+    raw = torch.randint(256, (size,), dtype=torch.uint8, generator=torch.Generator().manual_seed(size))
+    first, second = (data.draw(st.integers(0, size - 1)) for _ in range(2))
+    flipped, swapped = raw.clone(), raw.clone()
+    flipped[first] ^= 1 << data.draw(st.integers(0, 7))
+    swapped[[first, second]] = raw[[second, first]]
+
+    original, *others = checksums([raw, flipped, swapped, raw.clone()])
+
+    assert [each == original for each in others] == [False, torch.equal(swapped, raw), True]
+
+
+def test_unusual_tensors(path):
+    source = """
+class Tagged(torch.Tensor): pass
+tagged = torch.ones(2).as_subclass(Tagged)
+tagged.tag = "mine"
+eye = torch.eye(2)
+odd = [eye.to_sparse(), eye.to_sparse_csr(), torch.quantize_per_tensor(eye, 0.5, 0, torch.quint8), eye.to("meta")]
+lazy, normed = torch.nn.LazyLinear(2), torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2))
+lstm = torch.nn.LSTM(2, 2)
+optimizer = torch.optim.SGD(lstm.parameters(), 1.0)
+schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+"""
+    namespace = namespace_of(source)
+
+    loaded = round_trip(namespace, "tagged, odd, lazy, normed, lstm, schedule", path)
+
+    coo, csr, quantized, meta = loaded["odd"]
+    assert (type(loaded["tagged"]).__name__, loaded["tagged"].tag, meta.is_meta) == ("Tagged", "mine", True)
+    assert all(torch.equal(each, torch.eye(2)) for each in (coo.to_dense(), csr.to_dense(), quantized.dequantize()))
+    assert loaded["lazy"](torch.ones(3)).shape == (2,)
+    assert torch.equal(loaded["normed"](torch.eye(2)), namespace["normed"](torch.eye(2)))
+    assert torch.equal(loaded["lstm"](torch.eye(2))[0], namespace["lstm"](torch.eye(2))[0])
+    loaded["optimizer"].step()
+    loaded["schedule"].step()
+    assert loaded["optimizer"].param_groups[0]["lr"] == 0.1
+
+
+def test_looking_runs_none_of_the_users_code_and_consumes_nothing(path):
+    source = """
+import socket, threading
+calls = []
+class Touchy:
+    def __getattr__(self, name): calls.append(name); raise AttributeError(name)
+    def __getstate__(self): calls.append("state")
+    def __reduce__(self): calls.append("reduce")
+    def __len__(self): calls.append("len")
+touchy = Touchy()
+touchy.value = 1
+stream = (n for n in range(3))
+deep = []
+for _ in range(5000):
+    deep = [deep]
+mixed = {"good": 1, "thread": threading.Thread(), "many": [touchy] * 100}
+"""
+    namespace = namespace_of(source)
+
+    loaded = round_trip(namespace, "touchy, stream, deep, mixed", path)
+
+    assert (namespace["calls"], list(namespace["stream"])) == ([], [0, 1, 2])
+    assert (loaded["touchy"].value, loaded["mixed"]["good"]) == (1, 1)
+    assert type(loaded["stream"]) is type(loaded["mixed"]["thread"]) is Missing
+
+
+def test_large_data_is_read_late_and_is_missing_once_replaced(path):
+    source = "import numpy\nkept, lost = [list(range(10**5)) for _ in 'ab']\narray = numpy.arange(10**6)\n"
+    source += "class Node: pass\ntree = Node()\ntree.parts = [[0]] + [[[[] for _ in range(30)] for _ in range(30)] for _ in range(99)]"
+
+    loaded = round_trip(namespace_of(source), "kept, lost, array, tree", path, meanwhile="lost = [0]\narray[0] = 7")
+
+    assert (loaded["kept"][-1], loaded["array"][0], len(loaded["tree"].parts)) == (99_999, 7, 100)
+    assert type(loaded["lost"]) is Missing
+
+
+@given(st.data())
+def test_a_damaged_file_never_gives_wrong_values(path, data):
+    round_trip({"x": torch.arange(50), "y": "text"}, "x, y", path)
+    content = bytearray(path.read_bytes())
+    content[data.draw(st.integers(0, len(content) - 1))] ^= 0xFF
+    path.write_bytes(content)
+
+    try:
+        loaded = Loader([Archive(path)], {}).variables("reached")
+    except StateError:
+        return
+    assert type(loaded["x"]) is Missing or loaded["x"].tolist() == list(range(50))
+    assert type(loaded["y"]) is Missing or loaded["y"] == "text"
+
+
+def test_the_oldest_state_is_pruned(tmp_path):
+    for age, name in enumerate(["b.state", "new.state", "c.state", "d.state", "e.partial"]):
+        (tmp_path / name).write_bytes(bytes(100))
+        os.utime(tmp_path / name, (time.time() - 1000 * age,) * 2)
+
+    shelf.prune(tmp_path / "new.state", 250)
+
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["b.state", "new.state"]
+
+
+def test_state_of_format_1_still_opens(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDADOC_HOME", str(tmp_path))
+    shelf.path_for("old").write_bytes((FIXTURES / "format-1.state").read_bytes())
+    shelf.path_for("old").chmod(0o600)
+    namespace = {}
+
+    told = restore.restore("old", namespace, [], overwrite=False)
+
+    assert namespace["layer"].weight.tolist() == [[1.0, 2.0]]
+    assert namespace["optimizer"].param_groups[0]["params"][0] is namespace["layer"].weight
+    assert (namespace["history"], namespace["numbers"][-1], namespace["unreached"]) == ([0.5, "text"], 255, {"a": 1})
+    assert "Not restored: stream" in told
+    if sys.version_info[:2] == (3, 11):
+        assert namespace["Scaler"]().apply(2) == 6
+    else:
+        assert "compiled for cpython-311" in told

@@ -1,0 +1,35 @@
+"""Every case in cases/, under the guard, the recorder and the replay."""
+
+import pytest
+
+from tests.case import CASES
+from tests.kernel import LOAD
+
+ON_COLAB_TOO = {"bce_target_255_magics", "generator_and_closure", "hf_trainer_num_labels", "late_batch_workers_amp"}
+PARAMETERS = [
+    pytest.param(case, marks=[pytest.mark.colab] * (case.name in ON_COLAB_TOO), id=case.name) for case in CASES
+]
+
+
+@pytest.mark.colab
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_guard_stops_it_and_the_gpu_survives(guarded, case):
+    result = case.run(guarded)
+
+    assert case.differences(result.reports[-1]["finding"]) == []
+    assert result.reports[-1]["finding"]["evidence"] == "guarded"
+    assert guarded.value("torch.ones(3).cuda().sum().item()") == 3
+
+
+@pytest.mark.parametrize("case", PARAMETERS)
+def test_the_recorder_reports_it_and_the_replay_finds_its_origin(notebook, case):
+    notebook.ok(LOAD)
+
+    result = case.run(notebook)
+    replayed = notebook.report("replay")
+
+    assert "fault of its own" not in result.text
+    assert case.differences(result.reports[0]["finding"]) == []
+    assert replayed["finding"]["evidence"] == "recorded"
+    assert (replayed["replay"]["state"], replayed["replay"]["detail"]) == ("reproduced", None)
+    assert case.marked["origin"] in [step["site"]["code"] for step in replayed["finding"]["origin"]["trail"]]
