@@ -71,7 +71,8 @@ def sections_html(title: str, sections: list[Section], accent: str = BLUE) -> st
 
 
 def _section(section: Section) -> str:
-    content = "".join(map(_block, section.blocks))
+    in_trail = section.name == "origin"
+    content = "".join(_step(part) if in_trail and isinstance(part, Line) else _block(part) for part in section.blocks)
     if section.title:
         content = element("div", "margin-bottom:2px", f"<strong>{section.title}</strong>") + content
     style = "margin-top:14px"
@@ -128,6 +129,19 @@ def _line(line: Line) -> str:
         call = element("mark", look, call)
     code = element("pre", _PRE, before + call + after) if line.site.code else ""
     return element("div", "margin:5px 0", element("div", SMALL, label) + code)
+
+
+def _step(line: Line) -> str:
+    """A row of the trail, in the colour that marks its line in the editor."""
+    code = element(
+        "div", f"{_CODE};flex:1 1 400px;min-width:0;margin-right:12px", escape("".join(split_code(line.site)))
+    )
+    label = _location(line.site) + (f" &middot; {_phrase(line.note)}" if line.note else "")
+    style = (
+        "display:flex;flex-wrap:wrap;align-items:baseline;margin:2px 0;padding:4px 8px;"
+        f"border-left:3px solid rgb({AMBER});{tint(AMBER, 0.09)}"
+    )
+    return element("div", style, code + element("div", SMALL, label))
 
 
 def _location(site: Site) -> str:

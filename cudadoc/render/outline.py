@@ -182,7 +182,7 @@ def _step(step: Step, first_non_finite: Step | None) -> Line:
     if step.step:
         note += (f"{', ' * bool(note)}on run {step.step + 1:,} of this line",)
     if step.inferred:
-        note += (f"{' ' * bool(note)}(inferred from the source)",)
+        note += (f"{' ' * bool(note)}(inferred)",)
     return Line(step.site, note)
 
 

@@ -20,7 +20,7 @@ const TOAST_LENGTH = 140; // JupyterLab cuts a notification there
 
 export function addCommands(app: JupyterFrontEnd, tracker: INotebookTracker, current: () => KernelLink | undefined) {
   const newest = () => (tracker.currentWidget ? reportsIn(tracker.currentWidget.content)[0] : undefined);
-  const failure = () => newest()?.sites.find(site => site.role !== 'origin');
+  const failure = () => newest()?.sites.find(site => ['fails', 'noticed'].includes(site.role));
   const withKernel = (progress: string, action: (link: KernelLink) => Promise<string>) => async () => {
     const link = current();
     if (link?.isPython) {

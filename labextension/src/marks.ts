@@ -9,6 +9,11 @@ import { NotebookPanel } from '@jupyterlab/notebook';
 import { locate, reportsIn } from './reports';
 
 const DELAY = 100; // in milliseconds: a running cell may change its output thousands of times a second
+const LEADS = {
+  fails: '',
+  origin: 'The bad value came through this line.\n',
+  inferred: 'Judging by the source, the bad value may have come through this line.\n'
+};
 
 interface Mark {
   line: number;
@@ -78,8 +83,8 @@ export class Marks {
         sources.set(key, this.sources.get(key) ?? source);
         const marks = wanted.get(cell) ?? [];
         if (line !== null && sources.get(key) === source && marks.every(mark => mark.line !== line)) {
-          const lead = site.role === 'origin' ? 'The bad value came through this line.\n' : '';
-          wanted.set(cell, [...marks, { line, role: site.role, title: lead + report.headline }]);
+          const role = site.role === 'fails' ? 'fails' : 'origin';
+          wanted.set(cell, [...marks, { line, role, title: LEADS[site.role] + report.headline }]);
         }
       }
     }

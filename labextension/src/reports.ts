@@ -10,7 +10,8 @@ const MAX_HEADLINE = 500;
 
 /** A line in a cell. */
 export interface Site {
-  role: 'fails' | 'origin' | 'noticed';
+  /** An inferred line was read from the source, not seen running. */
+  role: 'fails' | 'origin' | 'inferred' | 'noticed';
   code: string;
   line: number;
   count: number | null;
@@ -80,7 +81,9 @@ function read(owner: Cell, data: unknown, headline: unknown): Report {
   const time = field(data, 'time');
   const sites = [
     site('fails', field(data, 'finding', 'site')),
-    ...[field(origin, 'first_non_finite'), ...steps].map(step => site('origin', field(step, 'site'))),
+    ...[field(origin, 'first_non_finite'), ...steps].map(step =>
+      site(field(step, 'inferred') ? 'inferred' : 'origin', field(step, 'site'))
+    ),
     site('origin', field(origin, 'forward_site')),
     site('noticed', field(data, 'error', 'site'))
   ];
