@@ -19,6 +19,7 @@ _MOST_RANKS = 1024
 _RANK = re.compile(r"(?:\[rank|\[default|Rank) ?([0-9]{1,6})\]|\[[0-9]{1,6},([0-9]{1,6})\]<std|rank=([0-9]{1,6}) pid")
 _EXCEPTION_NAME = re.compile(r"[A-Za-z_.]*")
 _OTHER_ERROR = re.compile(r"(?:CUDA|HIP|cuDNN) (?:error: \w|out of memory)|cuda runtime error \([0-9]+\) : \w")
+_PYTEST_LISTING = re.compile(r"\n> {3}.*\n(?:[ ^~]+\n)?E {3,}[\w.]*$")
 _BOILERPLATE = re.compile(r"\n|(?:CUDA|HIP) kernel errors|Search for `|Compile with `|frame #0| /\S+:[0-9]+: ")
 
 
@@ -119,6 +120,8 @@ class Evidence:
         name = _EXCEPTION_NAME.match(line[::-1])
         heading = (name[0][::-1] if name else "") + mark.text
         stack = self._stacks.pop(self._rank, None)
+        if _PYTEST_LISTING.search(mark.before[-600:]):
+            stack = None  # the innermost frame's place is yet to come, and an outer one must not pass for it
         self._exception = heading, stack
         if _OTHER_ERROR.match(mark.after):
             self._raise(errors.OTHER, heading + _BOILERPLATE.split(mark.after, 1)[0], stack)

@@ -39,9 +39,8 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
 
 def run(arguments: argparse.Namespace) -> int:
     process = Process.this(arguments.report_dir, arguments.target)
-    if script := supervisor.fork():
-        process.pid = script
-        _supervise(process)
+    if parent := supervisor.fork():
+        _supervise(parent, process)
     whole, main, pid = WholeProcess(process, arguments.guard), program.new_main(), os.getpid()
     raised: BaseException | None = None
     try:
@@ -61,9 +60,10 @@ def run(arguments: argparse.Namespace) -> int:
     return int(failed)
 
 
-def _supervise(process: Process) -> NoReturn:
+def _supervise(parent: supervisor.Supervisor, process: Process) -> NoReturn:
+    process.pid = parent.script
     with aftermath.ticket(process, os.getpid()):
-        status = supervisor.wait(process.pid)
+        status = parent.wait()
         if aftermath.recover(process):
             status = status or 1
         elif status and process.rank is not None and not store.has_reported(process):

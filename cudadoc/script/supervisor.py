@@ -18,33 +18,43 @@ _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "S
 _WITNESS_SECONDS = 0.1  # a scheduler signals a job's processes one after another
 
 
-def fork() -> int:
-    """Returns the script's pid in the supervisor. Returns 0 in the script, which may be alone."""
+class Supervisor:
+    def __init__(self, script: int, witness: _Witness) -> None:
+        self.script, self._witness = script, witness
+
+    def wait(self) -> int:
+        """The script's exit status, or minus its signal. Signals stay blocked, so that no report is cut short."""
+        try:
+            while True:
+                number = signal.sigwait(_awaited())
+                pid, status = os.waitpid(self.script, os.WNOHANG)
+                if pid:
+                    return os.waitstatus_to_exitcode(status)
+                if number != signal.SIGCHLD and not self._script_got(number):
+                    os.kill(self.script, number)
+        finally:
+            self._witness.dismiss()
+
+    def _script_got(self, number: int) -> bool:
+        return self._witness.saw(number) and os.getpgid(self.script) == os.getpgrp()
+
+
+def fork() -> Supervisor | None:
+    """Returns twice. The process that gets None runs the script, alone if the system allows no supervisor."""
     if sys.platform != "linux" or signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
-        return 0
+        return None
     supervisor = os.getpid()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _awaited())
-    with contextlib.suppress(OSError):
-        if script := os.fork():
-            return script
-        _die_with(supervisor)
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return 0
-
-
-def wait(script: int) -> int:
-    """The script's exit status, or minus its signal. Signals stay blocked, so that the report is not cut short."""
-    witness = _Witness()
+    witness = _Witness()  # first, or it could miss a signal that the script gets
     try:
-        while True:
-            number = signal.sigwait(_awaited())
-            pid, status = os.waitpid(script, os.WNOHANG)
-            if pid:
-                return os.waitstatus_to_exitcode(status)
-            if number != signal.SIGCHLD and not (witness.saw(number) and os.getpgid(script) == os.getpgrp()):
-                os.kill(script, number)
-    finally:
+        if script := os.fork():
+            return Supervisor(script, witness)
+        _die_with(supervisor)
+    except OSError:
         witness.dismiss()
+    witness.close()
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return None
 
 
 def end_like(status: int) -> NoReturn:
@@ -83,6 +93,10 @@ class _Witness:
             return os.read(self._answers, 1) == b"y"
         except OSError:
             return False
+
+    def close(self) -> None:
+        os.close(self._ask)
+        os.close(self._answers)
 
     def dismiss(self) -> None:
         if self._pid > 0:

@@ -67,6 +67,20 @@ def test_an_error_that_only_nccls_watchdog_saw(error, status):
     assert ("The error was raised on rank 5." in result.notes) == (status == "assert")
 
 
+@pytest.mark.parametrize(
+    ("frames", "line"),
+    [
+        ("│ /w/fit.py:22 in epoch     │\n│   21 │   step()   │\n│ ❱ 22 │   loss.item()   │\n╰────╯\n", 22),
+        ("fit.py:9: in test\n    epoch()\nfit.py:22: in epoch\n    loss.item()\nE   ", 22),
+        ("fit.py:9: in test\n    epoch()\n_ _ _\n\n    def epoch():\n>       loss.item()\nE       ", None),
+    ],
+    ids=["rich", "pytest_short", "pytest_long"],
+)
+def test_other_tracebacks_give_the_right_line_or_none(frames, line):
+    site = explain_text(frames + ERROR).site
+    assert (site and (site.line, site.code)) == (line and (line, "loss.item()"))
+
+
 def test_a_second_kernel_is_mentioned_after_the_first():
     log = SAMPLES["thc"].text + LABELS
     assert explain_text(log).ops[0] == "embedding"

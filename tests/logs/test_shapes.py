@@ -40,6 +40,7 @@ SHAPES = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf16_big_endian": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "utf32": lambda text: text.encode("utf-32"),
     "utf16_unmarked": lambda text: text.encode("utf-16-le"),
     "utf16_appended": lambda text: b"started\r\n" * 50 + text.encode("utf-16-le"),
     "invalid_bytes": lambda text: b"\xff\xc3( \x80\n" + text.encode().replace(b"\n", b"\n\xe9\n", 1),

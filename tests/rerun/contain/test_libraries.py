@@ -7,7 +7,8 @@ import pytest
 
 
 @pytest.mark.colab
-def test_torch_and_its_companions(sandbox, backstops):
+def test_torch_and_its_companions(sandbox):
+    """With the patches alone, as on a system without Landlock. The next test has the backstops."""
     for name in ("model.pt", "model.safetensors", "rows.npy", "rows.csv", "image.png", "traced.pt"):
         sandbox.write(name, "the user's own")
     source = """
@@ -44,7 +45,7 @@ def test_torch_and_its_companions(sandbox, backstops):
         asking = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: input("Label?"))
         print(refused(lambda: list(asking)))
     """
-    assert "`Label?`" in sandbox.run(source, backstops=backstops)
+    assert "`Label?`" in sandbox.run(source, backstops=False)
 
 
 def test_the_trainer_and_lightning_with_a_cached_model(sandbox):
