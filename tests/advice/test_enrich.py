@@ -49,6 +49,7 @@ def test_limit_and_tokens_survive_a_call_that_cannot_see_the_variables(guarded):
         ("overflow_under_autocast", "aten::mm", "bfloat16", []),
         ("overflow_under_autocast", "aten::_softmax", "float16", ["softmax_fully_masked"]),
         ("no_legal_move", "aten::log", "float32", []),
+        ("overflow_under_autocast", "aten::scaled_dot_product_attention", "float16", ["float16_overflow"]),
     ],
 )
 def test_the_first_nan_overrules_the_earlier_guess(guarded, name, op, dtype, causes):

@@ -15,7 +15,8 @@ from ..scene import Scene
 from ..statement import Statement, argument, last_name
 
 _NAN_AS_INDEX = {-(2**63), 2**63 - 1, -(2**31), 2**31 - 1}
-_SOFTMAX = re.compile(r"softmax|attention|transformer_encoder")
+_ATTENTION = re.compile(r"attention|transformer_encoder")
+_NORMALISES = re.compile(r"Categorical|logsumexp")
 _NOT_OVERFLOW = re.compile(r"softmax|div|log|sqrt|reciprocal|acos|asin|atanh")  # these fail in any precision
 _MINUS_INFINITY = r"""-\s*(torch\.|math\.|np\.)?inf\b|["']-inf|-\s*float\(["']inf"""
 _BFLOAT16 = "torch.bfloat16"
@@ -28,7 +29,10 @@ def fully_masked_softmax(scene: Scene) -> list[Advice]:
     finding, first = scene.finding, _first(scene)
     masking = scene.mentions(_MINUS_INFINITY + "|key_padding_mask")
     if first:
-        if not _SOFTMAX.search(first.op or ""):
+        op = first.op or ""
+        # These hold a softmax among other steps, any of which could be at fault.
+        is_composite = _ATTENTION.search(op) or (op == "aten::sub" and _NORMALISES.search(first.site.code))
+        if "softmax" not in op and not (is_composite and masking):
             return []
         text = f"The first NaN came from a softmax ({first.site.where}), so every score in one row was probably -inf"
     else:
