@@ -133,9 +133,7 @@ class Refusals:
         for error, text in chain:
             if "network" not in self._allow:
                 if _HUB_ERRORS & {base.__name__ for base in type(error).__mro__} or _HUB_MESSAGE.search(text):
-                    return (
-                        f"The cell needs a Hugging Face Hub file that is not cached. {self._advice(NETWORK)}"
-                    )
+                    return f"The cell needs a Hugging Face Hub file that is not cached. {self._advice(NETWORK)}"
                 if os.strerror(errno.ENETDOWN) in text:
                     return f"A library tried to use the network. {self._advice(NETWORK)}"
             if native_writes_denied and _DENIED.search(text) and not _denied_anyway(error):
