@@ -51,7 +51,9 @@ def _from_line(
     """The names to follow from a line, and the statements that ran before it."""
     here = [n for n, (cell, each) in enumerate(statements) if cell.count == start.cell and each.lineno <= start.line]
     if here and start.file is None and not isinstance(statements[here[-1]][1], DEFINITIONS):
-        return chooser.among(names_in(statements[here[-1]][1])[0]), statements[: here[-1]]
+        statement = statements[here[-1]][1]
+        targets = changed_by(statement) if isinstance(statement, ast.Assign) else set()
+        return chooser.among(names_in(statement)[0] - targets), statements[: here[-1]]
     earlier = [(cell, statement) for cell, statement in statements if cell is not failing]
     return chooser.among(usage(failing.parse().body).reads), earlier
 

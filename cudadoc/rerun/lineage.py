@@ -10,11 +10,13 @@ from ..source.cell import Cell
 from ..source.usage import DEFINITIONS, changed_by, names_in, statements_in, usage
 
 _SEEDS = re.compile(r"\b(manual_seed|seed|set_seed|seed_everything|set_default_\w+)\(")
+_RESET = re.compile(r"^\s*%reset( +-[fs]+)* *$", re.MULTILINE)
 _TRAINS = re.compile(r"\.(backward|step)\(")
 
 
 def cells_behind(names: Collection[str], history: list[Cell], consumed: Collection[str] = ()) -> list[Cell]:
     """Oldest first. Merely reading a name in `consumed`, such as a generator's, counts as changing it."""
+    history = history[max((n for n, cell in enumerate(history) if _RESET.search(cell.text)), default=0) :]
     parsed = [(cell, list(statements_in(body)), usage(body)) for cell in history if (body := cell.parse().body)]
     everything = [statement for _, statements, _ in parsed for statement in statements]
     imported = {

@@ -137,6 +137,8 @@ class Pickler(cloudpickle.Pickler):
         return reducers.of_function(function, self._namespace) or self._by_cloudpickle(function)
 
     def _of_tensor(self, tensor: Tensor, kind: Any) -> Recipe | str:
+        if issubclass(kind, torch.nn.parameter.UninitializedTensorMixin):
+            return reducers.of_object(tensor)
         if tensor.layout != torch.strided:
             return reducers.of_sparse(tensor)
         wrapper = kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl

@@ -6,6 +6,7 @@ None of them raises: what cannot be rebuilt becomes a `Missing`, and the rest of
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import io
 import marshal
@@ -109,6 +110,10 @@ def function(
 def set_function(made: types.FunctionType, state: dict[str, Any]) -> None:
     for name, value in state.items():
         setattr(made, name, value)
+
+
+def cached(wrapped: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(wrapped)
 
 
 def cell() -> types.CellType:

@@ -7,6 +7,7 @@ import functools
 import io
 import marshal
 import os
+import struct
 import sys
 import threading
 import types
@@ -30,8 +31,9 @@ _INERT += ("torch.utils.tensorboard.writer", "IPython.core.display_functions")
 _BOUND_TO_PROCESS = ("asyncio", "concurrent", "multiprocessing", "selectors", "socket", "subprocess", "tempfile", "zmq")
 _FRESH = {type(threading.Lock()): ("threading", "Lock"), type(threading.RLock()): ("threading", "RLock")}
 _FRESH |= {torch.cuda.Stream: ("torch.cuda", "Stream"), torch.cuda.Event: ("torch.cuda", "Event")}
+_CACHED = type(functools.cache(len))
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
-_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
+_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__", "__new__")
 # Their own __getstate__ drops attributes or refuses, and their attributes are all there is to them.
 _PLAIN_BASES = (torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler, torch.utils.data.DataLoader)
 
@@ -107,6 +109,8 @@ def _special(value: Any, kind: type) -> Recipe | None:
             return Recipe(rebuild.cell, ())
     if kind is weakref.ref:
         return lacking("a dead weak reference") if value() is None else Recipe(weakref.ref, (value(),))
+    if kind is _CACHED and not is_importable(value):
+        return Recipe(rebuild.cached, (value.__wrapped__, value.cache_parameters()))
     if kind in _FRESH:
         return Recipe(rebuild.fresh, _FRESH[kind])
     if kind is torch.Generator:
@@ -149,17 +153,14 @@ def _family(kind: type) -> str | None:
 @functools.lru_cache(maxsize=512)
 def _is_plain(kind: type) -> bool:
     """Whether its attributes are all of its state. The user's own pickling methods are passed over, never run."""
-    try:
-        makers = [vars(base)["__new__"] for base in kind.__mro__[:-1] if "__new__" in vars(base)]
-        if not kind.__flags__ & (1 << 9) or any(isinstance(maker, types.BuiltinFunctionType) for maker in makers):
-            return False  # made in C, wholly or in part
-        bases = [base for base in kind.__mro__[:-1] if base.__module__ != "__main__"]
-        hooks = {hook for base in bases for hook in _PICKLE_HOOKS if hook in vars(base)}
-        if issubclass(kind, _PLAIN_BASES):
-            return hooks <= {"__getstate__"}
-        return not hooks and not makers and kind not in copyreg.dispatch_table  # type: ignore[attr-defined]
-    except TypeError:
-        return False
+    pointers = len(copyreg._slotnames(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)  # type: ignore[attr-defined]
+    if kind.__itemsize__ or kind.__basicsize__ > object.__basicsize__ + struct.calcsize("P") * pointers:
+        return False  # C code keeps state of its own in it
+    libraries = [base for base in kind.__mro__[:-1] if base.__module__ != "__main__"]
+    hooks = {hook for base in libraries for hook in _PICKLE_HOOKS if hook in vars(base)}
+    if issubclass(kind, _PLAIN_BASES):
+        return hooks <= {"__getstate__"}
+    return not hooks and kind not in cloudpickle.Pickler.dispatch_table
 
 
 def _plain_state(value: Any, own: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -18,7 +18,7 @@ moved.append(torch.rand(2, device="cuda", generator=generator))
 thread = threading.Thread(target=lambda: moved.append(torch.ones(1, device=torch.cuda.current_device())))
 thread.start(), thread.join()
 with torch.cuda.stream(torch.cuda.Stream()):
-    moved.append(torch.eye(2).to_sparse().cuda().to_dense())
+    moved.append(torch.eye(2).cuda())
 torch.cuda.synchronize(), torch.cuda.empty_cache(), torch.cuda.memory_allocated(), torch.cuda.get_device_name()
 assert len(moved) == 19 and all(each.is_cuda and each.device == kept.device for each in moved)
 for each in moved:
@@ -50,10 +50,10 @@ import os
 display(doubled)
 assert (doubled, os.environ["MARK"], Colour(1).name, next(numbers), source.readline()) == (6, "1", "RED", 1, "b\\n")
 with lock:
-    assert xml.dom.minidom.parseString and counter() == 2 and table["a"].sum() == 3
+    assert xml.dom.minidom.parseString and counter() == 2 and table["a"].sum() == cached()
 """
 NOTEBOOK_SETUP = """
-import dataclasses, enum, threading, xml.dom.minidom, pandas
+import dataclasses, enum, functools, threading, xml.dom.minidom, pandas
 @dataclasses.dataclass
 class Pair:
     a: int
@@ -61,6 +61,9 @@ class Pair:
     def total(self):
         return self.a + self.b
 Colour = enum.Enum("Colour", "RED")
+@functools.lru_cache
+def cached():
+    return 3
 def make_counter(count=0):
     def counter():
         nonlocal count

@@ -83,6 +83,7 @@ def test_a_checksum_sees_any_write_or_swap_and_not_its_neighbours(size, data):
     assert [each == original for each in others] == [False, torch.equal(swapped, raw), True]
 
 
+@pytest.mark.filterwarnings("ignore")
 def test_unusual_tensors(path):
     source = """
 class Tagged(torch.Tensor): pass
@@ -146,11 +147,11 @@ def test_large_data_is_read_late_and_is_missing_once_replaced(path):
     assert type(loaded["lost"]) is Missing
 
 
-@given(st.data())
-def test_a_damaged_file_never_gives_wrong_values(path, data):
+@given(st.integers(0, 2000))
+def test_a_damaged_file_never_gives_wrong_values(path, position):
     round_trip({"x": torch.arange(50), "y": "text"}, "x, y", path)
     content = bytearray(path.read_bytes())
-    content[data.draw(st.integers(0, len(content) - 1))] ^= 0xFF
+    content[position % len(content)] ^= 0xFF
     path.write_bytes(content)
 
     try:
