@@ -25,24 +25,33 @@ class Layout(NamedTuple):
 
 
 class Layouts:
-    """A loop repeats its calls with the same shapes, so the usual call, with one small index, is laid out once."""
+    """A loop repeats its calls with the same shapes, so the usual call, with one small argument, is laid out once."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Any, ...], tuple[Layout, bool]] = {}  # and whether the index can be copied as it is
+        self._known: dict[tuple[Any, ...], tuple[Layout, bool]] = {}  # and whether the argument can be copied as it is
 
     def of(self, checks: list[Check], caller: Caller) -> tuple[Layout, list[Tensor]]:
         """The layout, and the memory to copy into each of its slots."""
         check = checks[0]
         tensor, other = check[0], check[1]
         key = None
-        if len(checks) == 1 and tensor.is_cuda:
+        last = checks[-1]
+        if len(checks) <= 2 and last[0] is tensor and last[1] is other and tensor.is_cuda:
             limit = None if other is None else (other.shape, other.dtype)
-            key = caller.record, check[2:], tensor.shape, tensor.stride(), tensor.dtype, limit
+            key = (
+                caller.record,
+                check[2:],
+                last is check or last[2:],
+                tensor.shape,
+                tensor.stride(),
+                tensor.dtype,
+                limit,
+            )
             if known := self._known.get(key):
                 return known[0], [tensor if known[1] else compact(tensor).contiguous()]
         parts, described = _probe_all(checks)
         layout = _lay_out(caller, parts, described)
-        if key and described[0][2] is None and not tensor.is_floating_point():  # which might need detaching
+        if key and described[0][2] is None:
             if len(self._known) >= _MAX_REMEMBERED:
                 self._known = {}
             self._known[key] = layout, parts[0].data_ptr() == tensor.data_ptr()

@@ -12,7 +12,13 @@ from torch import Tensor
 
 from .check import Check, Rule, family, is_integer
 
-_POOL_NODE = re.compile(r"\w*MaxPool\w+Backward0")
+_OWN_BACKWARD = re.compile(r"(Embedding|\w*MaxPool\w+)Backward0")
+
+
+def _follows_its_forward() -> bool:
+    """Whether autograd is passing back indices that the forward call made or checked. Checking again is wasted."""
+    node = torch._C._current_autograd_node()
+    return node is not None and _OWN_BACKWARD.fullmatch(node.name()) is not None
 
 
 def _along(table: Tensor, dim: int, index: Tensor, wraps: bool = False) -> list[Check]:
@@ -32,7 +38,7 @@ def embedding(weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> list[Check
 
 
 def embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, *_: Any, **__: Any) -> list[Check]:
-    if not is_integer(indices) or not grad.numel():
+    if _follows_its_forward() or not is_integer(indices) or not grad.numel():
         return []
     return [Check(indices, None, "token", "input", "", 0, rows - 1, None, None if padding == -1 else padding)]
 
@@ -114,8 +120,7 @@ def max_unpool(values: Tensor, indices: Tensor, output_size: Sequence[int], *_: 
 
 def _pool_backward(name: str, spatial_dims: int, *operators: str, unchecked: bool = True) -> dict[str, Rule]:
     def checks(grad: Tensor, pooled_from: Tensor, *rest: Any, **_: Any) -> list[Check]:
-        node = torch._C._current_autograd_node()
-        if node is not None and _POOL_NODE.fullmatch(node.name()):  # these indices are large, and PyTorch's own
+        if _follows_its_forward():
             return []
         size, indices = math.prod(pooled_from.shape[-spatial_dims:]), rest[-1]
         lowest = -1 if unchecked else 0  # -1 marks a window that has no winner

@@ -222,6 +222,19 @@ def test_an_expanded_index_is_copied_once_and_counted_in_full():
     assert (watcher.scratch, watcher.launches, watcher.copied) == (0, 0, 16)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@on_gpu
+def test_a_repeated_call_with_two_checks_of_one_argument(transposed):
+    watcher, weights = Watcher("test"), zeros(3, 3) + 1
+
+    def sample():
+        for weights[1] in (1, 1, 0):
+            (weights.T.contiguous().T if transposed else weights).multinomial(1)
+
+    finding = recorded(watcher, sample)
+    assert (finding.valid.kind, finding.bad_positions, finding.runs) == ("row_total", [[1]], 2)
+
+
 def _in_thread(call):
     errors = []
 
