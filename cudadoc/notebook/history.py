@@ -61,7 +61,7 @@ class History:
     def _match_earlier_cells(self) -> None:
         """Functions defined before cudadoc was loaded are known only by their file names and compiled source."""
         parsed = getattr(self._shell.history_manager, "input_hist_parsed", [])
-        by_source = {parsed[cell.count].strip(): cell for cell in self.cells if (cell.count or 0) < len(parsed)}
+        by_source = {parsed[n].strip(): cell for cell in self.cells if (n := cell.count or 0) < len(parsed)}
         for filename, entry in list(linecache.cache.items()):
             if len(entry) == 4 and _CELL_FILE.search(filename):
                 source = "".join(entry[2])

@@ -14,7 +14,8 @@ _WAIT_SECONDS = 0.25
 class KernelText:
     def __init__(self) -> None:
         self._text = ""
-        self._stream: Any = sys.stderr if hasattr(sys.stderr, "pub_thread") else None
+        stream: Any = sys.stderr
+        self._stream = stream if hasattr(stream, "pub_thread") else None
         if self._stream is not None:
             self._write = self._stream.write
             self._stream.write = self._on_write

@@ -52,8 +52,11 @@ class Session:
         self._shell.events.unregister("post_run_cell", self._after_cell)
         self._shell.configurables.remove(self.options)
         self.options.unobserve_all()
-        for part in filter(None, (self.failure, self._kernel_text, self._history, self._watcher)):
-            part.close()
+        if self.failure:
+            self.failure.close()
+        self._kernel_text.close()
+        self._history.close()
+        self._watcher.close()
 
     @property
     def status(self) -> str:
@@ -65,7 +68,7 @@ class Session:
             "guarding": "cudadoc is guarding: it checks each risky call before it is launched.",
             "watching": f"cudadoc is watching, with the recorder {'on' if self._watcher.recording else 'off'}.",
         }
-        lines = [state[self.status], *self._watcher.limitations, self._snapshots.describe()]
+        lines: list[str | None] = [state[self.status], *self._watcher.limitations, self._snapshots.describe()]
         if self._problem:
             lines.append(f"cudadoc's own last fault: {self._problem}")
         lines += [restore.offer(self._key), None if self.failure else "Nothing has failed in this kernel."]

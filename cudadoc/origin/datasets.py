@@ -56,6 +56,7 @@ def file_of(dataset: Any, index: int) -> str | None:
     """From an attribute that lists one file for each sample, as `ImageFolder.samples` does."""
     own = attributes(dataset)
     lists = [value for name, value in own.items() if _FILE_LISTS.search(name) and not isinstance(value, (str, Tensor))]
+    listing: Any
     for listing in [dataset] if isinstance(dataset, list) else lists:
         try:
             if len(listing) != len(dataset):

@@ -75,8 +75,8 @@ class Follower:
         for path, field in batch.fields.items() if self.traced else ():
             if is_traceable(field):
                 old = history_of(field)
-                trails = [_from_batch(trail, batch, path) for trail in (old.low, old.high, old.non_finite)]
-                set_history(field, History(old.extent, *trails))
+                low, high, wild = (_from_batch(trail, batch, path) for trail in (old.low, old.high, old.non_finite))
+                set_history(field, History(old.extent, low, high, wild))
 
     def add_origin(self, finding: Finding, argument: Tensor) -> tuple[list[str], bool]:
         """Returns the variables that the value came from, and whether its trail goes on outside the replay."""

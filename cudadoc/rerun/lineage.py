@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from ..source.cell import Cell
 from ..source.usage import DEFINITIONS, changed_by, names_in, statements_in, usage
@@ -36,7 +36,7 @@ def cells_behind(names: Collection[str], history: list[Cell], consumed: Collecti
     return chosen[::-1]
 
 
-def _changes(statement: ast.stmt, definitions: dict[str, ast.stmt]) -> set[str]:
+def _changes(statement: ast.stmt, definitions: Mapping[str, ast.stmt]) -> set[str]:
     """Also what the notebook's own functions change when this statement calls them."""
     changes = changed_by(statement)
     for node in () if isinstance(statement, DEFINITIONS) else ast.walk(statement):
@@ -51,7 +51,7 @@ def _changes(statement: ast.stmt, definitions: dict[str, ast.stmt]) -> set[str]:
     return changes
 
 
-def _with_globals(names: set[str], definitions: dict[str, ast.stmt]) -> set[str]:
+def _with_globals(names: set[str], definitions: Mapping[str, ast.stmt]) -> set[str]:
     """A function reads its globals when it is called, and they may have been bound after it was defined."""
     found, waiting = set(names), list(names)
     while waiting:

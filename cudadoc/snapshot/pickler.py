@@ -137,7 +137,7 @@ class Pickler(cloudpickle.Pickler):
         return reducers.of_function(function, self._namespace) or self._by_cloudpickle(function)
 
     def _of_tensor(self, tensor: Tensor, kind: Any) -> Recipe | str:
-        if issubclass(kind, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(tensor):
             return reducers.of_object(tensor)
         if tensor.layout != torch.strided:
             return reducers.of_sparse(tensor)

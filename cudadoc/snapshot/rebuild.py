@@ -1,4 +1,4 @@
-"""The functions that saved state names. It must open in every later release, so never rename one or change its arguments.
+"""The functions that saved state names. Old state must still open, so never rename one or change its arguments.
 
 None of them raises: what cannot be rebuilt becomes a `Missing`, and the rest of the state still loads.
 """
@@ -151,8 +151,10 @@ def sparse(layout: str, size: tuple[int, ...], parts: tuple[Any, ...], coalesced
     if lacking := [part for part in parts if isinstance(part, Missing)]:
         raise MissingError(reason_for(lacking[0]))
     if layout == "sparse_coo":
-        return torch.sparse_coo_tensor(*parts, size, is_coalesced=coalesced, check_invariants=False)
-    return torch.sparse_compressed_tensor(*parts, size, layout=getattr(torch, layout), check_invariants=False)
+        return torch.sparse_coo_tensor(parts[0], parts[1], size, is_coalesced=coalesced, check_invariants=False)
+    compressed, plain, values = parts
+    kind = getattr(torch, layout)
+    return torch.sparse_compressed_tensor(compressed, plain, values, size, layout=kind, check_invariants=False)
 
 
 def saved_tensor(saved: io.BytesIO) -> Any:

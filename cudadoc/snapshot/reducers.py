@@ -25,8 +25,8 @@ from .sizes import attributes
 LOADER = object()  # stands for the Loader that will read the pickle
 
 # Trackers and displays, which a replay does without.
-_INERT = ("clearml", "comet_ml", "comm", "ipywidgets", "mlflow", "neptune", "tensorboard", "tensorboardX", "wandb")
-_INERT += ("torch.utils.tensorboard.writer", "IPython.core.display_functions")
+_INERT = ["clearml", "comet_ml", "comm", "ipywidgets", "mlflow", "neptune", "tensorboard", "tensorboardX", "wandb"]
+_INERT += ["torch.utils.tensorboard.writer", "IPython.core.display_functions"]
 # These would pickle, but as a number of a file, process or thread that means something else to the next process.
 _BOUND_TO_PROCESS = ("asyncio", "concurrent", "multiprocessing", "selectors", "socket", "subprocess", "tempfile", "zmq")
 _FRESH = {type(threading.Lock()): ("threading", "Lock"), type(threading.RLock()): ("threading", "RLock")}
@@ -88,7 +88,7 @@ def is_importable(value: Any) -> bool:
 
 def of_object(value: Any) -> Recipe | str:
     """A string is the name of a global. May raise."""
-    kind = type(value)
+    kind: Any = type(value)
     if special := _special(value, kind):
         return special
     if _is_plain(kind):
@@ -143,7 +143,7 @@ def _family(kind: type) -> str | None:
             return "inert"
         if module.startswith(tuple(f"{name}." for name in _BOUND_TO_PROCESS)):
             return "bound"
-        if base in (threading.Thread, torch.UntypedStorage, torch.TypedStorage) or module.startswith("cudadoc.n"):
+        if base in (threading.Thread, torch.UntypedStorage, torch.TypedStorage):
             return "bound"
         if base.__name__ in ("OptimizedModule", "InteractiveShell") and module.startswith(("torch.", "IPython.")):
             return "compiled" if base.__name__ == "OptimizedModule" else "shell"

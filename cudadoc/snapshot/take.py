@@ -44,10 +44,11 @@ class Snapshot:
         partial = {
             each.variable for each in stored if each.data is None and not each.late and each.rank != Rank.GRADIENT
         }
-        kinds = (torch.nn.Module, torch.optim.Optimizer)
         holders = {each.variable for each in stored if each.rank != Rank.INPUT}
         holders.update(
-            name for name in self.pickled.names if issubclass(type(self.owner.namespace.get(name)), kinds[1])
+            name
+            for name in self.pickled.names
+            if issubclass(type(self.owner.namespace.get(name)), torch.optim.Optimizer)
         )
         return [name for name in self.pickled.names if name in holders - partial]
 
@@ -161,7 +162,16 @@ def _is_trifle(value: object) -> bool:
     if type(value) is Tensor:
         return value.layout == torch.strided and value.untyped_storage().nbytes() <= LARGE
     numpy = sys.modules.get("numpy")
-    kinds = (int, float, str, bytes, type(None), types.ModuleType, *CONTAINERS, *([numpy.ndarray] if numpy else []))
+    kinds: Any = (
+        int,
+        float,
+        str,
+        bytes,
+        type(None),
+        types.ModuleType,
+        *CONTAINERS,
+        *([numpy.ndarray] if numpy else []),
+    )
     return issubclass(type(value), kinds) and 0 <= weight(value) <= LARGE // 16
 
 

@@ -33,7 +33,7 @@ def pickle_variables(
 ) -> Pickled:
     """Adds those of `reachable` that a pickled function reads, or that are other names for a pickled object."""
     result = Pickled(whole=set(known_large))
-    before = dict(ledger.storages), dict(ledger.late)
+    storages, late = dict(ledger.storages), dict(ledger.late)
     while True:
         output = io.BytesIO()
         pickler = Pickler(output.write, namespace, ledger, **options)
@@ -42,7 +42,7 @@ def pickle_variables(
             if _add_all(pickler, dict(values), reachable or {}, result):
                 result.data, result.deferred, result.loaders = output.getvalue(), pickler.deferred, pickler.loaders
                 return result
-        ledger.storages, ledger.late = map(dict, before)  # type: ignore[assignment]
+        ledger.storages, ledger.late = dict(storages), dict(late)
 
 
 def _add_all(pickler: Pickler, waiting: dict[str, object], reachable: Mapping[str, object], result: Pickled) -> bool:

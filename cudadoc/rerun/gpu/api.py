@@ -75,7 +75,7 @@ def install(gpus: list[dict[str, Any]]) -> None:
         "get_rng_state": lambda *_, **__: generator.get_state(),
         "get_rng_state_all": lambda: [generator.get_state()],
         "set_rng_state": _set_state,
-        "set_rng_state_all": lambda states: [_set_state(state) for state in states],
+        "set_rng_state_all": lambda states: _set_state(states[0]),
         "default_generators": (generator,) * len(gpus),
         "_initialized": True,
         **{f"{name}Tensor": _tensor_type(f"{name}Tensor") for name in _TENSOR_TYPES},

@@ -36,6 +36,6 @@ def gpu_named(device: Any) -> torch.device | None:
     """The GPU that a `device` argument names, if it names one."""
     if type(device) is int:
         return torch.device("cuda", device)
-    if not isinstance(device, (str, torch.device)) or (device := torch.device(device)).type != "cuda":
+    if not isinstance(device, (str, torch.device)) or (named := torch.device(device)).type != "cuda":
         return None
-    return torch.device("cuda", current if device.index is None else device.index)
+    return torch.device("cuda", current if named.index is None else named.index)

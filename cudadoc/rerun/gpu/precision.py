@@ -86,5 +86,5 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
         return value
     if marks.is_stand_in(value) and not value.requires_grad:  # a cast of it would take real memory
         storage = zeros(value.numel() * dtype.itemsize)
-        return torch.empty(0, dtype=dtype).set_(storage, 0, value.shape)
+        return torch.empty(0, dtype=dtype).set_(storage).view(value.shape)
     return value.to(dtype)
