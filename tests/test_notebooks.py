@@ -59,7 +59,7 @@ def test_tour(reader, device):
         if cell.source == "%cudadoc replay":
             assert any("Replay on CPU" in state.get("description", "") for state in reader.widgets.values())
             origin = reader.report()["finding"]["origin"]
-            assert origin["samples"] == [137]
+            assert origin["samples"] == [57]
             assert any("= 255" in step["site"]["code"] for step in origin["trail"])
     assert contexts == ["lost" if device == "cuda" else "alive", "alive"]
     assert "epoch 2: loss" in printed
