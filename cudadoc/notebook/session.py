@@ -20,6 +20,7 @@ from ..render.safe import one_line
 from ..report import Report
 from ..snapshot import Snapshot, Snapshots, restore
 from ..source.cell import Cell
+from ..source.usage import usage
 from .failure import Failure
 from .history import History
 from .kernel_text import KernelText
@@ -101,12 +102,15 @@ class Session:
                 raised, cell = self._history.last_error()
                 if not any(map(context.is_fatal, context.chain(raised))):
                     raised, cell = None, None
-                earlier = [each for each in self._history.cells[:-1] if each.parse().body and "!" not in each.text[:1]]
+                earlier = [each for each in self._history.cells[:-1] if usage(each.parse().body).reads]
                 self._lost = True
                 report = diagnose.loaded_late(fatal, raised)
                 self._show(report, cell or next(reversed(earlier), None), raised)
-            elif found := diagnose.recovered(self._key):
+                return
+            if found := diagnose.recovered(self._key):
                 self._show(found, None, None)
+            if _cells_running() and (last := self._history.cells[-1:]) and "load_ext" in last[0].text:
+                self._history.running, self._began = last[0], time.monotonic()  # the rest of this cell may fail
 
     def _switch(self, _: object = None) -> None:
         self._watcher.switch(self.options.record, self.options.guard or self._guard_this_cell)
@@ -157,6 +161,7 @@ class Session:
             self._lost = True
             report = diagnose.lost(self._watcher, fatal, raised, variables, self._kernel_text.get)
             failure = self._show(report, cell, raised)
+            self._snapshots.clear()  # it is on disk now, and the replay can use the memory
             if cell and self.options.auto_replay and seconds <= self.options.auto_replay_seconds:
                 failure.replay(unasked=True)
             return

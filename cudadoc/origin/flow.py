@@ -12,7 +12,8 @@ import torch
 from .trail import Extent, History, Root, Seen, Trail
 
 _FROM_FIRST = """_to_copy _unique _unique2 _unsafe_index amax amin clone constant_pad_nd embedding flip gather index
-index_select masked_select max min repeat repeat_interleave roll sort take topk tril triu unique_consecutive unique_dim"""
+index_select masked_select max min repeat repeat_interleave roll sort take topk tril triu unique_consecutive
+unique_dim"""
 # The arguments whose values an operator hands on as they are.
 _CARRIED: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(_FROM_FIRST.split(), (0,)),

@@ -13,7 +13,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 import torch
@@ -22,6 +22,7 @@ from . import rebuild
 from .randomness import bytes_of
 from .sizes import attributes
 
+T = TypeVar("T")
 LOADER = object()  # stands for the Loader that will read the pickle
 
 # Trackers and displays, which a replay does without.
@@ -135,7 +136,13 @@ def _by_family(kind: type, value: Any) -> Recipe | None:
     return unpicklable(value) if family else None
 
 
-@functools.lru_cache(maxsize=512)
+def _remembered(judge: Callable[[type], T]) -> Callable[[type], T]:
+    """A cache that keeps no class alive, since a class can hold GPU tensors."""
+    known: weakref.WeakKeyDictionary[type, T] = weakref.WeakKeyDictionary()
+    return lambda kind: known[kind] if kind in known else known.setdefault(kind, judge(kind))
+
+
+@_remembered
 def _family(kind: type) -> str | None:
     for base in kind.__mro__:
         module = f"{base.__module__}."
@@ -150,7 +157,7 @@ def _family(kind: type) -> str | None:
     return None
 
 
-@functools.lru_cache(maxsize=512)
+@_remembered
 def _is_plain(kind: type) -> bool:
     """Whether its attributes are all of its state. The user's own pickling methods are passed over, never run."""
     pointers = len(copyreg._slotnames(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)  # type: ignore[attr-defined]

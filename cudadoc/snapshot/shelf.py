@@ -26,7 +26,7 @@ def room(folder: Path) -> int:
 
 
 def prune(newest: Path, limit: float) -> None:
-    """Deletes the oldest state until all of it fits in `limit` bytes, and whatever a killed kernel left half written."""
+    """Deletes the oldest state until the rest fits in `limit` bytes, and what a killed kernel left half written."""
     files = []
     for path in newest.parent.iterdir():
         with contextlib.suppress(OSError):

@@ -83,7 +83,8 @@ def test_loading_twice_autoreload_and_unloading(watching):
 
 def test_an_interrupt_during_the_snapshot_stops_the_cell(watching):
     (watching.folder / "slow.py").write_text(
-        "import time\nclass Slow:\n    def __reduce__(self):\n        print('pickling', flush=True)\n        time.sleep(60)"
+        "import time\nclass Slow:\n    def __reduce__(self):\n"
+        "        print('pickling', flush=True)\n        time.sleep(60)"
     )
     watching.ok("import slow\nthing = slow.Slow()")
 

@@ -92,7 +92,8 @@ LORA = """
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
-config = LlamaConfig(vocab_size=3000, hidden_size=128, intermediate_size=2500, num_hidden_layers=1, num_attention_heads=2)
+sizes = dict(vocab_size=3000, hidden_size=128, intermediate_size=2500)
+config = LlamaConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
 model = get_peft_model(LlamaForCausalLM(config), LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
 model.cuda().enable_input_require_grads()
 rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3000 if n == 3 else 3]} for n in range(4)]

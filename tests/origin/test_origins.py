@@ -91,7 +91,8 @@ def test_the_first_nan_has_its_module_and_step_even_in_a_long_loop(guarded):
 
 
 def test_a_mask_of_minus_infinity_is_not_the_first_nan(guarded):
-    cell = "scores = torch.ones(3).cuda()\nscores = scores.masked_fill(scores > 0, -torch.inf)\nscores.softmax(0).multinomial(1)"
+    cell = "scores = torch.ones(3).cuda()\nscores = scores.masked_fill(scores > 0, -torch.inf)\n"
+    cell += "scores.softmax(0).multinomial(1)"
 
     origin = origin_of(guarded, cell)
 

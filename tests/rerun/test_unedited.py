@@ -31,7 +31,7 @@ except IndexError:
     pass
 with torch.autocast("cuda"):
     product = kept[None] @ kept[:, None]
-    assert (product.dtype, product.softmax(0).dtype, (x[None] @ x[:, None]).dtype) == (torch.half, torch.float, torch.float)
+    assert product.dtype == torch.half and product.softmax(0).dtype == (x[None] @ x[:, None]).dtype == torch.float
 assert nn.DataParallel(nn.Linear(2, 2).cuda())(kept[None]).is_cuda
 assert compiled(kept).is_cuda and "_orig_mod.weight" in compiled.state_dict()
 """
@@ -167,7 +167,8 @@ def test_large_host_data_is_taken_late_and_the_report_says_so(guarded):
         "import numpy, pandas\narray, rows = numpy.ones(10**6, int), [{'n': 1} for _ in range(10**5)]",
         "frame, tensor = pandas.DataFrame({'s': ['x'] * 10**5}), torch.ones(10**6)",
     )
-    cell = "n = array[-1] + rows[-1]['n'] + len(frame.s[5]) + int(tensor[-1])\ntorch.ones(3).cuda()[torch.tensor([n]).cuda()]"
+    cell = "n = array[-1] + rows[-1]['n'] + len(frame.s[5]) + int(tensor[-1])\n"
+    cell += "torch.ones(3).cuda()[torch.tensor([n]).cuda()]"
 
     (note,) = reproduced(guarded, cell)["replay"]["approximate"]
 

@@ -42,7 +42,8 @@ def test_deleting_frees_the_gpu_the_copy_and_host_data_at_once(guarded):
         "import gc, weakref, numpy\ngc.collect()\nclass Row: pass",
         "model, array, rows = nn.Linear(1000, 1000).cuda(), numpy.ones(10**6), [Row() for _ in range(10**5)]",
         "watched, before = [weakref.ref(array), weakref.ref(rows[0])], torch.cuda.memory_allocated()",
-        "len(array), len(rows), model.weight.shape\ndel model, array, rows\nfreed = before - torch.cuda.memory_allocated()\n"
+        "len(array), len(rows), model.weight.shape\ndel model, array, rows\n"
+        "freed = before - torch.cuda.memory_allocated()\n"
         "gone = [each() is None for each in globals()['wat' + 'ched']]",
     )
 

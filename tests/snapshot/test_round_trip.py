@@ -139,7 +139,8 @@ mixed = {"good": 1, "thread": threading.Thread(), "many": [touchy] * 100}
 
 def test_large_data_is_read_late_and_is_missing_once_replaced(path):
     source = "import numpy\nkept, lost = [list(range(10**5)) for _ in 'ab']\narray = numpy.arange(10**6)\n"
-    source += "class Node: pass\ntree = Node()\ntree.parts = [[0]] + [[[[] for _ in range(30)] for _ in range(30)] for _ in range(99)]"
+    source += "class Node: pass\ntree = Node()\n"
+    source += "tree.parts = [[0]] + [[[[] for _ in range(30)] for _ in range(30)] for _ in range(99)]"
 
     loaded = round_trip(namespace_of(source), "kept, lost, array, tree", path, meanwhile="lost = [0]\narray[0] = 7")
 

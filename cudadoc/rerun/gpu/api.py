@@ -15,8 +15,8 @@ from . import draws, marks
 _DO_NOTHING = """_lazy_init empty_cache init ipc_collect reset_accumulated_memory_stats reset_max_memory_allocated
 reset_max_memory_cached reset_peak_memory_stats seed seed_all set_per_process_memory_fraction set_stream
 set_sync_debug_mode synchronize"""
-_GIVE_ZERO = """max_memory_allocated max_memory_cached max_memory_reserved memory_allocated memory_cached memory_reserved
-memory_usage utilization"""
+_GIVE_ZERO = """max_memory_allocated max_memory_cached max_memory_reserved memory_allocated memory_cached
+memory_reserved memory_usage utilization"""
 _TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
 
 

@@ -14,8 +14,8 @@ from torch.utils._device import DeviceContext, _device_constructors
 
 from . import draws, marks, moves, precision
 
-_NO_TENSOR_RESULT = """__bool__ __float__ __hash__ __index__ __int__ __len__ __set__ _parse_to _set_grad_enabled dim dtype
-grad_fn is_complex is_contiguous is_floating_point is_leaf is_meta is_nested is_sparse item layout ndim numel
+_NO_TENSOR_RESULT = """__bool__ __float__ __hash__ __index__ __int__ __len__ __set__ _parse_to _set_grad_enabled dim
+dtype grad_fn is_complex is_contiguous is_floating_point is_leaf is_meta is_nested is_sparse item layout ndim numel
 requires_grad shape size stride tolist"""
 _UNCHANGED = frozenset(_NO_TENSOR_RESULT.split())
 _MAY_SHARE = ("as_tensor", "asarray")
