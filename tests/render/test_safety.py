@@ -17,7 +17,7 @@ from tests.render.hostile import REPORTS, TEXT, Page
 
 TAGS = {"div", "span", "strong", "b", "code", "pre", "mark", "table", "tr", "td", "th", "img", "details", "summary"}
 ATTRIBUTES = {"style", "class", "title", "src", "alt", "width"}
-large = settings(suppress_health_check=list(HealthCheck), max_examples=100)
+large = settings(suppress_health_check=list(HealthCheck))
 
 
 def assert_inert(html):
