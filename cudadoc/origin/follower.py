@@ -25,6 +25,8 @@ _FIRST_RUN_BUDGET = 5000  # operators; a longer cell gets its finding untraced, 
 _MAX_WALKED = 20_000
 _MAX_SAMPLES = 100
 _NOTES = {"made": "made by {}", "changed": "changed by {}", "written": "written in place by {}"}
+_COLLATING = ("aten::stack", "aten::cat", "aten::lift_fresh")
+_PLAIN_NOTES = {"lift_fresh": "made from Python or NumPy data", "to_copy": "moved or cast"}
 
 
 class Follower:
@@ -82,7 +84,7 @@ class Follower:
         """Returns the variables that the value came from, and whether its trail goes on outside the replay."""
         origin = finding.origin = Origin()
         trail = self._trail(finding, argument) if self.traced else Trail()
-        steps = [self._step(seen) for seen in trail.steps]
+        steps = [self._step(seen._replace(run=None)) for seen in trail.steps]
         if steps and trail.steps[-1].role == "carried" and steps[-1].site.code == finding.site.code:
             steps.pop()
         origin.trail, origin.operators = steps, list(trail.operators)
@@ -99,7 +101,7 @@ class Follower:
             holders += [name.partition(".")[0]] if name and not holders else []
         if self.traced and (node := torch._C._current_autograd_node()):
             self._add_forward(origin, node._sequence_nr(), argument)
-        return holders, trail.root is not None
+        return holders, trail.root is not None and not root.seen_made
 
     def _trail(self, finding: Finding, argument: Tensor) -> Trail:
         history, extent = history_of(argument), extent_of(argument)
@@ -124,8 +126,7 @@ class Follower:
     def _step(self, seen: Seen) -> Step:
         name, dtype = seen.operator.partition("::")[2].lstrip("_"), DTYPE_NAMES[seen.dtype]
         note = _NOTES.get(seen.role, "passed on by {}").format(name)
-        if name in ("lift_fresh", "to_copy"):
-            note = "made from Python or NumPy data" if name == "lift_fresh" else f"copied as {dtype}"
+        note = _PLAIN_NOTES.get(name, note)
         site = _site(seen.place) if seen.place else Site("", 0)
         return Step(site, note, seen.operator, module=self._path_of(seen.module), step=seen.run, dtype=dtype)
 
@@ -142,11 +143,12 @@ def _site(place: Place) -> Site:
 
 
 def _from_batch(trail: Trail, batch: Batch, path: str) -> Trail:
+    """The steps inside the dataset stay. Its collation, which appears on the line of the loop, goes."""
     old = trail.root or Root()
-    steps = trail.steps[:-1] if trail.steps and trail.steps[-1].operator == "aten::lift_fresh" else trail.steps
-    return trail._replace(
-        steps=steps, root=Root(old.variables, old.exact and not trail.changed, batch, path), changed=False
-    )
+    steps = trail.steps[:-1] if trail.steps and trail.steps[-1].operator in _COLLATING else trail.steps
+    seen_made = trail.root is None and bool(steps)
+    root = Root(old.variables, old.exact and not trail.changed, seen_made, batch, path)
+    return trail._replace(steps=steps, root=root, changed=False)
 
 
 def _is_wrapper(value: object) -> bool:

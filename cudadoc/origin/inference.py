@@ -60,6 +60,7 @@ def _from_line(
 
 def _walk_back(wanted: set[str], statements: list[tuple[Cell, ast.stmt]], chooser: _Chooser) -> Iterator[Step]:
     """Newest first."""
+    explained = False
     for cell, statement in reversed(statements):
         if isinstance(statement, (*DEFINITIONS, ast.Import, ast.ImportFrom)):
             continue
@@ -74,7 +75,10 @@ def _walk_back(wanted: set[str], statements: list[tuple[Cell, ast.stmt]], choose
             yield from _inside_method(statement, statements, name)
         if statement.col_offset == 0:  # one inside a branch may not have run
             wanted -= binds - changed
-        wanted |= chooser.among(reads - changed) if not changed or not isinstance(statement, ast.Expr) else set()
+        source = getattr(statement, "value", None) if isinstance(statement, (ast.Assign, ast.AugAssign)) else None
+        explained |= bool(changed) and chooser.is_spelled_out(source)
+        if not explained and not (changed and isinstance(statement, ast.Expr)):
+            wanted |= chooser.among((names_in(ast.Expr(source))[0] if source else reads) - changed)
 
 
 def _inside_method(call: ast.stmt, statements: list[tuple[Cell, ast.stmt]], name: str) -> Iterator[Step]:
@@ -103,6 +107,13 @@ class _Chooser:
         data = {name for name in names if name not in self._variables or _is_data(self._variables[name])}
         holding = {name for name in data & self._variables.keys() if self._holds(self._variables[name])}
         return holding or data
+
+    def is_spelled_out(self, expression: ast.expr | None) -> bool:
+        """Whether this is the bad value itself, as in `labels[3] = 255`."""
+        try:
+            return expression is not None and ast.literal_eval(expression) in self._bad
+        except (ValueError, TypeError, SyntaxError):
+            return False
 
     def sharing_storage(self, name: str) -> set[str]:
         """The other variables that are views of the same memory."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -29,7 +30,7 @@ class Tracer(TorchDispatchMode):
         self.stopped = False
         self.nodes: dict[int, tuple[Place, int]] = {}  # an autograd node's number -> its line, and `count` then
         self._budget, self._on_exhausted = budget, on_exhausted
-        self._runs: collections.Counter[tuple[Place | None, str]] = collections.Counter()
+        self._runs: collections.Counter[Place] = collections.Counter()
 
     def trace(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -42,7 +43,7 @@ class Tracer(TorchDispatchMode):
             self.stopped = True
             self._on_exhausted()
         with torch._C.DisableTorchFunction():
-            frame = frames.user_frame(sys._getframe(1))
+            frame, runs = self._caller()
             self._note_node(frame)
             if operator.is_view or operator.name == "aten::_local_scalar_dense":
                 return run(*args, **kwargs)
@@ -53,8 +54,21 @@ class Tracer(TorchDispatchMode):
             for number, tensor in enumerate(_tensors(written or [result])):
                 if inputs is None or operator.name.startswith("aten::_foreach_"):
                     inputs = self._inputs(operator, args, kwargs, number)
-                self._record(operator, frame, tensor, inputs, before.get(id(tensor)), args)
+                self._record(operator, frame, runs, tensor, inputs, before.get(id(tensor)), args)
             return result
+
+    def _caller(self) -> tuple[FrameType | None, int | None]:
+        """The user's frame, and how often it had already made the call that it is in."""
+        called = sys._getframe(1)
+        while (frame := called.f_back) is not None and not frames.is_users(frame):
+            called = frame
+        if frame is None or called.f_code.co_flags & inspect.CO_GENERATOR:  # one frame then serves many calls
+            return frame, None
+        place = Place(frame.f_code, frame.f_lasti, frame.f_lineno)
+        if called.f_trace_lines:  # marks the frame as counted, without keeping it and its tensors alive
+            called.f_trace_lines = False
+            self._runs[place] += 1
+        return frame, self._runs[place] - 1
 
     def _inputs(self, operator: Operator, args: Any, kwargs: Any, number: int = 0) -> list[Input]:
         if operator.name == "aten::lift_fresh" or operator.uninitialised:
@@ -71,6 +85,7 @@ class Tracer(TorchDispatchMode):
         self,
         operator: Operator,
         frame: FrameType | None,
+        runs: int | None,
         tensor: Tensor,
         inputs: list[Input],
         before: History | None,
@@ -80,10 +95,8 @@ class Tracer(TorchDispatchMode):
             operator = Operator(f"aten::{rounded}", False, (), (), False, False)
         place = None if frame is None else Place(frame.f_code, frame.f_lasti, frame.f_lineno)
         extent = Extent() if operator.uninitialised else extent_of(tensor)
-        run = self._runs[place, operator.name]
-        self._runs[place, operator.name] = run + 1
         module = None if extent.finite else _running_module()
-        seen = Seen(place, operator.name, "made" if before is None else "written", tensor.dtype, run, module)
+        seen = Seen(place, operator.name, "made" if before is None else "written", tensor.dtype, runs, module)
         wild_scalar = not extent.finite and any(type(each) is float and not math.isfinite(each) for each in args)
         history = result_history(operator, seen, inputs, extent, wild_scalar)
         if before is not None:

@@ -31,7 +31,7 @@ class Seen(NamedTuple):
     operator: str
     role: str  # made, changed, written or carried
     dtype: torch.dtype
-    run: int
+    run: int | None
     module: Any = None
 
 
@@ -41,6 +41,7 @@ class Root:
 
     variables: list[str] = field(default_factory=list)  # that held it when the cell began, the most direct first
     exact: bool = True  # they held this very value
+    seen_made: bool = False  # after all, in a dataset's own code
     batch: Any = None  # it is a field of this batch
     path: str = ""
 

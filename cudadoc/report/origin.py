@@ -14,7 +14,7 @@ class Step:
     op: str | None = None  # the operator, for a step that the replay saw
     inferred: bool = False  # read from the source of earlier cells, not seen running
     module: str | None = None  # the path of the nn.Module that was running
-    step: int | None = None  # how many times this operator had already run from this line
+    step: int | None = None  # how many times the call on this line had already run
     dtype: str | None = None  # of the operator's result
 
 

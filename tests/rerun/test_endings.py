@@ -1,5 +1,6 @@
 """A replay says exactly how it ended, does no harm, and leaves no process behind."""
 
+import re
 import time
 
 import psutil
@@ -14,6 +15,13 @@ REPLAYING = "import os, time\nreplaying = os.environ.get('CUDA_VISIBLE_DEVICES')
 def replay_of(notebook, cell):
     assert notebook.run(REPLAYING + cell).reports
     return notebook.report("replay")["replay"]
+
+
+def is_sleeping(notebook):
+    """Whether the progress text says that the replay has reached the cell's third line."""
+    return any(
+        re.search(r"Replaying on CPU: In .\d+., line 3", str(each.get("value"))) for each in notebook.widgets.values()
+    )
 
 
 def workers(notebook):
@@ -57,7 +65,7 @@ def test_time_and_memory_limits(guarded):
 def test_an_interrupt_stops_it(guarded):
     guarded.run(f"{REPLAYING}time.sleep(600 * replaying)\n{BAD}")
     request = guarded.send("%cudadoc replay")
-    guarded.until(lambda _: any("line 3" in str(state.get("value")) for state in guarded.widgets.values()))
+    guarded.until(lambda _: is_sleeping(guarded))
 
     guarded.manager.interrupt_kernel()
 
@@ -73,12 +81,12 @@ def test_under_jupyter_the_stop_button_works_and_the_worker_dies_with_the_kernel
 
     def start():
         notebook.click("Replay on CPU")
-        notebook.until(lambda _: any("line 3" in str(state.get("value")) for state in notebook.widgets.values()))
+        notebook.until(lambda _: is_sleeping(notebook))
 
     start()
     notebook.click("Stop")
     notebook.until(lambda result: any(report["replay"]["state"] == "cancelled" for report in result.reports))
-    notebook.until(lambda _: not any("line 3" in str(state.get("value")) for state in notebook.widgets.values()))
+    notebook.until(lambda _: not is_sleeping(notebook))
     start()
     (worker,) = children()
     worker.parent().kill()
