@@ -76,8 +76,8 @@ def to_replayed_finding() -> float:
     return seconds
 
 
-def on_plain_cpu() -> tuple[float, float]:
-    """Seconds for a new process to import torch, and for the cell to fail on CPU."""
+def on_plain_cpu() -> tuple[float, float, float]:
+    """Seconds for a new process to import torch, for the cell to fail on CPU, and for all of it."""
     program = f"""
 import sys, time
 print(time.time())
@@ -88,7 +88,7 @@ print(time.time())
 sys.excepthook = lambda *_: print(time.time())
 {TRAINING}"""
     start, imported, ready, failed = map(float, gpu.run_python("-c", program, CUDA_VISIBLE_DEVICES="").stdout.split())
-    return imported - start, failed - ready
+    return imported - start, failed - ready, failed - start
 
 
 def measure() -> list[Row]:
@@ -104,9 +104,8 @@ def measure() -> list[Row]:
         total, own = spread([sum(each) for each in samples], " ms"), spread([each[1] for each in samples], " ms")
         result = f"{total}, of which cudadoc takes {own} after IPython's traceback"
         rows.append((f"From the failure to the recorded report, at step {steps:,}", "at most 100 ms", result))
-    imports, cells = zip(*plain, strict=True)
-    allowed = spread([first + 1.5 * second for first, second in plain], " s", 1)
-    target = (
-        f"at most {allowed}: a torch import, {spread(imports, ' s', 1)}, plus 1.5x the cell, {spread(cells, ' s', 1)}"
-    )
-    return [*rows, ("From the click to the replayed finding", target, spread(replays, " s", 1))]
+    imports, cells, totals = (spread(samples, " s", 1) for samples in zip(*plain, strict=True))
+    allowed = spread([imported + 1.5 * cell for imported, cell, _ in plain], " s", 1)
+    target = f"at most {allowed}: a torch import, {imports}, plus 1.5x the cell, {cells}"
+    result = f"{spread(replays, ' s', 1)}; the whole notebook as a script on CPU takes {totals}"
+    return [*rows, ("From the click to the replayed finding", target, result)]

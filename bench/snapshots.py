@@ -21,7 +21,8 @@ run_cell = shell.run_cell
 def timed_run_cell(raw_cell, store_history=False, silent=False, shell_futures=True, cell_id=None, **options):
     began = time.perf_counter()
     result = run_cell(raw_cell, store_history, silent, shell_futures, cell_id, **options)
-    took.append(time.perf_counter() - began)
+    if not silent:
+        took.append(time.perf_counter() - began)
     return result
 shell.run_cell = timed_run_cell
 small, number = torch.ones(10, device="cuda"), 0
@@ -56,10 +57,10 @@ def copied_for_unchanged_weights(notebook: Notebook) -> str:
     for _ in range(4):
         notebook.ok(cell)
         counts.append(notebook.counter("bytes_to_host"))
-    milliseconds = notebook.ok(cell) and notebook.value("took[-1]") * 1e3
+    took = spread([seconds * 1e3 for seconds in notebook.value("took[-3:]")], " ms")
     later = max(after - before for before, after in itertools.pairwise(counts[1:]))
     first = (counts[1] - counts[0]) / 1e6
-    return f"{later:,} bytes in {milliseconds:,.0f} ms, after {first:,.0f} MB for the first such cell"
+    return f"{later:,} bytes in {took}, after {first:,.0f} MB for the first such cell"
 
 
 def growth_mb(notebook: Notebook, switch: str) -> float:
