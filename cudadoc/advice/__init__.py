@@ -15,6 +15,7 @@ from ..rules.sketch import name_tokens
 from .causes import CAUSES
 from .causes.tokens import vocabulary_of
 from .limit import find_limit, mark_lookup
+from .next_step import next_steps
 from .scene import Scene
 
 
@@ -34,9 +35,9 @@ def enrich(report: Report, evidence: Evidence | None, variables: Mapping[str, ob
     for cause in CAUSES:
         with contextlib.suppress(Exception):
             if advice := cause(scene):
-                report.advice = advice
+                report.advice, report.suggestions = advice, []
                 return
-    report.advice = []
+    report.advice, report.suggestions = [], next_steps(report, report.finding)
 
 
 def _add_limit(scene: Scene, address: int | None) -> None:

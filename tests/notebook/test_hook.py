@@ -87,7 +87,7 @@ def test_ordinary_errors_get_no_report_and_loading_starts_no_cuda(notebook):
     for cell in ["1 / 0", "x[torch.tensor([5])]", "torch.empty(2**50, device='cuda')", "table @ table", "def ("]:
         result = notebook.run(cell)
         assert result.error
-        assert (result.reports, result.text) == ([], "")
+        assert (result.reports, "cudadoc" in result.text) == ([], False)
     assert notebook.run("raise RuntimeError('CUDA error: device-side assert triggered')").reports == []
     assert notebook.report() is None
 

@@ -36,6 +36,7 @@ def test_the_sample_is_exact_through_shuffling_and_subsets(guarded, workers):
     origin = origin_of(guarded, TRAIN)
 
     assert (origin["samples"], origin["sample_files"], origin["dataset"]) == ([41], ["photo_41.png"], "photos")
+    assert guarded.report()["suggestions"][0].startswith("Correct or remove that sample")
 
 
 @pytest.mark.colab

@@ -32,11 +32,16 @@ except IndexError:
 with torch.autocast("cuda"):
     product = kept[None] @ kept[:, None]
     assert product.dtype == torch.half and product.softmax(0).dtype == (x[None] @ x[:, None]).dtype == torch.float
+for reentrant in (False, True):
+    leaf = kept.clone().requires_grad_()
+    dropped = torch.utils.checkpoint.checkpoint(nn.Dropout(), leaf.repeat(9), use_reentrant=reentrant)
+    dropped.sum().backward()
+    assert leaf.grad.is_cuda and leaf.grad.sum() == dropped.sum()
 assert nn.DataParallel(nn.Linear(2, 2).cuda())(kept[None]).is_cuda
 assert compiled(kept).is_cuda and "_orig_mod.weight" in compiled.state_dict()
 """
 DEVICES_SETUP = """
-import torch
+import torch, torch.utils.checkpoint
 from torch import nn
 kept, Long, generator = torch.ones(2).cuda(), torch.cuda.LongTensor, torch.Generator("cuda")
 compiled = torch.compile(nn.Linear(2, 2).cuda(), backend="eager")

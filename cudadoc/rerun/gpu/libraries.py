@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from ..contain import when_imported
 from . import marks
 
 
@@ -75,6 +76,12 @@ def install() -> None:
     _BaseDataLoaderIter.__init__ = without_pinning  # type: ignore[method-assign, assignment]
     torch.nn.DataParallel.forward = on_one_device  # type: ignore[method-assign, assignment]
     torch.serialization.register_package(0, _saved_location, _loaded_storage)
+    when_imported("torch.utils.checkpoint", _compare_no_devices)
+
+
+def _compare_no_devices(checkpoint: Any) -> None:
+    """Gradient checkpointing compares tensors that it saw inside a torch call, before they had their marks."""
+    checkpoint._allowed_determinism_checks_to_fns["default"] = lambda tensor: {"shape": tensor.shape}
 
 
 def _saved_location(storage: Any) -> str | None:
