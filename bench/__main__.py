@@ -52,10 +52,10 @@ def main() -> int:
         title, measure = SECTIONS[name]
         began = time.monotonic()
         try:
-            print(f"\n## {title}\n\n{measure()}", flush=True)
+            text = measure()
         except Exception as error:  # the other sections are still worth having
-            failed = True
-            print(f"\n## {title}\n\nNot measured: {type(error).__name__}: {error}", flush=True)
+            failed, text = True, f"Not measured: {type(error).__name__}: {error}"
+        print(f"\n## {title}\n\n{text}", flush=True)
         print(f"({name} took {time.monotonic() - began:.0f} s)", file=sys.stderr)
     return failed
 

@@ -46,8 +46,9 @@ def attempt(case: Case, method: str) -> list[bool]:
     os.environ.update(variables)
     on_cpu = "CUDA_VISIBLE_DEVICES" in variables
     edit = for_cpu if on_cpu else str
-    shell, errors = InteractiveShell.instance(), []
-    shell.showtraceback = lambda *_, **__: None
+    shell = InteractiveShell.instance()
+    vars(shell)["showtraceback"] = lambda *_, **__: None  # nobody reads it, and it is slow
+    errors: list[BaseException] = []
     for cell in [setup, *map(edit, case.cells)]:
         errors += filter(None, [shell.run_cell(cell, store_history=True).error_in_exec])
         if errors or cudadoc.last_report():

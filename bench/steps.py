@@ -106,7 +106,11 @@ def main() -> None:
 
     bare = statistics.median(single.seconds["plain"])
     rows: list[Row] = [
-        ("Training step of a 2-layer, width-32 BERT, recorder on", "at most 1.03x", bert.ratio("recorder")),
+        (
+            "Training step of a 2-layer, width-32 BERT on 8 x 32 tokens, recorder on",
+            "at most 1.03x",
+            bert.ratio("recorder"),
+        ),
         ("The same under the guard", "at most 1.10x", bert.ratio("guard")),
     ]
     for name, measured in calls.items():

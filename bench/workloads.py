@@ -25,8 +25,10 @@ def _training(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
 
 
 def bert() -> Step:
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128}
-    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=1000, **sizes)).cuda()
+    config = transformers.BertConfig(
+        vocab_size=1000, hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=128
+    )
+    model = transformers.BertForSequenceClassification(config).cuda()
     ids, labels = torch.randint(1000, (8, 32), device="cuda"), torch.randint(2, (8,), device="cuda")
     return _training(model, lambda: model(ids, labels=labels).loss)
 
