@@ -16,13 +16,29 @@ class KernelText:
         self._text = ""
         stream: Any = sys.stderr
         self._stream = stream if hasattr(stream, "pub_thread") else None
-        if self._stream is not None:
-            self._write = self._stream.write
-            self._stream.write = self._on_write
+        self._tap: Any = None
+        self.listen()
+
+    def listen(self) -> None:
+        """Call it after each cell too: IPython 9 then puts back the `write` that it found as the cell began."""
+        if self._stream is None or self._stream.write is self._tap:
+            return
+        write = self._stream.write
+
+        def tap(text: str) -> Any:
+            with contextlib.suppress(TypeError):
+                wanted = self._text or ("Assertion" in text and "thread: [" in text)
+                if wanted and self._tap is tap and len(self._text) < _KEPT:
+                    self._text += text[:_KEPT]
+            return write(text)
+
+        self._tap, self._write = tap, write
+        self._stream.write = tap
 
     def close(self) -> None:
-        if self._stream is not None and vars(self._stream).get("write") == self._on_write:
-            del self._stream.write
+        if self._stream is not None and self._stream.write is self._tap:
+            self._stream.write = self._write
+        self._tap = None
 
     def clear(self) -> None:
         self._text = ""
@@ -33,9 +49,3 @@ class KernelText:
         while self._stream is not None and "failed" not in self._text and time.monotonic() < deadline:
             time.sleep(0.01)
         return self._text or None
-
-    def _on_write(self, text: str) -> Any:
-        with contextlib.suppress(TypeError):
-            if len(self._text) < _KEPT and (self._text or ("Assertion" in text and "thread: [" in text)):
-                self._text += text[:_KEPT]
-        return self._write(text)

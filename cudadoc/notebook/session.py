@@ -147,6 +147,7 @@ class Session:
         self._history.running, self._guard_this_cell = None, False
         with self._harmless(), contextlib.suppress(KeyboardInterrupt):
             self._switch()
+            self._kernel_text.listen()
             if cell:
                 cell.failed = raised is not None
             if not self._lost:

@@ -3,7 +3,6 @@
 import signal
 from pathlib import Path
 
-import IPython
 import pytest
 
 from tests.kernel import LOAD, KernelDied
@@ -98,8 +97,6 @@ assert simulator.simcuda_counter(b"syncs") == waits
     assert (
         "torch.compile" in result.shown and "The last checked call that the GPU reached was embedding" in result.shown
     )
-    if report["error"]["kernel_text"] is None and IPython.version_info >= (9,):
-        pytest.xfail("IPython 9 puts sys.stderr.write back after each cell, which drops the hook that reads this text")
     assert "index out of bounds" in report["error"]["kernel_text"]
 
 
