@@ -40,16 +40,25 @@ def beneath_subsets(dataset: Any, indices: list[int]) -> tuple[Any, list[int]]:
 def name_of(dataset: object, namespace: dict[str, Any]) -> str | None:
     """The user's shortest way to write it."""
     candidates = [(name, value) for name, value in namespace.items() if not name.startswith(("_", "<"))]
+    copies = []
     for _ in range(4):
         if found := next((name for name, value in candidates if value is dataset), None):
             return found
+        copies += [name for name, value in candidates if name.endswith("_dataset") and _has_same_rows(value, dataset)]
         candidates = [
             (f"{name}.{part}", attributes(value)[part])
             for name, value in candidates
             for part in ("dataset", "train_dataset", "eval_dataset")
             if part in attributes(value)
         ]
-    return None
+    return copies[0] if len(copies) == 1 else None
+
+
+def _has_same_rows(original: Any, dataset: Any) -> bool:
+    """A Trainer reads a copy of a Hugging Face dataset, without the columns that its model does not take."""
+    if type(original) is not type(dataset) or not type(dataset).__module__.startswith("datasets."):
+        return False
+    return hasattr(dataset, "num_rows") and bool(original.num_rows == dataset.num_rows)
 
 
 def file_of(dataset: Any, index: int) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..report import Finding, Origin, Site, Step, Value
+from ..report import Finding, Origin, Site, Step
 from ..snapshot.sizes import CONTAINERS, attributes
 from ..source.cell import Cell
 from ..source.usage import DEFINITIONS, changed_by, names_in, statements_in, usage
@@ -29,7 +29,7 @@ def add_inferred_steps(finding: Finding, holders: list[str], cells: list[Cell], 
     origin = finding.origin = finding.origin or Origin()
     start = origin.trail[0].site if origin.trail else finding.site
     statements = [(cell, statement) for cell in cells for statement in statements_in(cell.parse().body)]
-    chooser = _Chooser(finding.bad_values, variables, [each for _, each in statements])
+    chooser = _Chooser(finding, variables, [each for _, each in statements])
     if holders:
         wanted = set(holders[:1]) | chooser.sharing_storage(holders[0])
         statements = [(cell, statement) for cell, statement in statements if cell is not cells[-1]]
@@ -95,8 +95,9 @@ def _inside_method(call: ast.stmt, statements: list[tuple[Cell, ast.stmt]], name
 class _Chooser:
     """Picks, among the names that a statement reads, those that could have supplied the bad value."""
 
-    def __init__(self, bad: list[Value], variables: Mapping[str, Any], statements: list[ast.stmt]) -> None:
-        self._bad = [float(value) for value in bad]
+    def __init__(self, finding: Finding, variables: Mapping[str, Any], statements: list[ast.stmt]) -> None:
+        self._bad = [float(value) for value in finding.bad_values]
+        self._of_tokens = finding.valid.kind != "label"
         self._variables = variables
         self._definitions = {each.name: each for each in statements if isinstance(each, DEFINITIONS)}
 
@@ -105,8 +106,11 @@ class _Chooser:
             names = names.union(*(names_in(self._definitions[n])[0] for n in names & self._definitions.keys()))
         names = names - self._definitions.keys()
         data = {name for name in names if name not in self._variables or _is_data(self._variables[name])}
-        holding = {name for name in data & self._variables.keys() if self._holds(self._variables[name])}
-        return holding or data
+        known = {name: self._variables[name] for name in data & self._variables.keys()}
+        if not self._of_tokens:
+            data -= {name for name, value in known.items() if "Tokenizer" in type(value).__name__}
+        holding = {name for name in data & known.keys() if self._holds(known[name])}
+        return holding | {name for name in data & known.keys() if _is_opaque(known[name])} if holding else data
 
     def is_spelled_out(self, expression: ast.expr | None) -> bool:
         """Whether this is the bad value itself, as in `labels[3] = 255`."""
@@ -165,6 +169,11 @@ def _is_data(value: object) -> bool:
     if issubclass(kind, (*_NOT_DATA, *_MACHINERY, type, types.FunctionType, types.BuiltinFunctionType)):
         return False
     return not kind.__name__.endswith(("Config", "Arguments"))
+
+
+def _is_opaque(value: Any) -> bool:
+    """Data that cannot be looked into from here."""
+    return bool(value.is_cuda) if type(value) is torch.Tensor else type(value).__module__.startswith("datasets.")
 
 
 def _memory_of(value: Any) -> tuple[int, int] | None:

@@ -23,6 +23,7 @@ from ..report import Finding
 from ..snapshot import Snapshot, shelf
 from ..snapshot.ledger import Rank
 from ..snapshot.saving import Saver
+from ..snapshot.sizes import attributes
 from ..source.cell import Cell
 from .job import LOADERS, Job
 from .process import RESERVE, Limits
@@ -142,6 +143,8 @@ def _loaders(snapshot: Snapshot, raised: BaseException | None, namespace: dict[s
         value for frame in reversed(stack) if frame.f_code.co_name != "<module>" for value in frame.f_locals.values()
     ]
     values += [weak() for weak in snapshot.loaders] + [namespace.get(name) for name in snapshot.usage.may_bind]
+    values += [attributes(attributes(value).get("callback_handler")).get("train_dataloader") for value in values]
+    values = [attributes(value).get("base_dataloader", value) for value in values]  # accelerate wraps loaders
     return (value for value in values if issubclass(type(value), DataLoader))
 
 

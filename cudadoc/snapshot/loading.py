@@ -123,7 +123,8 @@ class Loader:
             return Missing(
                 str(error) if isinstance(error, StateError) else f"data that failed to load ({error!r:.200})"
             )
-        self.taken_late.append(variable)
+        if self.for_replay or key <= self._archives[0].index.get("reached", key):  # the cell may have changed it
+            self.taken_late.append(variable)
         return value
 
     def _entry(self, table: str, key: int) -> Any:

@@ -123,7 +123,7 @@ class Pickler(cloudpickle.Pickler):
         elif self._defer and is_large(value) and (key := self._late(value)):
             return Recipe(rebuild.late, (LOADER, key))
         recipe = reducers.of_object(value)
-        if isinstance(recipe, Recipe) and recipe.function.__module__ != rebuild.__name__:
+        if isinstance(recipe, Recipe) and recipe.function is not rebuild.cell:
             self._note_temporary(value, recipe)
         return recipe
 

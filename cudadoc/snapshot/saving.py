@@ -30,6 +30,7 @@ from .variables import Pickled, pickle_variables
 # Large host data is saved for a restore only as far as that is quick.
 _LATE_BYTES = 500 * 10**6
 _LATE_SECONDS = 3
+_UNREACHED_BYTES = 16 * 10**6  # for each object that the cell did not use
 
 
 class Saver:
@@ -49,6 +50,8 @@ class Saver:
             writer.add("reached", self.snapshot.pickled.data)
             others = self._other_variables() if for_restore else Pickled()
             writer.add("others", others.data)
+            unreached = [late for late in self._ledger.late.values() if late.key > self._reached]
+            self._ledger.late = {key: late for key, late in self._ledger.late.items() if late.key <= self._reached}
             writer.limit = limit
             for stored in sorted(self._ledger.storages.values(), key=lambda each: (each.rank, each.size)):
                 if (data := self._early_data(stored)) is not None:
@@ -56,7 +59,12 @@ class Saver:
                         writer.add(f"storage {stored.key}", _buffer(data))
             if for_restore:
                 writer.limit = min(limit, writer.size + _LATE_BYTES)
-                self._write_late(writer, set(), time.monotonic() + _LATE_SECONDS)
+                deadline = time.monotonic() + _LATE_SECONDS
+                self._write_late(writer, set(), deadline)
+                for late in unreached:  # a tokenizer, say, which is slow to pickle rather than large
+                    writer.limit = min(limit, writer.size + _UNREACHED_BYTES)
+                    if time.monotonic() < deadline:
+                        self._write_object(writer, late, others.deferred.get(late.identity), deadline)
             streams = {"reached": self.snapshot.pickled, "others": others}
             writer.finish(self._index(streams) | {"checkpoints": checkpoints.trainers(self._namespace)})
         self._written = set(writer.blobs)
@@ -92,7 +100,7 @@ class Saver:
             "cells": {name: [cell.text, cell.count, cell.id] for name, cell in frames.cells.items()},
             "streams": {name: {"names": each.names, "skipped": each.skipped} for name, each in streams.items()},
             "storages": storages,
-            "late": {each.key: each.variable for each in self._ledger.late.values()},
+            "reached": self._reached,
         }
 
     def _pickle(self, values: Mapping[str, object], **options: Any) -> Pickled:
@@ -107,7 +115,6 @@ class Saver:
         same = {name: now[name] for name, identity in before.items() if name in now and id(now[name]) == identity}
         others = self._pickle(same)
         others.skipped |= {name: "a value that the failing cell replaced" for name in before if name not in same}
-        self._ledger.late = {key: late for key, late in self._ledger.late.items() if late.key <= self._reached}
         return others
 
     def _early_data(self, stored: Stored) -> Tensor | None:

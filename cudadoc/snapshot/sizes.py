@@ -13,7 +13,7 @@ LARGE = 2**20  # bytes
 _OBJECT = 200  # what one object costs to walk, counted in bytes that could be copied in that time
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 # Objects of these packages live on the host, and are slow to pickle whatever their size.
-_SLOW_PACKAGES = {"datasets", "matplotlib", "polars", "pyarrow", "scipy", "sentencepiece", "sklearn", "tokenizers"}
+_SLOW_PACKAGES = {"datasets", "matplotlib", "polars", "sentencepiece", "tokenizers"}
 _HOLDS_GPU_DATA = -(2**80)
 
 
@@ -38,6 +38,8 @@ def weight(value: Any, depth: int = 3) -> int:
     package = str(kind.__module__).partition(".")[0]
     if package in _SLOW_PACKAGES:
         return 2 * LARGE
+    if package == "pyarrow":
+        return _OBJECT + int(getattr(value, "nbytes", 0))
     numpy, pandas, image = map(sys.modules.get, ("numpy", "pandas", "PIL.Image"))
     if numpy and issubclass(kind, numpy.ndarray):
         return int(_OBJECT + (value.size * _OBJECT if value.dtype.hasobject else value.nbytes))
@@ -67,5 +69,8 @@ def _container_weight(value: Any, base: Any, depth: int) -> int:
         sample = [base.__getitem__(value, n) for n in range(0, length, max(1, length // 4))]
         sample.append(base.__getitem__(value, -1))
     else:
-        sample = list(itertools.islice(dict.values(value) if base is dict else base.__iter__(value), 32))
-    return _OBJECT + length * sum(weight(each, depth - 1) for each in sample) // len(sample)
+        elements = dict.values(value) if base is dict else base.__iter__(value)
+        sample = list(itertools.islice(elements, 128 if depth == 3 else 16))
+    weights = [weight(each, depth - 1) for each in sample]
+    # A large element is left out by itself, and then costs its container little.
+    return _OBJECT + length * sum(10 * _OBJECT if each > LARGE else each for each in weights) // len(sample)

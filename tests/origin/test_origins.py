@@ -119,3 +119,19 @@ def test_earlier_cells_are_followed_through_shared_storage(guarded):
     assert origin["variable"] == "labels"
     assert lines(origin) == ["labels = torch.zeros(6, dtype=torch.long).cuda()", "tail = labels[3:]", "tail[0] = 4"]
     assert all(step["inferred"] for step in origin["trail"])
+
+
+def test_the_scan_reaches_the_loader_inside_a_trainer(guarded):
+    guarded.ok("""
+from transformers import Trainer, TrainingArguments
+class Model(nn.Linear):
+    def forward(self, x, labels):
+        return {"loss": F.cross_entropy(super().forward(x), labels)}
+rows = [{"x": torch.ones(2), "labels": 5 if n in (3, 20) else 1} for n in range(30)]
+trainer = Trainer(Model(2, 2), TrainingArguments("out", report_to=[], disable_tqdm=True), train_dataset=rows)
+""")
+    guarded.run("trainer.train()")
+
+    scan = guarded.ok("%cudadoc scan").reports[-1]["scan"]
+
+    assert (scan["dataset"], [each["index"] for each in scan["offenders"]]) == ("rows", [3, 20])

@@ -189,3 +189,14 @@ def test_state_of_format_1_still_opens(tmp_path, monkeypatch):
         assert namespace["Scaler"]().apply(2) == 6
     else:
         assert "compiled for cpython-311" in told
+
+
+def test_an_object_with_many_attributes_keeps_them_beside_a_large_one(path):
+    source = "import numpy, pandas\nclass Holder: pass\nholder = Holder()\nholder.large = numpy.ones(10**6)\n"
+    source += (
+        "vars(holder).update({f'a{n}': numpy.ones(10**4) for n in range(40)}, frame=pandas.DataFrame({'s': ['x']}))"
+    )
+
+    loaded = round_trip(namespace_of(source), "holder", path, meanwhile="holder.a0[0] = 5")
+
+    assert (loaded["holder"].a0[0], len(loaded["holder"].large), loaded["holder"].frame.s[0]) == (1, 10**6, "x")
