@@ -32,7 +32,9 @@ def add_inferred_steps(finding: Finding, holders: list[str], cells: list[Cell], 
     chooser = _Chooser(finding, variables, [each for _, each in statements])
     if holders:
         wanted = set(holders[:1]) | chooser.sharing_storage(holders[0])
-        statements = [(cell, statement) for cell, statement in statements if cell is not cells[-1]]
+        used = usage(cells[-1].parse().body)
+        if holders[0] not in used.may_bind - used.reads:  # unless the failing cell made it
+            statements = [(cell, statement) for cell, statement in statements if cell is not cells[-1]]
     else:
         wanted, statements = _from_line(start, cells[-1], statements, chooser)
     known = {(step.site.cell, step.site.line) for step in origin.trail} | {(finding.site.cell, finding.site.line)}

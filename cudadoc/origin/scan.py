@@ -29,22 +29,23 @@ class Source(NamedTuple):
     dataset: Any
     collate: Callable[[Any], Any]
     batched: bool
+    name: str | None  # of the dataset beneath any Subset
 
 
-def scan(sources: list[Source], finding: Finding, namespace: dict[str, Any]) -> Iterator[Scan]:
+def scan(sources: list[Source], finding: Finding) -> Iterator[Scan]:
     """Yields the result so far, now and then. The last is final: that of the first dataset with the bad values."""
     done: set[int] = set()
     for source in sources:
         dataset = datasets.beneath_subsets(source.dataset, [])[0]
         if id(dataset) not in done:
             done.add(id(dataset))
-            for result in _scan_one(source._replace(dataset=dataset), finding, datasets.name_of(dataset, namespace)):
+            for result in _scan_one(source._replace(dataset=dataset), finding):
                 yield result
             if result.offender_count:
                 return
 
 
-def _scan_one(source: Source, finding: Finding, name: str | None) -> Iterator[Scan]:
+def _scan_one(source: Source, finding: Finding) -> Iterator[Scan]:
     dataset = source.dataset
     streamed = isinstance(dataset, torch.utils.data.IterableDataset)
     total = None if streamed else len(dataset)
@@ -58,7 +59,7 @@ def _scan_one(source: Source, finding: Finding, name: str | None) -> Iterator[Sc
         matching = [path for path, each in tallies.items() if wanted & set(each.value_counts)]
         best = max(matching, key=lambda path: (fit[path], -tallies[path].offender_count), default=None)
         result = Scan() if best is None else tallies[best]
-        result.state, result.dataset, result.field_name = state, name, best or None
+        result.state, result.dataset, result.field_name = state, source.name, best or None
         result.scanned, result.total = scanned, total
         if best is None and state == "done":
             result.detail = "No field has the value that the GPU got, so it was probably made after loading."

@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from .. import home, memory
+from ..origin.datasets import beneath_subsets, name_of
 from ..origin.scan import KINDS, Source
 from ..report import Finding
 from ..snapshot import Snapshot, shelf
@@ -45,6 +46,7 @@ class Materials:
         namespace: dict[str, Any],
     ) -> None:
         self._cell, self._snapshot, self._finding = cell, snapshot, finding
+        self._namespace = namespace
         self._saver = Saver(snapshot, cell) if snapshot else None
         self._state: Path | None = None
         self._cleanup: weakref.finalize[Any, Any] | None = None
@@ -118,7 +120,9 @@ class Materials:
         loaders = [loader for weak in self.loaders if (loader := weak()) is not None]
         if not loaders:
             raise Declined("The DataLoader no longer exists.")
-        return [Source(each.dataset, each.collate_fn, each.batch_sampler is not None) for each in loaders]
+        names = [name_of(beneath_subsets(each.dataset, [])[0], self._namespace) for each in loaders]
+        pairs = zip(loaders, names, strict=True)
+        return [Source(each.dataset, each.collate_fn, each.batch_sampler is not None, name) for each, name in pairs]
 
     def _require_memory(self, scanning: bool, limit: float | None) -> None:
         """Weights that are only read stay in the file. Those that train are changed, and so take memory."""

@@ -21,6 +21,7 @@ from ..snapshot.loading import Loader
 from ..snapshot.missing import Inert, Missing, reason_for
 from ..source import frames
 from ..source.cell import Cell
+from ..source.usage import usage
 from . import gpu
 from .cells import Cells
 from .contain import Box
@@ -84,7 +85,7 @@ class Run:
         assert self._loader
         rebuilt = {name: self._namespace[name] for name in self._job.rebuilt if name in self._namespace}
         self._loaded = self._loader.variables("reached") | rebuilt
-        self._namespace.update(self._loaded)
+        self._namespace.update(dict.fromkeys(usage(self._job.cell.parse().body).deletes) | self._loaded)
 
     def _scan(self) -> Outcome:
         assert self._loader and self._job.expected
@@ -92,7 +93,7 @@ class Run:
             self._load()
             self._namespace.update(self._loader.variables("extra"))
             try:
-                for found in scan.scan(self._namespace[LOADERS], self._job.expected, self._namespace):
+                for found in scan.scan(self._namespace[LOADERS], self._job.expected):
                     total = "" if found.total is None else f" of {found.total:,}"
                     text = f"{found.scanned:,}{total} samples read, {found.offender_count:,} bad"
                     self._channel.send(Message(text, found))

@@ -33,7 +33,7 @@ class Stored:
     variable: str  # the first one that reached it
     copy: Copy | None = None
     late: bool = False  # on the host and too large to copy, so it is read when it is needed
-    held: UntypedStorage | None = None  # host weights, which the cell may be about to move to the GPU
+    held: UntypedStorage | None = None  # a host tensor that the cell may be about to move to the GPU
 
     @property
     def storage(self) -> UntypedStorage | None:

@@ -120,7 +120,7 @@ class Saver:
     def _early_data(self, stored: Stored) -> Tensor | None:
         """The storage as it was when the cell began, if that can be had cheaply."""
         if stored.held is not None and torch._C._storage_Use_Count(stored.held._cdata) <= 1:
-            self._unchanged.add(stored.key)  # the cell moved these weights to the GPU, and left this behind
+            self._unchanged.add(stored.key)  # the cell moved it to the GPU, and left this behind
             return raw(stored.held)
         if stored.key <= self._reached:
             return stored.data

@@ -89,7 +89,7 @@ class Snapshots:
         )
         self._large = {name: id(variables[name]) for name in pickled.whole}
         loaders = [weakref.ref(loader) for loader in pickled.loaders]
-        self._copy(list(ledger.storages.values()), deadline)
+        self._copy(list(ledger.storages.values()), used.may_bind - used.deletes, deadline)
         pickled.deferred, pickled.loaders = {}, []
         identities = {name: id(value) for name, value in variables.items()}
         return Snapshot(time.time(), os.getcwd(), pickled, ledger, used, identities, loaders, _switches(), self)
@@ -124,7 +124,7 @@ class Snapshots:
         room = memory.available() + self.mirror.size
         return room / 4 if self._limit_mb is None else min(self._limit_mb * memory.MB, room * 0.8)
 
-    def _copy(self, storages: list[Stored], deadline: float) -> None:
+    def _copy(self, storages: list[Stored], rebound: set[str], deadline: float) -> None:
         storages.sort(key=lambda stored: (stored.rank if stored.size > LARGE else -1, stored.size))
         small, left_on_host, on_gpu = _SMALL_TOTAL, [], []
         for stored in storages:
@@ -140,8 +140,9 @@ class Snapshots:
             else:
                 stored.late = True
                 left_on_host.append(stored)
-        weights = [stored for stored in left_on_host if stored.rank != Rank.INPUT]
-        if not (on_gpu or weights):
+        # `model.cuda()` and `x = x.cuda()` would free these, so they are held until the cell ends.
+        moving = [stored for stored in left_on_host if stored.rank != Rank.INPUT or stored.variable in rebound]
+        if not (on_gpu or moving):
             if self._limit_mb is not None and self.mirror.size > self._limit_mb * memory.MB:
                 self.mirror.refresh([], self._limit(), deadline)
             return
@@ -152,7 +153,7 @@ class Snapshots:
                 if copy := self.mirror.get(storage._cdata):
                     stored.copy, copy.current = copy, False
         room = limit - self.mirror.size
-        for stored in weights:
+        for stored in moving:
             if (room := room - stored.size) >= 0:
                 stored.held = stored.storage
 

@@ -57,7 +57,8 @@ def _add_all(pickler: Pickler, waiting: dict[str, object], reachable: Mapping[st
             except TooMuch:
                 if pickler.reached_gpu or name in result.whole:
                     result.skipped[name] = "more than could be saved in the time allowed"
-                result.whole.add(name)
+                else:
+                    result.whole.add(name)
                 return False
             except Exception as error:
                 result.skipped[name] = f"something that cannot be saved ({type(error).__name__})"

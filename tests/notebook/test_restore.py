@@ -144,9 +144,12 @@ def test_a_full_disk_costs_only_the_restore(notebook):
 
 def test_weights_that_the_failing_cell_moved_to_the_gpu_come_back_unchanged(notebook):
     setup = "import torch\nnet = torch.nn.Embedding(1000, 1000)\nexpected = net.weight.sum().item()"
-    fail_and_restart(notebook, setup, "net.cuda()\nnet.weight.data.zero_()\nnet(torch.tensor([1000]).cuda())")
+    setup += "\nx = torch.ones(10**6)"
+    fail_and_restart(
+        notebook, setup, "x = x.cuda() * 2\nnet.cuda()\nnet.weight.data.zero_()\nnet(torch.tensor([1000]).cuda())"
+    )
 
     told = notebook.ok("%cudadoc restore").text
 
-    assert notebook.value("net.weight.sum().item() == expected")
+    assert notebook.value("net.weight.sum().item() == expected and x.sum().item() == 10**6")
     assert "when the cell failed" not in told

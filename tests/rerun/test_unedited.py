@@ -49,6 +49,7 @@ compiled = torch.compile(nn.Linear(2, 2).cuda(), backend="eager")
 NOTEBOOK = """%%time
 %matplotlib --list
 %env MARK=1
+del unwanted
 files = !ls
 %time doubled = Pair(1, 2).total() * 2
 import os
@@ -78,7 +79,7 @@ def make_counter(count=0):
 open("lines.txt", "w").write("a\\nb\\n")
 numbers, lock, source, counter = iter(range(5)), threading.Lock(), open("lines.txt"), make_counter()
 table = pandas.DataFrame({"a": [1, 2]})
-next(numbers), source.readline(), counter()
+unwanted = [next(numbers), source.readline(), counter(), (n for n in "a")]
 """
 LIGHTNING = """
 import lightning
