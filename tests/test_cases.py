@@ -1,6 +1,7 @@
 """Every case in cases/, under the guard, the recorder and the replay."""
 
 import pytest
+import torch
 
 from tests.case import CASES
 from tests.kernel import LOAD
@@ -9,6 +10,12 @@ ON_COLAB_TOO = {"bce_target_255_magics", "generator_and_closure", "hf_trainer_nu
 PARAMETERS = [
     pytest.param(case, marks=[pytest.mark.colab] * (case.name in ON_COLAB_TOO), id=case.name) for case in CASES
 ]
+
+
+@pytest.fixture(autouse=True)
+def libraries_work(case):
+    if "torch_geometric" in case.cells[0] and not hasattr(torch.jit, "script"):
+        pytest.skip("torch_geometric needs TorchScript, which this torch lacks")
 
 
 @pytest.mark.colab

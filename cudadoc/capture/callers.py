@@ -105,8 +105,12 @@ def _describe(operator: str, rule: Rule, node: str | None, start: FrameType, use
         call = functional[-1].f_code.co_name.lstrip("_")  # embedding, not the _no_grad_embedding_renorm_ that it calls
         if call in _RESHAPES and operator != "aten::nll_loss_forward":
             depth = stack.index(functional[-1])
-    elif call == "gather" and "take_along_dim" in (frames.site_of(between[0]) if between else site).code:
-        call = "take_along_dim"
+    elif call in ("gather", "index_fill_"):
+        line = (frames.site_of(between[0]) if between else site).code
+        if call == "gather" and "take_along_dim" in line:
+            call = "take_along_dim"
+        elif call == "index_fill_" and "index_fill" not in line and "] =" in line:  # x[idx] = 1.0, in newer torch
+            call = "index_put"
     shown = [each for each in between if not _is_plumbing(each.f_code)][:_MAX_FRAMES]
     library = [_fields(frames.site_of(each)) for each in reversed(shown)]
     record = (operator.partition(".")[0], call, rule.unchecked, node, _fields(site), library)

@@ -152,6 +152,7 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return function(*args, **kwargs)
         finally:
+            del args, kwargs  # a traceback keeps this frame
             dynamo.set_eval_frame(previous)
 
     dynamo.skip_code(with_dynamo_off.__code__)

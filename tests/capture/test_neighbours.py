@@ -124,7 +124,8 @@ def test_tracers_and_modes_see_the_same_calls(guard):
                 model(*inputs).backward()
         with torch.inference_mode(), Operators():
             model(*inputs)
-        traced = [torch.jit.trace(model, inputs).code, make_fx(model, pre_dispatch=True)(*inputs).code]
+        traced = [make_fx(model, pre_dispatch=True)(*inputs).code]
+        traced += [torch.jit.trace(model, inputs).code] if hasattr(torch.jit, "trace") else []
         return [*seen, *traced, *(make_fx(model, tracing_mode=mode)(*inputs).code for mode in ("real", "symbolic"))]
 
     seen = []
@@ -196,6 +197,7 @@ def test_meta_sparse_quantized_and_nested_tensors_pass_by():
         same_when_watched(observe, guard=True)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_the_guard_keeps_its_finding_when_torchscript_rewraps_the_error():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -76,9 +76,10 @@ def test_loading_twice_autoreload_and_unloading(watching):
     assert "not found" in watching.run("%%cudadebug\npass").text
     assert watching.value("__import__('cudadoc').status()") == "off"
 
-    watching.ok("%load_ext autoreload\n%autoreload 2", "%load_ext cudadoc")
+    watching.run("%load_ext autoreload\n%autoreload 2")  # that of IPython 7 cannot be imported on Python 3.13
+    watching.ok("%load_ext cudadoc")
     assert len(watching.run("%%cudadebug\ntable[rows]").reports) == 1
-    watching.ok("%autoreload 0")
+    watching.run("%autoreload 0")
 
 
 def test_an_interrupt_during_the_snapshot_stops_the_cell(watching):

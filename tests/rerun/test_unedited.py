@@ -50,7 +50,7 @@ NOTEBOOK = """%%time
 %matplotlib --list
 %env MARK=1
 del unwanted
-files = !ls
+!ls
 %time doubled = Pair(1, 2).total() * 2
 import os
 display(doubled)

@@ -105,4 +105,4 @@ def test_samples_are_unchanged_and_none_is_accused():
             watcher.all_well()
     assert len(cases) > 1000
     unseen = {rule.call for rule in RULES.values()} - watcher.calls - WITHOUT_SAMPLES
-    assert not unseen
+    assert unseen <= ({"repeat_interleave"} if torch.__version__ < "2.11" else set())  # no sample gave output_size
