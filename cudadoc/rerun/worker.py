@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import io
 import json
 import os
@@ -61,8 +62,11 @@ def main(folder: str) -> None:
     module = types.ModuleType("__main__")
     kept, sys.modules["__main__"] = sys.modules["__main__"], module  # noqa: F841
     try:
+        gc.disable()  # collecting while torch is imported finds nothing, and takes a good part of the time
         from .run import Run
 
+        gc.freeze()
+        gc.enable()
         channel.finish(Run(job, channel, box, vars(module)).outcome())
     except Exception as error:
         where = traceback.extract_tb(error.__traceback__)[-1]
