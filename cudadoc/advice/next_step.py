@@ -24,5 +24,6 @@ def next_steps(report: Report, finding: Finding) -> list[str]:
         return [f"Correct or remove {which}." + ' "Find all bad samples" shows whether there are more.' * unscanned]
     if (first := origin.first_non_finite) and first.op:
         name = first.op.partition("::")[2].strip("_")
-        return [f"Start at {first.site.where}, where `{name}` made the first NaN or inf. {_REQUIREMENTS.get(name, '')}".strip()]
+        start = f"Start at {first.site.where}, where `{name}` made the first NaN or inf."
+        return [f"{start} {_REQUIREMENTS.get(name, '')}".strip()]
     return []
