@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import psutil
 import torch
 from torch import Tensor
 
+from .. import memory
 from ..rules import Check
 from ..rules.evidence import Evidence, Facts, describe, facts_of, passes
 from ..rules.probe import compact, probe
@@ -25,7 +25,7 @@ def first_violation(checks: list[Check]) -> tuple[Check, Evidence] | None:
         if passes(check, check.tensor.shape, parts, geometries is not None):
             continue
         whole = compact(check.tensor.detach())
-        if geometries is not None and whole.numel() * 64 < psutil.virtual_memory().available:  # room to study it
+        if geometries is not None and whole.numel() * 64 < memory.available():  # room to study it
             parts, geometries = [whole.cpu()], None
         evidence = describe(Facts(*facts_of(check)), parts, geometries)
         evidence.finding.device = str((check.tensor if check.other is None else check.other).device)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .. import memory
 from ..render.safe import one_line
 from ..report import Replay, Report, Scan
 from ..rerun.materials import Declined, Materials
@@ -65,8 +66,8 @@ class Failure:
             self._update()
 
     def replay(self, unasked: bool = False, stoppable: bool = False) -> None:
-        seconds = min(self._options.replay_seconds, _UNASKED_SECONDS if unasked else self._options.replay_seconds)
-        self._work(False, seconds, stoppable)
+        seconds = self._options.replay_seconds
+        self._work(False, min(seconds, _UNASKED_SECONDS) if unasked else seconds, stoppable)
 
     def scan(self, stoppable: bool = False) -> None:
         if self.report.scan is None:
@@ -95,12 +96,9 @@ class Failure:
     def _work(self, scanning: bool, seconds: float, stoppable: bool) -> None:
         with self._busy, torch._C.DisableTorchFunction():
             self._stop.clear()
-            began, options, report = time.monotonic(), self._options, self.report
-            limits = Limits(began + seconds, options.replay_mb and options.replay_mb * 1e6, self._stop)
-            if scanning:
-                report.scan = Scan("running")
-            else:
-                report.replay = Replay("running")
+            began, options = time.monotonic(), self._options
+            limits = Limits(began + seconds, options.replay_mb and options.replay_mb * memory.MB, self._stop)
+            self._set_state(scanning, "running", None)
 
             def on_progress(text: str) -> None:
                 if self._view:
@@ -110,11 +108,11 @@ class Failure:
                 on_progress("Preparing")
                 self._run(scanning, limits, on_progress)
             except KeyboardInterrupt:
-                self._end(scanning, "cancelled", None)
+                self._set_state(scanning, "cancelled", None)
             except Declined as reason:
-                self._end(scanning, "failed", str(reason))
+                self._set_state(scanning, "failed", str(reason))
             except Exception as fault:
-                self._end(scanning, "failed", one_line(f"cudadoc met a fault of its own: {fault!r}", 300))
+                self._set_state(scanning, "failed", one_line(f"cudadoc met a fault of its own: {fault!r}", 300))
             finally:
                 with contextlib.suppress(Exception):
                     self._update()
@@ -129,7 +127,7 @@ class Failure:
         replayer = Replayer(self.report, job, self._history, variables, folder, limits, on_progress, self._update)
         replayer.scan() if scanning else replayer.replay()
 
-    def _end(self, scanning: bool, state: str, detail: str | None) -> None:
+    def _set_state(self, scanning: bool, state: str, detail: str | None) -> None:
         if scanning:
             self.report.scan = Scan(state, detail=detail)
         else:

@@ -100,7 +100,7 @@ class Session:
         with self._harmless():
             if fatal := context.failure():
                 raised, cell = self._history.last_error()
-                if not any(map(context.is_fatal, context.chain(raised))):
+                if not _is_from_dead_gpu(raised):
                     raised, cell = None, None
                 earlier = [each for each in self._history.cells[:-1] if usage(each.parse().body).reads]
                 self._lost = True
@@ -152,7 +152,7 @@ class Session:
                 cell.failed = raised is not None
             if not self._lost:
                 self._examine(cell, raised, seconds)
-            elif self.failure and any(map(context.is_fatal, context.chain(raised))):
+            elif self.failure and _is_from_dead_gpu(raised):
                 print(reminder(self.failure.report), file=sys.stderr)
         self._snapshot = self._watcher.guarded = None
 
@@ -200,6 +200,10 @@ class Session:
 class _Interrupt(ast.NodeTransformer):
     def visit_Module(self, node: ast.Module) -> ast.Module:
         return ast.parse("raise KeyboardInterrupt")
+
+
+def _is_from_dead_gpu(raised: BaseException | None) -> bool:
+    return any(map(context.is_fatal, context.chain(raised)))
 
 
 def _cells_running() -> int:

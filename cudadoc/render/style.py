@@ -8,7 +8,6 @@ from .safe import escape
 
 RED = "229,57,53"
 BLUE = "66,133,214"
-GREEN = "46,160,90"
 AMBER = "232,160,20"
 GREY = "128,128,128"
 

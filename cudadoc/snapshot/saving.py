@@ -76,8 +76,9 @@ class Saver:
         """`extra` holds further values, taken as they are now."""
         with home.replacing(path) as file:
             writer = Writer(file, limit)
-            unsaved = {k: v for k, v in self.snapshot.owner.variables().items() if k not in self.snapshot.pickled.names}
-            pickled = self._pickle(extra, reachable=unsaved if extra else None)
+            variables = self.snapshot.owner.variables() if extra else {}
+            unsaved = {name: value for name, value in variables.items() if name not in self.snapshot.pickled.names}
+            pickled = self._pickle(extra, reachable=unsaved)
             writer.add("extra", pickled.data)
             self._write_late(writer, self._written, deadline, pickled.deferred)
             writer.finish(self._index({"extra": pickled}))
