@@ -73,7 +73,8 @@ def result_history(operator: Operator, seen: Seen, inputs: list[Input], extent: 
         high = _carry(min(highs, key=_high).high, carried, inputs) if highs else made
     elif operator.derives and inputs:
         source, changed = max(inputs, key=lambda each: each.size).history, seen._replace(role="changed")
-        low, high = source.low.then(changed), source.high.then(changed)
+        low = source.low.then(changed)
+        high = low if source.high is source.low else source.high.then(changed)
     else:
         low = high = made
     if extent.finite or (not wild and (wild_scalar or not inputs)):

@@ -21,7 +21,7 @@ from .batches import Batch, Batches
 from .tracer import Tracer
 from .trail import History, Place, Root, Seen, Trail, extent_of, history_of, is_traceable, root_of, set_history
 
-_FIRST_RUN_BUDGET = 3000  # operators; a longer cell gets its finding untraced, and its trail from a second run
+_FIRST_RUN_BUDGET = 1200  # operators other than views; a longer cell gets its trail from a second run
 _MAX_WALKED = 20_000
 _MAX_SAMPLES = 100
 _NOTES = {"made": "made by {}", "changed": "changed by {}", "written": "written in place by {}"}

@@ -39,7 +39,8 @@ class Tracer(TorchDispatchMode):
             return run(*args, **kwargs)
         operator = operator_of(func)
         self.count += 1
-        if self.count > self._budget:
+        self._budget -= not operator.is_view
+        if self._budget < 0:
             self.stopped = True
             self._on_exhausted()
         with torch._C.DisableTorchFunction():
@@ -59,8 +60,10 @@ class Tracer(TorchDispatchMode):
 
     def _caller(self) -> tuple[FrameType | None, int | None]:
         """The user's frame, and how often it had already made the call that it is in."""
-        called = sys._getframe(1)
-        while (frame := called.f_back) is not None and not frames.is_users(frame):
+        called, libraries = sys._getframe(1), frames.library_files
+        while (frame := called.f_back) is not None:
+            if frame.f_code.co_filename not in libraries and frames.is_users(frame):
+                break
             called = frame
         if frame is None or called.f_code.co_flags & inspect.CO_GENERATOR:  # one frame then serves many calls
             return frame, None

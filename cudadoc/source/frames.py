@@ -20,6 +20,7 @@ _TIMED = {"<timed exec>", "<timed eval>", "<magic-timeit>"}  # what %time and %t
 
 # The file name that IPython compiled a cell under -> the cell. Oldest first.
 cells: dict[str, Cell] = {}
+library_files: set[str] = set()  # the installed files met so far: a short cut for those who walk the stack often
 
 
 def register(filename: str, cell: Cell) -> None:
@@ -43,7 +44,10 @@ def is_users(frame: FrameType) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_users_file(filename: str, module: str) -> bool:
-    if filename.startswith("<") or _is_installed(filename):
+    if filename.startswith("<"):
+        return False
+    if _is_installed(filename):
+        library_files.add(filename)
         return False
     # Libraries generate modules into temporary folders, under their own package's name.
     package = module.partition(".")[0]

@@ -105,9 +105,10 @@ class _Calls:
 
     def inspecting(self, name: str, original: Function) -> Function:
         find, readable, follows = self._overlay.find, self._overlay.readable, name not in ("lstat", "readlink")
+        is_plain = self._overlay.is_plain  # importing torch makes 16,000 of these calls
 
         def call(path: Any = ".", *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
-            if isinstance(path, int):
+            if is_plain(path) or isinstance(path, int):
                 return original(path, *args, **kwargs)
             place = readable(find(path, dir_fd, kwargs.get("follow_symlinks", follows)))
             return original(_like(path, place) if name == "readlink" else place, *args, **kwargs)

@@ -24,6 +24,7 @@ LOWER = HIDDEN + "lower"
 NOTES = HIDDEN + "notes"
 _MAX_LINKS = 40
 _MAX_CACHED = 50_000
+_UNCHANGED = bytes(8)
 
 
 class Node(NamedTuple):
@@ -69,6 +70,11 @@ class Tree:
 
     def in_scratch(self, place: str) -> bool:
         return (place + os.sep).startswith(self.scratch + os.sep)
+
+    def is_plain(self, path: Any) -> bool:
+        """Whether `path` surely leads where it does on disk. The first change outside scratch changes a folder."""
+        absolute = type(path) is str and path[:1] == os.sep and ".." not in path
+        return absolute and self._stamp[:] == _UNCHANGED and not self.in_scratch(path)
 
     def find(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Node:
         """What `path` names. Only its last part may be missing."""

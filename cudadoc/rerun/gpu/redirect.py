@@ -16,7 +16,7 @@ from . import draws, marks, moves, precision
 
 _NO_TENSOR_RESULT = """__bool__ __float__ __hash__ __index__ __int__ __len__ __set__ _parse_to _set_grad_enabled dim
 dtype grad_fn is_complex is_contiguous is_floating_point is_leaf is_meta is_nested is_sparse item layout ndim numel
-requires_grad shape size stride tolist"""
+requires_grad shape size stride tolist _record_function_enter_new _record_function_exit._RecordFunction"""
 _UNCHANGED = frozenset(_NO_TENSOR_RESULT.split())
 _MAY_SHARE = ("as_tensor", "asarray")
 
@@ -52,8 +52,10 @@ def _handler_for(function: Any) -> Callable[..., Any]:
     name = getattr(function, "__name__", "")
     if name == "__get__":
         name = getattr(function.__self__, "__name__", "")
-    if name in _UNCHANGED:
+    if name in _UNCHANGED or (name.startswith("_foreach_") and name.endswith("_")):  # those make no new storage
         return function  # type: ignore[no-any-return]
+    if name == "grad":
+        return functools.partial(_gradient, function)
     if function in moves.HANDLERS:
         return moves.HANDLERS[function]
     on_gpu = function
@@ -88,6 +90,14 @@ def _redirect(function: Any, on_gpu: Any, may_share: bool, /, *args: Any, **kwar
     return result
 
 
+def _gradient(getter: Callable[[Tensor], Tensor | None], tensor: Tensor) -> Tensor | None:
+    """An optimizer asks for each of them several times in a step."""
+    gradient = getter(tensor)
+    if gradient is not None and (device := marks.device_of(tensor)):
+        marks.mark(marks.holder(gradient), device)
+    return gradient
+
+
 def _inputs(values: Iterable[Any], on_host: list[Any]) -> torch.device | None:
     """The GPU among these arguments. The storages of the others are added to `on_host`."""
     device = None
@@ -106,7 +116,7 @@ def _inputs(values: Iterable[Any], on_host: list[Any]) -> torch.device | None:
 def _mark(result: Any, device: torch.device, on_host: list[Any]) -> None:
     if isinstance(result, Tensor):
         holder = marks.holder(result)
-        if not any(holder is each for each in on_host) and not result.is_meta:
+        if not (on_host and any(holder is each for each in on_host)) and not result.is_meta:
             marks.mark(holder, device)
     elif isinstance(result, (list, tuple)):
         for part in result:
