@@ -23,9 +23,10 @@ _ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _RESHAPES = {"cross_entropy", "nll_loss", "embedding_bag", "max_unpool1d"}
 _MAX_CALLERS = 4096
 _MAX_FRAMES = 12
+_current_node = torch._C._current_autograd_node
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Caller:
     record: bytes  # the operator, the call and the lines, in the form that the recorder stores
     reshaping_depth: int | None  # how far up the stack the arguments are still as the user passed them
@@ -46,8 +47,7 @@ class Callers:
 
         It is for an observer's `before` to call.
         """
-        start = sys._getframe(2)
-        node = torch._C._current_autograd_node()
+        start, node = sys._getframe(2), _current_node()
         node_name = None if node is None else node.name()
         key: list[Any] = [operator, node_name]
         user = self._walk(start, key)

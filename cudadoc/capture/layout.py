@@ -3,65 +3,69 @@
 from __future__ import annotations
 
 import marshal
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..rules import Check
+from ..rules import Check, probe
 from ..rules.evidence import DTYPE_NAMES, facts_of
-from ..rules.probe import compact, probe
 from . import ring
-from .callers import Caller
 from .guard import first_violation
 
-_MAX_REMEMBERED = 1024
+_HEADER_BYTES = ring.ENTRY.size
+_MARSHAL_VERSION = 2  # later ones look for repeated objects, which takes longer than writing them again
+
+Slot = tuple[Tensor, int, int]  # what to copy, how many bytes from its start, and to which offset in the entry
+Layout = tuple[bytes, int, list[Slot]]  # the entry's description, its size and its slots
 
 
-class Layout(NamedTuple):
-    description: bytes
-    size: int
-    slots: list[tuple[int, int, int]]  # each part's number, size and offset
-
-
-class Layouts:
-    """A loop repeats its calls with the same shapes, so the usual call, with one small argument, is laid out once."""
-
-    def __init__(self) -> None:
-        self._known: dict[tuple[Any, ...], tuple[Layout, bool]] = {}  # and whether the argument can be copied as it is
-
-    def of(self, checks: list[Check], caller: Caller) -> tuple[Layout, list[Tensor]]:
-        """The layout, and the memory to copy into each of its slots."""
-        check = checks[0]
-        tensor, other = check[0], check[1]
-        key = None
-        last = checks[-1]
-        if len(checks) <= 2 and last[0] is tensor and last[1] is other and tensor.is_cuda:
-            limit = None if other is None else (other.shape, other.dtype)
-            key = (
-                caller.record,
-                check[2:],
-                last is check or last[2:],
-                tensor.shape,
-                tensor.stride(),
-                tensor.dtype,
-                limit,
-            )
-            if known := self._known.get(key):
-                return known[0], [tensor if known[1] else compact(tensor).contiguous()]
-        parts, described = _probe_all(checks)
-        layout = _lay_out(caller, parts, described)
-        if key and described[0][2] is None:
-            if len(self._known) >= _MAX_REMEMBERED:
-                self._known = {}
-            self._known[key] = layout, parts[0].data_ptr() == tensor.data_ptr()
-        return layout, parts
+def lay_out(record: bytes, checks: list[Check]) -> Layout:
+    """The usual call has one small argument that can be copied as it lies. That takes no operator, and little else."""
+    check, last = checks[0], checks[-1]
+    tensor = check[0]
+    if (last is check or (len(checks) == 2 and last[0] is tensor)) and tensor.is_cuda:
+        facts = facts_of(check)
+        shape, dtype = facts[8], facts[9]
+        if tensor.is_contiguous():
+            size = tensor.nbytes
+        else:
+            shape, size = _unexpanded(shape, tensor)
+        if 0 < size <= probe.WHOLE_BYTES:
+            described = [(facts, [0], None)] if last is check else [(facts, [0], None), (facts_of(last), [0], None)]
+            description = marshal.dumps((record, described, [(dtype, shape, 0)]), _MARSHAL_VERSION)
+            first = (_HEADER_BYTES + len(description) + 15) & ~15
+            return description, first + ((size + 15) & ~15), [(tensor, size, first)]
+    return _lay_out_probes(record, checks)
 
 
 def device_of(checks: list[Check]) -> int:
     on_gpu = (tensor for check in checks for tensor in check[:2] if tensor is not None and tensor.is_cuda)
     tensor = next(on_gpu, None)
     return torch.cuda.current_device() if tensor is None else tensor.get_device()
+
+
+def _unexpanded(shape: tuple[int, ...], tensor: Tensor) -> tuple[tuple[int, ...], int]:
+    """The shape and bytes of the contiguous tensor that this one was expanded from: 0 bytes if there is none."""
+    sizes, count = [], 1
+    for size, stride in zip(shape[::-1], tensor.stride()[::-1], strict=True):
+        if stride and size > 1 and stride != count:
+            return shape, 0
+        sizes.append(size if stride else 1)
+        count *= sizes[-1]
+    return tuple(sizes[::-1]), count * tensor.itemsize
+
+
+def _lay_out_probes(record: bytes, checks: list[Check]) -> Layout:
+    parts, described = _probe_all(checks)
+    payloads: list[ring.Payload] = []
+    size = 0
+    for part in parts:
+        payloads.append((DTYPE_NAMES[part.dtype], tuple(part.shape), size))
+        size += ring.aligned(part.nbytes)
+    description = marshal.dumps((record, described, payloads), _MARSHAL_VERSION)
+    first = ring.aligned(_HEADER_BYTES + len(description))
+    slots = [(part, part.nbytes, first + payload[2]) for part, payload in zip(parts, payloads, strict=True)]
+    return description, first + size, slots
 
 
 def _probe_all(checks: list[Check]) -> tuple[list[Tensor], list[ring.Described]]:
@@ -76,21 +80,9 @@ def _probe_all(checks: list[Check]) -> tuple[list[Tensor], list[ring.Described]]
             check = check._replace(tensor=check.tensor.to(torch.device("cuda", device_of(checks)), non_blocking=True))
         geometries = None
         if check.tensor is not whole:  # two checks of one small argument share its copy
-            own, geometries = probe(check)
+            own, geometries = probe.probe(check)
             numbers = list(range(len(parts), len(parts) + len(own)))
             parts += [part.contiguous() for part in own]
             whole = check.tensor if geometries is None else None
-        described.append((facts_of(check, address=False), numbers, geometries))
+        described.append((facts_of(check), numbers, geometries))
     return parts, described
-
-
-def _lay_out(caller: Caller, parts: list[Tensor], described: list[ring.Described]) -> Layout:
-    payloads: list[ring.Payload] = []
-    size = 0
-    for part in parts:
-        payloads.append((DTYPE_NAMES[part.dtype], tuple(part.shape), size))
-        size += ring.aligned(part.nbytes)
-    description = marshal.dumps((caller.record, described, payloads))
-    first = ring.aligned(ring.ENTRY.size + len(description))
-    slots = [(number, part.nbytes, first + payloads[number][2]) for number, part in enumerate(parts)]
-    return Layout(description, first + size, slots)

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 from collections.abc import Callable
+from functools import partial
+from threading import Lock, get_ident
+from typing import Any
 
 import torch
 
 from ..rules import Check, Rule
 from . import context, ring
 from .callers import Caller
-from .layout import Layouts, device_of
+from .layout import device_of, lay_out
 from .pages import Pages
+from .ring import ASSERTS, UNCHECKED
 from .transfer import sender
 
 _HEADER_BYTES = ring.ENTRY.size
 _write_header = ring.ENTRY.pack_into
+_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # a CPU build has none
 
 
 class Recorder:
@@ -32,33 +36,28 @@ class Recorder:
         self.missed = 0  # since the GPU was last known to be well
         self._memory = self.pages.memory
         self._send = sender(self.pages.bytes)
-        self._layouts = Layouts()
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._sequence = 0
         self._segment = 0
         self._next = ring.FIRST_SEGMENT
         self._end = self._next + ring.SEGMENT_BYTES
-        self._lanes: dict[tuple[int, int, int], torch.cuda.Stream] = {}  # those that used this segment
+        self._lanes: dict[int, torch.cuda.Stream] = {}  # those that used this segment
         self._events: list[list[torch.cuda.Event]] = [[] for _ in range(ring.SEGMENTS)]
         self._poison(self._next, ring.SEGMENT_BYTES)
         ring.HEADER.pack_into(self._memory, 0, ring.MAGIC, 0)
 
     def record(self, rule: Rule, checks: list[Check], caller: Caller, runs: int) -> Callable[[Exception], None] | None:
-        tensor, other = checks[0].tensor, checks[0].other
-        device = tensor.get_device()
+        device = checks[0][0].get_device()
         if device < 0:  # an index on the host
             device = device_of(checks)
-        stream = torch._C._cuda_getCurrentRawStream(device)
+        stream = _current_stream(device)
         if stream and context.is_capturing():  # the default stream, 0, cannot be captured
             return None
-        layout, parts = self._layouts.of(checks, caller)
-        if not parts:
+        description, size, slots = lay_out(caller.record, checks)
+        if not slots:
             return None
-        description, size, slots = layout
-        address = 0 if other is None else other.data_ptr()
-        state = ring.UNCHECKED if rule.unchecked else ring.ASSERTS
-        lane = device, stream, threading.get_ident()
-        memory = self._memory
+        state = UNCHECKED if rule.unchecked else ASSERTS
+        lane = hash((device, stream, get_ident()))
         with self._lock:  # the copies too, or another thread could record this segment's events ahead of them
             if self._next + size > self._end and (size > ring.SEGMENT_BYTES or not self._next_segment()):
                 self.missed += 1
@@ -66,13 +65,13 @@ class Recorder:
             if lane not in self._lanes:
                 self._lanes[lane] = torch.cuda.current_stream(device)
             # In this order, an interrupt at any point leaves neither a gap nor stray bytes where a payload will go.
-            start, sequence = self._next, self._sequence + 1
-            _write_header(memory, start, sequence, size, len(description), hash(lane), state, device, runs, address)
+            start, sequence, length = self._next, self._sequence + 1, len(description)
+            _write_header(self._memory, start, sequence, size, length, lane, state, device, runs)
             self._next, self._sequence = start + size, sequence
-            memory[start + _HEADER_BYTES : start + _HEADER_BYTES + len(description)] = description
-            for number, part_size, offset in slots:
-                self._send(parts[number], part_size, start + offset, device, stream)
-        return lambda error: self._withdraw(start, sequence, error)
+            self._memory[start + _HEADER_BYTES : start + _HEADER_BYTES + length] = description
+            for part, part_size, offset in slots:
+                self._send(part, part_size, start + offset, device, stream)
+        return partial(self._withdraw, start, sequence)
 
     def clear(self) -> None:
         """Everything so far has run well, or has been reported."""

@@ -29,7 +29,7 @@ MAGIC = b"cudadoc\x02"
 HEADER = struct.Struct("<8sQ")
 NUMBER = struct.Struct("<Q")
 CLEARED_AT = 8
-ENTRY = struct.Struct("<QIIqBxHQQ4x")  # the fields of Entry
+ENTRY = struct.Struct("<QIIqBxHQ12x")  # the fields of Entry
 STATE_AT = 24
 ASSERTS, UNCHECKED, NOT_LAUNCHED = 1, 2, 3
 POISON = 0xA5
@@ -53,7 +53,6 @@ class Entry(NamedTuple):
     state: int
     device: int
     runs: int
-    limit_address: int
     offset: int
 
 
@@ -94,8 +93,6 @@ def judge(memory: Memory, include_unchecked: bool = False) -> Verdict:
                 evidence = describe(facts, own, geometries)
                 attribute(evidence.finding, record, entry.runs)
                 evidence.finding.evidence, evidence.finding.device = "recorded", f"cuda:{entry.device}"
-                if facts.other == checks[0][0][-1]:  # only the first check's address is kept
-                    evidence.limit_address = entry.limit_address or None
                 return Verdict(evidence, entry=entry)
         if last_passed is None and suspect:
             attribute(last_passed := Finding("", "", "recorded", Site("", 0)), record, entry.runs)

@@ -44,12 +44,10 @@ class Evidence:
     limit_address: int | None = None  # `data_ptr()` of the argument that set the limit
 
 
-def facts_of(check: Check, address: bool = True) -> tuple[Any, ...]:
-    tensor, other = check[:2]
-    described = None
-    if other is not None:
-        described = tuple(other.shape), DTYPE_NAMES[other.dtype], other.data_ptr() if address else None
-    return (*check[2:], tuple(tensor.shape), DTYPE_NAMES[tensor.dtype], described)
+def facts_of(check: Check) -> tuple[Any, ...]:
+    tensor, other, kind, name, other_name, low, high, dim, ignore, message = check
+    limit = None if other is None else ((*other.shape,), DTYPE_NAMES[other.dtype], other.data_ptr())
+    return kind, name, other_name, low, high, dim, ignore, message, (*tensor.shape,), DTYPE_NAMES[tensor.dtype], limit
 
 
 def passes(check: Check | Facts, shape: tuple[int, ...], parts: list[Tensor], extremes: bool) -> bool:

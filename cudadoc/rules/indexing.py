@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,13 +11,14 @@ from torch import Tensor
 
 from .check import Check, Rule, family, is_integer
 
-_OWN_BACKWARD = re.compile(r"(Embedding|\w*MaxPool\w+)Backward0")
+_MASKS = (torch.bool, torch.uint8)
 
 
 def _follows_its_forward() -> bool:
     """Whether autograd is passing back indices that the forward call made or checked. Checking again is wasted."""
     node = torch._C._current_autograd_node()
-    return node is not None and _OWN_BACKWARD.fullmatch(node.name()) is not None
+    name = type(node).__name__
+    return name == "EmbeddingBackward0" or ("MaxPool" in name and name.endswith("Backward0"))
 
 
 def _along(table: Tensor, dim: int, index: Tensor, wraps: bool = False) -> list[Check]:
@@ -71,7 +71,7 @@ def subscript(table: Tensor, indices: Sequence[Tensor | None], *_: Any, **__: An
     for index in indices:
         if index is None:
             dim += 1
-        elif index.dtype in (torch.bool, torch.uint8):  # a mask
+        elif index.dtype in _MASKS:
             masks.append(index)
             dim += index.dim()
         elif not index.numel():  # the indices broadcast to nothing
