@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import peek
 from ..report import Finding
-from . import peek
 from .survey import Survey
 
 _LABELS = re.compile(r"(?i)(^|[^a-z])(y|ys|labels?|targets?|class|classes|masks?)($|[^a-z])")

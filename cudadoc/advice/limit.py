@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import peek
 from ..report import LimitSource
-from . import peek
 from .scene import Scene
 from .statement import argument, last_name
 from .survey import Layer
@@ -175,7 +175,7 @@ def _tensor(scene: Scene, address: int | None) -> Limit | None:
 
 def _weights(scene: Scene) -> Iterator[tuple[Layer, str, Any]]:
     for layer in scene.survey.layers[: 2 * _MAX_DESCENT]:
-        own = peek.fields(layer.module)
+        own = peek.attributes(layer.module)
         for store in (own.get("_buffers"), own.get("_parameters")):
             if store and peek.is_a(store, dict):
                 yield from ((layer, name, each) for name, each in dict.items(store) if peek.is_a(each, torch.Tensor))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from . import peek
+from .. import peek
 
 _MAX_OBJECTS = 700
 _MAX_DEPTH = 3
@@ -46,7 +46,7 @@ class Layer(NamedTuple):
 
     @property
     def children(self) -> list[Layer]:
-        found = peek.fields(self.module).get("_modules")
+        found = peek.attributes(self.module).get("_modules")
         items = islice(dict.items(found), _MAX_LAYERS_EACH) if found and peek.is_a(found, dict) else ()
         return [Layer(self.path + _step(name), child, self) for name, child in items if child is not None]
 
@@ -119,9 +119,9 @@ def _parts(path: str, value: Any) -> list[tuple[str, Any]]:
         return _closure(value) if value.__module__ == "__main__" else []
     if peek.package_of(kind) in _CLOSED_PACKAGES or peek.inherits(value, "transformers", "PreTrainedTokenizerBase"):
         return []
-    own = peek.fields(value)
+    own = peek.attributes(value)
     if peek.inherits(value, "torch_geometric", "Data"):
-        own = peek.fields(own.get("_store")).get("_mapping", {})
+        own = peek.attributes(own.get("_store")).get("_mapping", {})
     named = list(islice(own.items(), _MAX_FIELDS))
     return [(f"{path}.{name}", item) for name, item in named if type(name) is str and not name.startswith("_")]
 

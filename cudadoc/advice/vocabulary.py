@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from . import peek
+from .. import peek
 from .survey import Survey
 
 _WORDS_TO_IDS = re.compile(r"(?i)(vocab\w*|stoi|w2i|(word|tok|token|char|ch)s?_?(2|to)_?i\w*)\W*$")

@@ -34,7 +34,7 @@ class Watcher:
         self.guarded: Evidence | None = None  # kept here, since magics and `except` can swallow the exception
         self.unsupported: str | None = None  # why operators cannot be intercepted on this torch
         self.forked = False
-        self._record = self._guard = False
+        self.record = self.guard = False  # set them through `switch`
         self._callers = Callers()
         self._interceptor: Interceptor | None = None
         self._recorder: Recorder | None = None
@@ -54,7 +54,7 @@ class Watcher:
         return next(iter(_live), None)
 
     def switch(self, record: bool, guard: bool) -> None:
-        self._record, self._guard = record, guard
+        self.record, self.guard = record, guard
         self.devices = frozenset([DispatchKey.CUDA] * (record or guard) + [DispatchKey.CPU] * guard)
         wanted = guard or (record and torch.backends.cuda.is_built())
         if wanted and not self._interceptor and not self.unsupported:
@@ -68,7 +68,7 @@ class Watcher:
 
     def before(self, operator: str, rule: Rule, checks: list[Check]) -> Callable[[Exception], None] | None:
         caller, runs, checks = self._callers.current(operator, rule, checks)
-        if not self._guard:
+        if not self.guard:
             recorder = self._recorder or self._start_recorder(checks)
             return recorder.record(rule, checks, caller, runs) if recorder else None
         if any(check.tensor.is_cuda for check in checks) and context.is_capturing():
@@ -118,7 +118,7 @@ class Watcher:
 
     @property
     def recording(self) -> bool:
-        return bool(self._interceptor) and (self._guard or (self._record and not self._recorder_refused))
+        return bool(self._interceptor) and (self.guard or (self.record and not self._recorder_refused))
 
     @property
     def missed(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Subset
 
-from ..snapshot.sizes import attributes
+from ..peek import attributes
 
 _FILE_NAME = re.compile(r"[^\n]{1,300}\.[A-Za-z]\w{1,4}")
 _FILE_LISTS = re.compile("sample|img|image|file|path|name|mask|item|record|row|data|df|frame|annot", re.IGNORECASE)

@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 
+from ..peek import attributes
 from ..report import Finding, Origin, Site, Step
-from ..snapshot.sizes import CONTAINERS, attributes
+from ..snapshot.sizes import CONTAINERS
 from ..source.cell import Cell
-from ..source.usage import DEFINITIONS, changed_by, names_in, statements_in, usage
+from ..source.usage import DEFINITIONS, changed_by, reads_and_binds, statements_in, usage
 from .trail import MAX_STEPS
 
 _NOT_DATA = (int, float, str, type(None), types.ModuleType, torch.device, torch.dtype, torch.Generator)
@@ -55,7 +56,7 @@ def _from_line(
     if here and start.file is None and not isinstance(statements[here[-1]][1], DEFINITIONS):
         statement = statements[here[-1]][1]
         targets = changed_by(statement) if isinstance(statement, ast.Assign) else set()
-        return chooser.among(names_in(statement)[0] - targets), statements[: here[-1]]
+        return chooser.among(reads_and_binds(statement)[0] - targets), statements[: here[-1]]
     earlier = [(cell, statement) for cell, statement in statements if cell is not failing]
     return chooser.among(usage(failing.parse().body).reads), earlier
 
@@ -66,7 +67,7 @@ def _walk_back(wanted: set[str], statements: list[tuple[Cell, ast.stmt]], choose
     for cell, statement in reversed(statements):
         if isinstance(statement, (*DEFINITIONS, ast.Import, ast.ImportFrom)):
             continue
-        reads, binds = names_in(statement)
+        reads, binds = reads_and_binds(statement)
         changed = changed_by(statement) & wanted
         if not (changed or binds & wanted):
             continue
@@ -80,7 +81,7 @@ def _walk_back(wanted: set[str], statements: list[tuple[Cell, ast.stmt]], choose
         source = getattr(statement, "value", None) if isinstance(statement, (ast.Assign, ast.AugAssign)) else None
         explained |= bool(changed) and chooser.is_spelled_out(source)
         if not explained and not (changed and isinstance(statement, ast.Expr)):
-            wanted |= chooser.among((names_in(ast.Expr(source))[0] if source else reads) - changed)
+            wanted |= chooser.among((reads_and_binds(ast.Expr(source))[0] if source else reads) - changed)
 
 
 def _inside_method(call: ast.stmt, statements: list[tuple[Cell, ast.stmt]], name: str) -> Iterator[Step]:
@@ -105,7 +106,7 @@ class _Chooser:
 
     def among(self, names: set[str]) -> set[str]:
         for _ in range(3):  # a function or class stands for the globals that it reads
-            names = names.union(*(names_in(self._definitions[n])[0] for n in names & self._definitions.keys()))
+            names = names.union(*(reads_and_binds(self._definitions[n])[0] for n in names & self._definitions.keys()))
         names = names - self._definitions.keys()
         data = {name for name in names if name not in self._variables or _is_data(self._variables[name])}
         known = {name: self._variables[name] for name in data & self._variables.keys()}

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from ..source.cell import Cell
-from ..source.usage import DEFINITIONS, changed_by, names_in, statements_in, usage
+from ..source.usage import DEFINITIONS, changed_by, reads_and_binds, statements_in, usage
 
 _SEEDS = re.compile(r"\b(manual_seed|seed|set_seed|seed_everything|set_default_\w+)\(")
 _RESET = re.compile(r"^\s*%reset( +-[fs]+)* *$", re.MULTILINE)
@@ -19,9 +19,8 @@ def cells_behind(names: Collection[str], history: list[Cell], consumed: Collecti
     history = history[max((n for n, cell in enumerate(history) if _RESET.search(cell.text)), default=0) :]
     parsed = [(cell, list(statements_in(body)), usage(body)) for cell in history if (body := cell.parse().body)]
     everything = [statement for _, statements, _ in parsed for statement in statements]
-    imported = {
-        name for each in everything if isinstance(each, (ast.Import, ast.ImportFrom)) for name in names_in(each)[1]
-    }
+    imports = [each for each in everything if isinstance(each, (ast.Import, ast.ImportFrom))]
+    imported = {name for each in imports for name in reads_and_binds(each)[1]}
     definitions = {each.name: each for each in everything if isinstance(each, DEFINITIONS)}
     needed, chosen = _with_globals(set(names), definitions), []
     for cell, statements, used in reversed(parsed):
@@ -44,7 +43,7 @@ def _changes(statement: ast.stmt, definitions: Mapping[str, ast.stmt]) -> set[st
         if isinstance(node, ast.Call) and isinstance(called, (ast.FunctionDef, ast.AsyncFunctionDef)):
             body = list(statements_in(called.body))
             inside = {name for each in body for name in changed_by(each)}
-            changes |= inside & names_in(called)[0]
+            changes |= inside & reads_and_binds(called)[0]
             changes.update(name for each in body if isinstance(each, ast.Global) for name in each.names)
             if inside & {argument.arg for argument in called.args.args}:
                 changes.update(each.id for each in node.args if isinstance(each, ast.Name))
@@ -56,7 +55,7 @@ def _with_globals(names: set[str], definitions: Mapping[str, ast.stmt]) -> set[s
     found, waiting = set(names), list(names)
     while waiting:
         if definition := definitions.get(waiting.pop()):
-            new = names_in(definition)[0] - found
+            new = reads_and_binds(definition)[0] - found
             found |= new
             waiting += new
     return found

@@ -20,11 +20,11 @@ from torch.utils.data import DataLoader
 from .. import home, memory
 from ..origin.datasets import beneath_subsets, name_of
 from ..origin.scan import KINDS, Source
+from ..peek import attributes
 from ..report import Finding
 from ..snapshot import Snapshot, shelf
 from ..snapshot.ledger import Rank
 from ..snapshot.saving import Saver
-from ..snapshot.sizes import attributes
 from ..source.cell import Cell
 from .job import LOADERS, Job
 from .process import RESERVE, Limits

@@ -73,17 +73,12 @@ def warn_of_limitations(watcher: Watcher) -> None:
 
 @contextlib.contextmanager
 def _borrowed(watcher: Watcher, guard: bool) -> Iterator[None]:
-    from torch._C import DispatchKey
-
-    if DispatchKey.CPU in watcher.devices:  # the guard is on already
-        yield
-        return
-    recording = DispatchKey.CUDA in watcher.devices
-    watcher.switch(record=True, guard=guard)
+    before = watcher.record, watcher.guard
+    watcher.switch(record=True, guard=guard or watcher.guard)
     try:
         yield
     finally:
-        watcher.switch(record=recording, guard=False)
+        watcher.switch(*before)
 
 
 def _variables(frame: FrameType | None) -> dict[str, object]:

@@ -9,7 +9,7 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ..rerun.contain import when_imported
+from ..imports import when_imported
 from . import store
 from .block import warn_of_limitations
 from .job import Process

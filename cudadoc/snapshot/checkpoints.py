@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .sizes import attributes
+from ..peek import attributes
 
 
 def trainers(namespace: dict[str, Any]) -> list[list[str]]:

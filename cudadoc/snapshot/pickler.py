@@ -14,11 +14,12 @@ import cloudpickle
 import torch
 from torch import Tensor
 
+from ..peek import attributes
 from ..source.usage import globals_of
 from . import rebuild, reducers
 from .ledger import Ledger, Rank
 from .reducers import LOADER, Recipe
-from .sizes import LARGE, attributes, is_large
+from .sizes import LARGE, is_large
 
 _ATOMS = frozenset({int, float, bool, type(None)})
 _TEXTS = frozenset({str, bytes, bytearray})

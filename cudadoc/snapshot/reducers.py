@@ -18,9 +18,9 @@ from typing import Any, NamedTuple, TypeVar
 import cloudpickle
 import torch
 
+from ..peek import attributes
 from . import rebuild
 from .randomness import bytes_of
-from .sizes import attributes
 
 T = TypeVar("T")
 LOADER = object()  # stands for the Loader that will read the pickle

@@ -60,7 +60,7 @@ class Saver:
             if for_restore:
                 writer.limit = min(limit, writer.size + _LATE_BYTES)
                 deadline = time.monotonic() + _LATE_SECONDS
-                self._write_late(writer, set(), deadline)
+                self._write_late(writer, deadline, self._ledger.count, {})
                 for late in unreached:  # a tokenizer, say, which is slow to pickle rather than large
                     writer.limit = min(limit, writer.size + _UNREACHED_BYTES)
                     if time.monotonic() < deadline:
@@ -80,7 +80,7 @@ class Saver:
             unsaved = {name: value for name, value in variables.items() if name not in self.snapshot.pickled.names}
             pickled = self._pickle(extra, reachable=unsaved)
             writer.add("extra", pickled.data)
-            self._write_late(writer, self._written, deadline, pickled.deferred)
+            self._write_late(writer, deadline, self._reached, pickled.deferred)
             writer.finish(self._index({"extra": pickled}))
 
     @property
@@ -130,19 +130,19 @@ class Saver:
         copy = self.snapshot.owner.mirror.get(stored.weak.cdata)
         return copy.data if copy and copy.current else None
 
-    def _write_late(self, writer: Writer, done: set[str], deadline: float, found: dict[int, Any] | None = None) -> None:
-        known = self._ledger.count if found is not None else self._reached
-        waiting = [late for late in self._ledger.late.values() if f"late {late.key}" not in done]
-        found = {**(self._find_again() if any(not late.weak for late in waiting) else {}), **(found or {})}
-        first_new = self._ledger.count
+    def _write_late(self, writer: Writer, deadline: float, last_handled: int, found: dict[int, object]) -> None:
+        """Writes the large host data that is in no file yet, and the host storages with keys above `last_handled`."""
+        waiting = [late for late in self._ledger.late.values() if f"late {late.key}" not in self._written]
+        if any(not late.weak for late in waiting):
+            found = self._find_again() | found
         for late in waiting:
             value = late.weak() if late.weak else found.get(late.identity)
             if type(value) is late.kind:
                 self._write_object(writer, late, value, deadline)
         for stored in sorted(self._ledger.storages.values(), key=lambda each: each.size):
             name = f"storage {stored.key}"
-            wanted = stored.late or stored.key > first_new or self._reached < stored.key <= known
-            if wanted and name not in done and name not in writer.blobs and (data := _host_data(stored)) is not None:
+            wanted = (stored.late or stored.key > last_handled) and name not in self._written
+            if wanted and name not in writer.blobs and (data := _host_data(stored)) is not None:
                 stored.late = True
                 with contextlib.suppress(Full):
                     writer.add(name, _buffer(data))

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ..peek import attributes
+
 LARGE = 2**20  # bytes
 _OBJECT = 200  # what one object costs to walk, counted in bytes that could be copied in that time
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
@@ -50,15 +52,6 @@ def weight(value: Any, depth: int = 3) -> int:
     if 0 < depth < 3 and not callable(value) and kind is not type(sys):  # an element, such as a record or a graph
         return 10 * _OBJECT + weight(attributes(value), depth)
     return _OBJECT
-
-
-def attributes(value: object) -> dict[str, Any]:
-    """Its `__dict__`, got without running any of its code."""
-    try:
-        found = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return {}
-    return found if isinstance(found, dict) else {}
 
 
 def _container_weight(value: Any, base: Any, depth: int) -> int:

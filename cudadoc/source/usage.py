@@ -120,7 +120,7 @@ def statements_in(block: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield from statements_in(inner)
 
 
-def names_in(statement: ast.stmt) -> tuple[set[str], set[str]]:
+def reads_and_binds(statement: ast.stmt) -> tuple[set[str], set[str]]:
     """What one statement reads and binds. Of a compound statement, only the first line counts."""
     loads: set[str] = set()
     stores: set[str] = set()

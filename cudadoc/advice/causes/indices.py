@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 import re
 
+from ... import peek
 from ...report import Advice
-from .. import peek
 from ..scene import Scene
 from ..statement import Statement, last_name
 from .layers import is_pretrained

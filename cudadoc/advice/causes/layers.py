@@ -6,7 +6,7 @@ import ast
 
 from torch import nn
 
-from .. import peek
+from ... import peek
 from ..scene import Scene
 from ..survey import Layer
 
@@ -29,7 +29,7 @@ def larger_head(scene: Scene, outputs: int) -> str | None:
     layer = scene.limit and scene.limit.layer
     if not layer or peek.package_of(type(layer.module)) != "torch" or is_pretrained(scene):
         return None
-    own = peek.fields(layer.module)
+    own = peek.attributes(layer.module)
     options = [str(own.get("in_features", own.get("in_channels"))), str(outputs)]
     for name, default in (("kernel_size", None), ("stride", 1), ("padding", 0), ("dilation", 1), ("output_padding", 0)):
         value = own.get(name, default)

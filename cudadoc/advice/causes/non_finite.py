@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import torch
 
+from ... import peek
 from ...report import Advice, Step
-from .. import peek
 from ..scene import Scene
 from ..statement import Statement, argument, last_name
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 import re
 
+from ... import peek
 from ...report import MAX_VALUES, Advice
-from .. import peek
 from ..limit import POSITIONS
 from ..scene import Scene
 from ..statement import Statement, argument, last_name

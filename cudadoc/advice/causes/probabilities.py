@@ -7,9 +7,9 @@ import re
 
 from torch import nn
 
+from ... import peek
 from ...render.words import number
 from ...report import Advice
-from .. import peek
 from ..scene import Scene
 from ..statement import last_name
 

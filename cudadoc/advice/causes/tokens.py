@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 import math
 
+from ... import peek
 from ...render.words import listed
 from ...report import Advice
-from .. import peek
 from ..limit import POSITIONS, SEGMENTS
 from ..scene import Scene
 from ..statement import argument

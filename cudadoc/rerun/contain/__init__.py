@@ -4,8 +4,7 @@ This guards against ordinary notebook code, not against code that tries to escap
 """
 
 from .box import Box, install
-from .imports import when_imported
 from .refusals import Refusal
 from .variables import ALLOWABLE, environment
 
-__all__ = ["ALLOWABLE", "Box", "Refusal", "environment", "install", "when_imported"]
+__all__ = ["ALLOWABLE", "Box", "Refusal", "environment", "install"]

@@ -6,8 +6,8 @@ import os
 import sys
 from typing import Any
 
+from ...imports import when_imported
 from . import real
-from .imports import when_imported
 from .patching import like_builtin, replace_everywhere
 from .refusals import INPUT, Refusals
 

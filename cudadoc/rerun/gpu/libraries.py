@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ..contain import when_imported
+from ...imports import when_imported
 from . import marks
 
 

@@ -35,18 +35,18 @@ def inherits(value: object, package: str, *names: str) -> bool:
     return any(_NAME(base) in names and package_of(base) == package for base in _MRO(type(value)))
 
 
-def fields(value: object) -> dict[str, Any]:
-    """The instance's own attributes."""
+def attributes(value: object) -> dict[str, Any]:
+    """The instance's own `__dict__`. Of one that is a subclass of dict, it is a plain copy."""
     for base in _MRO(type(value)):
         if (slot := _MEMBERS(base).get("__dict__")) is not None:
             found = slot.__get__(value) if type(slot) in (GetSetDescriptorType, MemberDescriptorType) else None
-            return found if type(found) is dict else {}
+            return found if type(found) is dict else dict(dict.items(found)) if isinstance(found, dict) else {}
     return {}
 
 
 def attribute(value: object, name: str) -> Any:
     """A stored attribute, a module's child or parameter, or a class's constant. None if it would take code."""
-    own = fields(value)
+    own = attributes(value)
     if name in own:
         return own[name]
     for store in _MODULE_STORES if is_a(value, torch.nn.Module) else ():
