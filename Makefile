@@ -25,8 +25,9 @@ lint: .venv/.ready
 	.venv/bin/mypy
 	labextension/check
 
-bench: .venv/.ready
+bench: .venv/.ready .venv-colab/.ready
 	.venv/bin/python -m bench
+	.venv-colab/bin/python -m bench latency
 
 .venv/.ready: pyproject.toml tools/environment
 	@tools/environment main .venv

@@ -7,6 +7,7 @@ import os
 import platform
 import sys
 import time
+from importlib import metadata
 
 from tests import gpu
 
@@ -43,7 +44,8 @@ def main() -> int:
     if gpu.kind() == "none":
         parser.exit(2, "This needs a GPU, or a CUDA build of torch and g++ for the simulated one.\n")
     which = "a **real GPU**" if gpu.kind() == "real" else "the **simulated GPU**, where only the host's costs are real"
-    print(f"Measured on {which}: {on_gpu('-c', ABOUT)}, Python {platform.python_version()}, {os.cpu_count()} cores.")
+    stack = f"Python {platform.python_version()}, IPython {metadata.version('ipython')}, {os.cpu_count()} cores"
+    print(f"Measured on {which}: {on_gpu('-c', ABOUT)}, {stack}.")
     print("A figure is a median, with the middle half of the samples in brackets, or their range if there are few.")
     if options.cpu_time:
         print("Steps are timed by CPU time.")

@@ -9,7 +9,7 @@ from tests.kernel import LOAD, Notebook
 
 from .tables import Row, spread
 
-REPEATS = 3
+REPEATS = 5
 
 # It runs before cudadoc is loaded, so its hook is called ahead of cudadoc's, just after the traceback.
 STOPWATCH = """
@@ -60,6 +60,15 @@ def to_report(steps: int) -> tuple[float, float]:
     return (times["traceback"] - times["failure"]) * 1e3, (times["report"] - times["traceback"]) * 1e3
 
 
+def to_plain_traceback() -> float:
+    """The same wait without cudadoc."""
+    with Notebook() as notebook:
+        notebook.ok(STOPWATCH)
+        notebook.run(LATE_FAILURE.format(steps=1))
+        times = notebook.value("times")
+    return float(times["traceback"] - times["failure"]) * 1e3
+
+
 def to_replayed_finding() -> float:
     with Notebook() as notebook:
         notebook.ok(LOAD, "%config CudaDoc.record = False", MODEL)
@@ -93,10 +102,11 @@ sys.excepthook = lambda *_: print(time.time())
 
 def measure() -> list[Row]:
     reports: dict[int, list[tuple[float, float]]] = {1: [], 100_000: []}
-    replays, plain = [], []
+    tracebacks, replays, plain = [], [], []
     for _ in range(REPEATS):
         for steps, samples in reports.items():
             samples.append(to_report(steps))
+        tracebacks.append(to_plain_traceback())
         replays.append(to_replayed_finding())
         plain.append(on_plain_cpu())
     rows = []
@@ -104,6 +114,7 @@ def measure() -> list[Row]:
         total, own = spread([sum(each) for each in samples], " ms"), spread([each[1] for each in samples], " ms")
         result = f"{total}, of which cudadoc takes {own} after IPython's traceback"
         rows.append((f"From the failure to the recorded report, at step {steps:,}", "at most 100 ms", result))
+    rows.append(("From the failure to IPython's traceback, without cudadoc", "", spread(tracebacks, " ms")))
     imports, cells, totals = (spread(samples, " s", 1) for samples in zip(*plain, strict=True))
     allowed = spread([imported + 1.5 * cell for imported, cell, _ in plain], " s", 1)
     target = f"at most {allowed}: a torch import, {imports}, plus 1.5x the cell, {cells}"

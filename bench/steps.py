@@ -18,6 +18,7 @@ from . import workloads
 from .tables import TARGET_COLUMNS, Row, spread, table
 
 SIDES = ("plain", "recorder", "guard")
+FLOOR = "empty kernels"  # Python is entered for each covered operator, and does nothing there
 COUNTERS = ("launches", "syncs", "bytes_to_host")
 ROUNDS = 40
 SAMPLE_SECONDS = 0.06
@@ -33,9 +34,9 @@ class Measured:
     def ratio(self, side: str) -> str:
         return spread([on / off for on, off in zip(self.seconds[side], self.seconds["plain"], strict=True)], "x", 3)
 
-    def added_to_each_call(self) -> list[float]:
-        pairs = zip(self.seconds["recorder"], self.seconds["plain"], strict=True)
-        return [(on - off) / self.calls for on, off in pairs]
+    def added_to_each_call(self, side: str, bare: float) -> str:
+        added = [(on - off) / self.calls for on, off in zip(self.seconds[side], self.seconds["plain"], strict=True)]
+        return f"{spread([each * 1e6 for each in added], ' µs')}, or {statistics.median(added) / bare:.1f}x"
 
     def costs(self, side: str) -> list[object]:
         counts = [f"{count:,}" for count in self.counts[side]] or ["not counted"] * len(COUNTERS)
@@ -67,7 +68,9 @@ def compare(watcher: Watcher, step: workloads.Step, sides: tuple[str, ...] = SID
     measured = Measured()
 
     def switch(side: str) -> None:  # on the plain side, nothing is registered with PyTorch
-        watcher.switch(record=side == "recorder", guard=side == "guard")
+        watcher.switch(record=side in ("recorder", FLOOR), guard=side == "guard")
+        if side == FLOOR:
+            watcher.devices = frozenset()
 
     def counting(*arguments: Any) -> Any:
         measured.calls += 1
@@ -76,7 +79,8 @@ def compare(watcher: Watcher, step: workloads.Step, sides: tuple[str, ...] = SID
     for side in sides:
         switch(side)
         step()
-        measured.counts[side] = _count(step)
+        if side != FLOOR:
+            measured.counts[side] = _count(step)
     vars(watcher)["before"] = counting
     switch("recorder")
     step()
@@ -96,11 +100,14 @@ def main() -> None:
     workloads.transformers.logging.set_verbosity_error()
     watcher = Watcher("bench")
     bert = compare(watcher, workloads.bert(), SIDES)
+    sides = ("plain", "recorder", FLOOR)
     calls = {
-        "100-node graph network, training step": compare(watcher, workloads.graph_network()),
-        "GPT-2 of width 32, generating 8 tokens": compare(watcher, workloads.generation()),
-        "One small `index_select`": (single := compare(watcher, workloads.index_select())),
+        "100-node graph network, training step": compare(watcher, workloads.graph_network(), sides),
+        "GPT-2 of width 32, generating 8 tokens": compare(watcher, workloads.generation(), sides),
+        "One small `index_select`": (single := compare(watcher, workloads.index_select(), sides)),
     }
+    full_size = {} if bert.counts["plain"] else workloads.FULL_SIZE  # the simulated GPU would take hours
+    large = {name: compare(watcher, build(), SIDES) for name, build in full_size.items()}
     no_rule, epoch = compare(watcher, workloads.no_rule()), compare(watcher, workloads.cpu_epoch())
     watcher.close()
 
@@ -114,12 +121,12 @@ def main() -> None:
         ("The same under the guard", "at most 1.10x", bert.ratio("guard")),
     ]
     for name, measured in calls.items():
-        added = measured.added_to_each_call()
-        result = f"{spread([each * 1e6 for each in added], ' µs')}, or {statistics.median(added) / bare:.1f}x"
+        result = "; with empty kernels ".join(measured.added_to_each_call(side, bare) for side in sides[1:])
         target = f"at most 5x a bare `index_select` ({bare * 1e6:.1f} µs)"
         rows.append((f"{name}: host time added to each recorded call", target, result))
         if measured is not single:
             rows.append((f"{name}: the whole step", "", measured.ratio("recorder")))
+    rows += [(f"{name}, {side} on", "", each.ratio(side)) for name, each in large.items() for side in SIDES[1:]]
     rows.append(("Operators without a rule", "1.00x", no_rule.ratio("recorder")))
     rows.append(("A CPU-only DataLoader epoch", "at most 1.02x", epoch.ratio("recorder")))
     print(table(TARGET_COLUMNS, rows), end="\n\n")
@@ -127,7 +134,7 @@ def main() -> None:
     columns = ("Step", "Side", "Time", "Checked calls", "Launches", "Synchronisations", "Bytes to the host")
     steps = [
         (name, side, *measured.costs(side))
-        for name, measured in {"BERT, training step": bert, **calls}.items()
+        for name, measured in {"BERT, training step": bert, **calls, **large}.items()
         for side in measured.counts
     ]
     print(table(columns, steps))

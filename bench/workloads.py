@@ -1,4 +1,4 @@
-"""Each function builds a small workload on the GPU and returns one step of it. Small ones show host costs most."""
+"""Each function builds a workload on the GPU and returns one step of it. Small ones show host costs most."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ def _training(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
     return step
 
 
-def bert() -> Step:
-    config = transformers.BertConfig(
-        vocab_size=1000, hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=128
-    )
+def bert(full_size: bool = False) -> Step:
+    small = {"vocab_size": 1000, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.BertConfig() if full_size else transformers.BertConfig(**small, intermediate_size=128)
     model = transformers.BertForSequenceClassification(config).cuda()
-    ids, labels = torch.randint(1000, (8, 32), device="cuda"), torch.randint(2, (8,), device="cuda")
+    ids = torch.randint(1000, (32, 128) if full_size else (8, 32), device="cuda")
+    labels = torch.randint(2, (len(ids),), device="cuda")
     return _training(model, lambda: model(ids, labels=labels).loss)
 
 
@@ -40,8 +40,9 @@ def graph_network() -> Step:
     return _training(model, lambda: F.cross_entropy(model(nodes, edges), labels))
 
 
-def generation() -> Step:
-    config = transformers.GPT2Config(vocab_size=1000, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=None)
+def generation(full_size: bool = False) -> Step:
+    sizes = {} if full_size else {"vocab_size": 1000, "n_embd": 32, "n_layer": 2, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=None)
     model, prompt = transformers.GPT2LMHeadModel(config).cuda().eval(), torch.randint(1000, (1, 8), device="cuda")
     return lambda: model.generate(prompt, do_sample=True, max_new_tokens=8, pad_token_id=0)
 
@@ -59,3 +60,9 @@ def no_rule() -> Step:
 def cpu_epoch() -> Step:
     loader = DataLoader(TensorDataset(torch.randn(2048, 32), torch.randint(10, (2048,))), 32, shuffle=True)
     return lambda: sum(1 for _ in loader)
+
+
+FULL_SIZE: dict[str, Callable[[], Step]] = {
+    "BERT-base, training step on 32 x 128 tokens": lambda: bert(full_size=True),
+    "GPT-2, generating 8 tokens": lambda: generation(full_size=True),
+}
