@@ -47,6 +47,8 @@ def lost(
         return report
     if watcher.missed:
         report.notes.append(f"The GPU was so far behind that {watcher.missed:,} calls went unrecorded.")
+    if watcher.problem:
+        report.notes.append(f"At least one call could not be checked ({watcher.problem[:300]}).")
     report.notes.append(
         "No recorded indexing, loss or sampling call had a bad value. That leaves kernels that cudadoc cannot see: "
         "those made by torch.compile, Triton kernels, C++ extensions and replayed CUDA graphs."

@@ -18,6 +18,7 @@ from torch._C import DisableTorchFunction, DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
 from ..rules import Check, Rule, covered_operators
+from . import context
 
 BELOW = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 
@@ -48,7 +49,7 @@ class _Thread(threading.local):
 class Interceptor:
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
-        self.last_problem: str | None = None
+        self.last_problem: str | None = None  # why a call went unchecked
         self._thread = _Thread()
         self._routes: dict[object, _Route] = {}
         self._library = torch.library.Library("aten", "IMPL")
@@ -96,7 +97,8 @@ class Interceptor:
                 except Stop as stopped:
                     stop = stopped.error
                 except Exception as problem:  # the operator still runs, and reports a dead context or bad call itself
-                    self.last_problem = f"{name}: {type(problem).__name__}: {str(problem).partition(chr(10))[0]}"
+                    if not context.is_fatal(problem):
+                        self.last_problem = f"{name}: {type(problem).__name__}: {str(problem).partition(chr(10))[0]}"
                 if stop is not None:
                     raise stop
                 return proceed(below, *args, **kwargs)

@@ -98,6 +98,8 @@ class Watcher:
 
     def all_well(self) -> None:
         """The GPU has finished everything so far without failing."""
+        if self._interceptor:
+            self._interceptor.last_problem = None
         self.reported()
         if self._pinned:
             self._pinned.tidy()
@@ -124,6 +126,11 @@ class Watcher:
     def missed(self) -> int:
         """Calls that went unrecorded because the GPU was a whole ring behind."""
         return self._recorder.missed if self._recorder else 0
+
+    @property
+    def problem(self) -> str | None:
+        """Why a call went unchecked since the GPU was last known to be well, as when it was too full for a probe."""
+        return self._interceptor.last_problem if self._interceptor else None
 
     @property
     def limitations(self) -> list[str]:

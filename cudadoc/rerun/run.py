@@ -31,6 +31,8 @@ from .witness import Witness
 if TYPE_CHECKING:
     from .worker import Channel
 
+_MAX_REFUSALS = 3
+
 
 class Run:
     def __init__(self, job: Job, channel: Channel, box: Box, namespace: dict[str, Any]) -> None:
@@ -146,6 +148,8 @@ class Run:
             notes.append(f"It went on without {_listed(self._lacked())}, which could not be saved.")
         if outcome.kind != "error":
             notes += self._earlier_errors
+        if outcome.kind == "passed" and (refused := [each.what for each in self._box.refusals[:_MAX_REFUSALS]]):
+            notes.append(f"It went on without {_listed(refused)}, which a replay may not use.")
         return outcome
 
     def _tell_progress(self, witness: Witness) -> None:

@@ -16,7 +16,7 @@ from cudadoc.capture import orphans, pages, ring, transfer
 from cudadoc.capture.watcher import Watcher, recover
 from tests.capture import forks
 from tests.capture.forks import counter, fail_unseen, on_gpu
-from tests.capture.watching import cuda, own_problem, recorded
+from tests.capture.watching import cuda, recorded
 
 pytestmark = pytest.mark.colab
 simulated = pytest.mark.simulated
@@ -28,7 +28,7 @@ def look_up(index):
 
 def still_finds_it(watcher):
     assert look_up(1).tolist() == [1, 1]
-    assert own_problem(watcher) is None
+    assert watcher.problem is None
     assert recorded(watcher, lambda: look_up(3)).bad_values == [3]
 
 

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cudadoc import BadValueError
+from cudadoc import BadValueError, diagnose
 from cudadoc.capture import context
 from cudadoc.capture.recorder import Recorder
 from cudadoc.capture.watcher import Watcher
 from tests.capture.forks import counter, on_gpu
-from tests.capture.watching import caught, cuda, own_problem, recorded
+from tests.capture.watching import caught, cuda, recorded
 
 pytestmark = pytest.mark.colab
 either_way = pytest.mark.parametrize("guard", [False, True], ids=["recorder", "guard"])
@@ -33,7 +33,7 @@ def same_when_watched(observe, guard):
     plain = observe()
     with contextlib.closing(Watcher("test", guard=guard)) as watcher:
         assert observe() == plain
-        assert (own_problem(watcher), watcher.guarded) == (None, None)
+        assert (watcher.problem, watcher.guarded) == (None, None)
     return plain
 
 
@@ -50,7 +50,7 @@ def test_a_captured_graph_is_left_alone(guard):
         ids.copy_(ids.flip(0))
         graph.replay()
         assert loss == model(table, ids) + F.multilabel_margin_loss(table, wide)
-    assert own_problem(watcher) is None
+    assert watcher.problem is None
     ids.fill_(9)
     assert recorded(watcher, graph.replay) is None
 
@@ -232,7 +232,21 @@ def test_its_own_bug_changes_no_result():
     expected = model(*arguments())
     watcher, Recorder.record = Watcher("test"), lambda *_: 1 / 0
     assert model(*arguments()) == expected
-    assert "ZeroDivisionError" in own_problem(watcher)
+    assert "ZeroDivisionError" in watcher.problem
+
+
+@on_gpu
+def test_a_report_without_a_finding_admits_a_call_that_could_not_be_checked():
+    def too_full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    watcher, Recorder.record = Watcher("test"), too_full
+    model(*arguments())
+    watcher.all_well()
+    assert watcher.problem is None
+    assert recorded(watcher, lambda: cuda([0])[cuda([1])]) is None
+    notes = diagnose.lost(watcher, context.failure(), None, {}).notes
+    assert "could not be checked (aten::index.Tensor: OutOfMemoryError: CUDA out of memory)" in notes[0]
 
 
 @pytest.mark.parametrize("fails_after", [0, 20])

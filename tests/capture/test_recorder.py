@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from cudadoc.capture import context, ring
 from cudadoc.capture.watcher import Watcher
 from tests.capture.forks import counter, fail_unseen, on_gpu, stall
-from tests.capture.watching import caught, cuda, own_problem, recorded, suspect
+from tests.capture.watching import caught, cuda, recorded, suspect
 
 pytestmark = pytest.mark.colab
 simulated = pytest.mark.simulated
@@ -60,7 +60,7 @@ def test_no_wait_is_added_even_as_the_ring_starts_and_wraps():
     watcher = Watcher("test")
     assert waits() == plain
     assert counter("bytes_to_host") > 2 * ring.SIZE
-    assert (watcher.missed, own_problem(watcher), suspect(watcher)) == (0, None, None)
+    assert (watcher.missed, watcher.problem, suspect(watcher)) == (0, None, None)
     assert ring.SIZE <= 16 * MB and counter("pinned_bytes") == 0
 
 
@@ -298,7 +298,7 @@ def test_threads_that_record_at_once_do_not_spoil_each_others_entries():
         thread.start()
     for thread in threads:
         thread.join()
-    assert (suspect(watcher), own_problem(watcher)) == (None, None)
+    assert (suspect(watcher), watcher.problem) == (None, None)
     assert recorded(watcher, lambda: zeros(3)[cuda([3])]).bad_values == [3]
 
 

@@ -39,8 +39,3 @@ def suspect(watcher):
     """Whom the recorder would accuse if an unseen kernel failed now."""
     torch.cuda.synchronize()
     return watcher.verdict(RuntimeError("illegal memory access")).evidence
-
-
-def own_problem(watcher):
-    """The last exception in cudadoc's own code. The interceptor hides those from the user."""
-    return watcher._interceptor.last_problem

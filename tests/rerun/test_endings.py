@@ -48,6 +48,13 @@ def test_each_ending_is_named(guarded, cell, state, detail):
     assert guarded.report()["finding"]["evidence"] == "guarded"
 
 
+def test_a_refusal_that_the_cell_survives_is_named_if_nothing_fails(guarded):
+    replay = replay_of(guarded, f"if os.system('true') == 0:\n    {BAD}")
+
+    assert replay["state"] == "not_reproduced"
+    assert replay["approximate"] == ["It went on without `true`, which a replay may not use."]
+
+
 def test_time_and_memory_limits(guarded):
     guarded.ok("%config CudaDoc.replay_seconds = 1")
     assert replay_of(guarded, f"time.sleep(600 * replaying)\n{BAD}")["state"] == "timed_out"

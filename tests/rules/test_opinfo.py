@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from cudadoc.capture.watcher import Watcher
 from cudadoc.rules import RULES, probe
 from tests.capture.forks import on_gpu
-from tests.capture.watching import own_problem, suspect
+from tests.capture.watching import suspect
 
 # The operators that have a rule, and others that call them in their forward or backward.
 NAMES = re.compile(
@@ -100,7 +100,7 @@ def test_samples_are_unchanged_and_none_is_accused():
             where = f"{info.name} {info.variant_test_name}, guard={guard}, {sample.summary()}"
             watched = outcome(function, sample, nobody_is_accused)
             assert watcher.guarded is None, where
-            assert own_problem(watcher) is None, where
+            assert watcher.problem is None, where
             torch.testing.assert_close(watched, plain, equal_nan=True, **tolerance, msg=lambda text: f"{where}\n{text}")  # noqa: B023
             watcher.all_well()
     assert len(cases) > 1000

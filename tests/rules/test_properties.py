@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 from cudadoc.capture.guard import BadValueError
 from cudadoc.capture.watcher import Watcher
 from cudadoc.rules import probe
-from tests.capture.watching import own_problem
 
 aten = torch.ops.aten
 sizes = st.integers(1, 4)
@@ -231,7 +230,7 @@ def is_stopped(watcher, call, whole_bytes):
             call()
         except BadValueError:
             return True
-    assert own_problem(watcher) is None
+    assert watcher.problem is None
     return False
 
 

@@ -22,20 +22,12 @@ class Box:
 
     @property
     def refusals(self) -> list[Refusal]:
-        """What was refused since the last reset, each once, but not the probes that libraries make as they load."""
+        """What was refused, each once, but not the probes that libraries make as they load."""
         return self._overlay.refusals.all()
 
     def explain(self, exception: BaseException) -> str | None:
         """Why containment stopped the replay and what to do about it, or None if nothing shows that it did."""
         return self._overlay.refusals.explain(exception, "landlock" in self.backstops)
-
-    def reset(self) -> None:
-        """Forgets the file changes and the refusals. Files that were put directly in scratch stay."""
-        self._overlay.reset()
-        self._overlay.refusals.clear()
-        for path, finder in list(sys.path_importer_cache.items()):
-            if finder is None or not hasattr(finder, "archive"):  # they remember what folders held
-                del sys.path_importer_cache[path]
 
 
 def install(scratch: Path, allow: Collection[str] = ()) -> Box:

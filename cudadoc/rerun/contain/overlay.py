@@ -17,26 +17,10 @@ class Overlay(Tree):
     def __init__(self, scratch: str, notebook_temporary: str, refusals: Refusals) -> None:
         super().__init__(scratch)
         self.refusals = refusals
-        self._temporary = join(scratch, "tmp")
-        self._first_folder = real.getcwd()
         real.mkdir(self.roots)
         if not self.in_scratch(notebook_temporary):
             # What earlier cells left in the temporary folder is still found under `tempfile.gettempdir()`.
-            _write_note(join(self._temporary, LOWER), notebook_temporary)
-
-    def reset(self) -> None:
-        """Forgets every change."""
-        try:
-            current = self.find(".").path
-        except OSError:
-            current = self._first_folder
-        real.chdir(self.scratch)
-        for folder in (self.roots, self._temporary):
-            for name in real.listdir(folder):
-                if name != LOWER and not name.startswith("pymp-"):  # multiprocessing makes its folder only once
-                    real.remove_tree(join(folder, name))
-        self.folders_changed()
-        real.chdir(current if S_ISDIR(real.mode_of(current)) else self._first_folder)
+            _write_note(join(join(scratch, "tmp"), LOWER), notebook_temporary)
 
     def readable(self, node: Node) -> str:
         """The place to open for reading, and to stat: `shutil.rmtree` checks that both give the same folder.

@@ -91,10 +91,7 @@ class Refusals:
         self._path = path
         self._allow = allow
         self._libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
-        self.clear()
-
-    def clear(self) -> None:
-        real.open_file(self._path, "w").close()
+        real.open_file(path, "w").close()
 
     def all(self) -> list[Refusal]:
         with real.open_file(self._path, encoding="ascii") as lines:

@@ -125,22 +125,19 @@ def test_a_walk_round_a_loop_of_links_ends(sandbox):
     assert sandbox.run(source) == sandbox.uncontained(source)
 
 
-def test_reset_and_forks(sandbox):
+def test_a_fork_shares_the_changes_and_the_refusals(sandbox):
     sandbox.write("data/kept", "mine")
     source = """
-        Path(sys.argv[1], "mail").write_text("stays")
-        assert os.listdir("data") == ["kept"]
+        kept = os.path.abspath("data/kept")
+        assert os.listdir("data") == ["kept"] and os.path.exists(kept)
         if not os.fork():
             os.rename("data", "moved")
             Path("moved/kept").write_text("changed")
             os._exit(os.system("true") and 0)
         os.wait()
-        print(os.listdir(), Path("moved/kept").read_text(), len(box.refusals))
-        os.chdir("moved")
-        box.reset()
-        print(os.listdir(), Path("data/kept").read_text(), len(box.refusals), Path(sys.argv[1], "mail").read_text())
+        print(os.listdir(), Path("moved/kept").read_text(), len(box.refusals), os.path.exists(kept))
     """
-    assert sandbox.run(source) == "['moved'] changed 1\n['data'] mine 0 stays\n"
+    assert sandbox.run(source) == "['moved'] changed 1 False\n"
 
 
 def test_renaming_a_data_set_copies_nothing(sandbox):
