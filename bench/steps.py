@@ -20,8 +20,8 @@ from .tables import TARGET_COLUMNS, Row, spread, table
 SIDES = ("plain", "recorder", "guard")
 FLOOR = "empty kernels"  # Python is entered for each covered operator, and does nothing there
 COUNTERS = ("launches", "syncs", "bytes_to_host")
-ROUNDS = 40
-SAMPLE_SECONDS = 0.06
+ROUNDS = 160  # many short ones, as a shared machine's speed drifts within seconds
+SAMPLE_SECONDS = 0.02
 CLOCK = time.process_time if "--cpu-time" in sys.argv else time.perf_counter
 
 
@@ -29,14 +29,16 @@ CLOCK = time.process_time if "--cpu-time" in sys.argv else time.perf_counter
 class Measured:
     seconds: dict[str, list[float]] = field(default_factory=dict)  # for each step, by side; the lists line up
     counts: dict[str, list[int]] = field(default_factory=dict)
+    bare: list[float] = field(default_factory=list)  # for one small index_select, in the same rounds
     calls: int = 0  # that were checked in one step
 
     def ratio(self, side: str) -> str:
         return spread([on / off for on, off in zip(self.seconds[side], self.seconds["plain"], strict=True)], "x", 3)
 
-    def added_to_each_call(self, side: str, bare: float) -> str:
+    def added_to_each_call(self, side: str) -> str:
         added = [(on - off) / self.calls for on, off in zip(self.seconds[side], self.seconds["plain"], strict=True)]
-        return f"{spread([each * 1e6 for each in added], ' µs')}, or {statistics.median(added) / bare:.1f}x"
+        times_bare = statistics.median(each / bare for each, bare in zip(added, self.bare, strict=True))
+        return f"{spread([each * 1e6 for each in added], ' µs')}, or {times_bare:.1f}x"
 
     def costs(self, side: str) -> list[object]:
         counts = [f"{count:,}" for count in self.counts[side]] or ["not counted"] * len(COUNTERS)
@@ -65,7 +67,7 @@ def _count(step: workloads.Step) -> list[int]:
 
 
 def compare(watcher: Watcher, step: workloads.Step, sides: tuple[str, ...] = SIDES[:2]) -> Measured:
-    measured = Measured()
+    measured, bare = Measured(), workloads.index_select()
 
     def switch(side: str) -> None:  # on the plain side, nothing is registered with PyTorch
         watcher.switch(record=side in ("recorder", FLOOR), guard=side == "guard")
@@ -92,6 +94,8 @@ def compare(watcher: Watcher, step: workloads.Step, sides: tuple[str, ...] = SID
         for side in sides[:: 1 if number % 2 else -1]:
             switch(side)
             measured.seconds.setdefault(side, []).append(_time(step, repeats))
+            if side == "plain":
+                measured.bare.append(_time(bare, 200))
     return measured
 
 
@@ -111,7 +115,6 @@ def main() -> None:
     no_rule, epoch = compare(watcher, workloads.no_rule()), compare(watcher, workloads.cpu_epoch())
     watcher.close()
 
-    bare = statistics.median(single.seconds["plain"])
     rows: list[Row] = [
         (
             "Training step of a 2-layer, width-32 BERT on 8 x 32 tokens, recorder on",
@@ -121,8 +124,8 @@ def main() -> None:
         ("The same under the guard", "at most 1.10x", bert.ratio("guard")),
     ]
     for name, measured in calls.items():
-        result = "; with empty kernels ".join(measured.added_to_each_call(side, bare) for side in sides[1:])
-        target = f"at most 5x a bare `index_select` ({bare * 1e6:.1f} µs)"
+        result = "; with empty kernels ".join(measured.added_to_each_call(side) for side in sides[1:])
+        target = f"at most 5x a bare `index_select` ({statistics.median(measured.bare) * 1e6:.1f} µs)"
         rows.append((f"{name}: host time added to each recorded call", target, result))
         if measured is not single:
             rows.append((f"{name}: the whole step", "", measured.ratio("recorder")))
