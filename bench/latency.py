@@ -36,11 +36,21 @@ MODEL = """
 import time, torch
 from torch import nn
 device = "cuda" if torch.cuda.is_available() else "cpu"
-net = nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 10)).to(device)
+net = nn.Sequential({layers}).to(device)
 optimizer = torch.optim.Adam(net.parameters())
-features, labels = torch.randn(32_000, 256), torch.arange(32_000) % 10
+features, labels = torch.randn({steps} * 64, {sample}), torch.arange({steps} * 64) % 10
 labels[-1] = 10
 """
+CONVOLUTIONS = (
+    "nn.Conv2d(3, 16, 3, 2), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), "
+    "nn.Linear(32, 10)"
+)
+MODELS = {
+    "500 steps of a two-layer perceptron": MODEL.format(
+        layers="nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 10)", steps=500, sample=256
+    ),
+    "100 steps of a two-layer convolutional network": MODEL.format(layers=CONVOLUTIONS, steps=100, sample="3, 32, 32"),
+}
 TRAINING = """
 for x, y in zip(features.split(64), labels.split(64)):
     optimizer.zero_grad()
@@ -69,9 +79,9 @@ def to_plain_traceback() -> float:
     return float(times["traceback"] - times["failure"]) * 1e3
 
 
-def to_replayed_finding() -> float:
+def to_replayed_finding(model: str) -> float:
     with Notebook() as notebook:
-        notebook.ok(LOAD, "%config CudaDoc.record = False", MODEL)
+        notebook.ok(LOAD, "%config CudaDoc.record = False", model)
         notebook.run(TRAINING + "torch.cuda.synchronize()")
         began = time.perf_counter()
         notebook.click("Replay on CPU")
@@ -85,14 +95,14 @@ def to_replayed_finding() -> float:
     return seconds
 
 
-def on_plain_cpu() -> tuple[float, float, float]:
+def on_plain_cpu(model: str) -> tuple[float, float, float]:
     """Seconds for a new process to import torch, for the cell to fail on CPU, and for all of it."""
     program = f"""
 import sys, time
 print(time.time())
 import torch
 print(time.time())
-{MODEL}
+{model}
 print(time.time())
 sys.excepthook = lambda *_: print(time.time())
 {TRAINING}"""
@@ -100,23 +110,28 @@ sys.excepthook = lambda *_: print(time.time())
     return imported - start, failed - ready, failed - start
 
 
-def measure() -> list[Row]:
+def _report_rows() -> list[Row]:
     reports: dict[int, list[tuple[float, float]]] = {1: [], 100_000: []}
-    tracebacks, replays, plain = [], [], []
+    tracebacks, rows = [], []
     for _ in range(REPEATS):
         for steps, samples in reports.items():
             samples.append(to_report(steps))
         tracebacks.append(to_plain_traceback())
-        replays.append(to_replayed_finding())
-        plain.append(on_plain_cpu())
-    rows = []
     for steps, samples in reports.items():
         total, own = spread([sum(each) for each in samples], " ms"), spread([each[1] for each in samples], " ms")
         result = f"{total}, of which cudadoc takes {own} after IPython's traceback"
         rows.append((f"From the failure to the recorded report, at step {steps:,}", "at most 100 ms", result))
-    rows.append(("From the failure to IPython's traceback, without cudadoc", "", spread(tracebacks, " ms")))
+    return [*rows, ("From the failure to IPython's traceback, without cudadoc", "", spread(tracebacks, " ms"))]
+
+
+def _replay_row(name: str, model: str) -> Row:
+    replays, plain = zip(*[(to_replayed_finding(model), on_plain_cpu(model)) for _ in range(REPEATS)], strict=True)
     imports, cells, totals = (spread(samples, " s", 1) for samples in zip(*plain, strict=True))
     allowed = spread([imported + 1.5 * cell for imported, cell, _ in plain], " s", 1)
     target = f"at most {allowed}: a torch import, {imports}, plus 1.5x the cell, {cells}"
     result = f"{spread(replays, ' s', 1)}; the whole notebook as a script on CPU takes {totals}"
-    return [*rows, ("From the click to the replayed finding", target, result)]
+    return f"From the click to the replayed finding, after {name}", target, result
+
+
+def measure() -> list[Row]:
+    return _report_rows() + [_replay_row(name, model) for name, model in MODELS.items()]
