@@ -52,10 +52,10 @@ def _handler_for(function: Any) -> Callable[..., Any]:
     name = getattr(function, "__name__", "")
     if name == "__get__":
         name = getattr(function.__self__, "__name__", "")
+        if name == "grad":  # the attribute, not torch.autograd.grad
+            return functools.partial(_gradient, function)
     if name in _UNCHANGED or (name.startswith("_foreach_") and name.endswith("_")):  # those make no new storage
         return function  # type: ignore[no-any-return]
-    if name == "grad":
-        return functools.partial(_gradient, function)
     if function in moves.HANDLERS:
         return moves.HANDLERS[function]
     on_gpu = function
