@@ -20,6 +20,7 @@ class Job:
     archives: list[str] = field(default_factory=list)  # none when cudadoc was loaded after the failure
     earlier: list[Cell] = field(default_factory=list)  # cells to run first
     rebuilt: list[str] = field(default_factory=list)  # variables to take from those cells, not from the archives
+    setup: list[str] = field(default_factory=list)  # statements that change modules, to run before anything else
     switches: dict[str, Any] = field(default_factory=dict)
     gpus: list[dict[str, Any]] = field(default_factory=list)  # their properties
     allow: list[str] = field(default_factory=list)
@@ -35,6 +36,7 @@ class Outcome:
     finding: Finding | None = None
     detail: str | None = None
     lacking: list[str] = field(default_factory=list)  # variables that earlier cells might rebuild
+    unexplained: bool = False  # an error that is not known to come from containment or from a missing value
     approximate: list[str] = field(default_factory=list)
     drew: bool = False  # random numbers that the GPU would have drawn differently
     traced: bool = False  # the tracer ran up to the violation

@@ -1,4 +1,4 @@
-"""Picks the earlier cells that some variables depend on, from the cells' source."""
+"""Picks what a replay needs of the earlier cells, from their source."""
 
 from __future__ import annotations
 
@@ -33,6 +33,29 @@ def cells_behind(names: Collection[str], history: list[Cell], consumed: Collecti
             settled = set() if cell.failed else used.binds
             needed = (needed - settled) | (_with_globals(used.reads, definitions) - (settled - used.reads))
     return chosen[::-1]
+
+
+def module_setup(history: list[Cell]) -> list[str]:
+    """The statements that change modules rather than variables, which no snapshot holds.
+
+    They are the imports, which can patch or register things, and settings such as `Image.MAX_IMAGE_PIXELS = None`.
+    """
+    found, imported = [], set()
+    for statement in (statement for cell in history for statement in cell.parse().body):
+        reads, binds = reads_and_binds(statement)
+        if isinstance(statement, (ast.Import, ast.ImportFrom)):
+            imported |= binds
+            found.append(ast.unparse(statement))
+        elif isinstance(statement, ast.Assign) and not binds and reads <= imported and not _sets_environment(statement):
+            found.append(ast.unparse(statement))
+        else:
+            imported -= usage([statement]).may_bind
+    return found
+
+
+def _sets_environment(statement: ast.Assign) -> bool:
+    """The worker has inherited the environment, less what it must not have."""
+    return any("environ" in ast.unparse(target) for target in statement.targets)
 
 
 def _changes(statement: ast.stmt, definitions: Mapping[str, ast.stmt]) -> set[str]:

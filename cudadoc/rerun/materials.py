@@ -156,11 +156,21 @@ def _gpus() -> list[dict[str, Any]]:
     if not torch.cuda.is_initialized():
         return []
     typical = {"name": "GPU", "total_memory": 2**34, "major": 7, "minor": 5, "multi_processor_count": 40}
-    try:
+    known = {}
+    with contextlib.suppress(RuntimeError):
         properties = torch.cuda.get_device_properties(0)
+        for name in dir(properties):
+            if not name.startswith("_") and type(value := _property(properties, name)) in (int, bool, str):
+                known[name] = value
+    return [typical | known] * torch.cuda.device_count()
+
+
+def _property(properties: object, name: str) -> object:
+    """Some are read from the driver each time, which a dead context refuses."""
+    try:
+        return getattr(properties, name)
     except RuntimeError:
-        properties = None
-    return [{name: getattr(properties, name, value) for name, value in typical.items()}] * torch.cuda.device_count()
+        return 0
 
 
 def _remove(folder: Path, owner: int) -> None:

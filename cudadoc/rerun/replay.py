@@ -18,7 +18,7 @@ from ..source.cell import Cell
 from ..source.usage import usage
 from . import process
 from .job import VALUES, Job, Message, Outcome
-from .lineage import cells_behind
+from .lineage import cells_behind, module_setup
 
 _STATES = {"passed": "not_reproduced", "error": "failed", "crashed": "failed"}
 _LOOKED_BACK = 3  # cells before the one that showed the error, when nothing says which of them launched the bad call
@@ -88,6 +88,14 @@ class Replayer:
         return [cell for cell in self.history if id(cell) in wanted]
 
     def _attempt(self, title: str) -> Outcome:
+        """Importing all that the notebook did can be slow, so it is kept for when the cell fails without it."""
+        outcome = self._run_worker(title)
+        if outcome.unexplained and not outcome.lacking and not self.job.setup and (setup := module_setup(self.history)):
+            self.job.setup = setup
+            outcome = self._run_worker(f"{title}, with all of the notebook's imports")
+        return outcome
+
+    def _run_worker(self, title: str) -> Outcome:
         def on_message(message: Message) -> None:
             self.report.scan = message.scan or self.report.scan
             self.on_progress(f"{title}: {message.progress}")

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from .worker import Channel
 
 _MAX_REFUSALS = 3
+_MAX_WALKED = 200_000
 
 
 class Run:
@@ -54,6 +55,7 @@ class Run:
         witness = Witness(job, follower, self._namespace, self._channel.scratch, self._finish)
         threading.Thread(target=self._tell_progress, args=(witness,), daemon=True).start()
         with gpu.redirected(), contextlib.ExitStack() as tracing:
+            _run_quietly(job.setup)
             if not job.archives:  # nothing says which of the cells launched the bad call
                 tracing.enter_context(follower.tracing())
                 witness.accusing = True
@@ -92,6 +94,7 @@ class Run:
     def _scan(self) -> Outcome:
         assert self._loader and self._job.expected
         with gpu.redirected():
+            _run_quietly(self._job.setup)
             self._load()
             self._namespace.update(self._loader.variables("extra"))
             try:
@@ -119,7 +122,7 @@ class Run:
         detail = f"It raised another error{where}: {_summary(error)}"
         if missing := [name for name in lacking if type(self._loaded.get(name)) is Missing]:
             detail += f" It lacked {_listed(missing)}, which could not be saved."
-        return Outcome("error", detail=" ".join([detail, *self._earlier_errors]), lacking=lacking)
+        return Outcome("error", detail=" ".join([detail, *self._earlier_errors]), lacking=lacking, unexplained=True)
 
     def _lacked(self) -> list[str]:
         """The variables with a placeholder that the cell tried to use."""
@@ -131,13 +134,20 @@ class Run:
         detached = set(map(id, self._loader.detached)) if self._loader and gpu.redirect.state.ran_backward else set()
         return self._holding(lambda part: id(part) in detached) if detached else []
 
+    def _with_sharers(self, names: list[str]) -> list[str]:
+        """Rebuilding a model without its optimizer would leave that training the old parameters."""
+        with torch._C.DisableTorchFunction():
+            parts = [part for name in names for part in contents(self._loaded.get(name), self._namespace, _MAX_WALKED)]
+        shared = {id(part) for part in parts if issubclass(type(part), torch.nn.Parameter)}
+        return sorted({*names, *self._holding(lambda part: id(part) in shared)}) if shared else names
+
     def _holding(self, test: Any) -> list[str]:
         with torch._C.DisableTorchFunction():
             held = self._loaded.items()
-            return [name for name, value in held if any(map(test, contents(value, self._namespace, 200_000)))]
+            return [name for name, value in held if any(map(test, contents(value, self._namespace, _MAX_WALKED)))]
 
     def _described(self, outcome: Outcome) -> Outcome:
-        outcome.drew = gpu.draws.happened()
+        outcome.drew, outcome.lacking = gpu.draws.happened(), self._with_sharers(outcome.lacking)
         loader, notes = self._loader, outcome.approximate
         if loader and loader.stand_ins:
             names, sizes = zip(*loader.stand_ins.values(), strict=True)
@@ -159,6 +169,13 @@ class Run:
             del frame
             self._channel.send(Message(where + (f", {witness.checked:,} calls checked" if witness.checked else "")))
             time.sleep(0.5)
+
+
+def _run_quietly(statements: list[str]) -> None:
+    names: dict[str, Any] = {}
+    for statement in statements:
+        with contextlib.suppress(Exception, SystemExit):  # it may have failed in the notebook too
+            exec(statement, names)
 
 
 def _summary(error: BaseException) -> str:

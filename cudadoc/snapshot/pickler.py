@@ -138,8 +138,8 @@ class Pickler(cloudpickle.Pickler):
         return reducers.of_function(function, self._namespace) or self._by_cloudpickle(function)
 
     def _of_tensor(self, tensor: Tensor, kind: Any) -> Recipe | str:
-        if torch.nn.parameter.is_lazy(tensor):
-            return reducers.of_object(tensor)
+        if torch.nn.parameter.is_lazy(tensor):  # its own recipe forgets where it is to be made
+            return Recipe(kind, (tensor.requires_grad, str(tensor.device), tensor.dtype))
         if tensor.layout != torch.strided:
             return reducers.of_sparse(tensor)
         wrapper = kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl

@@ -37,6 +37,7 @@ _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRan
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__", "__new__")
 # Their own __getstate__ drops attributes or refuses, and their attributes are all there is to them.
 _PLAIN_BASES = (torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler, torch.utils.data.DataLoader)
+_PLAIN_BY_NAME = {("accelerate.utils.operations", "ConvertOutputsToFp32")}  # in each model under mixed precision
 
 
 class Recipe(NamedTuple):
@@ -165,7 +166,7 @@ def _is_plain(kind: type) -> bool:
         return False  # C code keeps state of its own in it
     libraries = [base for base in kind.__mro__[:-1] if base.__module__ != "__main__"]
     hooks = {hook for base in libraries for hook in _PICKLE_HOOKS if hook in vars(base)}
-    if issubclass(kind, _PLAIN_BASES):
+    if issubclass(kind, _PLAIN_BASES) or (kind.__module__, kind.__qualname__) in _PLAIN_BY_NAME:
         return hooks <= {"__getstate__"}
     return not hooks and kind not in cloudpickle.Pickler.dispatch_table
 

@@ -153,3 +153,11 @@ def test_weights_that_the_failing_cell_moved_to_the_gpu_come_back_unchanged(note
 
     assert notebook.value("net.weight.sum().item() == expected and x.sum().item() == 10**6")
     assert "when the cell failed" not in told
+
+
+def test_a_lazy_layer_comes_back_on_its_device(notebook):
+    setup = "import torch\nlazy = torch.nn.LazyLinear(3).cuda().double()"
+    fail_and_restart(notebook, setup, "lazy(torch.ones(2).cuda().double())[torch.tensor([3]).cuda()].cpu()")
+    notebook.ok("%cudadoc restore")
+
+    assert notebook.value("[lazy.weight.is_cuda, str(lazy.weight.dtype)]") == [True, "torch.float64"]

@@ -46,6 +46,34 @@ from torch import nn
 kept, Long, generator = torch.ones(2).cuda(), torch.cuda.LongTensor, torch.Generator("cuda")
 compiled = torch.compile(nn.Linear(2, 2).cuda(), backend="eager")
 """
+LAYERS_SETUP = """
+import torch
+from torch import nn
+from torch.nn.utils import rnn
+lazy, recurrent = nn.LazyLinear(3).cuda(), nn.LSTM(2, 2).cuda()
+torch.save(torch.ones(1), "saved.pt")
+"""
+LAYERS = """
+x = torch.ones(3, 2, 2).cuda()
+assert lazy(x).is_cuda and lazy.weight.is_cuda and nn.LazyBatchNorm1d().cuda()(x).is_cuda
+for layer in (recurrent, nn.GRU(2, 2).cuda()):
+    layer.flatten_parameters()
+    packed = rnn.pack_padded_sequence(x, [2, 3], enforce_sorted=False)
+    padded, lengths = rnn.pad_packed_sequence(layer(packed)[0])
+    assert padded.is_cuda and packed.data.is_cuda and not lengths.is_cuda and not packed.batch_sizes.is_cuda
+assert torch.autograd.grad(lazy(x).sum(), lazy.weight)[0].is_cuda
+assert torch.func.vmap(torch.func.grad(lambda row: row.sum() * row.is_cuda))(x).all()
+with torch.autograd.graph.save_on_cpu(pin_memory=True):
+    lazy(x).sum().backward()
+assert torch.load("saved.pt", map_location=lambda storage, _: storage.cuda()).is_cuda
+assert not hasattr(torch.jit, "script") or torch.jit.trace(lazy, x)(x).is_cuda
+assert torch.cuda.get_device_properties(0).max_threads_per_multi_processor >= 0
+"""
+ACCELERATE = """
+import accelerate
+accelerator, net = accelerate.Accelerator(mixed_precision="fp16"), torch.nn.Linear(2, 3)
+net, optimizer = accelerator.prepare(net, torch.optim.Adam(net.parameters()))
+"""
 NOTEBOOK = """%%time
 %matplotlib --list
 %env MARK=1
@@ -111,6 +139,44 @@ def test_every_way_to_reach_the_gpu(notebook):
     notebook.ok(LOAD, DEVICES_SETUP)
 
     assert reproduced(notebook, DEVICES + BAD)["replay"]["cells"] == []
+
+
+@pytest.mark.colab
+def test_lazy_recurrent_packed_and_transformed_layers(notebook):
+    notebook.ok(LOAD, LAYERS_SETUP)
+
+    assert reproduced(notebook, LAYERS + BAD)["replay"]["cells"] == []
+
+
+def test_a_bad_value_under_vmap(notebook):
+    notebook.ok(LOAD, "import torch\nrows, picks = torch.ones(2, 3).cuda(), torch.tensor([[0], [3]]).cuda()")
+
+    reproduced(notebook, "torch.vmap(lambda row, pick: row.gather(0, pick))(rows, picks).cpu()")
+
+
+def test_a_model_that_accelerate_prepared_for_mixed_precision(notebook):
+    notebook.ok(LOAD, "import torch" + ACCELERATE)
+    cell = "accelerator.backward(net(torch.ones(2).cuda()).sum())\noptimizer.step()"
+
+    assert reproduced(notebook, cell + BAD)["replay"]["cells"] == []
+
+
+def test_imports_and_settings_of_earlier_cells_are_repeated_when_needed(guarded):
+    (guarded.folder / "core.py").write_text("LIMIT = 1\nclass Learner:\n    pass\n")
+    (guarded.folder / "extras.py").write_text("import core\ncore.Learner.fit = lambda self: core.LIMIT\nother = 1\n")
+    guarded.ok("import core\nfrom extras import other", "core.LIMIT = 2\nlearner = core.Learner()")
+
+    assert reproduced(guarded, "assert learner.fit() == 2" + BAD)["replay"]["cells"] == []
+
+
+def test_an_optimizer_is_rebuilt_with_its_model(guarded):
+    guarded.ok(
+        "import sqlite3\nnet = nn.Linear(1, 1).cuda()\nnet.db = sqlite3.connect(':memory:')",
+        "optimizer = torch.optim.SGD(net.parameters(), 1.0)",
+    )
+    cell = "net.db.commit()\nassert optimizer.param_groups[0]['params'][0] is net.weight"
+
+    assert len(reproduced(guarded, cell + BAD)["replay"]["cells"]) == 3
 
 
 @pytest.mark.colab

@@ -75,13 +75,28 @@ def install() -> None:
 
     _BaseDataLoaderIter.__init__ = without_pinning  # type: ignore[method-assign, assignment]
     torch.nn.DataParallel.forward = on_one_device  # type: ignore[method-assign, assignment]
+    torch.nn.RNNBase.flatten_parameters = lambda _: None  # type: ignore[method-assign, assignment]  # for cuDNN
+    torch.UntypedStorage.cuda = _storage_on_gpu  # type: ignore[method-assign, assignment]
     torch.serialization.register_package(0, _saved_location, _loaded_storage)
     when_imported("torch.utils.checkpoint", _compare_no_devices)
+    _save_without_pinning(torch.autograd.graph.save_on_cpu)
+
+
+def _save_without_pinning(save_on_cpu: Any) -> None:
+    """Its hook runs inside a torch call, where nothing is redirected."""
+    initialise = save_on_cpu.__init__
+    save_on_cpu.__init__ = lambda self, *_, **__: initialise(self)
 
 
 def _compare_no_devices(checkpoint: Any) -> None:
     """Gradient checkpointing compares tensors that it saw inside a torch call, before they had their marks."""
     checkpoint._allowed_determinism_checks_to_fns["default"] = lambda tensor: {"shape": tensor.shape}
+
+
+def _storage_on_gpu(storage: Any, device: Any = None, *_: Any, **__: Any) -> Any:
+    """For `torch.load(path, map_location=lambda storage, _: storage.cuda())`."""
+    marks.mark(copy := storage.clone(), marks.gpu_named(device) or torch.device("cuda", marks.current))
+    return copy
 
 
 def _saved_location(storage: Any) -> str | None:

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
+
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 current = 0  # the index that a bare "cuda" means
 
@@ -13,9 +16,13 @@ current = 0  # the index that a bare "cuda" means
 def holder(tensor: Tensor) -> Any:
     """What carries the mark: the storage, or the tensor itself if it has none."""
     try:
-        return tensor.untyped_storage()
+        if type(tensor) in _PLAIN:
+            return tensor.untyped_storage()
+        with torch._C.DisableTorchFunction():  # a subclass may refuse, as a lazy module's parameters do
+            return tensor.untyped_storage()
     except RuntimeError:
-        return tensor
+        wrapped = _functorch.is_functorch_wrapped_tensor(tensor)  # by vmap or grad
+        return holder(_functorch.get_unwrapped(tensor)) if wrapped else tensor
 
 
 def mark(storage: Any, device: torch.device) -> None:

@@ -19,7 +19,8 @@ from . import marks
 _HALVES = (torch.float16, torch.bfloat16)
 _PRODUCTS = """addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_transpose1d conv_transpose2d
 conv_transpose3d einsum gru gru_cell linalg_multi_dot linalg_vecdot linear lstm lstm_cell matmul mm
-multi_head_attention_forward mv prelu rmatmul rnn_relu rnn_tanh scaled_dot_product_attention"""
+multi_head_attention_forward mv prelu rmatmul rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell
+scaled_dot_product_attention"""
 _WIDE = """acos asin binary_cross_entropy_with_logits cdist cosh cosine_embedding_loss cosine_similarity cross_entropy
 cumprod cumsum dist erfinv exp expm1 group_norm hinge_embedding_loss huber_loss interpolate kl_div l1_loss layer_norm
 log log10 log1p log2 log_softmax logsumexp margin_ranking_loss mse_loss multi_margin_loss multilabel_margin_loss

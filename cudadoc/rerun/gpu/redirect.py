@@ -19,6 +19,7 @@ dtype grad_fn is_complex is_contiguous is_floating_point is_leaf is_meta is_nest
 requires_grad shape size stride tolist _record_function_enter_new _record_function_exit._RecordFunction"""
 _UNCHANGED = frozenset(_NO_TENSOR_RESULT.split())
 _MAY_SHARE = ("as_tensor", "asarray")
+_GIVE_LENGTHS = ("_pack_padded_sequence", "_pad_packed_sequence")
 
 
 class _Call(threading.local):
@@ -58,6 +59,8 @@ def _handler_for(function: Any) -> Callable[..., Any]:
         return function  # type: ignore[no-any-return]
     if function in moves.HANDLERS:
         return moves.HANDLERS[function]
+    if name in _GIVE_LENGTHS:
+        return functools.partial(_with_lengths, function)
     on_gpu = function
     if policy := precision.POLICIES.get(name.strip("_") if name.startswith("__") else name):
         on_gpu = functools.partial(policy, name.strip("_"), on_gpu)
@@ -98,6 +101,14 @@ def _gradient(getter: Callable[[Tensor], Tensor | None], tensor: Tensor) -> Tens
     return gradient
 
 
+def _with_lengths(function: Any, sequences: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """The second result is on the CPU, wherever the sequences are."""
+    result, lengths = function(sequences, *args, **kwargs)
+    if device := marks.device_of(sequences):
+        marks.mark(marks.holder(result), device)
+    return result, lengths
+
+
 def _inputs(values: Iterable[Any], on_host: list[Any]) -> torch.device | None:
     """The GPU among these arguments. The storages of the others are added to `on_host`."""
     device = None
@@ -124,7 +135,7 @@ def _mark(result: Any, device: torch.device, on_host: list[Any]) -> None:
 
 
 def install() -> None:
-    """Reaches the places where a TorchFunctionMode is not in force: backward, other threads, and the default device."""
+    """Reaches where a TorchFunctionMode is not in force: backward, threads, the default device and TorchScript."""
     run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
     bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
@@ -146,3 +157,11 @@ def install() -> None:
     torch.autograd._engine_run_backward = redirected_backward  # type: ignore[attr-defined]
     threading.Thread._bootstrap_inner = redirected_thread  # type: ignore[attr-defined]
     DeviceContext.__torch_function__ = with_default_device  # type: ignore[method-assign, assignment]
+    for name in ("ScriptFunction", "ScriptMethod"):
+        if scripted := getattr(torch._C, name, None):  # torch 2.16 has neither
+            scripted.__call__ = functools.partialmethod(_scripted, scripted.__call__)
+
+
+def _scripted(function: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    bound = functools.partial(call, function)
+    return _redirect(bound, bound, False, *args, **kwargs)
