@@ -11,6 +11,7 @@ from ..source.usage import DEFINITIONS, changed_by, reads_and_binds, statements_
 
 _SEEDS = re.compile(r"\b(manual_seed|seed|set_seed|seed_everything|set_default_\w+)\(")
 _RESET = re.compile(r"^\s*%reset( +-[fs]+)* *$", re.MULTILINE)
+_REGISTERS = re.compile(r"\b(register\w*|add_safe_globals|pandas)$")  # the last as in tqdm.pandas()
 _TRAINS = re.compile(r"\.(backward|step)\(")
 
 
@@ -46,16 +47,18 @@ def module_setup(history: list[Cell]) -> list[str]:
         if isinstance(statement, (ast.Import, ast.ImportFrom)):
             imported |= binds
             found.append(ast.unparse(statement))
-        elif isinstance(statement, ast.Assign) and not binds and reads <= imported and not _sets_environment(statement):
+        elif _is_setting(statement) and not binds and reads <= imported:
             found.append(ast.unparse(statement))
         else:
             imported -= usage([statement]).may_bind
     return found
 
 
-def _sets_environment(statement: ast.Assign) -> bool:
-    """The worker has inherited the environment, less what it must not have."""
-    return any("environ" in ast.unparse(target) for target in statement.targets)
+def _is_setting(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.Assign):  # the worker has inherited the environment, less what it must not have
+        return not any("environ" in ast.unparse(target) for target in statement.targets)
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    return isinstance(call, ast.Call) and bool(_REGISTERS.search(ast.unparse(call.func)))
 
 
 def _changes(statement: ast.stmt, definitions: Mapping[str, ast.stmt]) -> set[str]:

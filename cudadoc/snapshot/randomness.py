@@ -12,7 +12,7 @@ import torch
 
 
 def capture() -> bytes:
-    numpy_random = sys.modules.get("numpy.random")
+    numpy_random = getattr(sys.modules.get("numpy"), "random", None)  # NumPy 2 imports and seeds it at this first use
     legacy = numpy_random.get_state(legacy=False) if numpy_random else None
     if legacy and legacy["bit_generator"] == "MT19937":  # as plain bytes, so that any version of numpy reads it
         legacy["state"]["key"] = legacy["state"]["key"].tobytes()

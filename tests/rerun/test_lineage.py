@@ -43,6 +43,7 @@ def test_reading_an_iterator_counts_as_changing_it():
         ("if never:\n    a.LIMIT = 1", []),
         ("a.environ['CUDA_VISIBLE_DEVICES'] = '0'", []),
         ("a.download()", []),
+        ("a.register_opener()\na.pandas()", ["a.register_opener()", "a.pandas()"]),
     ],
 )
 def test_the_statements_that_set_modules_up(text, expected):

@@ -207,6 +207,12 @@ torch.ones(1).cuda()[torch.tensor([*order[:9], random.randrange(99), numpy.rando
     reproduced(guarded, cell)
 
 
+def test_the_first_draw_from_numpy_is_repeated(notebook):
+    notebook.ok(LOAD, "import numpy, torch")
+
+    reproduced(notebook, "torch.ones(1).cuda()[torch.tensor([numpy.random.randint(1, 10**9)]).cuda()].cpu()")
+
+
 def test_lightning(guarded):
     guarded.ok(LIGHTNING)
 
