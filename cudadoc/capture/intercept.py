@@ -103,7 +103,8 @@ class Interceptor:
                     raise stop
                 return proceed(below, *args, **kwargs)
             except BaseException as error:
-                del args, kwargs, checks, stop  # the traceback keeps this frame, which must keep nothing on the GPU
+                del args, kwargs, checks, stop  # a traceback may keep this frame, which must keep nothing on the GPU
+                _drop_own_frames(error)
                 if on_error and isinstance(error, Exception):
                     on_error(error)
                 raise
@@ -126,6 +127,15 @@ class Interceptor:
             return rule.checks(tensor, *args) if plain else []
 
         return self._kernel(operator.name(), rule._replace(checks=if_plain), take_apart, _without_any_mode)
+
+
+def _drop_own_frames(error: BaseException) -> None:
+    """Or the user's own mistake would seem to be cudadoc's: IPython shows the last frame even if it is marked hidden.
+
+    Python 3.10 puts them back.
+    """
+    while error.__traceback__ and error.__traceback__.tb_frame.f_globals is globals():
+        error.__traceback__ = error.__traceback__.tb_next
 
 
 @contextlib.contextmanager

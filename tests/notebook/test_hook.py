@@ -141,3 +141,20 @@ def test_terminal_ipython_prints_the_report(needs_gpu, tmp_path):
 
     assert "7 at [1]" in shown
     assert "%cudadoc replay" in shown
+
+
+@pytest.mark.colab
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 puts the frames back")
+@pytest.mark.parametrize(
+    "call",
+    ["F.cross_entropy(scores, ids[None])", "F.one_hot(scores)", "F.embedding(ids + 9, scores)"],
+    ids=["wrong shape", "composite operator", "stopped by the guard"],
+)
+def test_no_traceback_shows_cudadocs_own_code(guarded, call):
+    result = guarded.run(f"scores, ids = torch.ones(2, 3).cuda(), torch.arange(2).cuda()\n{call}")
+
+    files = guarded.value(
+        "[each.filename for each in __import__('traceback').extract_tb(__import__('sys').last_traceback)]"
+    )
+    assert result.error
+    assert files and not [name for name in files if "intercept.py" in name]
