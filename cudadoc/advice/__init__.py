@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 
-from ..report import Report
+from ..report import Advice, Report
 from ..rules.evidence import Evidence
 from ..rules.sketch import name_tokens
 from .causes import CAUSES
@@ -35,9 +35,16 @@ def enrich(report: Report, evidence: Evidence | None, variables: Mapping[str, ob
     for cause in CAUSES:
         with contextlib.suppress(Exception):
             if advice := cause(scene):
-                report.advice, report.suggestions = advice, []
+                report.advice, report.suggestions = [_rounded_off(each) for each in advice], []
                 return
     report.advice, report.suggestions = [], next_steps(report, report.finding)
+
+
+def _rounded_off(advice: Advice) -> Advice:
+    """A text leads up to its code, but the call may lie where no code can be written for it."""
+    if not advice.fix and advice.text.endswith(":"):
+        advice.text = advice.text[:-1] + "."
+    return advice
 
 
 def _add_limit(scene: Scene, address: int | None) -> None:

@@ -56,6 +56,7 @@ class Example:
         for words in self.says:
             assert words in said
         assert not re.search("clamp|clip", said)
+        assert all(advice["fix"] or advice["text"].endswith(".") for advice in report["advice"])
         assert not said or re.search("probably|likely", said)
         for setting in self.limit:
             assert str((report["finding"]["limit"] or {}).get("setting")) == setting

@@ -63,10 +63,13 @@ def _with_ignore_index(scene: Scene, call: Call, marker: int) -> str | None:
 
 def _without_ignore_index(scene: Scene, marker: int) -> Advice:
     name, call, fix = scene.finding.call, scene.call, None
-    text = (
-        f"In {scene.subject('the index')}, {marker} probably marks positions to skip, but `{name}` has no "
-        "`ignore_index`, and masking its result comes too late. Give those positions a stand-in, and zero their result:"
-    )
+    text = f"In {scene.subject('the index')}, {marker} probably marks positions to skip, but `{name}` has no "
+    text += "`ignore_index`, and masking its result comes too late. "
+    if call and not call.direct:
+        text += f"If what calls it takes an `ignore_index`, pass {marker}. Otherwise give"
+    else:
+        text += "Give"
+    text += " those positions a stand-in, and zero their result:"
     if call and call.direct and call.node and call.bad:
         statement, bad = call.statement, call.statement.operand(call.bad)
         (start, end), (first, last) = statement.span(call.node), statement.span(call.bad)

@@ -44,8 +44,10 @@ def blended(scene: Scene) -> list[Advice]:
 
 def black_and_white(scene: Scene) -> list[Advice]:
     """A 255 that is the foreground. Ignoring it would train on the background alone, without any error."""
-    fits = _is_mask(scene) and scene.numbers == [255] and scene.bound == 2 and scene.finding.spread.distinct != 3
-    return [_halve(scene)] if fits else []
+    distinct = scene.finding.spread.distinct
+    flattened = scene.finding.valid.kind == "label" and scene.count >= 256 and scene.finding.spread.minimum == 0
+    fits = (_is_mask(scene) or (flattened and distinct == 2)) and scene.numbers == [255] and scene.bound == 2
+    return [_halve(scene)] if fits and distinct != 3 else []
 
 
 def _halve(scene: Scene) -> Advice:
