@@ -24,6 +24,7 @@ def cells_behind(names: Collection[str], history: list[Cell], consumed: Collecti
     imported = {name for each in imports for name in reads_and_binds(each)[1]}
     definitions = {each.name: each for each in everything if isinstance(each, DEFINITIONS)}
     needed, chosen = _with_globals(set(names), definitions), []
+    needed.add("*")  # `from fastai.vision.all import *` may bind any name
     for cell, statements, used in reversed(parsed):
         changes = {name for statement in statements for name in _changes(statement, definitions)}
         if _TRAINS.search(cell.text):
@@ -31,7 +32,7 @@ def cells_behind(names: Collection[str], history: list[Cell], consumed: Collecti
         changes = (changes - imported) | (_with_globals(used.reads, definitions) & set(consumed))
         if (used.may_bind | changes) & needed or (cell.random_state is None and _SEEDS.search(cell.text)):
             chosen.append(cell)
-            settled = set() if cell.failed else used.binds
+            settled = set() if cell.failed else used.binds - {"*"}
             needed = (needed - settled) | (_with_globals(used.reads, definitions) - (settled - used.reads))
     return chosen[::-1]
 

@@ -153,8 +153,7 @@ def test_terminal_ipython_prints_the_report(needs_gpu, tmp_path):
 def test_no_traceback_shows_cudadocs_own_code(guarded, call):
     result = guarded.run(f"scores, ids = torch.ones(2, 3).cuda(), torch.arange(2).cuda()\n{call}")
 
-    files = guarded.value(
-        "[each.filename for each in __import__('traceback').extract_tb(__import__('sys').last_traceback)]"
-    )
+    guarded.ok("import sys, traceback")
+    files = guarded.value("[each.filename for each in traceback.extract_tb(sys.last_traceback)]")
     assert result.error
     assert files and not [name for name in files if "intercept.py" in name]

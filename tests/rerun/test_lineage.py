@@ -16,6 +16,7 @@ from cudadoc.source.cell import Cell
         (["import torch", "torch.save(1, 'f')", "torch.manual_seed(0)", "x = torch.rand(1)"], [0, 2, 3]),
         (["x = Net()", "o = SGD(x.parameters())", "x(1).backward()\no.step()"], [0, 1, 2]),
         (["seed(1)\nx = 1", "%reset -f", "if y:\n    x = 2"], [2]),
+        (["from a import *", "from b import *", "y = 1", "x = f()"], [0, 1, 3]),
         (["%%bash\nx=1", "!pip install y\n%time x = 2"], [1]),
     ],
 )
