@@ -148,6 +148,22 @@ def test_lazy_recurrent_packed_and_transformed_layers(notebook):
     assert reproduced(notebook, LAYERS + BAD)["replay"]["cells"] == []
 
 
+def test_calls_that_have_a_kernel_on_the_gpu_alone(guarded):
+    """The simulated GPU lacks these kernels too, so only the replay makes the calls."""
+    cell = """
+import os
+if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+    counts = torch.histc(torch.tensor([0, 1, 1]).cuda(), 2)
+    assert (counts.tolist(), counts.dtype, counts.is_cuda) == ([1, 2], torch.int64, True)
+    half = torch.ones(1, 1, 2, 2, 2).cuda().half()
+    pooled = F.avg_pool3d(half, 2)
+    assert (pooled.item(), pooled.dtype, pooled.is_cuda) == (1, torch.half, True)
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+        assert F.scaled_dot_product_attention(half[0], half[0], half[0]).equal(half[0])
+"""
+    reproduced(guarded, cell + BAD)
+
+
 def test_a_bad_value_under_vmap(notebook):
     notebook.ok(LOAD, "import torch\nrows, picks = torch.ones(2, 3).cuda(), torch.tensor([[0], [3]]).cuda()")
 

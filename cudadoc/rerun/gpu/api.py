@@ -83,7 +83,8 @@ def install(gpus: list[dict[str, Any]]) -> None:
     for module in (torch.cuda, torch.cuda.random, torch.cuda.memory, torch.accelerator):
         vars(module).update({name: value for name, value in replacements.items() if hasattr(module, name)})
     vars(torch.cuda.nvtx).update(dict.fromkeys(("range_push", "range_pop", "mark"), _constant(0)))
-    vars(torch._C).update(_cuda_clearCublasWorkspaces=_constant(None))
+    # A cell may insist on an attention kernel that only a GPU has, so the plain one stays enabled.
+    vars(torch._C).update(dict.fromkeys(("_cuda_clearCublasWorkspaces", "_set_sdp_use_math"), _constant(None)))
     vars(torch).update(Generator=_generator_type(), set_default_tensor_type=_set_default_tensor_type)
 
 

@@ -6,6 +6,7 @@ float32 and rounds the result, so that is done here: what overflows there overfl
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,7 @@ log log10 log1p log2 log_softmax logsumexp margin_ranking_loss mse_loss multi_ma
 nll_loss norm normalize pdist poisson_nll_loss pow prod rdiv reciprocal renorm rpow rsqrt sinh smooth_l1_loss
 soft_margin_loss softmax softmin softplus sum tan triplet_margin_loss"""
 _WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sample index_put scatter_add tensordot vdot"
+_NO_KERNEL = re.compile(r"not implemented for '\w+'|Unsupported dtype Half")
 _MAX_WIDENED = 2**26  # elements; a larger weight is multiplied slowly rather than copied
 
 
@@ -66,6 +68,18 @@ def wide(_: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 def widest(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     mixed = len({tensor.dtype for tensor in _floats(args, kwargs)}) > 1
     return wide(name, function, *args, **kwargs) if mixed else function(*args, **kwargs)
+
+
+def without_cpu_kernel(error: RuntimeError, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Runs again in a wider type what only the GPU can do in this one, or else raises `error`."""
+    name, first = getattr(function, "__name__", ""), args[0] if args else None
+    if isinstance(first, Tensor) and _NO_KERNEL.search(str(error)) and not name.endswith("_") and "out" not in kwargs:
+        if first.dtype in _HALVES:
+            args, kwargs = _cast((args, kwargs), torch.float32)
+            return _cast(function(*args, **kwargs), first.dtype)
+        if name == "histc":  # of class numbers, as in the usual code for IoU
+            return function(first.double(), *args[1:], **kwargs).to(first.dtype)
+    raise error
 
 
 POLICIES: dict[str, Callable[..., Any]] = {

@@ -87,6 +87,8 @@ def _redirect(function: Any, on_gpu: Any, may_share: bool, /, *args: Any, **kwar
     outer, _call.device = _call.device, device
     try:
         result = on_gpu(*args, **kwargs)
+    except RuntimeError as error:
+        result = precision.without_cpu_kernel(error, function, *args, **kwargs)
     finally:
         _call.device = outer
     _mark(result, device, on_host)
