@@ -18,6 +18,7 @@ from torch._C import DisableTorchFunction, DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
 from ..rules import Check, Rule, covered_operators
+from ..source import frames
 from . import context
 
 BELOW = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
@@ -134,7 +135,7 @@ def _drop_own_frames(error: BaseException) -> None:
 
     Python 3.10 puts them back.
     """
-    while error.__traceback__ and error.__traceback__.tb_frame.f_globals is globals():
+    while error.__traceback__ and frames.is_own(error.__traceback__.tb_frame.f_code):
         error.__traceback__ = error.__traceback__.tb_next
 
 

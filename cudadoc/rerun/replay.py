@@ -90,7 +90,7 @@ class Replayer:
     def _attempt(self, title: str) -> Outcome:
         """Importing all that the notebook did can be slow, so it is kept for when the cell fails without it."""
         outcome = self._run_worker(title)
-        if outcome.unexplained and not outcome.lacking and not self.job.setup and (setup := module_setup(self.history)):
+        if outcome.unexplained and not self.job.setup and (setup := module_setup(self.history)):
             self.job.setup = setup
             outcome = self._run_worker(f"{title}, with all of the notebook's imports")
         return outcome

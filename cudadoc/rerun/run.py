@@ -122,7 +122,8 @@ class Run:
         detail = f"It raised another error{where}: {_summary(error)}"
         if missing := [name for name in lacking if type(self._loaded.get(name)) is Missing]:
             detail += f" It lacked {_listed(missing)}, which could not be saved."
-        return Outcome("error", detail=" ".join([detail, *self._earlier_errors]), lacking=lacking, unexplained=True)
+        detail = " ".join([detail, *self._earlier_errors])
+        return Outcome("error", detail=detail, lacking=lacking, unexplained=not lacking)
 
     def _lacked(self) -> list[str]:
         """The variables with a placeholder that the cell tried to use."""

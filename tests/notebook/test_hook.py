@@ -143,7 +143,6 @@ def test_terminal_ipython_prints_the_report(needs_gpu, tmp_path):
     assert "%cudadoc replay" in shown
 
 
-@pytest.mark.colab
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 puts the frames back")
 @pytest.mark.parametrize(
     "call",

@@ -44,10 +44,11 @@ def blended(scene: Scene) -> list[Advice]:
 
 def black_and_white(scene: Scene) -> list[Advice]:
     """A 255 that is the foreground. Ignoring it would train on the background alone, without any error."""
-    distinct = scene.finding.spread.distinct
-    flattened = scene.finding.valid.kind == "label" and scene.count >= 256 and scene.finding.spread.minimum == 0
-    fits = (_is_mask(scene) or (flattened and distinct == 2)) and scene.numbers == [255] and scene.bound == 2
-    return [_halve(scene)] if fits and distinct != 3 else []
+    spread = scene.finding.spread
+    if scene.numbers != [255] or scene.bound != 2 or spread.distinct == 3:
+        return []
+    two_tones = (spread.minimum, spread.distinct) == (0, 2)  # which shows a flattened mask, whatever its name
+    return [_halve(scene)] if _is_mask(scene, two_tones) else []
 
 
 def _halve(scene: Scene) -> Advice:
@@ -60,11 +61,11 @@ def _halve(scene: Scene) -> Advice:
     return Advice("mask_0_255", text + "Make it class 1:", fix)
 
 
-def _is_mask(scene: Scene) -> bool:
+def _is_mask(scene: Scene, two_tones: bool = False) -> bool:
     """Many losses flatten the mask first, so its name counts as well as its shape."""
     shape = scene.finding.tensors[0].shape
     is_image = len(shape) >= 3 and min(shape[-2:]) >= 4
-    is_flattened = scene.count >= 256 and "mask" in scene.subject("").lower()
+    is_flattened = scene.count >= 256 and (two_tones or "mask" in scene.subject("").lower())
     return scene.finding.valid.kind == "label" and (is_image or is_flattened)
 
 

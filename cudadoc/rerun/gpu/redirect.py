@@ -160,7 +160,7 @@ def install() -> None:
     threading.Thread._bootstrap_inner = redirected_thread  # type: ignore[attr-defined]
     DeviceContext.__torch_function__ = with_default_device  # type: ignore[method-assign, assignment]
     for name in ("ScriptFunction", "ScriptMethod"):
-        if scripted := getattr(torch._C, name, None):  # torch 2.16 has neither
+        if scripted := getattr(torch._C, name, None):  # TorchScript is being removed from torch
             scripted.__call__ = functools.partialmethod(_scripted, scripted.__call__)
 
 
