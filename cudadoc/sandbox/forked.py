@@ -25,7 +25,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from .. import faults
+from .. import faults, interrupts
 from .containment import install
 
 T = TypeVar("T")
@@ -66,11 +66,12 @@ def fork() -> int:
     """Without the warning about threads. `catch_warnings` would make warnings that were already shown show again."""
     filters: Any = warnings.filters
     silence = ("ignore", None, DeprecationWarning, None, 0)
-    filters.insert(0, silence)
-    try:
-        return os.fork()
-    finally:
-        filters.remove(silence)
+    with interrupts.deferred():  # one inside the handlers of a fork would leave their locks held, such as logging's
+        filters.insert(0, silence)
+        try:
+            return os.fork()
+        finally:
+            filters.remove(silence)
 
 
 def _be_child(
