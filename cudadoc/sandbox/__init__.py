@@ -4,8 +4,8 @@ This guards against ordinary notebook code, not against code that tries to escap
 """
 
 from .containment import Sandbox, install
-from .native import describe
+from .enforcement import confine, describe, is_enforced, warning
 from .refusals import Refusal
 from .variables import ALLOWABLE, environment
 
-__all__ = ["ALLOWABLE", "Refusal", "Sandbox", "describe", "environment", "install"]
+__all__ = ["ALLOWABLE", "Refusal", "Sandbox", "confine", "describe", "environment", "install", "is_enforced", "warning"]

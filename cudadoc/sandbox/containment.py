@@ -44,7 +44,7 @@ def install(scratch: Path, allow: Collection[str] = ()) -> Sandbox:
     folder = str(scratch.resolve())
     refusals = Refusals(os.path.join(folder, "refusals.jsonl"), frozenset(allow))
     overlay = Overlay(folder, os.path.realpath(variables[NOTEBOOK_TMPDIR]), refusals)
-    granted = {"landlock": linux.apply_landlock(folder, allow), "seccomp": linux.apply_seccomp(allow)}
+    granted = {"landlock": linux.apply_landlock([folder]), "seccomp": linux.apply_seccomp(allow)}
 
     with patching.in_one_pass():
         checks = files.install(overlay) | programs.confine_signals(refusals)

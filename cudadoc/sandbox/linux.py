@@ -42,15 +42,12 @@ def landlock_version() -> int:
     return max(_libc("syscall", _CREATE_RULESET, None, 0, 1), 0) if sys.platform == "linux" else 0
 
 
-def apply_landlock(scratch: str, allow: Collection[str]) -> bool:
+def apply_landlock(folders: Collection[str]) -> bool:
     """Forbids writing outside scratch and shared memory, and signalling outsiders. Returns whether it took hold."""
     if not (version := landlock_version()):
         return False
     rights = sum(bits for since, bits in _WRITES_BY_VERSION.items() if version >= since)
     scopes = _SCOPE_SIGNALS
-    if "network" not in allow:
-        scopes |= _SCOPE_ABSTRACT_SOCKETS
-        rights |= _CONNECT_TO_UNIX_PATH if version >= 9 else 0
     attributes = struct.pack("QQQ", rights, 0, scopes if version >= 6 else 0)
     if (ruleset := _libc("syscall", _CREATE_RULESET, attributes, len(attributes), 0)) < 0:
         return False
@@ -68,7 +65,8 @@ def apply_landlock(scratch: str, allow: Collection[str]) -> bool:
         permit("/dev/shm", rights)
         for device in HARMLESS_DEVICES:
             permit(device, _WRITE_FILE)
-        return permit(scratch, rights) and _drop_privileges() and _libc("syscall", _RESTRICT_SELF, ruleset, 0) == 0
+        permitted = all(permit(folder, rights) for folder in folders)
+        return permitted and _drop_privileges() and _libc("syscall", _RESTRICT_SELF, ruleset, 0) == 0
     finally:
         os.close(ruleset)
 

@@ -7,7 +7,6 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from ..imports import when_imported
-from . import linux
 
 # Packages whose native code writes no file, writes only through Python, or is redirected in `libraries`.
 _KNOWN = """PIL _cffi_backend aiohttp backports brotli _brotli charset_normalizer contourpy cudadoc cuda cv2 frozenlist
@@ -23,16 +22,6 @@ _UNCOVERED = {
     "sentencepiece": ["SentencePieceTrainer.train", "SentencePieceTrainer.Train"],
     "torchvision.io.image": ["write_file"],
 }
-
-
-def describe() -> str:
-    """The level of containment that a replay gets on this machine."""
-    if linux.landlock_version():
-        return "A replay is fully contained: the system (Landlock) keeps it from changing your files."
-    return (
-        "A replay is partly contained: this system has no Landlock, so a native library that cudadoc does not know "
-        "could change your files. A replay that would load one waits until you ask for it."
-    )
 
 
 def watch(on_unknown: Callable[[str], None]) -> None:
