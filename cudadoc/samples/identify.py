@@ -15,6 +15,7 @@ from . import tracking
 from .batches import Candidate, find_batch
 from .inquiry import Inquiry
 from .link import KINDS, Argument
+from .source import can_fork_unasked
 
 _SECONDS = 12  # after which the fork is ended, whatever it is reading
 _MAX_LOADERS = 4
@@ -48,19 +49,13 @@ def identify(
     if contained:
         found = list(search(candidates, is_apart=True))
     else:
-        here = [candidate for candidate in candidates if _is_read_here(candidate, alive)]
-        rest = [candidate for candidate in candidates if not _is_read_here(candidate, alive)]
+        here = [candidate for candidate in candidates if candidate.source.is_read_in_kernel(alive)]
+        rest = [candidate for candidate in candidates if not candidate.source.is_read_in_kernel(alive)]
         found = list(search(here, is_apart=False)) if here else []
-        if rest and not found and forked.AVAILABLE:
+        if rest and not found and can_fork_unasked():
             found = forked.results(lambda: search(rest, is_apart=True), _SECONDS)
     if not found:
         return None
     number, indices, origin = found[-1]
     epochs[number].failing = indices
     return origin
-
-
-def _is_read_here(candidate: Candidate, alive: bool) -> bool:
-    """A fork cannot read the GPU, and Windows cannot fork. Plain tensors need none, as they run no user's code."""
-    tensors = candidate.source.plain_tensors()
-    return bool(tensors) and (alive if any(tensor.is_cuda for tensor in tensors) else not forked.AVAILABLE)

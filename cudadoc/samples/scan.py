@@ -7,15 +7,13 @@ import dataclasses
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset
 
 from .. import faults, torch_internals
-from ..objects.peek import is_a
 from ..report import Finding, Offender, Scan, plain
 from ..report.origin import Link, ScanState
 from ..rules.check import is_bad
@@ -23,11 +21,14 @@ from . import describing, files, link
 from .fields import fields
 from .likeness import Likeness
 from .link import Argument
-from .source import Source, beneath, named, outermost_beneath_subsets
+from .source import beneath, outermost_beneath_subsets
+from .targets import Target
+from .targets import sources as sources
 from .tracking import Epoch
 from .watching import watch
 
 KINDS = ("index", "token", "label", "probability")
+_PROGRESS_SECONDS = 0.25
 _MAX_OFFENDERS = 1000
 _MAX_COUNTED = 200
 _FILES_DECODED = 50
@@ -36,12 +37,8 @@ _SAME_SHAPE, _FITTING_NAME = 4, 2  # what each adds to the fit of a field
 _TARGETS = re.compile(r"label|target|mask|class|'y'|\[[1-9]\]$")
 
 
-class Target(NamedTuple):
-    """A dataset to scan, with the user's names for it and for the parts of a ConcatDataset."""
-
-    source: Source
-    name: str | None
-    part_names: list[str | None]
+class NeedsGpu(BaseException):
+    """The dataset uses the GPU, which a fork cannot. It is no Exception, so that the dataset does not catch it."""
 
 
 def is_possible(finding: Finding | None, loaders: list[Epoch]) -> bool:
@@ -53,24 +50,11 @@ def is_possible(finding: Finding | None, loaders: list[Epoch]) -> bool:
     return finding.valid.kind in KINDS and not is_prediction
 
 
-def sources(loaders: list[Epoch], variables: Mapping[str, Any]) -> list[Target]:
-    """It runs none of the user's code."""
-    found: dict[int, Target] = {}
-    for source in filter(None, (loader.source(variables) for loader in loaders)):
-        source = source.beneath_plain_subsets()
-        whole = outermost_beneath_subsets(source.dataset)
-        parts = (
-            [named(outermost_beneath_subsets(part), variables)[0] for part in whole.datasets]
-            if is_a(whole, ConcatDataset)
-            else []
-        )
-        portable = source._replace(loader=None) if source.loader_is_torchs else source
-        found.setdefault(id(source.dataset), Target(portable, named(whole, variables)[0], parts))
-    return list(found.values())
+def scan(targets: list[Target], finding: Finding, is_apart: bool = True) -> Iterator[Scan]:
+    """Yields the result so far, now and then. The last is final: that of the first dataset with bad values.
 
-
-def scan(targets: list[Target], finding: Finding) -> Iterator[Scan]:
-    """Yields the result so far, now and then. The last is final: that of the first dataset with bad values."""
+    `is_apart` says that this is not the user's process, so that it may be traced to find the samples' files.
+    """
     origin = finding.origin
     known = origin.link if origin else None
     if origin and known:
@@ -85,8 +69,12 @@ def scan(targets: list[Target], finding: Finding) -> Iterator[Scan]:
         targets = sorted(targets, key=lambda target: origin.dataset not in (target.name, *target.part_names))[:1]
     for target in targets:
         with torch_internals.DisableTorchFunction():
-            scanner = _Scanner(target, finding, known)
-        yield from scanner.run()
+            scanner = _Scanner(target, finding, known, is_apart)
+        try:
+            yield from scanner.run()
+        except RuntimeError as error:
+            _pass_on_gpu_error(error)
+            raise
         if scanner.result("done").offender_count:
             return
 
@@ -94,7 +82,8 @@ def scan(targets: list[Target], finding: Finding) -> Iterator[Scan]:
 class _Scanner:
     """Where no field is known to be the argument, it tallies all that could be, and reports the likeliest."""
 
-    def __init__(self, target: Target, finding: Finding, known: Link | None) -> None:
+    def __init__(self, target: Target, finding: Finding, known: Link | None, is_apart: bool) -> None:
+        self._is_apart = is_apart
         self._target, self._source, self._finding, self._known = target, target.source, finding, known
         self._argument = Argument(finding, None)
         self._tallies: dict[str, Scan] = collections.defaultdict(Scan)
@@ -112,7 +101,7 @@ class _Scanner:
             with torch_internals.DisableTorchFunction():
                 self._judge(index, sample)
             self._scanned += 1
-            if time.monotonic() - told > 0.5:
+            if time.monotonic() - told > _PROGRESS_SECONDS:
                 told = time.monotonic()
                 yield self.result("running")
         yield self.result("done")
@@ -124,6 +113,7 @@ class _Scanner:
             try:
                 sample = self._source.read(index)
             except Exception as error:
+                _pass_on_gpu_error(error)
                 faults.note("reading a sample", error)
                 self._unread.append(index)
                 if len(self._unread) == index + 1 == min(_MAX_FIRST_FAILURES, self._total or 0):
@@ -179,7 +169,7 @@ class _Scanner:
         ):
             if name and outermost_beneath_subsets(part) is leaf:
                 offender.within = f"{name}[{place}]"
-        if with_file:
+        if with_file and self._is_apart:
             with faults.may_fail("reading a sample again"):
                 reading = watch(lambda: self._source.read(index), statements=False)
                 holder = self._holder(reading.files, lambda: Likeness(self._argument, field, known, sample))
@@ -227,6 +217,8 @@ class _Scanner:
 
     def _reservations(self, result: Scan) -> Iterator[str]:
         known, origin = self._known, self._finding.origin
+        if self._target.note:
+            yield self._target.note
         if not known and result.offender_count:
             yield "That field was chosen for its shape and name; it was not seen to become the argument."
         elif not known or not self._fits:
@@ -245,6 +237,11 @@ class _Scanner:
                 str(beneath(self._source.dataset, index, concatenations=False)[1]) for index in self._unread[:5]
             )
             yield f"{len(self._unread):,} could not be read, and may be bad too, starting with {first}."
+
+
+def _pass_on_gpu_error(error: Exception) -> None:
+    if torch.cuda._is_in_bad_fork() and isinstance(error, RuntimeError) and "CUDA" in str(error):
+        raise NeedsGpu from error
 
 
 def _fit(path: str, field: Tensor, finding: Finding) -> int:

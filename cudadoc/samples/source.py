@@ -17,6 +17,7 @@ from ..adapters import datasets, fastai
 from ..objects.peek import attributes, is_a
 from ..objects.walk import UNWRITABLE, children
 from ..report.origin import Link
+from ..sandbox import forked, is_enforced
 from .fields import fields, leaves
 
 _MAX_NAMED = 20_000  # objects looked at in the search for a name
@@ -77,9 +78,14 @@ class Source(NamedTuple):
     def loader_is_torchs(self) -> bool:
         return not fastai.is_loader(self.loader)
 
-    def plain_tensors(self) -> list[Tensor]:
-        """The tensors behind it, if reading it runs only torch's own code. Otherwise there are none."""
-        return _plain_tensors(self.dataset) if self.collate is default_collate and self.loader_is_torchs else []
+    def is_read_in_kernel(self, alive: bool) -> bool:
+        """Says whether it is plain tensors, which run no user's code, that no fork can read. `alive` is of the GPU."""
+        tensors = _plain_tensors(self.dataset) if self.collate is default_collate and self.loader_is_torchs else []
+        return bool(tensors) and (alive if any(tensor.is_cuda for tensor in tensors) else not can_fork_unasked())
+
+
+def can_fork_unasked() -> bool:
+    return forked.AVAILABLE and is_enforced()
 
 
 def _copied(samples: list[Any]) -> list[Any]:

@@ -1,7 +1,6 @@
 """Runs the user's code in a short-lived fork, where it sees this process's objects and can change none of them.
 
-A plain fork still shares file offsets, sockets and shared memory with its parent. The child gives those up, and is
-then contained as a replay is. It cannot use the GPU.
+The child gives up what it shares with its parent, and is then contained as a replay is. It cannot use the GPU.
 """
 
 from __future__ import annotations
@@ -11,126 +10,228 @@ import ctypes
 import faulthandler
 import gc
 import logging
-import mmap
 import os
 import pickle
+import shutil
 import signal
-import stat
 import sys
 import tempfile
+import threading
 import time
 import warnings
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
-from .. import faults, interrupts
-from .containment import install
+from .. import faults, interrupts, memory
+from . import handles
+from .containment import Sandbox, install
+from .handles import detach_descriptors
+
+__all__ = ["AVAILABLE", "CutShort", "Terms", "detach_descriptors", "fork", "results", "stream"]
 
 T = TypeVar("T")
 
 AVAILABLE = sys.platform == "linux"
+_TICK_SECONDS = 0.05
+_SET_PARENT_DEATH_SIGNAL = 1  # for prctl
+
+
+@dataclass
+class Terms:
+    """What a child may do, and for how long."""
+
+    deadline: float  # by time.monotonic()
+    stop: threading.Event = field(default_factory=threading.Event)
+    allow: Collection[str] = ()
+    keep: Collection[int] = ()  # descriptors that stay as they are
+    copied_bytes: int = memory.MB  # of the files that are open for writing, of which it gets copies of its own
+    objection: Callable[[int], str | None] = lambda child: None  # asked often; a sentence ends the child
+
+
+class CutShort(Exception):
+    """The work did not reach its end."""
+
+    def __init__(self, state: Literal["cancelled", "timed_out", "failed"], detail: str | None = None) -> None:
+        super().__init__(state, detail)
+        self.state, self.detail = state, detail
 
 
 def results(work: Callable[[], Iterable[T]], seconds: float, keep: Collection[int] = ()) -> list[T]:
-    """What `work` yielded within the time, or before it crashed. An exception that escapes it counts as a fault.
-
-    The descriptors in `keep` stay as they are.
-    """
+    """Lists what `work` yielded within the time, or before it crashed."""
     found: list[T] = []
-    deadline = time.monotonic() + seconds
-    receiver, sender = Pipe(duplex=False)
-    with receiver, sender, tempfile.TemporaryDirectory(prefix="cudadoc-fork", ignore_cleanup_errors=True) as scratch:
-        try:
-            child = fork()
-        except OSError as error:  # there is no memory for it
-            faults.note("forking", error)
-            return found
-        if not child:
-            _be_child(work, sender, Path(scratch), seconds, keep)
-        try:
-            sender.close()
-            with contextlib.suppress(EOFError):  # the child has ended
-                while (left := deadline - time.monotonic()) > 0 and receiver.poll(left):
-                    is_fault, value = pickle.loads(receiver.recv_bytes())
-                    (faults.add if is_fault else found.append)(value)
-        finally:
-            with contextlib.suppress(ProcessLookupError, ChildProcessError):  # the program may reap children itself
-                os.kill(child, signal.SIGKILL)
-                os.waitpid(child, 0)
+    try:
+        with contextlib.closing(stream(lambda _: work(), Terms(time.monotonic() + seconds, keep=keep))) as values:
+            found.extend(values)
+    except CutShort as ending:
+        faults.note("a forked child", ending)
     return found
 
 
-def fork() -> int:
-    """Without the warning about threads. `catch_warnings` would make warnings that were already shown show again."""
-    filters: Any = warnings.filters
-    silence = ("ignore", None, DeprecationWarning, None, 0)
-    with interrupts.deferred():  # one inside the handlers of a fork would leave their locks held, such as logging's
-        filters.insert(0, silence)
+def stream(work: Callable[[Sandbox], Iterable[T]], terms: Terms) -> Generator[T, None, None]:
+    """Yields what `work` yields in a child, or raises CutShort. An exception that escapes `work` counts as a fault.
+
+    However it ends, the child and its scratch folder are gone. The child also ends with the thread that began this.
+    """
+    child = _Child()
+    try:
         try:
-            return os.fork()
+            with interrupts.deferred():
+                receiver = child.start(work, terms)
+            yield from child.values(receiver, terms)
         finally:
-            filters.remove(silence)
+            child.end()
+    finally:
+        child.end()  # an interrupt may have come just as the first one began
+
+
+def fork() -> int:
+    """Forks without warnings about threads. The child never gets an interrupt, which would make it a second kernel."""
+    filters: Any = warnings.filters  # `catch_warnings` would make warnings that were already shown show again
+    silence = ("ignore", None, DeprecationWarning, None, 0)
+    parent, tokenizers_warn = os.getpid(), "TOKENIZERS_PARALLELISM" not in os.environ
+    try:
+        # An interrupt inside the handlers of a fork would leave their locks held, such as logging's.
+        with interrupts.deferred(), contextlib.ExitStack() as in_parent:
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            in_parent.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            filters.insert(0, silence)
+            in_parent.callback(filters.remove, silence)
+            if tokenizers_warn:
+                os.environ["TOKENIZERS_PARALLELISM"] = "false"
+                in_parent.callback(os.environ.pop, "TOKENIZERS_PARALLELISM", None)
+            if not (child := os.fork()):
+                in_parent.pop_all()
+            return child
+    except KeyboardInterrupt:
+        if os.getpid() != parent:  # it came before the fork, so both processes have it
+            os._exit(0)
+        raise
+
+
+class _Child:
+    """The parent's side of one child, which leads a process group of its own."""
+
+    def __init__(self) -> None:
+        self._pid = 0
+        self._cleanup = contextlib.ExitStack()
+
+    def start(self, work: Callable[[Sandbox], Iterable[object]], terms: Terms) -> Connection:
+        scratch = Path(tempfile.mkdtemp(prefix="cudadoc-fork"))
+        self._cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        receiver, sender = Pipe(duplex=False)
+        self._cleanup.enter_context(receiver)
+        with sender:
+            threads = set(sys._current_frames())
+            try:
+                self._pid = fork()
+            except OSError as error:
+                raise CutShort("failed", f"The kernel could not be forked: {error.strerror}.") from None
+            if not self._pid:
+                _be_child(work, sender, scratch, terms, threads)
+        self._cleanup.callback(self._kill)
+        return receiver
+
+    def values(self, receiver: Connection, terms: Terms) -> Generator[Any, None, None]:
+        while True:
+            if terms.stop.is_set():
+                raise CutShort("cancelled")
+            if time.monotonic() > terms.deadline:
+                raise CutShort("timed_out")
+            if objection := terms.objection(self._pid):
+                raise CutShort("failed", objection)
+            ending = self._ending()
+            kind, value = _receive(receiver)
+            if kind == "value":
+                yield value
+            elif kind == "fault":
+                faults.add(value)
+            elif kind == "end":
+                return
+            elif ending:
+                raise CutShort("failed", ending)
+
+    def end(self) -> None:
+        with interrupts.deferred():
+            self._cleanup.close()
+
+    def _ending(self) -> str | None:
+        """Says how it has ended, without reaping it, so that its number stays its own."""
+        try:
+            ended = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:  # the program reaps children itself
+            return "Its process ended early."
+        if ended is None:
+            return None
+        if ended.si_code == os.CLD_EXITED:
+            return f"Its process exited with status {ended.si_status}."
+        return f"Its process was ended by signal {ended.si_status} ({signal.strsignal(ended.si_status)})."
+
+    def _kill(self) -> None:
+        for kill in (os.kill, os.killpg):  # it may not have made its group yet
+            with contextlib.suppress(ProcessLookupError):
+                kill(self._pid, signal.SIGKILL)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(self._pid, 0)
+
+
+def _receive(receiver: Connection) -> tuple[str | None, Any]:
+    if not receiver.poll(_TICK_SECONDS):
+        return None, None
+    try:
+        message = receiver.recv_bytes()
+    except (EOFError, OSError):  # the child is ending
+        time.sleep(_TICK_SECONDS)
+        return None, None
+    kind, value = pickle.loads(message)
+    return kind, value
 
 
 def _be_child(
-    work: Callable[[], Iterable[object]], sender: Connection, scratch: Path, seconds: float, keep: Collection[int]
+    work: Callable[[Sandbox], Iterable[object]], sender: Connection, scratch: Path, terms: Terms, threads: set[int]
 ) -> NoReturn:
+    def send(kind: str, value: object = None) -> None:
+        sender.send_bytes(pickle.dumps((kind, value)))
+
     try:
-        faults.forward = lambda fault: sender.send_bytes(pickle.dumps((True, fault)))
+        faults.forward = lambda fault: send("fault", fault)
         with faults.optional("a forked child"):
+            gc.disable()
+            os.setsid()
+            _make_expendable()
+            _end_with_parent(terms.deadline)
+            handles.take_over_connections(threads)
             gc.freeze()  # the parent's garbage must not be finalised here, nor its pages copied by a collection
-            _limit(seconds)
-            detach_descriptors([sender.fileno(), *keep])
-            _protect_shared_memory()
+            gc.enable()
+            handles.detach([sender.fileno(), *terms.keep], scratch, terms.copied_bytes)
             sys.stdout = sys.stderr = open(os.devnull, "w", errors="replace")  # noqa: SIM115
             logging.disable()  # handlers hold the notebook's own streams
-            install(scratch)
+            sandbox = install(scratch, terms.allow)
+            _end_with_parent(terms.deadline)  # `install` may have forked
             if torch := sys.modules.get("torch"):
                 torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-            for value in work():
-                sender.send_bytes(pickle.dumps((False, value)))
+            for value in work(sandbox):
+                send("value", value)
+            send("end")
     finally:
-        os._exit(0)
+        os._exit(1)
 
 
-def _limit(seconds: float) -> None:
-    """It ends by itself if its parent dies, and a crash leaves no core file."""
+def _make_expendable() -> None:
+    """Has this process go first when memory runs out, and leave no core file."""
     import resource
 
     signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(int(seconds) + 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.disable()
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def detach_descriptors(keep: Collection[int]) -> None:
-    """Each open file is opened again, read-only and at the same offset. Any use of a socket or a pipe fails."""
-    null, unusable = os.open(os.devnull, os.O_RDWR), os.open("/", os.O_PATH)
-    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {*keep, null, unusable}:
-        try:
-            mode = os.fstat(descriptor).st_mode
-        except OSError:  # the listing's own
-            continue
-        own = null if descriptor <= 2 else unusable
-        if descriptor > 2 and (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
-            with contextlib.suppress(OSError):  # it may not be readable
-                own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
-                os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-        os.dup2(own, descriptor)
-        if own not in (null, unusable):
-            os.close(own)
-
-
-def _protect_shared_memory() -> None:
-    """A write to a memory map or a shared tensor then ends the child, instead of reaching the parent."""
-    protect = ctypes.CDLL(None).mprotect
-    for line in Path("/proc/self/maps").read_bytes().splitlines():  # psutil's way takes a second in a large process
-        span, permissions = line.split()[:2]
-        if permissions == b"rw-s":
-            start, end = (int(address, 16) for address in span.split(b"-"))
-            protect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.PROT_READ)
+def _end_with_parent(deadline: float) -> None:
+    """Has this process killed when its parent dies. The alarm is for a parent that is dead already."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(int(min(max(0, deadline - time.monotonic()) + 2, 2**30)))

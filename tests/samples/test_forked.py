@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import time
 
@@ -20,13 +21,14 @@ def test_a_child_that_hangs_is_ended_and_its_results_so_far_are_kept():
         os.kill(child, 0)
 
 
-def test_a_child_cannot_write_shared_memory():
-    shared = torch.zeros(2).share_memory_()
+def test_a_child_writes_only_to_its_own_copy_of_shared_memory():
+    small, large = torch.zeros(2).share_memory_(), torch.zeros(2**20).share_memory_()
+    counter = multiprocessing.Value("i", 0)
 
     def work():
-        yield shared.tolist()
-        shared[0] = 1
-        yield "written"
+        with counter.get_lock():
+            small[0] = large[0] = counter.value = 1
+        yield int(small.sum() + large.sum()) + counter.value
 
-    assert forked.results(work, 60) == [[0, 0]]
-    assert not shared.any()
+    assert forked.results(work, 60) == [3]
+    assert not (small.any() or large.any() or counter.value)

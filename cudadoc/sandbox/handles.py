@@ -1,0 +1,130 @@
+"""Makes the open files, memory maps and connections that a fork inherits its own.
+
+A plain fork shares file offsets, sockets and shared memory with its parent. Afterwards, open h5py, lmdb and sqlite
+handles still work, and nothing done through them reaches the parent or a real file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import mmap
+import os
+import shutil
+import stat
+import sys
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MAX_COPIED_MAP = 2**20
+_FIRST_THREAD = threading.main_thread().ident  # in a fork, `main_thread` is the one that forked
+_SHARED_MEMORY = ("/dev/zero", "/dev/shm/", "/SYSV", "/memfd:")  # as against a device's memory
+
+
+class _File(NamedTuple):
+    """A regular file, as both /proc/self/fd and /proc/self/maps name it."""
+
+    path: str
+    inode: int
+
+
+def detach(keep: Collection[int], scratch: Path, copied_bytes: int) -> None:
+    """Detaches descriptors and maps. The smallest files that are open for update are copied, so they stay writable.
+
+    Even a reader writes to lmdb's lock file and to the index of sqlite's log, and h5py empties its cache as it reads.
+    """
+    files = dict(_open_files(keep))
+    updated = {file: descriptor for descriptor, file in files.items() if _access(descriptor) == os.O_RDWR}
+    copies: dict[_File, Path] = {}
+    for size, file in sorted((os.fstat(descriptor).st_size, file) for file, descriptor in updated.items()):
+        if (copied_bytes := copied_bytes - size) >= 0:
+            with contextlib.suppress(OSError):  # the disk may be full
+                copies[file] = shutil.copyfile(f"/proc/self/fd/{updated[file]}", scratch / f"open-{len(copies)}")
+    _detach_maps(copies, updated)
+    detach_descriptors(keep, {descriptor: copies[file] for descriptor, file in files.items() if file in copies})
+
+
+def detach_descriptors(keep: Collection[int], copies: Mapping[int, Path] | None = None) -> None:
+    """Opens each file again at the same offset: its copy, or else read-only. Any use of a socket or a pipe fails."""
+    null, unusable = os.open(os.devnull, os.O_RDWR), os.open("/", os.O_PATH)
+    for descriptor, status in _descriptors({*keep, null, unusable}):
+        own, is_file = null if descriptor <= 2 else unusable, stat.S_ISREG(status.st_mode)
+        copy = (copies or {}).get(descriptor)
+        if is_file and not copy and _access(descriptor) == os.O_WRONLY:  # such as a log
+            own = null
+        elif descriptor > 2 and (is_file or stat.S_ISDIR(status.st_mode)):
+            with contextlib.suppress(OSError):  # it may not be readable
+                own = os.open(copy, os.O_RDWR) if copy else os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+                os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+        os.dup2(own, descriptor)
+        if own not in (null, unusable):
+            os.close(own)
+
+
+def take_over_connections(threads: Collection[int]) -> None:
+    """Gives this thread the sqlite connections of the parent's `threads`. Each refuses all but the one that made it.
+
+    Python has no way to say so, and the place of the thread's number in a connection differs between its versions.
+    """
+    sqlite = sys.modules.get("_sqlite3")
+    if sqlite is None or threading.get_ident() == _FIRST_THREAD:
+        return
+    kinds, count = [sqlite.Connection], sqlite.Connection.__basicsize__ // ctypes.sizeof(ctypes.c_ulong)
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    for connection in (each for each in gc.get_referrers(*kinds) if type(each) in kinds):
+        words = (ctypes.c_ulong * count).from_address(id(connection))
+        words[:] = [threading.get_ident() if word in threads else word for word in words]
+
+
+def _descriptors(keep: Collection[int]) -> Iterator[tuple[int, os.stat_result]]:
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - set(keep):
+        with contextlib.suppress(OSError):  # the listing's own is closed
+            yield descriptor, os.fstat(descriptor)
+
+
+def _open_files(keep: Collection[int]) -> Iterator[tuple[int, _File]]:
+    for descriptor, status in _descriptors(keep):
+        if descriptor > 2 and stat.S_ISREG(status.st_mode):
+            yield descriptor, _File(os.readlink(f"/proc/self/fd/{descriptor}"), status.st_ino)
+
+
+def _access(descriptor: int) -> int:
+    import fcntl
+
+    return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+
+
+def _detach_maps(copies: Mapping[_File, Path], descriptors: Mapping[_File, int]) -> None:
+    """Maps each shared map again, from its file's copy or privately. One that cannot be is made read-only."""
+    libc = ctypes.CDLL(None)
+    libc.mmap.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    libc.mmap.restype, libc.mprotect.argtypes = ctypes.c_ssize_t, libc.mmap.argtypes[:3]
+    for line in Path("/proc/self/maps").read_bytes().splitlines():  # psutil's way takes a second in a large process
+        span, permissions, offset, _, inode, *path = line.split(maxsplit=5)
+        if permissions not in (b"rw-s", b"r--s"):
+            continue
+        start, end = (int(address, 16) for address in span.split(b"-"))
+        file, size = _File(os.fsdecode(b"".join(path)), int(inode)), end - start
+        if permissions == b"r--s" and file not in copies:
+            continue
+        libc.mprotect(start, size, mmap.PROT_READ)
+        rights, private = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE | _MAP_FIXED
+        with contextlib.suppress(OSError):  # it may not be readable
+            if file in copies:
+                with open(copies[file], "r+b") as copy:
+                    libc.mmap(start, size, rights, mmap.MAP_SHARED | _MAP_FIXED, copy.fileno(), int(offset, 16))
+            elif file in descriptors:
+                libc.mmap(start, size, rights, private, descriptors[file], int(offset, 16))
+            elif os.path.isfile(file.path):
+                with open(file.path, "rb") as original:
+                    libc.mmap(start, size, rights, private, original.fileno(), int(offset, 16))
+            elif size <= _MAX_COPIED_MAP and file.path.startswith(_SHARED_MEMORY):  # such as a lock of multiprocessing
+                with open("/proc/self/mem", "rb", buffering=0) as own_memory:
+                    content = os.pread(own_memory.fileno(), size, start)
+                if libc.mmap(start, size, rights, private | mmap.MAP_ANONYMOUS, -1, 0) == start:
+                    ctypes.memmove(start, content, len(content))
