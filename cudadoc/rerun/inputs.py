@@ -111,7 +111,7 @@ class ReplayInputs:
         if (saved := self._at_stop if in_step else self.before_cell) is None:
             return job
         try:
-            archives = saved.archives(limits.deadline, extra)
+            archives = saved.archives(limits.deadline, limits.stop, extra)
         except StateError as error:
             raise Declined(str(error)) from None
         return replace(job, folder=saved.folder, switches=saved.switches, archives=archives)

@@ -13,8 +13,8 @@ For a replay or a restore:
     plan, restore     decide what is handed over, and `account` says so
 """
 
-from .archive import StateError
+from .archive import StateError, Stopped
 from .saved import SavedState
 from .take import Snapshot, Snapshotter
 
-__all__ = ["SavedState", "Snapshot", "Snapshotter", "StateError"]
+__all__ = ["SavedState", "Snapshot", "Snapshotter", "StateError", "Stopped"]

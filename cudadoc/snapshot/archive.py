@@ -7,7 +7,9 @@ import json
 import math
 import mmap
 import os
+import pickle
 import struct
+import threading
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,10 +21,15 @@ FORMAT = 2
 _MAGIC = b"cudadoc state\n\0\0"
 _FOOTER = struct.Struct("<QQI16s")  # the index's offset, length and CRC, and the magic again
 _ALIGNMENT = 64
+_CHUNK = 4 * 2**20
 
 
 class StateError(Exception):
     """Its text is a sentence for the user."""
+
+
+class Stopped(Exception):
+    """The user asked for the work to end."""
 
 
 class Full(BaseException):
@@ -30,8 +37,8 @@ class Full(BaseException):
 
 
 class Writer:
-    def __init__(self, file: BinaryIO, limit: float = math.inf) -> None:
-        self.file, self.limit = file, limit
+    def __init__(self, file: BinaryIO, limit: float = math.inf, stop: threading.Event | None = None) -> None:
+        self.file, self.limit, self.stop = file, limit, stop or threading.Event()
         self.blobs: dict[str, list[int]] = {}  # name -> offset, length and CRC
         self._open: list[int] = []
         file.write(_MAGIC)
@@ -59,11 +66,19 @@ class Writer:
         self.blobs[name] = self._open
 
     def write(self, data: Any) -> None:
-        size = memoryview(data).nbytes
-        if self.size + size > self.limit:
+        """Raises Full or Stopped."""
+        if self.size + memoryview(data).nbytes > self.limit:
             raise Full
-        self.file.write(data)
-        self._open[1:] = self._open[1] + size, zlib.crc32(data, self._open[2])
+        for chunk in self._chunks(data):
+            self.file.write(chunk)
+            self._open[1:] = self._open[1] + len(chunk), zlib.crc32(chunk, self._open[2])
+
+    def _chunks(self, data: Any) -> Iterator[memoryview]:
+        view = pickle.PickleBuffer(data).raw()
+        for start in range(0, len(view), _CHUNK):
+            if self.stop.is_set():
+                raise Stopped
+            yield view[start : start + _CHUNK]
 
     def cut(self, size: int) -> None:
         self.file.seek(size)

@@ -19,7 +19,7 @@ from torch import Tensor, UntypedStorage
 from .. import faults, torch_internals
 from ..objects.peek import is_a
 from . import rebuild, reducers
-from .archive import Full, Writer
+from .archive import Full, Stopped, Writer
 from .digest import Budget, DigestWalk
 from .host_data import outline
 from .kinds import Kind, kind_of
@@ -165,7 +165,7 @@ class LateWriter:
                 pickler.add(late.variable, value, late.interest)
             for number, buffer in enumerate(buffers):
                 writer.add(f"{name} buffer {number}", buffer.raw())
-        except OSError:
+        except (OSError, Stopped):
             raise
         except (Full, TooMuch, Exception) as error:
             faults.note(f"pickling {late.variable}", error)

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 import sys
+import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +18,7 @@ from .. import faults, home, memory
 from ..objects.peek import is_a
 from ..sandbox import forked
 from . import quiet, state_files
-from .archive import Archive, StateError
+from .archive import Archive, StateError, Stopped, Writer
 from .background import Background
 from .loading import Loader
 from .notebooks import Notebook
@@ -84,11 +85,13 @@ class SavedState:
             return self._problem or result.problem
         return _not_saved("the process that wrote them was ended") if self.wait(0) else None
 
-    def archives(self, deadline: float, extra: Mapping[str, object]) -> list[str]:
-        """The files for a replay. `extra` holds further values, taken as they are now. Raises StateError."""
+    def archives(self, deadline: float, stop: threading.Event, extra: Mapping[str, object]) -> list[str]:
+        """Gives the files for a replay, with the values in `extra` as they are now. Raises StateError or Stopped."""
         if not self._replayable:
             raise StateError("The variables were not copied before the cell.")
-        while not self.wait(0.2):
+        while not self.wait(0.05):
+            if stop.is_set():
+                raise Stopped
             if time.monotonic() > deadline:
                 raise StateError("The snapshot is still being written to disk.")
         if not (result := self._writing.result) or not result.path or not self._own_path:
@@ -99,10 +102,15 @@ class SavedState:
             raise StateError(f"It needs {memory.amount(needed)} of disk, and {memory.amount(room)} is free.")
         try:
             with home.replacing(rest) as file:
-                self._saver.write_rest(file, room, deadline, written, extra)
+                self._saver.write_rest(Writer(file, room, stop), deadline, written, extra)
         except OSError as error:
             raise StateError(f"The data for it could not be written to disk: {error.strerror or error}.") from None
         return [str(result.path), str(rest)]
+
+    def remove_rest(self) -> None:
+        """Deletes what `archives` wrote. Call it when the replay or the scan has ended."""
+        if self._own_path:
+            self._own_path.with_name("rest").unlink(missing_ok=True)
 
     def cancel(self) -> None:
         self._writing.cancel()

@@ -16,7 +16,7 @@ from .. import faults
 from ..sandbox import forked
 from ..source import frames
 from . import quiet
-from .archive import Full, Writer
+from .archive import Full, Stopped, Writer
 from .late import LateWriter, Progress
 from .memory_blocks import host_bytes
 from .pickler import TooMuch
@@ -67,11 +67,8 @@ class Saver:
         }
         writer.finish(facts | index | _tables(progress, storages, snapshot.references.tensors))
 
-    def write_rest(
-        self, file: BinaryIO, limit: float, deadline: float, written: set[str], extra: Mapping[str, object]
-    ) -> None:
-        """The late data of the reached variables that is not among the blobs `written`, and `extra` as it is now."""
-        writer = Writer(file, limit)
+    def write_rest(self, writer: Writer, deadline: float, written: set[str], extra: Mapping[str, object]) -> None:
+        """Writes the reached variables' late data that is not among the blobs `written`, and `extra` as it is now."""
         needed = (
             extra
             or self.late_bytes(written)
@@ -120,7 +117,7 @@ class Saver:
         for attempt in range(_ATTEMPTS):  # noqa: B007
             start, patience = writer.size, deadline - time.monotonic() + _GRACE_SECONDS
             writer.file.flush()
-            steps = forked.results(work, patience, keep=[writer.file.fileno()]) if forked.AVAILABLE else list(work())
+            steps = _in_fork(work, patience, writer) if forked.AVAILABLE else list(work())
             writer.file.seek(0, os.SEEK_END)  # the child has moved the position, which a buffered file must learn
             writer.cut(steps[-1].size if steps else start)
             for step in steps:
@@ -130,6 +127,20 @@ class Saver:
                 break
             written, extra = {*written, *writer.blobs, steps[-1].trying}, {}
         return done
+
+
+def _in_fork(work: Callable[[], Iterable[Progress]], seconds: float, writer: Writer) -> list[Progress]:
+    """Lists the steps that were done before the time was up, or a hook ended the process. Raises Stopped."""
+    steps: list[Progress] = []
+    terms = forked.Terms(time.monotonic() + seconds, writer.stop, keep=[writer.file.fileno()])
+    try:
+        with contextlib.closing(forked.stream(lambda _: work(), terms)) as stream:
+            steps.extend(stream)
+    except forked.CutShort as ending:
+        if ending.state == "cancelled":
+            raise Stopped from None
+        faults.note("writing late data", ending)
+    return steps
 
 
 def _write_copy(writer: Writer, stored: Stored) -> None:

@@ -8,7 +8,9 @@ import warnings
 
 import pytest
 
+from cudadoc import home
 from cudadoc.sandbox import forked
+from cudadoc.snapshot import Stopped
 from cudadoc.source.cell import Cell
 from tests.snapshot.in_process import Kernel
 
@@ -140,7 +142,7 @@ def test_hooks_run_where_they_can_change_nothing_and_a_crash_costs_only_their_ob
     monkeypatch.chdir(tmp_path)
     kernel = Kernel(tmp_path).run(TRAINED, HOOKS, "import numpy\nlarge = numpy.ones(10**6)")
 
-    kernel.fail("polite, rude").archives(float("inf"), {})
+    kernel.fail("polite, rude").archives(float("inf"), threading.Event(), {})
 
     assert (kernel.value("calls, polite.file.read()"), os.listdir(tmp_path)) == (([], "abc"), ["data.txt"])
     restarted = Kernel(tmp_path)
@@ -169,9 +171,22 @@ def test_no_code_of_a_librarys_objects_runs_before_a_cell(tmp_path, monkeypatch)
     kernel.state.close()
 
 
+@pytest.mark.skipif(not forked.AVAILABLE, reason="hooks run only in a fork")
+def test_stop_ends_the_writing_for_a_replay_and_leaves_no_file(tmp_path):
+    kernel = Kernel(tmp_path).run("import time\nclass Slow:\n    def __getstate__(self): time.sleep(600)")
+    saved, stop, slow = kernel.fail(), threading.Event(), kernel.value("Slow()")
+    slow.thread = threading.Thread()
+    threading.Timer(0.2, stop.set).start()
+
+    with pytest.raises(Stopped):
+        saved.archives(float("inf"), stop, {"extra": slow})
+
+    assert not list(home.root().rglob("rest*"))
+
+
 def test_writing_for_a_replay_leaves_another_threads_warning_filter_alone(tmp_path):
     saved = Kernel(tmp_path).run("large = list(range(10**5))").fail("len(large)")
-    thread = threading.Thread(target=saved.archives, args=(float("inf"), {"extra": [1]}))
+    thread = threading.Thread(target=saved.archives, args=(float("inf"), threading.Event(), {"extra": [1]}))
     filters, count = warnings.filters, 0
 
     thread.start()
