@@ -3,9 +3,20 @@
 This guards against ordinary notebook code, not against code that tries to escape. Importing it changes nothing.
 """
 
-from .containment import Sandbox, install
+from .containment import NotEnforced, Sandbox, install
 from .enforcement import confine, describe, is_enforced, warning
 from .refusals import Refusal
 from .variables import ALLOWABLE, environment
 
-__all__ = ["ALLOWABLE", "Refusal", "Sandbox", "confine", "describe", "environment", "install", "is_enforced", "warning"]
+__all__ = [
+    "ALLOWABLE",
+    "NotEnforced",
+    "Refusal",
+    "Sandbox",
+    "confine",
+    "describe",
+    "environment",
+    "install",
+    "is_enforced",
+    "warning",
+]

@@ -2,28 +2,27 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal
 
-from . import files, libraries, linux, network, patching, programs, prompts
+from . import files, landlock, libraries, network, patching, programs, prompts, seccomp
+from .enforcement import UNENFORCED, confine
 from .overlay import Overlay
 from .refusals import Refusal, Refusals
 from .variables import NOTEBOOK_TMPDIR, environment
 
 
+class NotEnforced(RuntimeError):
+    """This Linux cannot keep a process from changing files, so none of the user's code may run again."""
+
+
 class Sandbox:
     """The containment of this process and its forks."""
 
-    def __init__(self, overlay: Overlay, backstops: frozenset[str]) -> None:
+    def __init__(self, overlay: Overlay, enforced: bool) -> None:
         self._overlay = overlay
-        self.backstops = backstops  # which of "landlock" and "seccomp" the kernel granted
-
-    @property
-    def level(self) -> Literal["full", "partial"]:
-        """Only Landlock stops a write from native code that cudadoc does not know."""
-        return "full" if "landlock" in self.backstops else "partial"
+        self.level: Literal["full", "partial"] = "full" if enforced else "partial"
 
     @property
     def refusals(self) -> list[Refusal]:
@@ -32,28 +31,30 @@ class Sandbox:
 
     def explain(self, exception: BaseException) -> str | None:
         """Why containment stopped the replay and what to do about it, or None if nothing shows that it did."""
-        return self._overlay.refusals.explain(exception, "landlock" in self.backstops)
+        return self._overlay.refusals.explain(exception)
 
 
 def install(scratch: Path, allow: Collection[str] = ()) -> Sandbox:
-    """Contains this process for good. Call it once, before any thread starts."""
+    """Contains this process for good. Call it once, before any thread starts. Like `confine`, it may fork."""
     variables = environment(scratch, allow)
     os.environ.update(variables)
-    tempfile.tempdir = variables["TMPDIR"]
-    sys.dont_write_bytecode = True
     folder = str(scratch.resolve())
-    refusals = Refusals(os.path.join(folder, "refusals.jsonl"), frozenset(allow))
+    if enforced := confine(scratch):
+        seccomp.forbid_outside(allow)
+        landlock.forbid_outside(folder, "network" in allow)
+    elif sys.platform == "linux":
+        raise NotEnforced(UNENFORCED)
+    refusals = Refusals(folder, frozenset(allow))
     overlay = Overlay(folder, os.path.realpath(variables[NOTEBOOK_TMPDIR]), refusals)
-    granted = {"landlock": linux.apply_landlock([folder]), "seccomp": linux.apply_seccomp(allow)}
 
     with patching.in_one_pass():
         checks = files.install(overlay) | programs.confine_signals(refusals)
-        libraries.install(overlay, granted["landlock"])
+        libraries.install(overlay, enforced)
         prompts.install(refusals)
         programs.fork_all_workers()
         network.shorten_listener_addresses()
         if "network" not in allow:
-            checks |= network.install(overlay, granted["seccomp"])
+            checks |= network.install(overlay, enforced)
         if "programs" in allow:
             programs.permit(overlay)
         else:
@@ -64,4 +65,4 @@ def install(scratch: Path, allow: Collection[str] = ()) -> Sandbox:
             checks[event](*arguments)
 
     sys.addaudithook(audit)
-    return Sandbox(overlay, frozenset(name for name, held in granted.items() if held))
+    return Sandbox(overlay, enforced)

@@ -2,41 +2,68 @@
 
 import functools
 import os
+import sys
 import tempfile
 from pathlib import Path
 
-from . import linux
+from .. import faults
+from . import landlock, seccomp, supervisor
+
+UNENFORCED = (
+    "No replay or scan runs here: this Linux offers neither a seccomp listener nor Landlock, so nothing would keep "
+    "your code from changing your files a second time."
+)
+_confined = False
 
 
 @functools.cache
 def is_enforced() -> bool:
     """Whether the system here keeps a confined process from changing files. Asking changes nothing."""
-    return bool(linux.landlock_version())
+    return _confined or (seccomp.is_supported() and (supervisor.is_possible() or bool(landlock.version())))
 
 
 def confine(scratch: Path, *also_writable: Path) -> bool:
     """Keeps this process and its descendants from changing files outside these folders. Returns whether it took hold.
 
     Call it in a process with one thread. It may fork, and then returns only in the child. Open descriptors stay usable.
+    A process that is confined already keeps the folders that it has, and `scratch` must lie in one of them.
     """
+    global _confined
     temporary = scratch.resolve() / "tmp"
     temporary.mkdir(exist_ok=True)
     os.environ["TMPDIR"] = tempfile.tempdir = str(temporary)
-    return linux.apply_landlock([str(folder.resolve()) for folder in (scratch, *also_writable)])
+    sys.dont_write_bytecode = True
+    if _confined or not is_enforced():
+        return _confined
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the kernel would write a core file past every filter
+    folders = [str(folder.resolve()) for folder in (scratch, *also_writable)]
+    for means in [supervisor.start, landlock.forbid_changes] if supervisor.is_possible() else [landlock.forbid_changes]:
+        with faults.may_fail("confining a process"):
+            means(folders)
+            _confined = True
+            break
+    return _confined
 
 
 def warning() -> str | None:
     """What the user should know before starting a replay or a scan, where the system does not guard their files."""
     if is_enforced():
         return None
+    if sys.platform == "linux":
+        return UNENFORCED
     return (
         "A replay or a scan runs your code again, and this system cannot guard your files. What Python writes goes to "
-        "a scratch copy, but a native library or an allowed program may write again to the real files that it wrote."
+        "a scratch copy, but a native library or an allowed program may overwrite or delete your real files."
     )
 
 
 def describe() -> str:
     """The level of containment that a replay gets on this machine."""
     if is_enforced():
-        return "A replay is fully contained: the system keeps it from changing your files."
+        means = "a seccomp filter" if supervisor.is_possible() else "Landlock"
+        return f"A replay is fully contained: the system ({means}) keeps it from changing your files."
+    if sys.platform == "linux":
+        return UNENFORCED
     return f"A replay is partly contained, so none starts by itself. {warning()}"

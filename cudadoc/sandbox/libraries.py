@@ -52,12 +52,18 @@ _LIBRARIES = {
         Opens("_C.import_ir_module", 1, "", READ),
         Opens("UntypedStorage.from_file", 0, "filename", _by_sharing),
         Opens("from_file", 0, "filename", _by_sharing),
+        Opens("_C._autograd._ProfilerResult.save", 1, "", REPLACE),
     ],
     "safetensors._safetensors_rust": [
         Opens("serialize_file", 1, "filename", REPLACE),
         Opens("safe_open", 0, "filename", READ),
     ],
-    "tokenizers": [Opens("Tokenizer.save", 1, "path", REPLACE), Opens("Tokenizer.from_file", 0, "path", READ)],
+    "tokenizers": [
+        Opens("Tokenizer.save", 1, "path", REPLACE),
+        Opens("Tokenizer.from_file", 0, "path", READ),
+        Opens("models.Model.save", 1, "folder", REPLACE),
+    ],
+    "soundfile": [Opens("SoundFile.__init__", 1, "file", _by_mode(2))],
     "h5py": [Opens("File.__init__", 1, "name", _by_mode(2))],
     "cv2": [
         Opens("imwrite", 0, "filename", REPLACE),

@@ -1,5 +1,6 @@
 """What was refused, the exceptions that say so, and the explanation for the report."""
 
+import contextlib
 import errno
 import json
 import os
@@ -81,33 +82,44 @@ _HUB_ERRORS = {"OfflineModeIsEnabled", "LocalEntryNotFoundError"}
 _HUB_MESSAGE = re.compile(
     r"offline ?mode ?is ?enabled|outgoing traffic has been disabled|couldn't connect to '.*' to load", re.IGNORECASE
 )
-_DENIED = re.compile(r"Permission denied|attempt to write a readonly database")
+_DENIED = re.compile(r"Permission denied|attempt to write a readonly database|unable to open database")
+_RECORD = "refusals.jsonl"
 _PROBING_MODULES = {"platform", "ctypes.util", "uuid"}
 
 
-class Refusals:
-    """The record of refusals. It is a file, so that forked processes add to it."""
+def record(scratch: str, reason: Reason, what: str) -> None:
+    """Adds to the record of refusals. It is a file, so that forked processes and the supervisor can add to it."""
+    # If the disk is full, the error that the cell gets still tells.
+    with contextlib.suppress(OSError), real.open_file(os.path.join(scratch, _RECORD), "ab") as lines:
+        lines.write(json.dumps([reason.attempt, _quotable(what)]).encode() + b"\n")
 
-    def __init__(self, path: str, allow: frozenset[str]) -> None:
-        self._path = path
+
+def _quotable(what: str) -> str:
+    return " ".join(what.replace("`", "'").encode(errors="replace").decode().split())[:300]
+
+
+class Refusals:
+    """Refuses, and tells what was refused."""
+
+    def __init__(self, scratch: str, allow: frozenset[str]) -> None:
+        self._scratch = scratch
         self._allow = allow
         self._libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
-        real.open_file(path, "w").close()
+        real.open_file(os.path.join(scratch, _RECORD), "w").close()
 
     def all(self) -> list[Refusal]:
-        with real.open_file(self._path, encoding="ascii") as lines:
-            return [Refusal(*json.loads(line)) for line in dict.fromkeys(lines) if line.endswith("\n")]
+        return list(dict.fromkeys(Refusal(reason.kind, what) for reason, what in self._recorded()))
+
+    def _recorded(self) -> list[tuple[Reason, str]]:
+        with real.open_file(os.path.join(self._scratch, _RECORD), encoding="ascii") as lines:
+            entries = [json.loads(line) for line in lines if line.endswith("\n")]
+        return [(_REASONS[attempt], what) for attempt, what in entries]
 
     def refuse(self, reason: Reason, what: str) -> Exception:
         """Records a refusal and returns the exception to raise."""
-        what = " ".join(what.replace("`", "'").split())[:300]
         if not self._library_is_probing():
-            try:
-                with real.open_file(self._path, "a", encoding="ascii") as record:
-                    record.write(json.dumps([reason.kind, what]) + "\n")
-            except OSError:
-                pass  # the disk is full; the exception still tells
-        message = f"cudadoc does not let a replay {reason.attempt} `{what}`"
+            record(self._scratch, reason, what)
+        message = f"cudadoc does not let a replay {reason.attempt} `{_quotable(what)}`"
         return reason.error(message) if reason.number is None else reason.error(reason.number, message)
 
     def _library_is_probing(self) -> bool:
@@ -122,21 +134,24 @@ class Refusals:
             frame = frame.f_back
         return False
 
-    def explain(self, exception: BaseException, native_writes_denied: bool) -> str | None:
+    def explain(self, exception: BaseException) -> str | None:
         chain = [(error, _text(error)) for error in _chain(exception)]
         for _, text in chain:
             if match := _MESSAGE.search(text):
-                reason = _REASONS[match[1]]
-                return f"The cell tried to {reason.attempt} `{match[2]}`. {self._advice(reason)}"
+                return self._tried(_REASONS[match[1]], match[2])
+        paths = [what for reason, what in reversed(self._recorded()) if reason is WRITE]
         for error, text in chain:
             if "network" not in self._allow:
                 if _HUB_ERRORS & {base.__name__ for base in type(error).__mro__} or _HUB_MESSAGE.search(text):
                     return f"The cell needs a Hugging Face Hub file that is not cached. {self._advice(NETWORK)}"
                 if os.strerror(errno.ENETDOWN) in text:
                     return f"A library tried to use the network. {self._advice(NETWORK)}"
-            if native_writes_denied and _DENIED.search(text) and not _denied_anyway(error):
-                return f"A library was denied access to a file, probably to write it. {self._advice(WRITE)}"
+            if path := _refused_path(error, text, paths):
+                return self._tried(WRITE, path)
         return None
+
+    def _tried(self, reason: Reason, what: str) -> str:
+        return f"The cell tried to {reason.attempt} `{what}`. {self._advice(reason)}"
 
     def _advice(self, reason: Reason) -> str:
         allowed = json.dumps(sorted(self._allow | {reason.kind}))
@@ -165,9 +180,10 @@ def _text(error: BaseException) -> str:
         return ""
 
 
-def _denied_anyway(error: BaseException) -> bool:
-    """Whether ordinary permissions account for the error. Landlock does not affect `access`."""
-    if not isinstance(error, OSError) or not isinstance(error.filename, str | bytes | os.PathLike):
-        return False
-    path = os.path.abspath(error.filename)
-    return not os.access(path if os.path.exists(path) else os.path.dirname(path), os.R_OK | os.W_OK)
+def _refused_path(error: BaseException, text: str, paths: list[str]) -> str | None:
+    """Which of the refused paths, latest first, a library's error is about: one that it names, or else the latest."""
+    if isinstance(error, OSError | RuntimeError) or type(error).__module__ != "builtins":
+        for path in dict.fromkeys(paths):
+            if re.search(rf"(?<![\w.-]){re.escape(os.path.basename(path))}(?![\w/-]|\.\w)", text):
+                return path
+    return paths[0] if paths and _DENIED.search(text) and not getattr(error, "filename", None) else None

@@ -9,12 +9,11 @@ from collections.abc import Callable
 
 import torch
 
-from .. import memory
+from .. import memory, sandbox
 from ..capture import context
 from ..capture.pages import keep_forever
 from ..capture.watcher import Watcher, recover
 from ..report import Finding
-from ..sandbox.linux import landlock_version
 from .runner import row
 from .shell import Shell
 
@@ -41,7 +40,7 @@ def after_an_assert() -> None:
     names = [torch.cuda.get_device_name(device) for device in range(torch.cuda.device_count())]
     row("torch, CUDA, GPUs", None, f"{torch.__version__}, {torch.version.cuda}, {', '.join(names) or 'none'}")
     row("Memory that cudadoc takes to be available", None, f"{memory.available() / 1e9:.1f} GB")
-    row("Landlock, which confines a replay's native code", None, landlock_version() or "none")
+    row("Containment", None, sandbox.describe())
     if not names:
         return
     values = torch.arange(_COUNT, device="cuda")

@@ -7,11 +7,23 @@ import pytest
 
 from cudadoc.sandbox.variables import NOTEBOOK_TMPDIR
 
+# What a system may lack, as the numbers of the calls that then fail with ENOSYS, on x86-64 and on ARM64.
+LACKING = """
+import ctypes, os, struct
+for call in {lacking}:
+    number = dict(landlock=(444, 444), listener=(317, 277), unshare=(272, 97))[call][os.uname().machine != "x86_64"]
+    steps = [(0x20, 0, 0, 0), (0x15, 0, 1, number), (6, 0, 0, 0x50000 | 38), (6, 0, 0, 0x7FFF0000)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    assert not ctypes.CDLL(None).prctl(38, *map(ctypes.c_long, (1, 0, 0, 0)))
+    assert not ctypes.CDLL(None).prctl(22, ctypes.c_long(2), struct.pack("HP", 4, ctypes.addressof(code)), 0, 0)
+    del number, steps, code
+"""
 PRELUDE = """
-import contextlib, os, pathlib, sys
-from cudadoc.sandbox import install, linux
+import contextlib, os, pathlib, sys, types
+from cudadoc.sandbox import containment, install
 if not {backstops}:
-    linux.apply_landlock = linux.apply_seccomp = lambda *_: False
+    containment.confine = lambda _: False
+    containment.sys = types.SimpleNamespace(platform="darwin", addaudithook=sys.addaudithook)
 box = install(pathlib.Path(sys.argv[1]), {allow})
 Path = pathlib.Path
 
@@ -30,7 +42,7 @@ def state_of(folder):
     for path in [folder, *folder.rglob("*")]:
         status = path.lstat()
         content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
-        state[str(path.relative_to(folder))] = content, status.st_mode, status.st_mtime_ns, status.st_nlink
+        state[str(path.relative_to(folder))] = content, status.st_mode, status.st_ctime_ns, status.st_nlink
     return state
 
 
@@ -62,15 +74,18 @@ class Sandbox:
         assert done.returncode == 0, done.stderr[-5000:]
         return done.stdout
 
-    def run(self, source, allow=(), backstops=True, scratch=None):
-        """Returns what the code printed, having checked that it changed nothing of the user's."""
+    def run(self, source, allow=(), backstops=True, scratch=None, lacking=("landlock", "unshare"), prelude=None):
+        """Returns what the code printed, having checked that it changed nothing of the user's.
+
+        By default the system is like a container on Colab.
+        """
         self._runs += 1
         self.scratch = scratch or self.root / f"scratch{self._runs}"
         self.scratch.mkdir(parents=True)
         before = state_of(self.user)
-        output = self.uncontained(
-            PRELUDE.format(allow=allow, backstops=backstops) + textwrap.dedent(source), self.scratch
-        )
+        start = LACKING.format(lacking=lacking if sys.platform == "linux" else ())
+        start += prelude or PRELUDE.format(allow=allow, backstops=backstops)
+        output = self.uncontained(start + textwrap.dedent(source), self.scratch)
         assert state_of(self.user) == before
         return output
 

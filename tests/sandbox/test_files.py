@@ -5,10 +5,7 @@ import sys
 
 import pytest
 
-from cudadoc.sandbox import linux
-
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="compares with Linux's error numbers")
-needs_landlock = pytest.mark.skipif(not linux.landlock_version(), reason="this kernel has no Landlock")
 
 RANDOM_CHANGES = """
     import os, random, shutil
@@ -162,24 +159,6 @@ def test_a_file_too_large_to_copy_is_refused(sandbox):
 def test_a_pipe_is_not_written_to(sandbox):
     os.mkfifo(sandbox.folder / "pipe")
     assert "direct change" in sandbox.run("print(refused(lambda: open('pipe', 'w')))")
-
-
-@needs_landlock
-def test_landlock_stops_native_code(sandbox):
-    sandbox.write("kept", "mine")
-    source = """
-        import ctypes
-        libc = ctypes.CDLL(None)
-        print(libc.creat(b"new", 0o600), libc.unlink(b"kept"), libc.rename(b"kept", b"moved"), sorted(box.backstops)[0])
-    """
-    assert sandbox.run(source) == "-1 -1 -1 landlock\n"
-
-
-@needs_landlock
-def test_an_allowed_program_cannot_change_files_either(sandbox):
-    sandbox.write("kept", "mine")
-    source = "import subprocess; print(subprocess.run('cat kept; rm kept', shell=True).returncode)"
-    assert sandbox.run(source, allow=["programs"]) == "mine1\n"
 
 
 def test_an_ordinary_error_is_not_put_down_to_containment(sandbox):

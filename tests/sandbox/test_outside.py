@@ -58,11 +58,9 @@ def test_seccomp_stops_native_code(sandbox):
     source = """
         import ctypes
         libc = ctypes.CDLL(None)
-        print("seccomp" in box.backstops and (libc.socket(2, 1, 0), libc.system(b"echo ran") != 0))
+        print(libc.socket(2, 1, 0), libc.system(b"echo ran") != 0)
     """
-    if (output := sandbox.run(source)) == "False\n":
-        pytest.skip("this system has no seccomp")
-    assert output == "(-1, True)\n"
+    assert sandbox.run(source) == "-1 True\n"
 
 
 def test_no_program_is_started(sandbox, backstops):

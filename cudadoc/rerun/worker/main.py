@@ -15,12 +15,10 @@ import time
 import traceback
 import types
 from pathlib import Path
-from typing import NoReturn
 
 import psutil
 
 from ... import faults, sandbox
-from ...sandbox import native
 from ..job import JOB, Job, Message, Outcome
 from .channel import Channel
 
@@ -37,16 +35,19 @@ def main(folder: str, kernel_pid: str) -> None:
     job: Job = pickle.loads((scratch / JOB).read_bytes())
     channel = Channel(scratch)
     faults.forward = lambda fault: channel.send(Message(fault=fault))
-    channel.send(Message(pid=os.getpid()))
-    _yield_to_kernel()
+    if sys.platform == "linux":
+        _yield_to(int(kernel_pid))
     sys.path[:] = job.path
     with contextlib.suppress(OSError):
         os.chdir(job.folder)
-    containment = sandbox.install(scratch, job.allow)
+    try:
+        containment = sandbox.install(scratch, job.allow)
+    except sandbox.NotEnforced as error:
+        channel.finish(Outcome("declined", detail=str(error)))
     channel.containment = containment.level
-    if job.unasked and containment.level == "partial":
-        _wait_to_be_asked_if_unsure(job, channel)
-    threading.Thread(target=_die_with, args=(int(kernel_pid),), daemon=True).start()
+    channel.send(Message(pid=os.getpid()))  # the process that the kernel started may now be its supervisor
+    if sys.platform != "linux":
+        threading.Thread(target=_die_with, args=(int(kernel_pid),), daemon=True).start()
     sys.stdout, sys.stderr, sys.argv = _Discarded(), _Discarded(), [""]
     module = types.ModuleType("__main__")
     kept, sys.modules["__main__"] = sys.modules["__main__"], module  # noqa: F841
@@ -64,25 +65,13 @@ def main(folder: str, kernel_pid: str) -> None:
         channel.finish(Outcome("error", detail=detail))
 
 
-def _wait_to_be_asked_if_unsure(job: Job, channel: Channel) -> None:
-    def decline(what: str) -> NoReturn:
-        detail = (
-            f"The replay on CPU waits for you to start it: it would use {what}, and this system has no Landlock to "
-            "keep that from changing your files. Press Replay on CPU, or run `%cudadoc replay`."
-        )
-        channel.finish(Outcome("declined", detail=detail))
-
-    if "programs" in job.allow:
-        decline("other programs")
-    native.watch(lambda library: decline(f"native code of `{library}`"))
-
-
-def _yield_to_kernel() -> None:
-    """On Linux, this process goes first when memory runs out, and goes with the kernel even if it is stuck in C."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError, AttributeError):
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            Path("/proc/self/oom_score_adj").write_text("1000")
+def _yield_to(kernel: int) -> None:
+    """Has Linux end this process first when memory runs out, and with the kernel even if it is stuck in C."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != kernel:
+        os._exit(1)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def _die_with(kernel: int) -> None:
