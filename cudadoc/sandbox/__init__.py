@@ -4,7 +4,7 @@ This guards against ordinary notebook code, not against code that tries to escap
 """
 
 from .containment import NotEnforced, Sandbox, install
-from .enforcement import confine, describe, is_enforced, warning
+from .enforcement import confine, describe, dismiss, is_enforced, warning
 from .refusals import Refusal
 from .variables import ALLOWABLE, environment
 
@@ -15,6 +15,7 @@ __all__ = [
     "Sandbox",
     "confine",
     "describe",
+    "dismiss",
     "environment",
     "install",
     "is_enforced",

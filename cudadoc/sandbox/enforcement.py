@@ -1,10 +1,14 @@
 """Has the operating system keep a process from changing files, and says whether this one can."""
 
+import contextlib
 import functools
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
+
+import psutil
 
 from .. import faults
 from . import landlock, seccomp, supervisor
@@ -13,6 +17,7 @@ UNENFORCED = (
     "No replay or scan runs here: this Linux offers neither a seccomp listener nor Landlock, so nothing would keep "
     "your code from changing your files a second time."
 )
+_TIDYING_SECONDS = 1
 _confined = False
 
 
@@ -45,6 +50,23 @@ def confine(scratch: Path, *also_writable: Path) -> bool:
             _confined = True
             break
     return _confined
+
+
+def dismiss(child: int) -> None:
+    """Ends the confined process of a child that has called `confine`. Call it just before killing the child's group.
+
+    A supervisor that was killed with it could neither reap it nor remove what it left in /dev/shm.
+    """
+    if _confined or not (is_enforced() and supervisor.is_possible()):
+        return
+    deadline = time.monotonic() + _TIDYING_SECONDS
+    with contextlib.suppress(psutil.Error):  # it has ended
+        leader = psutil.Process(child)
+        while leader.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            for process in leader.children():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            time.sleep(0.005)
 
 
 def warning() -> str | None:

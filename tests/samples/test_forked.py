@@ -1,7 +1,9 @@
+import contextlib
 import multiprocessing
 import os
 import time
 
+import psutil
 import pytest
 import torch
 
@@ -16,9 +18,12 @@ def test_a_child_that_hangs_is_ended_and_its_results_so_far_are_kept():
         time.sleep(600)
 
     (child,) = forked.results(work, 4)
+    patience = time.monotonic() + 60
 
-    with pytest.raises(ProcessLookupError):
-        os.kill(child, 0)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while psutil.Process(child).status() != psutil.STATUS_ZOMBIE:  # it ends just after its supervisor
+            assert time.monotonic() < patience
+            time.sleep(0.01)
 
 
 def test_a_child_writes_only_to_its_own_copy_of_shared_memory():

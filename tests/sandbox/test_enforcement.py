@@ -130,11 +130,15 @@ def test_only_its_own_shared_memory_is_writable_and_none_is_left(sandbox):
     users.write_text("mine")
     source = f"""
         import multiprocessing
+        ready, told = os.pipe()
+        if child := os.fork():
+            os.close(told), os.read(ready, 1), sandbox.dismiss(child), os.wait(), sys.exit()
         assert sandbox.confine(scratch)
         multiprocessing.get_context("fork").Lock()
         users, own = b"{users}", b"{users}-own"
         print(libc.creat(own, 0o600) > 0, libc.truncate(own, 1))
         print(libc.creat(users, 0o600), libc.unlink(users), libc.rename(own, users), libc.link(users, own + b"2"))
+        sys.stdout.flush(), os.close(told), time.sleep(900)
     """
     try:
         assert sandbox.run(source, prelude=CONFINED) == "True 0\n-1 -1 -1 -1\n"
