@@ -64,6 +64,7 @@ METADATA = {
     "file_setattr": Call(469, 469, "at file _ _ at_flags"),
     "ioctl": Call(16, 29, "descriptor request"),
 }
+CHANGING = CONTENTS | METADATA
 # The requests that change a file opened only for reading: its flags, attributes, version, verity and encryption.
 CHANGING_REQUESTS = (0x40086602, 0x401C5820, 0x40087602, 0x40086604, 0x40806685, 0x800C6613)
 # A filter cannot tell whether these write. They fail as on an older kernel, and so does any call after NEWEST.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from . import files, landlock, libraries, network, patching, programs, prompts, seccomp
-from .enforcement import UNENFORCED, confine
+from .enforcement import confine, warning
 from .overlay import Overlay
 from .refusals import Refusal, Refusals
 from .variables import NOTEBOOK_TMPDIR, environment
@@ -43,7 +43,7 @@ def install(scratch: Path, allow: Collection[str] = ()) -> Sandbox:
         seccomp.forbid_outside(allow)
         landlock.forbid_outside(folder, "network" in allow)
     elif sys.platform == "linux":
-        raise NotEnforced(UNENFORCED)
+        raise NotEnforced(warning() or "Containment could not be set up, so none of your code was run.")
     refusals = Refusals(folder, frozenset(allow))
     overlay = Overlay(folder, os.path.realpath(variables[NOTEBOOK_TMPDIR]), refusals)
 

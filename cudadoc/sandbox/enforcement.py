@@ -13,7 +13,7 @@ import psutil
 from .. import faults
 from . import landlock, seccomp, supervisor
 
-UNENFORCED = (
+_UNENFORCED = (
     "No replay or scan runs here: this Linux offers neither a seccomp listener nor Landlock, so nothing would keep "
     "your code from changing your files a second time."
 )
@@ -74,7 +74,7 @@ def warning() -> str | None:
     if is_enforced():
         return None
     if sys.platform == "linux":
-        return UNENFORCED
+        return _UNENFORCED
     return (
         "A replay or a scan runs your code again, and this system cannot guard your files. What Python writes goes to "
         "a scratch copy, but a native library or an allowed program may overwrite or delete your real files."
@@ -87,5 +87,5 @@ def describe() -> str:
         means = "a seccomp filter" if supervisor.is_possible() else "Landlock"
         return f"A replay is fully contained: the system ({means}) keeps it from changing your files."
     if sys.platform == "linux":
-        return UNENFORCED
+        return _UNENFORCED
     return f"A replay is partly contained, so none starts by itself. {warning()}"

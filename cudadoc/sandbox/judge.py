@@ -25,7 +25,7 @@ class Judge:
     def __init__(self, folders: list[str]) -> None:
         self._scratch = folders[0]
         self._prefixes = tuple(folder + "/" for folder in folders)
-        self._calls = {seccomp.number(call): call for call in (calls.CONTENTS | calls.METADATA).values()}
+        self._calls = {seccomp.number(call): call for call in calls.CHANGING.values()}
         self._shared_folder = os.path.realpath("/dev/shm")
 
     def check(self, thread: int, number: int, values: Sequence[int], shared: frozenset[str]) -> frozenset[str]:

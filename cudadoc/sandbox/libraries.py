@@ -98,6 +98,7 @@ def install(overlay: Overlay, native_writes_denied: bool) -> None:
         for opens in openers:
             when_imported(module, functools.partial(_patch, overlay, opens))
     when_imported("_sqlite3", functools.partial(_patch_sqlite, overlay, native_writes_denied))
+    when_imported("lmdb", functools.partial(_patch_lmdb, overlay))
     when_imported("mlflow", _keep_mlflow_local)
 
 
@@ -191,6 +192,22 @@ def _database(overlay: Overlay, path: str, read_only: bool) -> str:
             if (companion := overlay.find(node.path + suffix)).mode:
                 overlay.own(companion)
     return overlay.own(node)
+
+
+def _patch_lmdb(overlay: Overlay, lmdb: ModuleType) -> None:
+    """Opens a database by its data file, and without the lock file to which even a reader writes."""
+    original = lmdb.Environment
+
+    def open_database(_: type, path: Any, *args: Any, subdir: bool = True, **kwargs: Any) -> Any:
+        data, reads = os.fsdecode(path), kwargs.get("readonly")
+        if subdir:
+            if not reads and not os.path.exists(data):
+                os.mkdir(data)
+            data = os.path.join(data, "data.mdb")
+        data = _redirect(overlay, data, READ if reads else UPDATE)
+        return original(data, *args, **kwargs | {"subdir": False, "lock": False})
+
+    vars(lmdb).update(dict.fromkeys(("open", "Environment"), stand_in_class(original, __new__=open_database)))
 
 
 def _keep_mlflow_local(mlflow: ModuleType) -> None:

@@ -51,9 +51,9 @@ def number(call: Call) -> int | None:
     return call.x86_64 if os.uname().machine == "x86_64" else call.aarch64
 
 
-def listen() -> int:
-    """Makes each call that could change a file wait for an answer on the descriptor that this returns."""
-    return _install(_rules([*calls.CONTENTS.values(), *calls.METADATA.values()], _ASK_LISTENER), listening=True)
+def listen(chosen: Iterable[Call]) -> int:
+    """Makes these calls, where they could change a file, wait for an answer on the descriptor that this returns."""
+    return _install(_rules(chosen, _ASK_LISTENER), listening=True)
 
 
 def complete_landlock() -> None:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import faults
-from . import seccomp
+from . import calls, seccomp
 from .judge import Judge
 from .seccomp import libc
 
@@ -32,11 +32,11 @@ _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 
 @functools.cache
 def is_possible() -> bool:
-    """Whether a supervisor can work here. A filter binds only its own thread, so a short-lived thread tries one."""
+    """Whether a supervisor can work here. A filter binds only its thread, so a passing thread tries an empty one."""
     answers = []
 
     def try_a_filter() -> None:
-        with faults.may_fail("trying a seccomp listener"), open(seccomp.listen(), "rb", buffering=0) as listener:
+        with faults.may_fail("trying a seccomp listener"), open(seccomp.listen([]), "rb", buffering=0) as listener:
             try:
                 libc("ioctl", listener.fileno(), _SEND, _ANSWER.pack(0, 0, _GO_ON))
             except FileNotFoundError:  # there is no such request. Before Linux 5.5, the answer itself is invalid
@@ -66,7 +66,7 @@ def start(folders: list[str]) -> None:
         if os.getppid() != supervisor:
             os._exit(1)
         _restart_interrupted_calls()
-        with open(seccomp.listen(), "rb", buffering=0) as listener:
+        with open(seccomp.listen(calls.CHANGING.values()), "rb", buffering=0) as listener:
             socket.send_fds(theirs, [b"listener"], [listener.fileno()])
 
 

@@ -40,9 +40,9 @@ def every_call(folder):
         rename=(here("1"), here("j")), renameat=(at, b"2", at, b"k"), renameat2=(at, b"3", at, b"l", 0),
         unlink=(here("4"),), unlinkat=(at, b"5", 0), rmdir=(here("empty"),),
     )
-    assert arguments.keys() == (calls.CONTENTS | calls.METADATA).keys()
+    assert arguments.keys() == calls.CHANGING.keys()
     for name, values in arguments.items():
-        if (number := seccomp.number((calls.CONTENTS | calls.METADATA)[name])) is not None:
+        if (number := seccomp.number(calls.CHANGING[name])) is not None:
             failed = libc.syscall(number, *(ctypes.c_long(v) if type(v) is int else v for v in (*values, 0))) < 0
             yield name, ctypes.get_errno() * failed
 def furnish(folder):
@@ -89,7 +89,7 @@ def test_the_numbers_are_those_of_the_kernels_headers():
     ]:
         lines = [line.split() for line in header.read_text().splitlines() if line.startswith("#define __NR")]
         numbers = {line[1].partition("_NR")[2].partition("_")[2]: int(line[2]) for line in lines if line[-1].isdigit()}
-        for name, call in (calls.CONTENTS | calls.METADATA | calls.OPAQUE).items():
+        for name, call in (calls.CHANGING | calls.OPAQUE).items():
             if name in numbers or call.x86_64 < 451:  # later ones are newer than some headers
                 assert getattr(call, field) == numbers.get(name), name
 

@@ -167,6 +167,14 @@ OPTIONAL = {
 }
 
 
+def test_lmdb_is_read_in_place_and_written_in_a_copy(sandbox):
+    pytest.importorskip("lmdb")
+    put = "import lmdb\nwith lmdb.open('db') as db, db.begin(write=True) as step: step.put(b'{}', b'')\n"
+    show = "with lmdb.open('db', readonly=True) as db: print(db.stat()['entries'])\n"
+    sandbox.uncontained(put.format("a"))
+    assert sandbox.run("import lmdb\n" + show + put.format("b") + show) == "1\n2\n"
+
+
 @pytest.mark.parametrize("library", OPTIONAL)
 def test_other_libraries(sandbox, library):
     if not importlib.util.find_spec(library):
