@@ -1,12 +1,17 @@
-"""Turns what the watcher saw into a Report, for notebooks and scripts alike."""
+"""Turns what the watcher saw into a Report, for notebooks and scripts alike.
+
+The finding is proven and quick, so it comes first. The origin and the advice take time, and are added to copies.
+"""
 
 from __future__ import annotations
 
+import copy
 import os
 import socket
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Literal
 
@@ -14,8 +19,10 @@ from . import faults, torch_internals
 from .adapters import lightning
 from .advice import enrich, tables_of_size
 from .capture import compiled, context, errors
+from .capture.stops import Found, stop_error
 from .capture.watcher import Watcher, recover
 from .evidence.verdict import Evidence
+from .interrupts import Deferral
 from .origin import locate
 from .render.words import finding_headline
 from .report import Error, Report
@@ -25,21 +32,30 @@ _MAX_ERROR_TEXT = 4000
 _MAX_SITES = 5
 
 
+@dataclass
+class Diagnosis:
+    """A report with its bare finding, and what `additions` needs to add the rest."""
+
+    report: Report
+    evidence: Evidence | None = None
+    stack: Sequence[FrameType] = ()  # of the failing call, outermost first
+
+
 def lost(
     watcher: Watcher,
     fatal: BaseException,
     raised: BaseException | None,
     variables: Mapping[str, object],
     kernel_text: Callable[[], str | None] = lambda: None,
-) -> Report:
-    """The context has died with `fatal`. The user's code `raised` something, or nothing."""
+) -> Diagnosis:
+    """Diagnoses a context that has died with `fatal`. The user's code `raised` something, or nothing."""
     report = _new_report(_error_of(raised or fatal), "lost")
     if raised is not None and not context.is_fatal(raised):
         report.error.text += f"\n\nWaiting for the GPU then gave: {fatal}"[:_MAX_ERROR_TEXT]
     verdict = watcher.verdict(fatal)
     if verdict and verdict.evidence:
-        add_finding(report, verdict.evidence, variables)
-        return report
+        report.finding = verdict.evidence.finding
+        return Diagnosis(report, verdict.evidence)
     if text := kernel_text():
         from .logs import explain_text
 
@@ -51,7 +67,7 @@ def lost(
                 report.notes += _what_fits(explanation.bound, variables)
     if verdict is None:
         report.notes.append("The recorder was off, so the values that the GPU received are not known.")
-        return report
+        return Diagnosis(report)
     if watcher.missed:
         report.notes.append(f"The GPU was so far behind that {watcher.missed:,} calls went unrecorded.")
     if watcher.problem:
@@ -68,7 +84,7 @@ def lost(
         "and checks each call. If you use CUDA graphs, turn them off.",
         "Set CUDA_LAUNCH_BLOCKING=1 before CUDA starts, so that the traceback points at the failing kernel.",
     ]
-    return report
+    return Diagnosis(report)
 
 
 def _what_fits(bound: int, variables: Mapping[str, object]) -> Iterator[str]:
@@ -80,71 +96,85 @@ def _what_fits(bound: int, variables: Mapping[str, object]) -> Iterator[str]:
         yield f"Compiled code indexes something of that size, with values that it computes itself, at {places}."
 
 
-def loaded_late(fatal: BaseException, raised: BaseException | None) -> Report:
-    """The context had died with `fatal` before cudadoc was loaded."""
+def loaded_late(fatal: BaseException, raised: BaseException | None) -> Diagnosis:
+    """Diagnoses a context that had died with `fatal` before cudadoc was loaded."""
     report = _new_report(_error_of(raised or fatal), "lost")
     report.notes.append("The GPU had already failed when cudadoc was loaded, so nothing was recorded.")
-    return report
+    return Diagnosis(report)
 
 
-def alive(watcher: Watcher, raised: BaseException | None, variables: Mapping[str, object]) -> list[Report]:
-    """The reports for a cell that left the GPU usable: a warning, a stop, both in that order, or none."""
-    found, reports = watcher.stops.take(), []
+def alive(watcher: Watcher, raised: BaseException | None) -> list[Diagnosis]:
+    """Diagnoses a cell that left the GPU usable: a warning, a stop, both in that order, or none."""
+    found, diagnoses = watcher.stops.take(), []
     if found.warning:
-        error = Error("Warning", "A call went on with values that the GPU does not check")
-        reports.append(_new_report(error, "alive"))
-        add_finding(reports[-1], found.warning, variables)
-    if found.stopped:
-        reports.append(report := guarded(found.stopped, raised, variables))
+        report = _new_report(Error("Warning", "A call went on with values that the GPU does not check"), "alive")
+        diagnoses.append(Diagnosis(replace(report, finding=found.warning.finding), found.warning))
+    if diagnosis := stopped(found, raised):
+        diagnoses.append(diagnosis)
+        notes, escaped = diagnosis.report.notes, found.in_traceback(raised) is not None
         if found.stopped_earlier:
-            report.notes.append("This call was stopped before this cell began, in another thread or a callback.")
-        elif not any(map(_is_from_stop, context.chain(raised))):
-            report.notes.append("The error did not end the cell: something caught it, or it was in another thread.")
+            notes.append("This call was stopped before this cell began, in another thread or a callback.")
+        elif not escaped:
+            notes.append("The error did not end the cell: something caught it, or it was in another thread.")
         if found.stop_count > 1:
-            report.notes.append(f"{found.stop_count:,} calls were stopped. This is the last of them.")
-        report.notes += filter(None, [lightning.how_to_resume_fit(_frames_of(raised))])
-    return reports
+            which = "the one in the traceback" if escaped else "the last of them"
+            notes.append(f"{found.stop_count:,} calls were stopped. This is {which}.")
+        notes += filter(None, [lightning.how_to_resume_fit(_frames_of(raised))])
+    return diagnoses
 
 
-def guarded(evidence: Evidence, raised: BaseException | None, variables: Mapping[str, object]) -> Report:
-    """The guard or protection stopped a call. The user's code `raised` that exception, another one, or nothing."""
-    stop = next(filter(errors.is_stop, context.chain(raised)), None)
-    if stop is None:
-        problem = finding_headline(evidence.finding)
-        stop = errors.BadValueError(problem) if evidence.finding.evidence == "guarded" else errors.stopped_call(problem)
-    report = _new_report(_error_of(stop), "alive")
-    add_finding(report, evidence, variables, _frames_of(stop))
-    return report
+def stopped(found: Found, raised: BaseException | None) -> Diagnosis | None:
+    """Diagnoses the stop that `raised` comes from, or else the last one. None if no call was stopped."""
+    error, evidence = found.in_traceback(raised) or (None, found.stopped)
+    if evidence is None:
+        return None
+    if error is None or not errors.is_stop(error):
+        error = stop_error(finding_headline(evidence.finding), evidence.finding.evidence)
+    report = _new_report(_error_of(error), "alive")
+    return Diagnosis(replace(report, finding=evidence.finding), evidence, _frames_of(error))
 
 
 def _frames_of(raised: BaseException | None) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_tb(raised.__traceback__ if raised else None)]
 
 
-def _is_from_stop(error: BaseException) -> bool:
-    """TorchScript keeps only the text."""
-    return errors.is_stop(error) or any(mark in _text_of(error) for mark in (errors.STOPPED, "BadValueError"))
-
-
-def recovered(key: str) -> Report | None:
-    """The report that a dead process of this notebook or script could not give."""
+def recovered(key: str) -> Diagnosis | None:
+    """Diagnoses the failure that a dead process of this notebook or script could not report."""
     found = recover(key)
     if found is None:
         return None
+    when, evidence = found
     report = _new_report(Error("Aborted", "The process ended before it could report the error"), "ended")
-    report.time, report.recovered = found[0], True
-    add_finding(report, found[1], {})
-    return report
+    return Diagnosis(replace(report, finding=evidence.finding, time=when, recovered=True), evidence)
 
 
-def add_finding(
-    report: Report, evidence: Evidence, variables: Mapping[str, object], stack: Sequence[FrameType] = ()
-) -> None:
-    report.finding = evidence.finding
-    if not report.recovered:  # the batches that this process remembers are not those of a dead one
+def additions(diagnosis: Diagnosis, variables: Mapping[str, object], deferral: Deferral) -> Iterator[Report]:
+    """Yields the report with its origin, and then with its advice too. An interrupt costs one of the two."""
+    report, evidence = diagnosis.report, diagnosis.evidence
+    if evidence is None:
+        return
+
+    def extended(add: Callable[[Report, Evidence], None], sought: str, skip: bool = False) -> Report:
+        draft = copy.deepcopy(report)
+        assert draft.finding
+        of_draft = replace(evidence, finding=draft.finding)
+        if not skip and deferral.attempt(lambda: add(draft, of_draft)):
+            return draft
+        return replace(report, notes=[*report.notes, f"The search for {sought} was interrupted."])
+
+    def add_origin(draft: Report, of_draft: Evidence) -> None:
         with faults.optional("the origin"):
-            locate.add_origin(evidence, variables, alive=report.context == "alive")
-    add_advice(report, evidence, variables, stack)
+            locate.add_origin(of_draft, variables, alive=draft.context == "alive")
+
+    if not report.recovered:  # the batches that this process remembers are not those of a dead one
+        # It may read a slow dataset, so it is left out for a user who has asked for the kernel back.
+        yield (report := extended(add_origin, "the value's origin", skip=deferral.interrupted))
+    yield extended(lambda draft, of_draft: add_advice(draft, of_draft, variables, diagnosis.stack), "a fix")
+
+
+def complete(diagnosis: Diagnosis, variables: Mapping[str, object], deferral: Deferral) -> Report:
+    """The report with all its additions, for a place that can show it only once."""
+    return [diagnosis.report, *additions(diagnosis, variables, deferral)][-1]
 
 
 def add_advice(

@@ -1,25 +1,51 @@
-"""Holds Ctrl-C back during the few short steps that must not be cut in two, such as a fork or storing a report."""
+"""Holds Ctrl-C back during steps that must not be cut in two, such as a fork or storing a report."""
 
 from __future__ import annotations
 
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+
+class Deferral:
+    """Notes interrupts, and lets them reach only the work that is given to `attempt`."""
+
+    def __init__(self) -> None:
+        self.interrupted = False
+        self._is_open = False
+
+    def attempt(self, work: Callable[[], object]) -> bool:
+        """Runs work that an interrupt may end, and returns whether it reached its end."""
+        try:
+            self._is_open = True
+            work()
+            self._is_open = False
+        except KeyboardInterrupt:
+            self.interrupted = True
+            return False
+        finally:
+            self._is_open = False
+        return True
+
+    def receive(self, number: int, frame: FrameType | None) -> None:
+        self.interrupted = True
+        if self._is_open:
+            raise KeyboardInterrupt
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[None]:
+def deferred() -> Iterator[Deferral]:
     """Delivers an interrupt that arrives during the block only once the block has ended."""
-    handler = signal.getsignal(signal.SIGINT)
+    deferral, handler = Deferral(), signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield  # Python raises no KeyboardInterrupt here
+        yield deferral  # Python raises no KeyboardInterrupt here
         return
-    arrived: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, _: arrived.append(number))
+    signal.signal(signal.SIGINT, deferral.receive)
     try:
-        yield
+        yield deferral
     finally:
         signal.signal(signal.SIGINT, handler)
-        if arrived:
+        if deferral.interrupted:
             handler(signal.SIGINT, None)

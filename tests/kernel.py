@@ -26,10 +26,15 @@ class KernelDied(Exception):
 @dataclass
 class Result:
     error: str | None = None
-    bundles: list[dict] = field(default_factory=list)
+    outputs: dict = field(default_factory=dict)  # by display id, each as it was last updated
+    versions: list[dict] = field(default_factory=list)  # every report that was sent, updates included
     text: str = ""
     tracebacks: list[str] = field(default_factory=list)
     expressions: dict = field(default_factory=dict)
+
+    @property
+    def bundles(self):
+        return list(self.outputs.values())
 
     @property
     def reports(self):
@@ -123,7 +128,8 @@ class Notebook:
     def _ended(self, message, request, result):
         kind, content = message["msg_type"], message["content"]
         if kind in ("display_data", "update_display_data", "execute_result"):
-            result.bundles.append(content["data"])
+            result.outputs[content.get("transient", {}).get("display_id", len(result.outputs))] = content["data"]
+            result.versions += filter(None, [content["data"].get(MIME)])
         elif kind == "stream":
             result.text += content["text"]
         elif kind == "error":

@@ -16,7 +16,6 @@ from ..evidence.violation import first_violation
 from ..rules import Check, Rule, gpu
 from . import context, intercept, orphans, runtime
 from .callers import Callers, pack
-from .errors import BadValueError, stopped_call
 from .intercept import OnError, Stop
 from .layout import device_of
 from .recorder import Recorder
@@ -149,7 +148,7 @@ class Protection(Off):
             raise Stop(refused)
         rule = rule._replace(unchecked=not fatal)
         if fatal:
-            raise Stop(stopped_call(self._stops.add_stop(operator, rule, bad, "protected", runs, where)))
+            raise Stop(self._stops.add_stop(operator, rule, bad, "protected", runs, where))
         if self._stops.found.warning:
             return None
         self._stops.add_warning(operator, rule, bad, runs, where)
@@ -195,7 +194,7 @@ class Guard(Off):
             if bad := first_violation(checks):
                 with faults.optional("counting the runs"):
                     runs = self._runs.with_unseen(runs, operator, checks[0])
-                raise Stop(BadValueError(self._stops.add_stop(operator, rule, bad, "guarded", runs, where)))
+                raise Stop(self._stops.add_stop(operator, rule, bad, "guarded", runs, where))
         return None
 
     def describe(self) -> list[str]:

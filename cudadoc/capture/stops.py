@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from .. import faults
 from ..evidence.verdict import CallSite, Evidence
@@ -12,7 +14,12 @@ from ..render.words import finding_headline
 from ..report import Site
 from ..report.finding import EvidenceSource
 from ..rules import Check, Rule
+from . import context
 from .callers import locate
+from .errors import BadValueError, is_stop, stopped_call
+
+_KEPT_TEXTS = 16  # DataParallel stops one call on each GPU
+_KEPT_ELEMENTS = 2**20  # of the argument of each of those
 
 
 @dataclass
@@ -21,6 +28,29 @@ class Found:
     stop_count: int = 0
     stopped_earlier: bool = False  # it was stopped before this cell began, so by another thread or a widget
     warning: Evidence | None = None  # the first call that went on although the GPU would read out of bounds
+    _by_error: weakref.WeakKeyDictionary[BaseException, Evidence] = field(default_factory=weakref.WeakKeyDictionary)
+    _by_text: collections.deque[tuple[str, Evidence]] = field(
+        default_factory=lambda: collections.deque(maxlen=_KEPT_TEXTS)
+    )
+
+    def add(self, error: Exception, evidence: Evidence) -> None:
+        is_large = evidence.values is not None and evidence.values.numel() > _KEPT_ELEMENTS
+        self._by_text.appendleft((str(error), replace(evidence, values=None) if is_large else evidence))
+        self._by_error[error] = self.stopped = evidence
+        self.stopped_earlier = False
+        self.stop_count += 1
+
+    def in_traceback(self, raised: BaseException | None) -> tuple[BaseException, Evidence] | None:
+        """The first error in the chain of `raised` that comes from one of these stops, and that stop's evidence."""
+        chain = list(context.chain(raised))
+        for error in chain:
+            if is_stop(error) and error in self._by_error:
+                return error, self._by_error[error]
+        for error in chain:  # DataParallel and TorchScript rebuild an exception from its text
+            with faults.may_fail("the text of an error"):
+                if evidence := next((each for text, each in list(self._by_text) if text in str(error)), None):
+                    return error, evidence
+        return None
 
 
 class Stops:
@@ -34,22 +64,27 @@ class Stops:
 
     def add_stop(
         self, operator: str, rule: Rule, check: Check, source: EvidenceSource, runs: int | None, where: CallSite | None
-    ) -> str:
-        """Returns what is wrong, for the exception. No fault in here may keep the call from being stopped."""
-        problem = f"{rule.call} got a value out of range"
+    ) -> Exception:
+        """Notes a stop, and returns the error to raise. No fault in here may keep the call from being stopped."""
+        problem, evidence = f"{rule.call} got a value out of range", None
         with faults.optional("describing a stopped call"):
             check, evidence = _explain(operator, rule, check, source, runs, where)
-            found = self.found
-            found.stopped, found.stopped_earlier = evidence, False
-            found.stop_count += 1
             for listener in self.on_stop:
                 with faults.optional("noting the state at a stop"):
                     listener(check, evidence)
             problem = finding_headline(evidence.finding)
-        return problem
+        error = stop_error(problem, source)
+        if evidence:
+            self.found.add(error, evidence)
+        return error
 
     def add_warning(self, operator: str, rule: Rule, check: Check, runs: int | None, where: CallSite | None) -> None:
         self.found.warning = _explain(operator, rule, check, "protected", runs, where)[1]
+
+
+def stop_error(problem: str, source: EvidenceSource) -> Exception:
+    """The error that the guard or protection raises for this problem."""
+    return BadValueError(problem) if source == "guarded" else stopped_call(problem)
 
 
 def _explain(

@@ -5,28 +5,33 @@ A report is never changed once it is shown. Each result makes a new one, which t
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from .. import diagnose, faults, latest, memory, torch_internals
+from .. import diagnose, faults, interrupts, latest, memory, sandbox, torch_internals
 from ..capture import context, errors
+from ..diagnose import Diagnosis
 from ..evidence.verdict import Evidence
+from ..interrupts import Deferral
 from ..origin.merging import add_replayed
 from ..render.safe import one_line
-from ..report import Replay, Report, Scan
-from ..rerun import merge
+from ..report import Replay, Report, Scan, ScanState
+from ..rerun import merge, scanning
 from ..rerun.inputs import Declined, ReplayInputs
 from ..rerun.job import Outcome
 from ..rerun.merge import ReplayResult
 from ..rerun.process import Limits
 from ..rerun.replay import Replayer
-from ..snapshot import SavedState
+from ..samples import tracking
+from ..snapshot import SavedState, Stopped
 from ..source import frames
 from ..source.cell import Cell
 from . import host
@@ -37,117 +42,176 @@ from .view import ReportView
 _UNASKED_SECONDS = 15
 
 
+class _Request(NamedTuple):
+    """How a replay or a scan was started."""
+
+    stop: threading.Event
+    unasked: bool = False
+    has_button: bool = False  # it runs on a thread, so the Stop button ends it rather than an interrupt
+
+
 class Failure:
     def __init__(
-        self,
-        shell: Any,
-        options: CudaDoc,
-        report: Report,
-        cell: Cell | None,
-        history: list[Cell],
+        self, shell: Any, options: CudaDoc, state: NotebookState, report: Report, cell: Cell | None, history: list[Cell]
     ) -> None:
         self.report = report
         self._shell, self._options = shell, options
-        self._inputs = ReplayInputs(cell, history, shell.user_ns) if cell else None
+        self._inputs = ReplayInputs(cell, history, shell.user_ns, state.take_at_stop) if cell else None
         self._notes_without_finding = list(report.notes) if report.finding is None else []
         self._values: Any = None  # the whole bad argument, once a replay has met it
         self._view: ReportView | None = None
         self._busy = threading.Lock()
-        self._stop = threading.Event()
-        self._publish(self._with_scan_offered(report))
+        self._stop = threading.Event()  # for the work that has been asked for since the last Stop
 
     def show(self) -> None:
-        if self._view:
-            self._view.close()
-        on_replay = (lambda: self._clicked(self.replay)) if self._inputs else None
-        on_scan, on_stop = lambda: self._clicked(self.scan), self._stop.set
-        self._view = ReportView(self._shell, self.report, on_replay=on_replay, on_scan=on_scan, on_stop=on_stop)
-        self._view.show()
+        with interrupts.deferred():
+            if self._view:
+                self._view.close()
+            on_replay = (lambda: self._clicked(self._replay)) if self._inputs else None
+            on_scan = functools.partial(self._clicked, self._scan)
+            self._view = ReportView(self._shell, self.report, on_replay=on_replay, on_scan=on_scan, on_stop=self.stop)
+            self._view.show()
 
-    def amend(self, **changes: Any) -> None:
-        """Shows a copy of the report with these fields changed."""
+    def keep(self, before_cell: SavedState | None, seconds: float) -> None:
+        """Takes what a replay from the top of the cell will need. Call it before any other cell runs."""
+        if self._inputs:
+            with faults.optional("noting the settings"):
+                self._inputs.keep(before_cell, seconds)
+
+    def investigate(self, diagnosis: Diagnosis, deferral: Deferral) -> None:
+        """Adds the origin and the advice to the report that is on show, and then what the buttons can do."""
         with self._busy:
-            self._publish(replace(self.report, **changes))
+            if self._view and diagnosis.evidence and tracking.recent():
+                self._view.busy("Looking for the sample.", stoppable=False)
+            for report in diagnose.additions(diagnosis, self._shell.user_ns, deferral):
+                self._publish(report)
+            if self._inputs:
+                self._inputs.loaders = tracking.recent()
+                self._publish(replace(self._with_scan_offered(self.report), replay=Replay(detail=sandbox.warning())))
+            self._idle()
 
-    def keep(
-        self,
-        before_cell: SavedState | None,
-        state: NotebookState,
-        raised: BaseException | None,
-        seconds: float,
-    ) -> None:
-        """Takes what a replay will need. Call it once the report is shown, before any other cell runs."""
-        if self._inputs is None:
-            return
-        with faults.optional("noting the settings"):
-            self._inputs.keep(before_cell, seconds)
-        if self.report.context == "alive" and (stop := _stop_that_ended(self._inputs.cell, raised)):
+    def keep_step(self, raised: BaseException | None) -> None:
+        """Saves the failing step for a replay. Call it after `investigate`, which learns the step's batch."""
+        if self._inputs and self.report.context == "alive" and (stop := _stop_that_ended(self._inputs.cell, raised)):
             with faults.optional("saving the failing step"):
-                self._inputs.keep_step(stop, state.take_at_stop)
+                self._inputs.keep_step(stop)
 
-    def replay(self, unasked: bool = False, stoppable: bool = False) -> None:
-        with self._busy, torch_internals.DisableTorchFunction():
-            before = concluded = self.report
-            try:
-                self._publish(replace(before, replay=Replay("running")))
-                for result in self._replayer(unasked, stoppable).replays():
-                    concluded = self._with_replay(before, result)
-                    self._publish(concluded)
-            except (Exception, KeyboardInterrupt) as error:
-                if concluded is before:
-                    concluded = merge.with_replay(before, ReplayResult(_ended_by(error)))
-                elif isinstance(error, Exception):
-                    faults.record("the replay", error)
-                self._publish(concluded)
-            finally:
-                self._idle()
+    def wait_for_state(self, saved: SavedState, seconds: float) -> None:
+        """Adds what a restore will bring back, if the state is written within the time."""
+        if saved.wait(seconds):
+            notes = [*self.report.notes, *filter(None, [saved.problem])]
+            self._publish(replace(self.report, restorable=saved.restorable, notes=notes))
 
-    def scan(self, stoppable: bool = False) -> None:
+    def replay_if_it_helps(self) -> None:
+        """Replays unasked, but only if the value's origin is still open, and the system will guard the user's files."""
+        origin = self.report.finding.origin if self.report.finding else None
+        if not (origin and (origin.samples or origin.came_with or origin.made_at)) and sandbox.is_enforced():
+            self._replay(_Request(self._stop, unasked=True))
+
+    def replay(self) -> None:
+        """Replays, and waits for the result. An interrupt is raised once the report says that it was stopped."""
+        self._replay(_Request(self._stop))
+
+    def scan(self) -> None:
+        """Scans the dataset, and waits for the result. An interrupt is raised as in `replay`."""
         if self.report.scan is None:
             print("cudadoc: there is nothing to scan, since no DataLoader is known to supply the bad value.")
-            return
-        with self._busy, torch_internals.DisableTorchFunction():
-            before = self.report
-            try:
-                self._publish(replace(before, scan=Scan("running")))
-                self._publish(self._advised(merge.with_scan(before, self._replayer(False, stoppable).scan())))
-            except (Exception, KeyboardInterrupt) as error:
-                outcome = _ended_by(error)
-                scan = Scan("cancelled" if outcome.kind == "cancelled" else "failed", detail=outcome.detail)
-                self._publish(merge.with_scan(before, scan))
-            finally:
-                self._idle()
+        else:
+            self._scan(_Request(self._stop))
+
+    def stop(self) -> None:
+        """Tells every replay and scan that has been asked for to end. Any thread may call it."""
+        stop, self._stop = self._stop, threading.Event()
+        stop.set()
 
     def close(self) -> None:
-        self._stop.set()
+        self.stop()
         with self._busy:
             if self._view:
                 self._view.close()
             if self._inputs:
                 self._inputs.close()
 
-    def _clicked(self, action: Callable[..., None]) -> None:
+    def _clicked(self, work: Callable[[_Request], None]) -> None:
         # Only a Jupyter server's own front ends are known to draw what a thread sends.
-        if "JPY_SESSION_NAME" in os.environ and not host.in_colab():
-            threading.Thread(target=action, kwargs={"stoppable": True}, name="cudadoc-replay", daemon=True).start()
-        else:
-            action()
+        if self._view is None or "JPY_SESSION_NAME" not in os.environ or host.in_colab():
+            with contextlib.suppress(KeyboardInterrupt):  # the report says that it was stopped, and no cell is running
+                work(_Request(self._stop))
+            return
+        request, stack = _Request(self._stop, has_button=True), contextlib.ExitStack()
+        stack.enter_context(self._view.hearing_stop())
+        self._view.busy("Preparing", stoppable=True)
 
-    def _replayer(self, unasked: bool, stoppable: bool) -> Replayer:
-        if self._inputs is None:
-            raise Declined("The cell ran in a process that is gone.")
-        self._stop.clear()
-        began, options = time.monotonic(), self._options
-        seconds = min(options.replay_seconds, _UNASKED_SECONDS) if unasked else options.replay_seconds
+        def run() -> None:
+            with stack:
+                work(request)
+
+        threading.Thread(target=run, name="cudadoc-replay", daemon=True).start()
+
+    def _replay(self, request: _Request) -> None:
+        with self._working() as deferral:
+            before = concluded = self.report
+
+            def run() -> None:
+                nonlocal concluded
+                if self._inputs is None:
+                    raise Declined("The cell ran in a process that is gone.")
+                began = time.monotonic()
+                on_progress = functools.partial(self._tell_progress, began=began, request=request)
+                for result in Replayer(
+                    self._inputs, before.finding, self._limits(began, request), on_progress
+                ).replays():
+                    concluded = self._with_replay(before, result)
+                    self._publish(concluded)
+
+            self._publish(replace(before, replay=Replay("running")))
+            if (ending := _cut_short(run, deferral)) and concluded is before:
+                concluded = merge.with_replay(before, ReplayResult(ending))
+            self._publish(concluded)
+
+    def _scan(self, request: _Request) -> None:
+        with self._working() as deferral:
+            before, scan, began = self.report, Scan(), time.monotonic()
+
+            def note(so_far: Scan) -> None:
+                nonlocal scan
+                scan, total = so_far, "" if so_far.total is None else f" of {so_far.total:,}"
+                text = f"Scanning the dataset: {scan.scanned:,}{total} samples read, {scan.offender_count:,} bad"
+                self._tell_progress(text, began, request)
+
+            def run() -> None:
+                assert self._inputs and before.finding
+                limits = self._limits(began, request)
+                note(scanning.scan(self._inputs, before.finding, before.context == "alive", limits, note))
+
+            self._publish(replace(before, scan=Scan("running")))
+            if ending := _cut_short(run, deferral):
+                state: ScanState = "cancelled" if ending.kind == "cancelled" else "failed"
+                scan = replace(scan, state=state, detail=ending.detail)
+            report = merge.with_scan(before, scan)
+            self._publish(report if ending else self._advised(report))
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[Deferral]:
+        """Runs one replay or scan at a time, and defers interrupts so that the report never stays at "running"."""
+        with self._busy, torch_internals.DisableTorchFunction(), interrupts.deferred() as deferral:
+            try:
+                yield deferral
+            finally:
+                self._idle()
+
+    def _limits(self, began: float, request: _Request) -> Limits:
+        if request.stop.is_set():
+            raise Stopped
+        options = self._options
+        seconds = min(options.replay_seconds, _UNASKED_SECONDS) if request.unasked else options.replay_seconds
         most_bytes = None if options.replay_mb is None else options.replay_mb * memory.MB
-        limits = Limits(began + seconds, most_bytes, list(options.replay_allow), unasked, self._stop)
+        self._tell_progress("Preparing", began, request)
+        return Limits(began + seconds, most_bytes, list(options.replay_allow), request.unasked, request.stop)
 
-        def on_progress(text: str) -> None:
-            if self._view:
-                self._view.busy(f"{text} ({time.monotonic() - began:.0f} s)", stoppable)
-
-        on_progress("Preparing")
-        return Replayer(self._inputs, self.report.finding, limits, on_progress)
+    def _tell_progress(self, text: str, began: float, request: _Request) -> None:
+        if self._view:
+            self._view.busy(f"{text} ({time.monotonic() - began:.0f} s)", request.has_button)
 
     def _with_replay(self, before: Report, result: ReplayResult) -> Report:
         """The new report is nobody else's yet, so the origin and the advice can be added in place."""
@@ -172,12 +236,14 @@ class Failure:
         return report
 
     def _publish(self, report: Report) -> None:
-        if latest.report is self.report:
-            latest.report = report
-        self.report = report
-        if self._view:
-            with faults.optional("updating the report"):
-                self._view.update(report)
+        with interrupts.deferred():
+            is_new = report != self.report
+            if latest.report is self.report:
+                latest.report = report
+            self.report = report
+            if self._view and is_new:
+                with faults.optional("updating the report"):
+                    self._view.update(report)
 
     def _idle(self) -> None:
         if self._view:
@@ -198,10 +264,14 @@ def _began_in(cell: Cell, error: Any) -> bool:
     return first is not None and frames.site_of(first).cell == cell.count
 
 
-def _ended_by(error: BaseException) -> Outcome:
-    if isinstance(error, KeyboardInterrupt):
+def _cut_short(work: Callable[[], None], deferral: Deferral) -> Outcome | None:
+    """Runs a replay or a scan, and returns what kept it from its end, if anything did."""
+    try:
+        return None if deferral.attempt(work) else Outcome("cancelled")
+    except Stopped:
         return Outcome("cancelled")
-    if isinstance(error, Declined):
-        return Outcome("error", detail=str(error))
-    faults.record("the replay", error)
-    return Outcome("error", detail=one_line(f"cudadoc met a fault of its own: {error!r}", 300))
+    except Declined as reason:
+        return Outcome("error", detail=str(reason))
+    except Exception as error:
+        faults.record("the replay", error)
+        return Outcome("error", detail=one_line(f"cudadoc met a fault of its own: {error!r}", 300))

@@ -18,6 +18,7 @@ class History:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self.running: Cell | None = None
+        self._shown_before = id(_last_shown())  # a reference would keep its frames alive
         typed = getattr(shell.history_manager, "input_hist_raw", [])
         self.cells = [Cell(text, count) for count, text in enumerate(typed) if text.strip()]
         self._match_earlier_cells()
@@ -29,7 +30,7 @@ class History:
             del self._shell.compile.cache
 
     def begin(self, text: str, cell_id: str | None) -> Cell:
-        self.running = Cell(text, id=cell_id)
+        self.running, self._shown_before = Cell(text, id=cell_id), id(_last_shown())
         self.cells.append(self.running)
         if len(self.cells) > _RANDOM_STATES_KEPT:
             self.cells[-_RANDOM_STATES_KEPT - 1].random_state = None
@@ -38,9 +39,14 @@ class History:
     def before(self, cell: Cell) -> list[Cell]:
         return self.cells[: next(n for n, each in enumerate(self.cells) if each is cell)]
 
+    def shown_error(self) -> BaseException | None:
+        """The last exception that IPython showed during the running cell."""
+        shown = _last_shown()
+        return shown if self.running and id(shown) != self._shown_before else None
+
     def last_error(self) -> tuple[BaseException | None, Cell | None]:
         """The newest exception that IPython showed, and the cell that raised it."""
-        error: BaseException | None = getattr(sys, "last_value", None)
+        error = _last_shown()
         traceback = getattr(error, "__traceback__", None)
         while traceback and traceback.tb_frame.f_code.co_filename not in frames.cells:
             traceback = traceback.tb_next
@@ -66,3 +72,7 @@ class History:
             if len(entry) == 4 and _CELL_FILE.search(filename):
                 source = "".join(entry[2])
                 frames.register(filename, by_source.get(source.strip()) or Cell(source))
+
+
+def _last_shown() -> BaseException | None:
+    return getattr(sys, "last_value", None)

@@ -7,19 +7,20 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from .. import diagnose, faults, latest, sandbox, torch_internals
+from .. import diagnose, faults, interrupts, latest, sandbox, torch_internals
 from ..capture import context
 from ..capture.watcher import Watcher
+from ..diagnose import Diagnosis
+from ..interrupts import Deferral
 from ..render import reminder
+from ..render.outline import is_warning
 from ..render.safe import one_line
 from ..report import Report
 from ..samples import tracking
-from ..snapshot import SavedState
 from ..source.cell import Cell
 from .failure import Failure
 from .history import History
@@ -27,8 +28,7 @@ from .kernel_text import KernelText
 from .options import CudaDoc
 from .state import NotebookState
 
-_SAVE_BEFORE_REPORT = 2  # seconds that a report waits, so that it can say what was saved
-_SAVE_AFTER_REPORT = 120
+_SAVE_SECONDS, _SAVE_AFTER_INTERRUPT = 120, 1  # that a cell waits, so that its report can say what was saved
 
 
 class Session:
@@ -86,18 +86,17 @@ class Session:
 
     def look_back(self, in_a_cell: bool) -> None:
         """Reports what failed before cudadoc was loaded: in this kernel, or in the one that died before it."""
-        with self._harmless():
+        with interrupts.deferred() as deferral, self._harmless():
             if fatal := context.failure():
                 raised, cell = self._history.last_error()
                 if not _is_from_dead_gpu(raised):
                     raised, cell = None, None
                 earlier = [each for each in self._history.cells[:-1] if each.usage.reads]
                 self.lost = True
-                report = diagnose.loaded_late(fatal, raised)
-                self._show(report, cell or next(reversed(earlier), None), raised)
+                self._report([diagnose.loaded_late(fatal, raised)], cell or next(reversed(earlier), None), deferral)
                 return
             if found := diagnose.recovered(self.state.key):
-                self._show(found, None, None)
+                self._report([found], None, deferral)
             if in_a_cell and self._history.cells:  # the rest of this cell may fail
                 cell = self._history.running = self._history.cells[-1]
                 self._began, self._guard_this_cell = time.monotonic(), "cudadebug" in cell.magics
@@ -111,79 +110,113 @@ class Session:
             print(f"cudadoc: {self._watcher.limitations[0]} It can still notice a failure.", file=sys.stderr)
 
     def before_cell(self, info: Any) -> None:
-        with self._harmless():
-            cell = self._history.begin(info.raw_cell, getattr(info, "cell_id", None))
-            self._guard_this_cell = "cudadebug" in cell.magics
-            self._switch()
-            self._watcher.begin()
-            self._kernel_text.clear()
-            self._kernel_text.listen()
-            try:
-                if not self.lost:
-                    self.state.before_cell(cell, guarded=self._guard_this_cell or self.options.guard)
-            except KeyboardInterrupt:  # IPython would swallow it, and run the cell
-                self._shell.ast_transformers.append(_Interrupt())
+        if self._history.running:  # an interrupt kept IPython from saying that the last cell had ended
+            self.after_cell(None)
+        try:
+            with interrupts.deferred() as deferral, self._harmless():
+                cell = self._history.begin(info.raw_cell, getattr(info, "cell_id", None))
+                self._guard_this_cell = "cudadebug" in cell.magics
+                self._switch()
+                self._watcher.begin()
+                self._kernel_text.clear()
+                self._kernel_text.listen()
+                guarded = self._guard_this_cell or self.options.guard
+                if not self.lost and not deferral.interrupted:
+                    deferral.attempt(lambda: self.state.before_cell(cell, guarded))
+        except KeyboardInterrupt:  # IPython would swallow it, and run the cell
+            self._shell.ast_transformers.append(_Interrupt())
         self._began = time.monotonic()
 
     def after_cell(self, result: Any) -> None:
-        seconds, cell = time.monotonic() - self._began, self._history.running
-        raised = getattr(result, "error_in_exec", None)
+        try:
+            with interrupts.deferred() as deferral:
+                self._finish_cell(getattr(result, "error_in_exec", None), deferral)
+        except KeyboardInterrupt as interrupt:  # IPython would swallow it, and run the cells that are queued
+            if self._history.running:  # it came before it could be deferred
+                self.after_cell(result)
+            if result is not None and result.success:
+                result.error_in_exec = interrupt.with_traceback(None)
+
+    def _finish_cell(self, raised: BaseException | None, deferral: Deferral) -> None:
+        seconds, cell, shown = time.monotonic() - self._began, self._history.running, self._history.shown_error()
         self._shell.ast_transformers[:] = [t for t in self._shell.ast_transformers if not isinstance(t, _Interrupt)]
         self._history.running, self._guard_this_cell = None, False
-        with self._harmless(), contextlib.suppress(KeyboardInterrupt):
+        with self._harmless():
             self._switch()
             self._kernel_text.listen()
             if cell:
                 cell.failed = raised is not None
             if not self.lost:
-                self._examine(cell, raised, seconds)
+                self._examine(cell, raised, shown, seconds, deferral)
             elif self.failure and _is_from_dead_gpu(raised):
                 print(reminder(self.failure.report), file=sys.stderr)
-        with self._harmless(), contextlib.suppress(KeyboardInterrupt):
+        with self._harmless():
             tracking.release()
             self.state.after_cell(self.lost)
 
-    def _examine(self, cell: Cell | None, raised: BaseException | None, seconds: float) -> None:
-        variables = self._shell.user_ns
+    def _examine(
+        self,
+        cell: Cell | None,
+        raised: BaseException | None,
+        shown: BaseException | None,
+        seconds: float,
+        deferral: Deferral,
+    ) -> None:
+        """Reports what failed in the cell. A magic such as %run may have `shown` an error and raised none."""
+        error = raised or shown
+        if isinstance(error, KeyboardInterrupt):
+            error = error.__context__
         if fatal := context.failure():
             self.lost = True
-            reports = [diagnose.lost(self._watcher, fatal, raised, variables, self._kernel_text.get)]
+            diagnoses = [diagnose.lost(self._watcher, fatal, error, self._shell.user_ns, self._kernel_text.get)]
         else:
             self._watcher.all_well()
-            reports = diagnose.alive(self._watcher, raised, variables)
-        for report in reports:
-            self._show(report, cell, raised, seconds)
-        if self.failure and reports and cell:
-            ended_by_protection = raised is not None and _is_protected_stop(reports[-1])
-            wanted = self.options.auto_replay and seconds <= self.options.auto_replay_seconds
-            if wanted and (self.lost or ended_by_protection):
-                self.failure.replay(unasked=True)
-        if (
-            not reports
-            and raised is not None
-            and self._watcher.forked
-            and (found := diagnose.recovered(self.state.key))
-        ):
-            self._show(found, None, None)  # from a child process, such as those of accelerate's notebook_launcher
+            diagnoses = diagnose.alive(self._watcher, error)
+        if diagnoses:
+            # IPython shows, and then swallows, an interrupt that comes while it draws a traceback.
+            deferral.interrupted |= any(isinstance(each, KeyboardInterrupt) for each in (raised, shown))
+            failure = self._report(diagnoses, cell, deferral, raised, seconds)
+            is_short = cell is not None and seconds <= self.options.auto_replay_seconds
+            ended_the_cell = self.lost or (raised is not None and _is_protected_stop(failure.report))
+            if self.options.auto_replay and is_short and ended_the_cell and not deferral.interrupted:
+                deferral.attempt(failure.replay_if_it_helps)
+        elif raised is not None and self._watcher.forked and (found := diagnose.recovered(self.state.key)):
+            self._report([found], None, deferral)  # from a child process, such as accelerate's notebook_launcher's
 
-    def _show(self, report: Report, cell: Cell | None, raised: BaseException | None, seconds: float = 0) -> None:
-        if self.failure:
-            self.failure.close()
-        saved = None
-        if not _is_warning(report):
+    def _report(
+        self,
+        diagnoses: list[Diagnosis],
+        cell: Cell | None,
+        deferral: Deferral,
+        raised: BaseException | None = None,
+        seconds: float = 0,
+    ) -> Failure:
+        """Stores the state and shows each bare finding, and only then adds what takes time. Returns the last."""
+        earlier, saved = self.failure, None
+        if earlier:
+            earlier.stop()
+        if not is_warning(diagnoses[-1].report):
             with faults.optional("saving the variables"):
                 saved = self.state.save(cell, self.lost)
-        awaited = saved if self.lost else None  # while the GPU is usable, nobody has to wait for the file
-        if awaited and awaited.wait(_SAVE_BEFORE_REPORT):
-            report, awaited = replace(report, **_about_saving(report, awaited)), None
-        latest.report = report
-        earlier = self._history.before(cell) if cell else []
-        self.failure = Failure(self._shell, self.options, report, cell, earlier)
-        self.failure.show()
+        history = self._history.before(cell) if cell else []
+        failures = [Failure(self._shell, self.options, self.state, each.report, cell, history) for each in diagnoses]
+        self.failure = failure = failures[-1]
+        latest.report = failure.report
+        for each in failures:
+            each.show()
         self._watcher.reported()
-        self.failure.keep(saved, self.state, raised, seconds)
-        if awaited and awaited.wait(_SAVE_AFTER_REPORT):
-            self.failure.amend(**_about_saving(self.failure.report, awaited))
+        if earlier:
+            earlier.close()
+        failure.keep(saved, seconds)
+        for each, diagnosis in zip(failures, diagnoses, strict=True):
+            each.investigate(diagnosis, deferral)
+        for each in failures[:-1]:
+            each.close()
+        deferral.attempt(lambda: failure.keep_step(raised))
+        if saved and self.lost:  # while the GPU is usable, nobody has to wait for the file
+            patience = _SAVE_AFTER_INTERRUPT if deferral.interrupted else _SAVE_SECONDS
+            deferral.attempt(lambda: failure.wait_for_state(saved, patience))
+        return failure
 
     @contextlib.contextmanager
     def _harmless(self) -> Iterator[None]:
@@ -205,17 +238,8 @@ class _Interrupt(ast.NodeTransformer):
         return ast.parse("raise KeyboardInterrupt")
 
 
-def _about_saving(report: Report, saved: SavedState) -> dict[str, Any]:
-    return {"restorable": saved.restorable, "notes": [*report.notes, *filter(None, [saved.problem])]}
-
-
 def _is_protected_stop(report: Report) -> bool:
     return bool(report.finding and report.finding.evidence == "protected" and not report.finding.unchecked)
-
-
-def _is_warning(report: Report) -> bool:
-    """The call went on, since the GPU does not check it."""
-    return report.context == "alive" and report.error.type == "Warning"
 
 
 def _is_from_dead_gpu(raised: BaseException | None) -> bool:

@@ -8,6 +8,7 @@ after a cell has ended. So the widget, which does reconnect, shows what is new u
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import threading
 import uuid
@@ -15,12 +16,13 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from .. import faults
+from .. import faults, interrupts
 from ..render import headline, to_html, to_text
 from ..render.changes import changes_html, changes_text
 from ..render.safe import clip, one_line
 from ..report import MIME, Report
 from ..source import frames
+from . import stop_requests
 
 if TYPE_CHECKING:
     from .widgets.controls import Controls
@@ -36,7 +38,7 @@ _HIDE_DEAD_CONTROLS = (
 
 
 class ReportView:
-    """`update`, `busy`, `idle` and `close` may be called from any thread."""
+    """`update`, `busy`, `idle` and `close` may be called from any thread, and no interrupt cuts one short."""
 
     def __init__(
         self,
@@ -61,7 +63,7 @@ class ReportView:
         self._lock = threading.RLock()
 
     def show(self) -> None:
-        with self._lock:
+        with interrupts.deferred(), self._lock:
             self._seen = copy.deepcopy(self._report)  # a caller may change its report in place
             if self._in_terminal:
                 can_replay = self._on_replay and self._report.replay.state == "not_run"
@@ -74,7 +76,7 @@ class ReportView:
                 self._show_controls()
 
     def update(self, report: Report) -> None:
-        with self._lock:
+        with interrupts.deferred(), self._lock:
             self._report = report
             if self._in_terminal:
                 if changes := changes_text(self._seen, report):
@@ -90,7 +92,7 @@ class ReportView:
             self._controls.show_changes(changes_html(self._seen, report), unless_on_page=version_class)
 
     def busy(self, text: str, stoppable: bool) -> None:
-        with self._lock:
+        with interrupts.deferred(), self._lock:
             if self._controls:
                 self._controls.busy(text, stoppable)
             elif self._in_terminal and not self._announced:
@@ -98,14 +100,20 @@ class ReportView:
                 print(one_line(text) + ("" if stoppable else " (Ctrl-C stops it)"), flush=True)
 
     def idle(self) -> None:
-        with self._lock:
+        with interrupts.deferred(), self._lock:
             self._announced = False
             if self._controls:
                 self._controls.idle()
 
+    def hearing_stop(self) -> contextlib.AbstractContextManager[None]:
+        """Makes the Stop button work during the block even while a cell runs."""
+        if (controls := self._controls) is None:
+            return contextlib.nullcontext()
+        return stop_requests.listening(self._shell.kernel, controls.stop_id, self._on_stop)
+
     def close(self) -> None:
         """Removes the controls. The report stays."""
-        with self._lock:
+        with interrupts.deferred(), self._lock:
             controls, self._controls = self._controls, None
             if controls:
                 self._publish({"text/plain": ""}, f"{self._display_id}-controls", update=True)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from types import GeneratorType
 from typing import Any
 
@@ -14,7 +16,7 @@ import torch
 
 from .. import memory
 from ..report import Finding
-from ..samples import scan, tracking
+from ..samples import scan, targets, tracking
 from ..snapshot import SavedState, StateError, randomness, state_files
 from ..source.cell import Cell
 from ..source.slicing import Program
@@ -27,24 +29,27 @@ _GUESSED_BATCHES = 2  # accelerate and Lightning fetch one ahead
 _IDLE_WORKER = 300 * memory.MB  # Python and torch, apart from the libraries that it shares with the kernel
 
 
+SaveNow = Callable[[Cell, Mapping[str, object]], SavedState | None]  # saves these values as they are now
+
+
 class Declined(Exception):
     """Its text is a sentence for the user."""
 
 
 class ReplayInputs:
-    def __init__(self, cell: Cell, history: list[Cell], namespace: dict[str, Any]) -> None:
-        self.cell, self.history, self._namespace = cell, history, namespace
+    def __init__(self, cell: Cell, history: list[Cell], namespace: dict[str, Any], save_now: SaveNow) -> None:
+        self.cell, self.history, self._namespace, self._save_now = cell, history, namespace, save_now
         self.before_cell: SavedState | None = None  # none when cudadoc was loaded after the failure
         self.cell_seconds = 0.0
         self.step: StepTarget | None = None
         self._at_stop: SavedState | None = None
-        self.scratch = state_files.Scratch()
+        self._scratch = state_files.Scratch()
         self._switches = present_switches()
         self._setting_values: dict[str, object] = {}  # as at the failure, since the user may change them before a click
-        self.loaders = tracking.recent()
+        self.loaders: list[tracking.Epoch] = []  # those of the failing cell, the likeliest first
 
     def close(self) -> None:
-        for each in filter(None, [self.before_cell, self._at_stop, self.scratch]):
+        for each in filter(None, [self.before_cell, self._at_stop, self._scratch]):
             each.close()
 
     def can_scan(self, finding: Finding | None) -> bool:
@@ -60,7 +65,7 @@ class ReplayInputs:
         self.before_cell, self.cell_seconds = before_cell, seconds
         self._setting_values = Settings([*self.history, self.cell], self._namespace).plain_values
 
-    def keep_step(self, stop: BaseException, save: Callable[[Cell, Mapping[str, object]], SavedState | None]) -> None:
+    def keep_step(self, stop: BaseException) -> None:
         """Saves what the step that raised `stop` needs. The frames of its traceback still hold that."""
         reader, batches, known = None, [], False
         for epoch in self.loaders[:1]:
@@ -70,7 +75,7 @@ class ReplayInputs:
                 reader = BatchReader(source.dataset, source.collate, source.batched) if batches else None
         program = Program([*self.history, self.cell])
         if found := step.find(stop.__traceback__, reader, self._namespace, program):
-            self._at_stop = save(self.cell, found.roots)
+            self._at_stop = self._save_now(self.cell, found.roots)
             changed = frozenset(self.cell.usage.may_bind | program.cell_effects(self.cell).changes)
             self.step = StepTarget(found.code, randomness.capture(), changed, batches, known) if self._at_stop else None
 
@@ -78,7 +83,7 @@ class ReplayInputs:
         """Raises Declined. A step ends before its weights are updated, so they stay in the file."""
         assert self.step
         _require_memory(0, limits.memory)
-        return self._job(self.step, expected, limits, {})
+        return self._job(self.step, self._at_stop, expected, limits, {})
 
     def reads_generator(self) -> bool:
         """A step cannot draw from a generator again, so only a run from the top sees what it did."""
@@ -87,16 +92,41 @@ class ReplayInputs:
     def cell_job(self, expected: Finding | None, limits: Limits) -> Job:
         """Raises Declined. Weights that are only read stay in the file, but those that train take memory."""
         _require_memory(self.trained_bytes, limits.memory)
-        return self._job(CellTarget(self.cell), expected, limits, {})
+        return self._job(CellTarget(self.cell), self.before_cell, expected, limits, {})
 
-    def scan_job(self, expected: Finding | None, limits: Limits) -> Job:
-        """Raises Declined."""
+    def scan_targets(self, finding: Finding) -> list[targets.Target]:
+        """The datasets to scan, as the variables now hold them. Raises Declined."""
+        if not (found := targets.sources(self.loaders, self._namespace, finding.origin)):
+            raise Declined("The DataLoader no longer exists.")
+        return found
+
+    @contextlib.contextmanager
+    def scan_job(self, scanned: list[targets.Target], finding: Finding, alive: bool, limits: Limits) -> Iterator[Job]:
+        """Saves the datasets for a worker until the block ends. A lost GPU leaves only the state before the cell."""
         _require_memory(0, limits.memory)
-        return self._job(ScanTarget(), expected, limits, {LOADERS: self._sources()})
+        roots: dict[str, object] = {LOADERS: scanned}
+        saved = self._save_now(self.cell, roots) if alive else self.before_cell
+        if saved is None:
+            raise Declined("This dataset can be scanned only from a copy of the variables, and none was made.")
+        with contextlib.closing(saved) if alive else contextlib.nullcontext():
+            yield self._job(ScanTarget(), saved, finding, limits, {} if alive else roots)
 
-    def _job(self, target: Target, expected: Finding | None, limits: Limits, extra: dict[str, object]) -> Job:
-        in_step = isinstance(target, StepTarget)
-        settings = Settings([*self.history, self.cell] if in_step else self.history, self._namespace)
+    @contextlib.contextmanager
+    def worker_folder(self) -> Iterator[Path]:
+        """Makes a scratch folder for one worker, and deletes it when the block ends."""
+        with tempfile.TemporaryDirectory(dir=self._scratch.folder, ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
+
+    def _job(
+        self,
+        target: Target,
+        saved: SavedState | None,
+        expected: Finding | None,
+        limits: Limits,
+        extra: dict[str, object],
+    ) -> Job:
+        cells = self.history if saved is self.before_cell else [*self.history, self.cell]
+        settings = Settings(cells, self._namespace)
         job = Job(
             target,
             os.getcwd(),
@@ -108,18 +138,13 @@ class ReplayInputs:
             unasked=limits.unasked,
         )
         extra = extra | {SETTING_VALUES: settings.values | self._setting_values} if settings.values else extra
-        if (saved := self._at_stop if in_step else self.before_cell) is None:
+        if saved is None:
             return job
         try:
             archives = saved.archives(limits.deadline, limits.stop, extra)
         except StateError as error:
             raise Declined(str(error)) from None
         return replace(job, folder=saved.folder, switches=saved.switches, archives=archives)
-
-    def _sources(self) -> list[scan.Target]:
-        if not (targets := scan.sources(self.loaders, self._namespace)):
-            raise Declined("The DataLoader no longer exists.")
-        return targets
 
 
 def _require_memory(changed_bytes: int, limit: float | None) -> None:

@@ -17,11 +17,12 @@ from pathlib import Path
 
 import psutil
 
-from .. import faults, memory, sandbox
+from .. import faults, interrupts, memory, sandbox
 from ..report.codec import decode
 from .job import JOB, LOG, MESSAGES, Job, Message, Outcome
 
 RESERVE = 250 * memory.MB  # left to the kernel and the system
+MORE_TIME = "`%config CudaDoc.replay_seconds` sets how long the button and `%cudadoc` may take."
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 _START = "import sys; sys.path[0] = sys.argv[1]; from cudadoc.rerun.worker.main import main; main(*sys.argv[2:])"
 _TICK_SECONDS = 0.5
@@ -49,14 +50,13 @@ def run(job: Job, scratch: Path, limits: Limits, on_message: Listener) -> Outcom
     # On Windows, an empty value would hide no device.
     variables = os.environ | sandbox.environment(scratch, job.allow) | {"CUDA_VISIBLE_DEVICES": "-1"}
     command = [sys.executable, "-c", _START, _PACKAGE_PARENT, str(scratch), str(os.getpid())]
-    with open(scratch / LOG, "wb") as log:
-        worker = subprocess.Popen(
-            command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-        )
-    try:
+    with contextlib.ExitStack() as stack:
+        with interrupts.deferred(), open(scratch / LOG, "wb") as log:
+            worker = subprocess.Popen(
+                command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
+            stack.callback(_kill, worker)
         return _watch(worker, scratch, limits, on_message)
-    finally:
-        _kill(worker)
 
 
 def _watch(worker: subprocess.Popen[bytes], scratch: Path, limits: Limits, on_message: Listener) -> Outcome:

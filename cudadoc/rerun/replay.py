@@ -1,18 +1,16 @@
-"""The kernel's side of a replay or a scan: which workers to start, in which order."""
+"""The kernel's side of a replay: which workers to start, in which order."""
 
 from __future__ import annotations
 
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
 import torch
 
 from .. import faults
-from ..report import Finding, Scan
+from ..report import Finding
 from . import pace, process
 from .earlier_cells import cells_behind, with_dependencies
 from .inputs import Declined, ReplayInputs
@@ -26,7 +24,6 @@ _FEW_RUNS, _BRIEF_SECONDS = 3, 1  # of a cell that had hardly begun
 _SHORT_RUNS, _SHORT_SECONDS = 1000, 10  # of one that is worth tracing from its top when the step leaves a gap
 _FULLER_SECONDS = 60
 _FINAL = ("cancelled", "timed_out", "declined")  # after these, no other way is tried
-_MORE_TIME = "`%config CudaDoc.replay_seconds` sets how long the button and `%cudadoc` may take."
 _ASK = "Press Replay on CPU, or run `%cudadoc replay`, to give it more time."
 
 
@@ -41,7 +38,6 @@ class Replayer:
 
     def __post_init__(self) -> None:
         self._began = time.monotonic()
-        self._scanned = Scan()
 
     def replays(self) -> Iterator[ReplayResult]:
         """The first result comes as soon as there is one. A second, with a fuller trail, replaces it."""
@@ -65,18 +61,6 @@ class Replayer:
             yield self._from_step() or result
         else:
             yield result
-
-    def scan(self) -> Scan:
-        try:
-            job = self.inputs.scan_job(self.expected, self.limits)
-        except Declined as reason:
-            return Scan("failed", detail=str(reason))
-        outcome = self._attempt(job, "Scanning the dataset")[1].outcome
-        if outcome.kind == "scanned":
-            return self._scanned
-        if outcome.kind == "timed_out" or outcome.kind == "cancelled":
-            return replace(self._scanned, state=outcome.kind, detail=outcome.detail)
-        return replace(self._scanned, state="failed", detail=outcome.detail)
 
     def _from_step(self) -> ReplayResult | None:
         """None if the failure did not come back, so that the top of the cell is worth a try."""
@@ -166,23 +150,21 @@ class Replayer:
 
         def on_message(message: Message) -> Outcome | None:
             nonlocal progress
-            progress, self._scanned = message.progress or progress, message.scan or self._scanned
+            progress = message.progress or progress
             self.on_progress(f"{title}: {progress}")
             if message.runs and (needed := speed.hopeless(message.runs)):
                 detail = f"At its pace it would take about {pace.duration(needed)} to reach the failure."
                 return Outcome("timed_out", detail=detail)
             return None
 
-        with tempfile.TemporaryDirectory(dir=self.inputs.scratch.folder, ignore_cleanup_errors=True) as scratch:
-            try:
-                outcome = process.run(job, Path(scratch), self.limits, on_message)
-            except KeyboardInterrupt:
-                self.limits.stop.set()
-                outcome = Outcome("cancelled")
-            saved = Path(scratch, VALUES)
+        with self.inputs.worker_folder() as scratch:
+            outcome = process.run(job, scratch, self.limits, on_message)
+            saved = scratch / VALUES
             values = torch.load(saved, weights_only=True) if outcome.finding and saved.exists() else None
         if outcome.kind == "timed_out":
-            outcome.detail = " ".join(filter(None, [outcome.detail, _ASK if self.limits.unasked else _MORE_TIME]))
+            outcome.detail = " ".join(
+                filter(None, [outcome.detail, _ASK if self.limits.unasked else process.MORE_TIME])
+            )
         cells = [cell.count for cell in earlier if cell.count is not None]
         start: Literal["cell", "step"] = "step" if isinstance(job.target, StepTarget) else "cell"
         return ReplayResult(outcome, time.monotonic() - self._began, start, cells, values)

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import faults, home
+from .. import faults, home, interrupts
 from ..report.codec import decode, encode
 from . import store
 from .job import Process
@@ -39,15 +39,16 @@ def recover(process: Process, quiet: bool = False) -> bool:
     try:
         from .. import diagnose
 
-        report = diagnose.recovered(process.key)
-        if report:
-            process.device = report.finding.device if report.finding else None
-            store.publish(process, report, quiet=quiet)
+        if diagnosis := diagnose.recovered(process.key):
+            with interrupts.deferred() as deferral:
+                report = diagnose.complete(diagnosis, {}, deferral)
+                process.device = report.finding.device if report.finding else None
+                store.publish(process, report, quiet=quiet)
     except Exception as problem:
         faults.record("reading what was recorded", problem)
         store.write(f"cudadoc could not read what was recorded: {type(problem).__name__}: {problem}", sys.stderr)
         return False
-    return report is not None
+    return diagnosis is not None
 
 
 @contextlib.contextmanager

@@ -12,9 +12,9 @@ from collections.abc import Mapping
 
 import torch
 
-from .. import diagnose, faults, latest
+from .. import diagnose, faults, interrupts, latest
 from ..capture import context, runtime
-from ..capture.errors import BadValueError, is_stop
+from ..capture.errors import BadValueError
 from ..capture.watcher import Watcher
 from ..report import Error, Report
 from ..source import frames
@@ -40,31 +40,32 @@ def conclude(
     """Reports a GPU failure, and returns an error that stands for it. With `quiet`, another will tell the user."""
     failure = None
     try:
-        evidence = watcher.stopped
         failure = _gpu_failure(0 if isinstance(raised, KeyboardInterrupt) else _PATIENCE)
         passed = is_success(raised)
         if isinstance(raised, (SystemExit, KeyboardInterrupt)):
             raised = raised.__context__
-        escaped = None if passed else raised
-        if failure:
-            report = diagnose.lost(watcher, failure, raised, _reachable(variables, raised))
+        escaped, found = None if passed else raised, watcher.stops.found
+        variables = _reachable(variables, raised) if failure or found.stopped else {}
+        diagnosis = diagnose.lost(watcher, failure, raised, variables) if failure else diagnose.stopped(found, raised)
+        finding = diagnosis.report.finding if diagnosis else None
         # On CPU tensors PyTorch raises too, so a program that catches the error is correct.
-        elif evidence and (evidence.finding.device != "cpu" or any(map(_is_guards, context.chain(escaped)))):
-            failure = BadValueError("The guard stopped a call, and its error was caught")
-            report = diagnose.guarded(evidence, raised, _reachable(variables, raised))
-        else:
+        is_handled = not failure and finding and finding.device == "cpu" and not found.in_traceback(escaped)
+        if diagnosis is None or is_handled:
             if escaped is not None and not quiet:
                 _note_other_failure(_identify(process), escaped)
             return None
-        if not hasattr(builtins, "__IPYTHON__"):
-            report.context = "ended"  # there is no kernel to restart
-        process = _identify(process)
-        process.device = (report.finding and report.finding.device) or process.device
-        store.publish(process, report, quiet=quiet)
-        if not quiet:
-            latest.report = report
-            watcher.stops.take()
-            watcher.reported()
+        failure = failure or BadValueError("The guard stopped a call, and its error was caught")
+        with interrupts.deferred() as deferral:
+            report = diagnose.complete(diagnosis, variables, deferral)
+            if not hasattr(builtins, "__IPYTHON__"):
+                report.context = "ended"  # there is no kernel to restart
+            process = _identify(process)
+            process.device = (report.finding and report.finding.device) or process.device
+            store.publish(process, report, quiet=quiet)
+            if not quiet:
+                latest.report = report
+                watcher.stops.take()
+                watcher.reported()
     except Exception as problem:
         faults.record("the report", problem)
         store.write(f"cudadoc could not make its report: {type(problem).__name__}: {problem}", sys.stderr)
@@ -87,12 +88,6 @@ def _gpu_failure(patience: float) -> Exception | None:
     except RuntimeError:
         return context.failure()  # a dead context answers at once
     return None
-
-
-def _is_guards(error: BaseException) -> bool:
-    with faults.may_fail("the text of an error"):  # TorchScript keeps only the text
-        return is_stop(error) or "BadValueError" in str(error)
-    return False
 
 
 def _reachable(variables: Mapping[str, object], raised: BaseException | None) -> dict[str, object]:

@@ -247,7 +247,7 @@ def test_a_report_without_a_finding_admits_a_call_that_could_not_be_checked():
     watcher.all_well()
     assert watcher.problem is None
     assert recorded(watcher, lambda: cuda([0])[cuda([1])]) is None
-    notes = diagnose.lost(watcher, context.failure(), None, {}).notes
+    notes = diagnose.lost(watcher, context.failure(), None, {}).report.notes
     assert "could not be checked (aten::index.Tensor: OutOfMemoryError: CUDA out of memory)" in notes[0]
 
 

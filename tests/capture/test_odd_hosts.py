@@ -108,5 +108,5 @@ def test_a_lacking_private_name_costs_at_most_its_feature(path):
     else:
         with pytest.raises(RuntimeError, match="cudadoc stopped"):
             F.one_hot(labels, 1)
-        assert diagnose.alive(watcher, None, {})[0].finding.bad_values == [1]
+        assert diagnose.alive(watcher, None)[0].report.finding.bad_values == [1]
     watcher.close()

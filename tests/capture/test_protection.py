@@ -34,6 +34,10 @@ def bad_lookup():
     return F.embedding(cuda([1, 3]), zeros(3, 2))
 
 
+def reports_of(watcher, raised=None):
+    return [diagnosis.report for diagnosis in diagnose.alive(watcher, raised)]
+
+
 @on_gpu
 def test_every_call_that_asserts_is_stopped():
     watcher = protecting()
@@ -104,7 +108,7 @@ def test_a_bad_call_that_the_gpu_would_survive_is_as_without_cudadoc():
     watcher = protecting()
 
     assert [outcome(call) for call in calls] == plain
-    assert diagnose.alive(watcher, None, {}) == [] and watcher.problem is None
+    assert reports_of(watcher) == [] and watcher.problem is None
     assert stopped(watcher, lambda: deterministic(lambda: zeros(3).index_add(0, cuda([-4]), zeros(1))))
 
 
@@ -137,12 +141,12 @@ def test_an_unchecked_read_goes_on_with_one_warning_for_each_cell():
     for _ in ("one cell", "the next"):
         watcher.begin()
         assert [loss(), loss()] == [plain] * 2
-        (report,) = diagnose.alive(watcher, None, {})
+        (report,) = reports_of(watcher)
         assert (report.finding.unchecked, report.finding.bad_values, report.finding.runs) == (True, [3], 0)
         assert str(report).count("Warning: ctc_loss got label 3") == 1
     loss()
     stopped(watcher, bad_lookup)
-    assert [report.finding.call for report in diagnose.alive(watcher, None, {})] == ["ctc_loss", "embedding"]
+    assert [report.finding.call for report in reports_of(watcher)] == ["ctc_loss", "embedding"]
     loss()
     assert recorded(watcher, lambda: fail_unseen(700)).call == "ctc_loss"
     assert watcher.verdict(RuntimeError("device-side assert triggered")).evidence is None
@@ -283,20 +287,20 @@ def test_swallowed_stops_and_those_of_other_threads_are_reported():
     watcher = protecting()
     watcher.begin()
     swallow(), swallow()
-    (report,) = diagnose.alive(watcher, None, {})
+    (report,) = reports_of(watcher)
     assert report.error.type == "StoppedCallError" and "device-side assert" in report.error.message
     assert "something caught it" in report.notes[0] and "2 calls were stopped" in report.notes[1]
-    assert diagnose.alive(watcher, None, {}) == []
+    assert reports_of(watcher) == []
 
     (thread := threading.Thread(target=swallow)).start()
     thread.join()
     watcher.begin()
-    (report,) = diagnose.alive(watcher, None, {})
+    (report,) = reports_of(watcher)
     assert "before this cell began" in report.notes[0] and report.finding.site.function == "bad_lookup"
 
     with pytest.raises(StoppedCallError) as raised:
         bad_lookup()
-    assert diagnose.alive(watcher, raised.value, {})[0].notes == []
+    assert reports_of(watcher, raised.value)[0].notes == []
 
 
 @simulated
@@ -306,7 +310,7 @@ def test_a_foreign_assert_is_no_stop_and_no_fault():
     fail_unseen()
     with pytest.raises(RuntimeError) as raised:
         table[bad].sum().item()
-    report = diagnose.lost(watcher, context.failure(), raised.value, {})
+    report = diagnose.lost(watcher, context.failure(), raised.value, {}).report
     assert context.is_fatal(raised.value) and (report.finding, watcher.stopped, watcher.problem) == (None, None, None)
     assert all(unseen in report.notes[0] for unseen in ("Triton", "sparse", "scaled grouped matmul"))
 

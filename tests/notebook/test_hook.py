@@ -95,7 +95,7 @@ def test_ordinary_errors_get_no_report_and_loading_starts_no_cuda(notebook):
 def test_a_short_cell_is_replayed_unasked(notebook):
     notebook.ok("%load_ext cudadoc", "%config CudaDoc.record = False", SETUP)
 
-    reports = notebook.run(f"{BAD}\npicked.cpu()").reports
+    reports = notebook.run(f"{BAD}\npicked.cpu()").versions
 
     assert reports[0]["finding"] is None
     assert reports[-1]["replay"]["state"] == "reproduced"
@@ -112,6 +112,20 @@ def test_a_long_cell_waits_for_the_button(notebook):
 
     finding = updates.reports[-1]["finding"]
     assert (finding["site"]["code"], finding["bad_values"], finding["bound"]) == (BAD, [7], 5)
+
+
+def test_the_report_describes_the_stop_in_the_traceback(guarded):
+    later = "for _ in range(40):\n        try: table[rows + {}]\n        except IndexError: pass"
+    (guarded.folder / "train.py").write_text(f"{SETUP}\n{BAD}")
+    guarded.ok(SETUP)
+
+    for shift in (0, 1):  # the later stops have the same text, and then another
+        report = guarded.run(f"try: table[rows]\nfinally:\n    {later.format(shift)}").reports[0]
+        assert (report["finding"]["site"]["line"], report["finding"]["bad_values"]) == (1, [7])
+        assert report["notes"] == ["41 calls were stopped. This is the one in the traceback."]
+    for cell in ("%run train.py", f"%%time\n{BAD}", f"%%capture\n{BAD}"):
+        assert guarded.run(cell).reports[0]["notes"] == []
+    assert "something caught it" in guarded.ok(f"try: {BAD}\nexcept IndexError: pass").reports[0]["notes"][0]
 
 
 def test_functions_from_before_loading_are_placed_in_their_cells(notebook):

@@ -3,9 +3,11 @@
 import re
 import time
 
+import ipykernel
 import psutil
 import pytest
 
+from cudadoc.notebook.stop_requests import CONTROL_MESSAGE
 from tests.kernel import LOAD
 
 # A stop that the cell catches leaves no failing step, so the replay has only the top of the cell to start from.
@@ -23,6 +25,13 @@ def is_sleeping(notebook):
     return any(
         re.search(r"Replaying on CPU: In .\d+., line 3", str(each.get("value"))) for each in notebook.widgets.values()
     )
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def workers(notebook):
@@ -93,15 +102,18 @@ def test_progress_ticks_from_the_start_and_a_stopped_second_replay_leaves_the_fi
 @pytest.mark.colab
 def test_an_interrupt_stops_it(guarded):
     guarded.run(f"{REPLAYING}time.sleep(600 * replaying)\n{BAD}")
-    request = guarded.send("%cudadoc replay")
+    request = guarded.send("%cudadoc replay\nraise AssertionError('the cell went on')")
     guarded.until(lambda _: is_sleeping(guarded))
 
     guarded.manager.interrupt_kernel()
 
-    assert guarded.wait(request).reports[-1]["replay"]["state"] == "cancelled"
+    result = guarded.wait(request)
+    assert result.reports[-1]["replay"]["state"] == "cancelled"
+    assert result.error.startswith("KeyboardInterrupt")
     assert workers(guarded)() == []
 
 
+@pytest.mark.colab
 def test_under_jupyter_the_stop_button_works_and_the_worker_dies_with_the_kernel(needs_gpu, start_notebook):
     notebook = start_notebook(JPY_SESSION_NAME="test.ipynb")
     notebook.ok(LOAD, "import torch")
@@ -112,16 +124,30 @@ def test_under_jupyter_the_stop_button_works_and_the_worker_dies_with_the_kernel
         notebook.click("Replay on CPU")
         notebook.until(lambda _: is_sleeping(notebook))
 
+    def until_stopped():
+        notebook.until(lambda result: any(report["replay"]["state"] == "cancelled" for report in result.reports))
+        notebook.until(lambda _: not is_sleeping(notebook))
+
     start()
     notebook.click("Stop")
-    notebook.until(lambda result: any(report["replay"]["state"] == "cancelled" for report in result.reports))
-    notebook.until(lambda _: not is_sleeping(notebook))
+    until_stopped()
+
     start()
-    (worker,) = children()
-    worker.parent().kill()
+    other_cell = notebook.send("print('busy')\nwhile not os.path.exists('go on'):\n    time.sleep(0.05)")
+    notebook.until(lambda result: "busy" in result.text)
+    notebook.click("Stop")
+    if ipykernel.version_info < (7,):  # as the JupyterLab extension does
+        notebook.client.control_channel.send(notebook.client.session.msg(CONTROL_MESSAGE))
+    until_stopped()
+    (notebook.folder / "go on").touch()
+    assert notebook.wait(other_cell).error is None
+
+    start()
+    started = children()
+    started[0].parent().kill()
 
     for _ in range(600):
-        if not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE:
+        if not [each for each in started if is_alive(each)]:
             return
         time.sleep(0.1)
     pytest.fail("the worker outlived the kernel")

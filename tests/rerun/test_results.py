@@ -40,8 +40,8 @@ def test_a_finding_that_only_the_replay_made_can_be_scanned_for_and_reports_neve
     notebook.run("for ids in loader:\n    torch.ones(3).cuda()[ids.cuda()].cpu()")
     notebook.ok("first = cudadoc.last_report()")
 
-    replayed = notebook.ok("second = cudadoc.replay()").reports
-    scanned = notebook.ok("%cudadoc scan").reports
+    replayed = notebook.ok("second = cudadoc.replay()").versions
+    scanned = notebook.ok("%cudadoc scan").versions
 
     assert [each["replay"]["state"] for each in replayed] == ["running", "reproduced"]
     assert [each["scan"]["state"] for each in scanned] == ["not_run", "running", "done"]

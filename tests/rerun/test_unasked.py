@@ -1,4 +1,4 @@
-"""A replay that nobody asked for starts only if it can finish, and only if it is sure to be harmless."""
+"""A replay that nobody asked for starts only if it can add something and finish, and cannot change a file."""
 
 import sys
 from pathlib import Path
@@ -22,16 +22,18 @@ def test_it_is_not_started_when_it_plainly_cannot_finish(notebook):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it disguises Linux")
-def test_without_landlock_unknown_native_code_waits_for_a_click(needs_gpu, start_notebook):
+def test_where_the_system_cannot_guard_files_it_waits_for_a_click_and_says_what_may_be_written(
+    needs_gpu, start_notebook
+):
     site = Path(__file__).parents[1] / "portability" / "site"
     notebook = start_notebook(PRETENDED_PLATFORM="darwin", PYTHONPATH=f"{site}:{gpu.environment().get('PYTHONPATH')}")
     notebook.ok(LOAD, "import ctypes, torch")
     cell = f"ctypes.CDLL(None).mkdir(b'made' + b'_again' * ctypes._os.path.exists('made'), 0o700)\n{BAD}"
 
-    replay = notebook.run(cell).reports[-1]["replay"]
+    result = notebook.run(cell)
 
-    assert (replay["state"], replay["containment"]) == ("not_run", "partial")
-    assert "native code of `ctypes`" in replay["detail"]
+    assert {report["replay"]["state"] for report in result.versions} == {"not_run"}
+    assert "cannot guard your files" in result.shown
     assert [path.name for path in notebook.folder.iterdir()] == ["made"]
-    assert "partly contained" in notebook.ok("%cudadoc").text
-    assert notebook.report("replay")["replay"]["state"] == "reproduced"
+    replay = notebook.report("replay")["replay"]
+    assert (replay["state"], replay["containment"]) == ("reproduced", "partial")

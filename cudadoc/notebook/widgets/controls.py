@@ -28,6 +28,8 @@ class Controls:
             tooltip = "Run the cell again in another process, to see where the value came from"
             self._replay = button("Replay on CPU", tooltip, lambda: self._start(on_replay))
         self._stop = button("Stop", "Stop what is running", on_stop, "danger")
+        self._stop.add_class("cudadoc-stop")
+        self.stop_id: str = self._stop.model_id
         self._copy, self._progress = widgets.HTML(), widgets.HTML()
         self._buttons = row()
         self._explorer = Explorer()
