@@ -14,6 +14,7 @@ import { Marks } from './marks';
 import { deliverMissedOutputs } from './outputs';
 import { revealNewReports } from './reveal';
 import { StatusItem } from './status';
+import { forwardStopClicks } from './stop';
 
 const plugin: JupyterFrontEndPlugin<void> = {
   id: 'cudadoc:plugin',
@@ -53,6 +54,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
       followClicks(panel.content);
       deliverMissedOutputs(panel);
       revealNewReports(panel);
+      forwardStopClicks(panel);
       if (!links.has(panel.sessionContext)) {
         const link = new KernelLink(panel.sessionContext);
         links.set(panel.sessionContext, link);

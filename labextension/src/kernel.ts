@@ -77,7 +77,8 @@ export class KernelLink {
     kernel.iopubMessage.connect(note);
     const { content } = await future.done.finally(() => kernel.iopubMessage.disconnect(note));
     await this.ask();
-    if (content.status !== 'ok') {
+    const wasStopped = name === 'replay' && content.status === 'error' && content.ename === 'KeyboardInterrupt';
+    if (content.status !== 'ok' && !wasStopped) {
       throw new Error(content.status === 'error' ? `${content.ename}: ${content.evalue}` : 'An earlier cell failed.');
     }
     return { ...outcome, printed: outcome.printed.trim() };

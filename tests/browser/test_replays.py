@@ -34,13 +34,14 @@ import tokenizers
 tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"Hi": 0, "Ġthere": 1, "Ċ": 2, "Ġnew": 3}, []))
 tokenizer.decoder = tokenizers.decoders.ByteLevel()
 nn.Embedding(3, 2).cuda()(torch.tensor([[0, 1, 2, 3]]).cuda())"""
+BUSY = 'print("another cell runs")\nwhile os.path.exists("hold"):\n    time.sleep(0.1)'
 REPRODUCED, SCANNED = "The replay on CPU reproduced the failure", "3 of 16 samples"
 
 
 def test_replays_and_scans_of_large_masks(server, open_tab):
     pytest.importorskip("tokenizers")
     hold = server.folder / "hold"
-    server.write("masks.ipynb", [SET_UP, TOKENS, TRAIN, "%config CudaDoc.protect = False"])
+    server.write("masks.ipynb", [SET_UP, TOKENS, TRAIN, "%config CudaDoc.protect = False", BUSY])
     tab = open_tab("masks.ipynb")
     progress = tab.controls.locator(".cudadoc-progress")
 
@@ -84,5 +85,12 @@ def test_replays_and_scans_of_large_masks(server, open_tab):
         expect(tab.button("Stop")).to_be_hidden()
         expect(tab.report).to_contain_text(first_result)
         expect(tab.report).not_to_contain_text(running)
+    expect(tab.report).to_contain_text(REPRODUCED)
+
+    tab.button("Replay on CPU").click()
+    expect(tab.report).to_contain_text("The replay on CPU is running")
+    tab.start(4)
+    expect(tab.page.locator(".jp-OutputArea-output", has_text="another cell runs")).to_be_visible()
+    tab.button("Stop").click()
     expect(tab.report).to_contain_text(REPRODUCED)
     hold.unlink()
