@@ -34,6 +34,21 @@ for step in range(1, {steps} + 1):
     F.cross_entropy(scores, good)
 torch.cuda.synchronize()
 """
+SLOW_DATASET = """
+class Slow(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+    def __getitem__(self, n):
+        time.sleep(1)
+        return torch.ones(1000), 10 * n
+net, loader = torch.nn.Linear(1000, 10).cuda(), torch.utils.data.DataLoader(Slow(), 2)
+criterion = torch.nn.CrossEntropyLoss()
+"""
+SLOW_LOOP = """
+for x, y in loader:
+    scores, y, times["failure"] = net(x.cuda()), y.cuda(), time.perf_counter()
+    criterion(scores, y).item()
+"""
 
 BATCHES = """
 import torch
@@ -100,6 +115,30 @@ def to_report(steps: int) -> tuple[float, float]:
     return (times["traceback"] - times["failure"]) * 1e3, (times["report"] - times["traceback"]) * 1e3
 
 
+def to_first_report(load: str, runs: int) -> list[float]:
+    """Seconds from the bad call to the first report, for each of some failures in one kernel, with a slow dataset."""
+    samples = []
+    with Notebook() as notebook:
+        notebook.ok(STOPWATCH, load, SLOW_DATASET)
+        for _ in range(runs):
+            notebook.ok("times.clear()")
+            if notebook.run(SLOW_LOOP).reports[0]["finding"]["origin"]["samples"] != [1]:
+                raise RuntimeError("the sample was not named")
+            times = notebook.value("times")
+            samples.append(times["report"] - times["failure"])
+    return samples
+
+
+def first_report_rows() -> list[Row]:
+    stops = [to_first_report(LOAD_PROTECTED, 2) for _ in range(REPEATS)]
+    first, later = (spread(samples, " s", 2) for samples in zip(*stops, strict=True))
+    asserts = spread([to_first_report(LOAD, 1)[0] for _ in range(REPEATS)], " s", 2)
+    return [
+        ("From a stop to the first report, at 1 s for each sample", "0.5 s", f"{first}; {later} at the next stop"),
+        ("The same from a real assert", "", asserts),
+    ]
+
+
 def to_plain_traceback() -> float:
     """The same wait without cudadoc."""
     with Notebook() as notebook:
@@ -157,4 +196,4 @@ def _report_rows() -> list[Row]:
 
 
 def measure() -> list[Row]:
-    return _report_rows() + step_rows()
+    return first_report_rows() + _report_rows() + step_rows()
