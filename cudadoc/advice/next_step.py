@@ -57,7 +57,7 @@ def further_evidence(facts: Facts, is_settled: bool) -> list[str]:
     # A notebook offers the scan after the first advice is written, wherever the dataset is known.
     will_be_offered = bool(facts.origin.dataset_size) and facts.finding.site.cell is not None
     can_scan = report.scan.state == "not_run" if report.scan else will_be_offered
-    if can_scan and is_from_samples and not facts.is_non_finite:
+    if can_scan and is_from_samples and not facts.is_non_finite and not facts.origin.changes_when_read:
         if is_listing and facts.origin.samples and not (is_settled and facts.prevalence.complete):
             steps.append('"Find all bad samples" (`%cudadoc scan`) shows whether there are more.')
         elif (

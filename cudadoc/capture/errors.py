@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,14 +15,23 @@ else:
 # DataParallel and TorchScript rebuild an exception from its text, so these words are what marks a stop.
 STOPPED = "cudadoc stopped the call"
 
+on_created: list[Callable[[BaseException], None]] = []  # they run before the error unwinds anything, and must not raise
 
-class BadValueError(IndexError, RuntimeError):
+
+class _Stop(Exception):
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        for listener in on_created:
+            listener(self)
+
+
+class BadValueError(_Stop, IndexError, RuntimeError):
     """The guard stopped a call. PyTorch raises either base class for bad values, and programs catch either."""
 
     __module__ = "cudadoc"
 
 
-class StoppedCallError(_CudaError):
+class StoppedCallError(_Stop, _CudaError):
     """Protection stopped a call that would have killed the GPU.
 
     It is the error that torch would have raised, so the same handlers catch it. It is no IndexError, which would
@@ -37,4 +47,4 @@ def stopped_call(problem: str) -> StoppedCallError:
 
 
 def is_stop(error: BaseException) -> bool:
-    return isinstance(error, (BadValueError, StoppedCallError))
+    return isinstance(error, _Stop)

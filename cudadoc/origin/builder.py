@@ -114,7 +114,7 @@ class OriginBuilder:
         was_traced, self._tracer.stopped = self.traced, True
         trail = self._trail(finding, argument) if was_traced else Trail()
         origin = finding.origin = Origin()
-        if not (known and known.origin and known.origin.link):
+        if not (known and known.origin and (known.origin.link or known.origin.changes_when_read)):
             with faults.optional("naming the samples"):
                 found = identify(finding, argument, self._namespace, alive=True, contained=True)
                 origin = finding.origin = found or origin

@@ -15,7 +15,7 @@ from .inference import add_inferred_steps, dataset_to_follow
 
 # These describe the batch that really failed, where a replay may have met another.
 _OF_THE_BATCH = """samples sample_files dataset came_with shown_samples loader batch_field sample_field conversion
-length_limit dataset_size surveyed affected link"""
+length_limit dataset_size surveyed affected link changes_when_read"""
 
 
 def add_replayed(
@@ -29,7 +29,7 @@ def add_replayed(
     """`holders` held the value when the replay began, and `goes_on` says that its trail leads back from there."""
     known, origin = finding.origin or Origin(), copy.deepcopy(replayed or Origin())
     finding.origin = origin
-    if known.link and not _is_refuted(known, origin):
+    if (known.link or known.changes_when_read) and not _is_refuted(known, origin):
         for name in _OF_THE_BATCH.split():
             setattr(origin, name, getattr(known, name))
         origin.trail = joined_steps([step for step in known.trail if not step.inferred], origin.trail)

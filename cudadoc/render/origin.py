@@ -59,6 +59,10 @@ def origin_blocks(origin: Origin, finding: Finding) -> Iterator[Block]:
 def _sample_blocks(origin: Origin) -> Iterator[Block]:
     if statement := _statement(origin):
         yield say(*statement)
+    if origin.changes_when_read:
+        dataset = Name(origin.dataset) if origin.dataset else "The dataset"
+        unknown = "" if origin.link else " So no sample can be named."
+        yield say(dataset, f" changes as it is read: loading a sample again gives other values.{unknown}")
     if origin.came_with:
         yield say("It came with ", *_samples(origin.came_with, origin), ".")
     if cards := [card for card in map(_card, origin.shown_samples) if card.fields or card.images or card.title[1:]]:

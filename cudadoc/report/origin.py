@@ -86,6 +86,8 @@ class Origin:
     parameters_changed_at: Site | None = None  # the line that last changed them
     from_non_finite: bool = False  # the bad index is a NaN or inf that was cast to an integer
     link: Link | None = None
+    # Reading or collating a sample of `dataset` changes what the next read gives, so nothing rests on a second read.
+    changes_when_read: bool = False
 
 
 @dataclass

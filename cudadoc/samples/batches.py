@@ -1,8 +1,10 @@
-"""Finds the batch that the bad argument came from, by reading the latest ones again."""
+"""Finds the batch that the bad argument came from, by reading the latest ones again, if reading changes nothing."""
 
 from __future__ import annotations
 
+import itertools
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +13,12 @@ from torch import Tensor
 from .. import faults
 from .fields import fields
 from .link import Argument, Certainty, Match, best_match
-from .source import Source
+from .rereading import Read, Rereader
+from .source import Source, copied, spread
 
 _SEARCH_SECONDS = 1.5  # after which only each loader's last two batches are read, since some libraries fetch one ahead
+_CHECK_SECONDS = 0.5  # for reading samples twice
+_MAX_CHECKED = 32
 _LATEST = 3  # the batches in which less than an equal field counts
 RANDOM_READS = 6  # tries to see the value again, in a dataset that augments at random
 
@@ -23,6 +28,8 @@ class Candidate(NamedTuple):
     source: Source
     batches: list[list[Any]]  # the latest first
     is_current: bool  # the failing cell drew from it
+    has_workers: bool  # so the loop read copies of the dataset
+    rereader: Rereader
 
 
 class Batch(NamedTuple):
@@ -31,6 +38,7 @@ class Batch(NamedTuple):
     samples: list[Any]
     match: Match
     field: Tensor  # the one that matches
+    first_reads: list[Read]  # `samples` are those of a later read, if the first did not match
 
 
 class _Unreadable(Exception):
@@ -77,14 +85,16 @@ def _best_of(argument: Argument, candidate: Candidate, deadline: float) -> Batch
 def _read(argument: Argument, candidate: Candidate, indices: list[Any], retry_until: float) -> Batch | None:
     """A batch that differs from one read to the next is read until it matches. That it does not says nothing."""
     earlier: dict[str, Tensor] | None = None
+    first_reads: list[Read] = []
     for _ in range(RANDOM_READS):
         try:
-            samples = [candidate.source.read(index) for index in indices]
+            reads = [_kept(candidate.rereader.read(index)) for index in indices]
+            samples, first_reads = [read.sample for read in reads], first_reads or reads
             collated = fields(candidate.source.batch(samples))
         except Exception as error:
             raise _Unreadable from error
         match = best_match(argument, collated, len(indices))
-        batch = match and Batch(candidate, indices, samples, match, collated[match.link.path])
+        batch = match and Batch(candidate, indices, samples, match, collated[match.link.path], first_reads)
         if match and match.certainty > Certainty.OVERWRITTEN:
             return batch
         suspects = {path: field for path, field in collated.items() if field.numel() == argument.size}
@@ -94,6 +104,34 @@ def _read(argument: Argument, candidate: Candidate, indices: list[Any], retry_un
             break
         earlier = suspects
     return None
+
+
+def _kept(read: Read) -> Read:
+    """The next read may change what this one gave."""
+    return read._replace(sample=copied([read.sample])[0])
+
+
+def changes_by_reading(candidate: Candidate, first_reads: list[Read]) -> dict[str, int]:
+    """Gives the paths that reading changes, with their sizes. `first_reads` are tried first, then other samples.
+
+    Some changes happen only once, so they show only in a sample that the loop has not read yet.
+    """
+    deadline = time.monotonic() + _CHECK_SECONDS
+    changed: dict[str, int] = {}
+    for read in itertools.chain(first_reads[:_MAX_CHECKED], _other_reads(candidate)):
+        changed |= candidate.rereader.changes(read)
+        if time.monotonic() > deadline:
+            break
+    return changed
+
+
+def _other_reads(candidate: Candidate) -> Iterator[Read]:
+    size = 0
+    with faults.may_fail("a dataset's length"):
+        size = len(candidate.source.dataset)
+    for index in itertools.islice(spread(size), _MAX_CHECKED) if size else ():
+        with faults.may_fail("reading a sample"):  # the loop's own read may have used it up
+            yield candidate.rereader.read(index)
 
 
 def _are_same(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:

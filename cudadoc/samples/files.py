@@ -9,15 +9,18 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
 
 from .. import faults
 from ..objects.peek import is_a
-from ..source import libraries
+from ..sandbox.variables import NOTEBOOK_TMPDIR
+from ..source import frames, libraries
 from .fields import is_image
 from .likeness import Likeness
+from .source import Source
 
 _TEXT = (".txt", ".json", ".xml", ".csv", ".tsv", ".yaml", ".yml", ".cls")
 _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?(?![\w.])")
@@ -26,7 +29,10 @@ _MAX_ARRAY_BYTES = 2**28
 _IN_TEXT = 0.01  # a number in a text is weaker evidence than an array that looks like the field
 _MAX_FILES = 8
 _CODE = (".py", ".pyc", ".so", ".ipynb")
-_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", os.path.join(sys.prefix, "lib", ""), libraries.OWN_FOLDER)
+_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", os.path.join(sys.prefix, "lib", ""))
+_MACHINERY = ("importlib._bootstrap", "_frozen_importlib", "importlib.metadata", "linecache")
+# These call the function that the user's code named.
+_STAND_INS = ("cudadoc.sandbox.files", "cudadoc.sandbox.libraries", "cudadoc.cpu_cuda", "cudadoc.adapters", __name__)
 
 _noted: list[list[str]] = []  # the paths of the read in progress
 
@@ -40,7 +46,7 @@ def noting() -> Iterator[list[str]]:
 
     def noting_read(filename: Any, *args: Any, **kwargs: Any) -> Any:
         """OpenCV opens files in C, and has no Python function in which the path could be seen."""
-        note(filename)
+        note(filename, sys._getframe(1))
         return read(filename, *args, **kwargs)
 
     opened: list[str] = []
@@ -53,20 +59,41 @@ def noting() -> Iterator[list[str]]:
         if read:
             opencv.imread = read
         paths = dict.fromkeys(map(os.path.abspath, _noted.pop()))
-        data = [
-            path for path in paths if not (path.endswith(_CODE) or path.startswith(_SYSTEM)) and os.path.isfile(path)
-        ]
+        data = list(filter(_is_data, paths))
         opened += [path.removeprefix(os.path.join(os.getcwd(), "")) for path in data[:_MAX_FILES]]
 
 
-def note(path: object) -> None:
-    if _noted and is_a(path, str, os.PathLike):
+def note(path: object, opener: FrameType) -> None:
+    """Notes a file that the code in this frame opens, if that is part of reading the sample."""
+    if _noted and is_a(path, str, os.PathLike) and _is_for_the_sample(opener):
         _noted[-1].append(os.fsdecode(path))  # type: ignore[arg-type]
+
+
+def _is_for_the_sample(frame: FrameType | None) -> bool:
+    """Says whether the calls lead back to a `Source`, by way of neither an import nor any other work of cudadoc's."""
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(_MACHINERY):
+            return False
+        if frames.is_own(frame.f_code) and not module.startswith(_STAND_INS):
+            return module == Source.__module__
+        frame = frame.f_back
+    return True  # it is a thread that the dataset started
+
+
+def _is_data(path: str) -> bool:
+    is_scratch = NOTEBOOK_TMPDIR in os.environ and Path(path).is_relative_to(Path(os.environ["TMPDIR"]).parent)
+    is_other = is_scratch or path.endswith(_CODE) or path.startswith(_SYSTEM) or libraries.holds(path)
+    return not is_other and os.path.isfile(path)
 
 
 @functools.cache
 def _add_audit_hook() -> None:
-    sys.addaudithook(lambda event, arguments: note(arguments[0]) if event == "open" else None)
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and _noted and not arguments[2] & (os.O_WRONLY | os.O_TRUNC):
+            note(arguments[0], sys._getframe(1))
+
+    sys.addaudithook(audit)
 
 
 def holder(files: list[str], likeness: Likeness) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import math
+import itertools
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,11 +17,11 @@ from ..objects.peek import inherits, is_a
 from ..report import Origin, Step
 from ..report.origin import Maker, Sample
 from . import describing, files, link
-from .batches import RANDOM_READS, Batch
+from .batches import RANDOM_READS, Batch, changes_by_reading
 from .fields import fields, leaves
 from .likeness import Likeness
 from .link import Argument, Certainty
-from .source import beneath, named
+from .source import Source, beneath, named, outermost_beneath_subsets, spread
 from .watching import Reading, watch
 
 _SURVEY_SECONDS = 0.3
@@ -59,12 +59,19 @@ class Inquiry:
         self._places = self._places_of(rows)
         self._dataset = self._places[rows[0] if rows else 0][0]
         self._origin.dataset, self._named_dataset = named(self._dataset, variables)
+        self._changed: dict[str, int] = {}  # the paths that reading changes
         # By the number of each sample, which may be in a batch twice.
         self._rows = dict(sorted((index, row) for row in rows if type(index := self._places[row][1]) is int))
 
     def origins(self) -> Iterator[Origin]:
         """The same one, each time that more is known, so that a time limit costs only the rest."""
         origin, numbers = self._origin, list(self._rows)[:_MAX_SAMPLES]
+        self._changed = self._changes() if self._is_apart else {}
+        paths = (self._link.path, self._batch.match.link.path)
+        origin.changes_when_read = any(path.startswith(tuple(self._changed)) for path in paths)
+        if origin.changes_when_read and not self._saw_what_the_loop_saw():
+            yield of_changing_dataset(self._source, self._variables)
+            return
         origin.samples, origin.came_with = (numbers, []) if origin.made_by in ("data", "sample") else ([], numbers)
         if self._fields and not self._link.collated:
             origin.sample_field = link.full_path(self._link, next(iter(self._fields.values())).dim())
@@ -73,6 +80,8 @@ class Inquiry:
         with faults.may_fail("a dataset's length"):
             origin.dataset_size = len(self._dataset)
         yield origin
+        if origin.changes_when_read:  # all the rest would come from second reads
+            return
         if origin.made_by == "collator" and self._is_apart:
             likeness = Likeness(self._argument, self._batch.field, self._batch.match.link)
             with faults.may_fail("collating again"):
@@ -87,6 +96,17 @@ class Inquiry:
         if origin.affected > max(_MAX_SHOWN, _WIDESPREAD * origin.surveyed):
             del origin.shown_samples[1:]
         yield origin
+
+    def _changes(self) -> dict[str, int]:
+        reads, bad_rows = self._batch.first_reads, set(self._rows.values())
+        rows = sorted(range(len(reads)), key=lambda row: row not in bad_rows)
+        return changes_by_reading(self._batch.candidate, [reads[row] for row in rows])
+
+    def _saw_what_the_loop_saw(self) -> bool:
+        """Workers change only their own copies, so here the first read of the latest batch can give the argument."""
+        batch, found = self._batch, self._batch.match
+        is_first = batch.indices is batch.candidate.batches[0] and batch.samples[0] is batch.first_reads[0].sample
+        return batch.candidate.has_workers and is_first and found.certainty == Certainty.SAME_ELEMENTS
 
     def _maker_and_rows(self) -> tuple[Maker | None, list[int]]:
         """Who made the value, and the rows of the batch that it lies in."""
@@ -153,6 +173,8 @@ class Inquiry:
             with faults.optional("showing a sample"):
                 tables = self._variables if self._is_apart else {}
                 describing.describe(shown, dataset, index, reading, self._link.path, tables)
+            if self._changed:  # its other fields are no longer as the loop read them
+                shown.parts, shown.thumbnail = {}, None
             origin.shown_samples.append(shown)
 
     def _read_again(self, row: int, likeness: Likeness) -> Reading:
@@ -179,20 +201,26 @@ class Inquiry:
                 describing.add_rows_by_labels(unplaced, origin.dataset_size, labels, self._variables)
 
     def _survey(self) -> None:
-        """Steps of the golden ratio are evenly spread, wherever the time runs out."""
         origin, source = self._origin, self._source.beneath_plain_subsets()
         if is_a(source.dataset, ConcatDataset):
             source = source._replace(dataset=self._dataset)
         deadline = time.monotonic() + _SURVEY_SECONDS
         with faults.may_fail("surveying a dataset"):
-            size = len(source.dataset)
-            step = next(step for step in range(int(size * 0.618), 2 * size + 2) if math.gcd(step, size) == 1)
-            while origin.surveyed < min(size, _MAX_SURVEYED) and time.monotonic() < deadline:
-                sample = source.read(origin.surveyed * step % size)
+            for index in itertools.islice(spread(len(source.dataset)), _MAX_SURVEYED):
+                if time.monotonic() > deadline:
+                    break
+                sample = source.read(index)
                 field = source.field_of(sample, self._link)
                 origin.surveyed += 1
                 if field is not None and len(self._argument.bad_in(field, self._link, sample)):
                     origin.affected += 1
+
+
+def of_changing_dataset(source: Source, variables: Mapping[str, Any]) -> Origin:
+    """Says all that is known where reading again does not give what the loop got."""
+    loader = None if source.loader is None else named(source.loader, variables)[0]
+    dataset = named(outermost_beneath_subsets(source.dataset), variables)[0]
+    return Origin(dataset=dataset, loader=loader, changes_when_read=True)
 
 
 def _maker_within(dataset: Any, reading: Reading, likeness: Likeness, holder: str | None) -> Maker:

@@ -21,6 +21,7 @@ from . import describing, files, link
 from .fields import fields
 from .likeness import Likeness
 from .link import Argument
+from .rereading import Read, Rereader
 from .source import beneath, outermost_beneath_subsets
 from .targets import Target
 from .targets import sources as sources
@@ -32,6 +33,12 @@ _PROGRESS_SECONDS = 0.25
 _MAX_OFFENDERS = 1000
 _MAX_COUNTED = 200
 _FILES_DECODED = 50
+# Samples are read twice for this long and this share of the time, and so are the first offenders.
+_CHECK_SECONDS, _CHECK_SHARE, _CHECKED_OFFENDERS = 1, 0.1, 16
+_CHANGING = (
+    "The dataset changes as it is read: loading a sample again gives other values. So a scan can neither clear it nor "
+    "name samples. Look for a change in place, a `pop` or a counter in `__getitem__`, the transforms and the collator."
+)
 _MAX_FIRST_FAILURES = 5  # if so many samples in a row cannot be read at the start, none can
 _SAME_SHAPE, _FITTING_NAME = 4, 2  # what each adds to the fit of a field
 _TARGETS = re.compile(r"label|target|mask|class|'y'|\[[1-9]\]$")
@@ -75,7 +82,7 @@ def scan(targets: list[Target], finding: Finding, is_apart: bool = True) -> Iter
         except RuntimeError as error:
             _pass_on_gpu_error(error)
             raise
-        if scanner.result("done").offender_count:
+        if scanner.is_changing or scanner.result("done").offender_count:
             return
 
 
@@ -94,24 +101,39 @@ class _Scanner:
         self._unread: list[int] = []
         self._dims = 0
         self._holders = collections.Counter[tuple[int, int | None]]()  # how many files, and which held the value
+        self._rereader = Rereader(self._source)
+        self._changed: set[str] = set()  # the paths that reading changes
+        self._began, self._checking_seconds = time.monotonic(), 0.0
+
+    @property
+    def is_changing(self) -> bool:
+        """Says whether reading changes the field that is judged, or one that could be the argument."""
+        if not self._changed:
+            return False
+        path = self._known.path if self._known else self._likeliest()
+        return self._total is None or bool(self._changed & (self._fits.keys() if path is None else {path}))
 
     def run(self) -> Iterator[Scan]:
         told = time.monotonic()
-        for index, sample in self._samples():
+        for read in self._reads():
             with torch_internals.DisableTorchFunction():
-                self._judge(index, sample)
+                self._judge(read)
             self._scanned += 1
+            if self._known and self.is_changing:
+                break
             if time.monotonic() - told > _PROGRESS_SECONDS:
                 told = time.monotonic()
                 yield self.result("running")
         yield self.result("done")
 
-    def _samples(self) -> Iterator[tuple[int, Any]]:
+    def _reads(self) -> Iterator[Read]:
         if self._total is None:
-            yield from enumerate(self._source.dataset)
+            with torch_internals.DisableTorchFunction():
+                self._changed = set(self._rereader.changes(self._rereader.read(None)))
+            yield from () if self._changed else (Read(*pair, []) for pair in enumerate(self._source.dataset))
         for index in range(self._total or 0):
             try:
-                sample = self._source.read(index)
+                read = self._rereader.read(index)
             except Exception as error:
                 _pass_on_gpu_error(error)
                 faults.note("reading a sample", error)
@@ -119,20 +141,33 @@ class _Scanner:
                 if len(self._unread) == index + 1 == min(_MAX_FIRST_FAILURES, self._total or 0):
                     raise
             else:
-                yield index, sample
+                yield read
 
-    def _judge(self, index: int, sample: Any) -> None:
-        if self._known:
-            field = self._source.field_of(sample, self._known)
-            if field is not None:
-                self._fits[self._known.path], self._dims = 1, field.dim()
-                self._tally(index, sample, field, self._known)
-                self._count_valid(field, self._known)
-            return
-        for path, field in fields(sample).items():
-            if fit := _fit(path, field, self._finding):
-                self._fits[path] = max(fit, self._fits.get(path, 0))
-                self._tally(index, sample, field, Link(path))
+    def _judge(self, read: Read) -> None:
+        """Judges the sample before it is read again, which may change it."""
+        judged = []
+        if not self._known:
+            for path, field in fields(read.sample).items():
+                if fit := _fit(path, field, self._finding):
+                    self._fits[path] = max(fit, self._fits.get(path, 0))
+                    judged.append((field, Link(path)))
+        elif (own := self._source.field_of(read.sample, self._known)) is not None:
+            self._fits[self._known.path], self._dims = 1, own.dim()
+            self._count_valid(own, self._known)
+            judged.append((own, self._known))
+        found = [(field, known, self._argument.bad_in(field, known, read.sample)) for field, known in judged]
+        found = [(field, known, bad) for field, known, bad in found if len(bad)]
+        if self._is_apart and self._total is not None:
+            self._check(read, [known.path for _, known, _ in found])
+        for field, known, bad in found:
+            self._tally(read.index, read.sample, field, known, bad)
+
+    def _check(self, read: Read, bad_paths: list[str]) -> None:
+        began = time.monotonic()
+        is_affordable = self._checking_seconds < _CHECK_SECONDS + _CHECK_SHARE * (began - self._began)
+        if is_affordable or any(self._tallies[path].offender_count < _CHECKED_OFFENDERS for path in bad_paths):
+            self._changed.update(self._rereader.changes(read))
+            self._checking_seconds += time.monotonic() - began
 
     def _count_valid(self, field: Tensor, known: Link) -> None:
         if self._valid is not None and known.test == "range" and not self._argument.dtype.is_floating_point:
@@ -141,10 +176,7 @@ class _Scanner:
             self._valid.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
             self._valid = self._valid if len(self._valid) <= _MAX_COUNTED else None
 
-    def _tally(self, index: int, sample: Any, field: Tensor, known: Link) -> None:
-        bad = self._argument.bad_in(field, known, sample)
-        if not len(bad):
-            return
+    def _tally(self, index: int, sample: Any, field: Tensor, known: Link, bad: Tensor) -> None:
         tally = self._tallies[known.path]
         tally.offender_count += 1
         counts = collections.Counter[str]() if known.test == "length" else _counted(bad)
@@ -187,6 +219,8 @@ class _Scanner:
         return holder
 
     def result(self, state: ScanState) -> Scan:
+        if self.is_changing:
+            return Scan(state, self._target.name, detail=_CHANGING, total=self._total, conclusive=False)
         path = self._known.path if self._known else self._likeliest()
         tally = Scan() if path is None else self._tallies[path]
         result = dataclasses.replace(

@@ -5,7 +5,9 @@ from __future__ import annotations
 import bisect
 import collections
 import copy
-from collections.abc import Callable, Mapping
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +25,7 @@ from .fields import fields, leaves
 _MAX_NAMED = 20_000  # objects looked at in the search for a name
 _MAX_CHILDREN = 100
 _MAX_DEPTH = 4
+_STREAM_START = 8
 _PASSING = (".callback_handler", ".accelerator", ".dl")  # what these hold changes as training goes on
 
 
@@ -39,7 +42,10 @@ class Source(NamedTuple):
         return is_a(self.dataset, IterableDataset)
 
     def read(self, index: Any) -> Any:
+        """Reads one sample. A stream has no indices, and gives a list of its first few."""
         with torch_internals.EnableTorchFunction():
+            if self.is_stream and index is None:
+                return list(itertools.islice(self.dataset, _STREAM_START))
             if fastai.is_loader(self.loader):
                 return fastai.read_item(self.loader, index)
             if self.batched and (read_several := getattr(self.dataset, "__getitems__", None)):
@@ -48,8 +54,11 @@ class Source(NamedTuple):
             return self.dataset[index]
 
     def batch(self, samples: list[Any]) -> Any:
+        """Collates the samples, and leaves them as they are."""
+        return self.collated(copied(samples) if self.has_own_collator else samples)
+
+    def collated(self, samples: list[Any]) -> Any:
         with torch_internals.EnableTorchFunction():
-            samples = _copied(samples) if self.has_own_collator else samples
             if fastai.is_loader(self.loader):
                 return fastai.collate_items(self.loader, samples)
             if self.batched:
@@ -81,15 +90,16 @@ class Source(NamedTuple):
     def is_read_in_kernel(self, alive: bool) -> bool:
         """Says whether it is plain tensors, which run no user's code, that no fork can read. `alive` is of the GPU."""
         tensors = _plain_tensors(self.dataset) if self.collate is default_collate and self.loader_is_torchs else []
-        return bool(tensors) and (alive if any(tensor.is_cuda for tensor in tensors) else not can_fork_unasked())
+        return bool(tensors) and (alive if any(tensor.is_cuda for tensor in tensors) else not can_fork())
 
 
-def can_fork_unasked() -> bool:
+def can_fork() -> bool:
+    """Says whether the user's code can run in a fork that the system contains."""
     return forked.AVAILABLE and is_enforced()
 
 
-def _copied(samples: list[Any]) -> list[Any]:
-    """A collator may change its samples. Tensors are cloned, since a deep copy of a view copies all behind it."""
+def copied(samples: list[Any]) -> list[Any]:
+    """Copies the samples. Tensors are cloned, since a deep copy of a view copies all behind it."""
     with faults.may_fail("copying samples"):
         tensors = [leaf for sample in samples for _, leaf in leaves(sample) if is_a(leaf, Tensor)]
         return copy.deepcopy(samples, {id(tensor): tensor.clone() for tensor in tensors})
@@ -105,6 +115,12 @@ def _plain_tensors(dataset: Any) -> list[Tensor]:
         return _plain_tensors(dataset.dataset)
     tensors = list(dataset.tensors) if type(dataset) is TensorDataset else [dataset]
     return tensors if all(type(tensor) is Tensor for tensor in tensors) else []
+
+
+def spread(size: int) -> Iterator[int]:
+    """Yields each index once, in steps of the golden ratio, which are evenly spread wherever one stops."""
+    step = next(step for step in itertools.count(int(size * 0.618)) if math.gcd(step, size) == 1)
+    return (count * step % size for count in range(size))
 
 
 def beneath(dataset: Any, index: Any, concatenations: bool = True) -> tuple[Any, Any]:

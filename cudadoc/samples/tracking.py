@@ -1,7 +1,7 @@
 """Remembers the indices of each DataLoader's latest batches.
 
 It listens where the main process draws indices from the sampler, so no batch, worker or random stream is touched.
-It keeps no batch, and holds a dataset only from a stop to the end of that cell.
+It keeps no batch, and holds a dataset only while a stop's error lives, at most to the end of that cell.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from .. import faults, torch_internals
 from ..adapters import fastai
+from ..capture import errors
 from ..capture.intercept import uncompiled
 from ..objects.peek import attributes, class_name, inherits, is_a
 from .source import Source
@@ -38,19 +39,20 @@ class Epoch:
         self._iterator = weakref.ref(iterator, functools.partial(_state.running.pop, id(iterator)))
         self._dataset, self._collate = _weak(dataset), _weak(collate)
         self._dataset_identity = id(dataset), class_name(dataset)
-        self._batched, self._has_workers, self._is_fastai = bool(batched), workers > 0, fastai_loader is not None
+        self._batched, self.has_workers, self._is_fastai = bool(batched), workers > 0, fastai_loader is not None
         self._has_indices = not self._is_fastai and not is_a(dataset, IterableDataset)
         self._delivered: collections.deque[Any] = collections.deque(maxlen=_KEPT_BATCHES)
         self._pending: dict[int, Any] = {}  # with the workers, by the number of the task
         self._count = 0
-        self._at_stop: tuple[Source | None, list[list[Any]]] | None = None
+        self._batches_at_stop: list[list[Any]] | None = None
+        self._held: weakref.WeakKeyDictionary[BaseException, Source | None] = weakref.WeakKeyDictionary()
 
     def advance(self, iterator: Any) -> None:
         """The iterator is about to draw indices. With workers, it does so each time that it hands out a batch."""
         self.used, self.failing = next(_clock), None
         if self._is_fastai:
             self._count = torch_internals.batches_yielded_by(iterator) + 1
-        elif self._has_workers and self._has_indices:
+        elif self.has_workers and self._has_indices:
             sent, outstanding = torch_internals.worker_tasks_of(iterator)
             if not sent:  # persistent workers begin another epoch
                 self._pending.clear()
@@ -62,7 +64,7 @@ class Epoch:
         if self._has_indices:
             is_plain = self._batched and type(drawn) is list and drawn and type(drawn[0]) is int
             indices = drawn[:] if is_plain else _plain_indices(drawn if self._batched else [drawn])
-            if self._has_workers:
+            if self.has_workers:
                 self._pending[torch_internals.worker_tasks_of(iterator)[0]] = indices
             else:
                 self._delivered.append(indices)
@@ -75,8 +77,8 @@ class Epoch:
     @property
     def batches(self) -> list[list[Any]]:
         """The latest that were handed out, oldest first."""
-        if self._at_stop:
-            return self._at_stop[1]
+        if self._batches_at_stop is not None:
+            return self._batches_at_stop
         if self._is_fastai:
             numbers = range(max(0, self._count - _KEPT_BATCHES), self._count)
             return list(filter(None, map(_plain_indices, fastai.batch_indices(self.loader(), numbers))))
@@ -84,8 +86,8 @@ class Epoch:
 
     def source(self, variables: Any = None) -> Source | None:
         """None if its dataset is gone. A list or an array, to which no weak reference is held, is found by name."""
-        if self._at_stop and self._at_stop[0]:
-            return self._at_stop[0]
+        if held := next(self._held.values(), None):
+            return held
         loader, iterator = self.loader(), self._iterator()
         if self._is_fastai:
             return None if loader is None else Source(attributes(loader).get("dataset"), None, True, loader)
@@ -99,12 +101,18 @@ class Epoch:
                 return Source(dataset, self._collate(), self._batched)
         return None
 
-    def hold(self) -> None:
-        self._at_stop = None
-        self._at_stop = self.source(), self.batches
+    def note_stop(self) -> None:
+        """Fixes its batches as they are, since the program may catch the error and draw more."""
+        self._batches_at_stop = None
+        self._batches_at_stop = self.batches
+
+    def hold_for(self, error: BaseException) -> None:
+        """Keeps its dataset for as long as the error lives. A traceback does not keep the iterator of a `for` loop."""
+        self._held[error] = self.source()
 
     def release(self) -> None:
-        self._at_stop = self.failing = None
+        self._batches_at_stop = self.failing = None
+        self._held.clear()
 
 
 class _State:
@@ -120,9 +128,9 @@ _state = _State()
 
 
 def install(watcher: Any = None) -> None:
-    """With a watcher, each stop fixes where the loaders are. Unwinding would free one that has no name."""
-    if watcher is not None and _hold not in watcher.on_stop:
-        watcher.on_stop.append(_hold)
+    """With a watcher, each stop fixes where the loaders are."""
+    if watcher is not None and _note_stop not in watcher.on_stop:
+        watcher.on_stop.append(_note_stop)
     iterators: Any = torch_internals.DataLoaderIterator
     if _state.patches or not iterators:
         return
@@ -204,9 +212,19 @@ def _epochs() -> list[Epoch]:
     return sorted((epoch for epoch in known if epoch.used), key=lambda epoch: -epoch.used)
 
 
-def _hold(*_: object) -> None:
+def _note_stop(*_: object) -> None:
     for epoch in _epochs():
-        epoch.hold()
+        epoch.note_stop()
+
+
+def _hold_running_loaders(error: BaseException) -> None:
+    with faults.optional("keeping a loader's dataset"):
+        for epoch in _state.running.copy().values():
+            if epoch.used:
+                epoch.hold_for(error)
+
+
+errors.on_created.append(_hold_running_loaders)
 
 
 def _weak(value: Any) -> Callable[[], Any]:

@@ -18,6 +18,7 @@ from torch.utils.data import Dataset
 
 from .. import faults, torch_internals
 from ..objects.peek import is_a
+from ..objects.walk import children
 from ..report import Site
 from ..source import frames
 from ..source.document import Statement
@@ -26,7 +27,8 @@ from . import files
 from .likeness import Likeness
 from .lookups import Lookup, lookups_in
 
-_READS_FILE = re.compile("read|load|open|decode", re.IGNORECASE)
+_READS_FILE = re.compile("read|load|open|(?<!fs)decode", re.IGNORECASE)
+_WRITING_MODE = re.compile("[wax][bt]?")
 _MAX_STATEMENTS = 400
 
 
@@ -72,15 +74,22 @@ class _Tracer:
         if frames.is_users(frame):
             is_followed = not code.co_name.endswith(("comp>", "<genexpr>"))
         else:
-            if _READS_FILE.search(code.co_name):  # the file may be opened by native code
+            if _READS_FILE.search(code.co_name) and not _is_told_to_write(frame):  # native code may open the file
                 for name in code.co_varnames[: min(2, code.co_argcount)]:
-                    files.note(frame.f_locals.get(name))
+                    files.note(frame.f_locals.get(name), frame)
             is_followed = code.co_varnames[:1] == ("self",) and is_a(frame.f_locals.get("self"), Dataset)
             is_followed = is_followed and not frame.f_globals.get("__name__", "").startswith("torch.")
         if self.budget <= 0 or not is_followed:
             return None
         self.calls.append(call := _Call(self, frame))
         return call.on_event
+
+
+def _is_told_to_write(frame: FrameType) -> bool:
+    given = dict(frame.f_locals)
+    packed = [given.get("args"), given.get("kwargs")]
+    modes = [given.get("mode"), *(part for each in packed for _, part in children(each))]
+    return any(type(part) is str and _WRITING_MODE.fullmatch(part) for part in modes)
 
 
 class _Touch(NamedTuple):

@@ -28,6 +28,7 @@ from typing import Any, Literal, NoReturn, TypeVar
 from .. import faults, interrupts, memory
 from . import handles
 from .containment import Sandbox, install
+from .enforcement import dismiss
 from .handles import detach_descriptors
 
 __all__ = ["AVAILABLE", "CutShort", "Terms", "detach_descriptors", "fork", "results", "stream"]
@@ -170,6 +171,7 @@ class _Child:
         return f"Its process was ended by signal {ended.si_status} ({signal.strsignal(ended.si_status)})."
 
     def _kill(self) -> None:
+        dismiss(self._pid)
         for kill in (os.kill, os.killpg):  # it may not have made its group yet
             with contextlib.suppress(ProcessLookupError):
                 kill(self._pid, signal.SIGKILL)
@@ -199,17 +201,19 @@ def _be_child(
         faults.forward = lambda fault: send("fault", fault)
         with faults.optional("a forked child"):
             gc.disable()
+            parent = os.getppid()
             os.setsid()
             _make_expendable()
             _end_with_parent(terms.deadline)
-            handles.take_over_connections(threads)
-            gc.freeze()  # the parent's garbage must not be finalised here, nor its pages copied by a collection
-            gc.enable()
             handles.detach([sender.fileno(), *terms.keep], scratch, terms.copied_bytes)
             sys.stdout = sys.stderr = open(os.devnull, "w", errors="replace")  # noqa: SIM115
             logging.disable()  # handlers hold the notebook's own streams
             sandbox = install(scratch, terms.allow)
             _end_with_parent(terms.deadline)  # `install` may have forked
+            handles.take_over_connections(threads)
+            handles.take_over_environments(parent, scratch)
+            gc.freeze()  # the parent's garbage must not be finalised here, nor its pages copied by a collection
+            gc.enable()
             if torch := sys.modules.get("torch"):
                 torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
             for value in work(sandbox):

@@ -81,6 +81,24 @@ def take_over_connections(threads: Collection[int]) -> None:
         words[:] = [threading.get_ident() if word in threads else word for word in words]
 
 
+def take_over_environments(parent: int, scratch: Path) -> None:
+    """Gives this process its parent's lmdb environments. In any other, py-lmdb never frees a reader's slot.
+
+    A new environment shows where one keeps the number of its process.
+    """
+    lmdb = sys.modules.get("lmdb")
+    if not (kind := getattr(lmdb, "Environment", None)):
+        return
+    held = gc.get_referents(*gc.get_objects())  # the collector tracks no environment, nor a dict that holds only one
+    held += gc.get_referents(*(each for each in held if type(each) is dict and not gc.is_tracked(each)))
+    layout = ctypes.c_int * (kind.__basicsize__ // ctypes.sizeof(ctypes.c_int))
+    with kind(str(scratch / "lmdb"), map_size=2**16) as new:
+        places = [place for place, word in enumerate(layout.from_address(id(new))) if word == os.getpid()]
+    for words in (layout.from_address(id(each)) for each in held if type(each) is kind):
+        for place in (place for place in places if words[place] == parent):
+            words[place] = os.getpid()
+
+
 def _descriptors(keep: Collection[int]) -> Iterator[tuple[int, os.stat_result]]:
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - set(keep):
         with contextlib.suppress(OSError):  # the listing's own is closed

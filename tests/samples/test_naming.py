@@ -298,3 +298,51 @@ loader = DataLoader(Stream(), 4)
 
     assert (scan["scanned"], scan["offender_count"], scan["conclusive"]) == (30, 0, False)
     assert "does not clear them" in scan["detail"]
+
+
+def test_the_files_of_a_sample_are_only_those_that_it_reads(origin_of):
+    data = """
+import sys
+os.makedirs("packages/helper-1.0.dist-info")
+files = {
+    "packages/helper-1.0.dist-info/RECORD": "helper.py,,",
+    "packages/helper.py": "def same(x):\\n    return x",
+    "packages/late.py": "open('settings.ini').read()",
+    "settings.ini": "",
+    "log": "",
+} | {f"{n}.txt": "7" if n == 5 else "1" for n in range(8)}
+for name, text in files.items():
+    print(text, file=open(name, "w"), flush=True)
+sys.path.append(os.path.abspath("packages"))
+import helper
+class Labels(Dataset):
+    def __len__(self):
+        return 8
+    def __getitem__(self, n):
+        sys.modules.pop("late", None), __import__("late")
+        print(n, file=open("log", "a"))
+        return (helper.same(int(open(f"{n}.txt").read())),)
+loader = DataLoader(Labels(), 4)
+"""
+    assert origin_of(data, TRAIN)["shown_samples"][0]["files"] == ["5.txt"]
+
+
+@pytest.mark.colab
+def test_a_loader_with_no_name_is_held_only_as_long_as_the_error(protected, origin_of):
+    trial = """
+def trial(model=lambda y: classify(y)):
+    for _, y in DataLoader(TensorDataset(torch.zeros(8, 10**6).cuda(), torch.arange(8).cuda()), 2):
+        model(y)
+def rebuilding(y):  # as DataParallel does with the error of a thread
+    try:
+        return classify(y)
+    except RuntimeError as error:
+        kind, text = type(error), str(error)
+    raise kind(text)
+"""
+    caught = "before = torch.cuda.memory_allocated()\ntry: trial()\nexcept RuntimeError: pass"
+
+    assert origin_of(trial, "trial()")["samples"] == origin_of("trial(rebuilding)")["samples"] == [3]
+
+    protected.ok(f"{caught}\nheld = torch.cuda.memory_allocated() - before")
+    assert protected.value("held") < 10**6

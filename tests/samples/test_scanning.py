@@ -45,7 +45,7 @@ HANDLES = {
     "sqlite with a log": SQLITE.format("wal"),
     "lmdb": """
 import lmdb
-db = lmdb.open("y")
+db = lmdb.open("y", max_readers=8)
 def read(n):
     with db.begin() as transaction:
         return transaction.get(b"%d" % n)[0]

@@ -99,6 +99,8 @@ _INDICES: list[Cause] = [
 
 
 def causes_for(facts: Facts) -> list[Cause]:
+    if facts.is_data_changed:
+        return [computed.changed_by_reading]
     if facts.is_non_finite:
         return _NON_FINITE
     is_index = facts.finding.bound is not None or facts.role == "image_slots"

@@ -233,6 +233,18 @@ def written_constant(facts: Facts) -> list[Proposal]:
     return [Proposal("written_by_code", text, [], "shown")]
 
 
+def changed_by_reading(facts: Facts) -> list[Proposal]:
+    """Such a change may have made the value, or may only hide where it came from."""
+    dataset = f"`{facts.origin.dataset}`" if facts.origin.dataset else "the dataset"
+    text = (
+        f"Loading a sample of {dataset} changes what the next load gives, so the values depend on how often each was "
+        "read. Look in `__getitem__`, the transforms and the collator for a change in place (`y -= 1` on a view, "
+        "where `y = y - 1` makes a copy), a `pop` or a counter. Then make the data again from its source, since it "
+        "may have been changed already. If the failure comes back, its sample can be named."
+    )
+    return [Proposal("dataset_changes_when_read", text, [], "open", "check")]
+
+
 def made_after_loading(facts: Facts) -> list[Proposal]:
     origin = facts.origin
     if origin.made_by not in ("collator", "loop", "model") or not (origin.loader or origin.came_with):

@@ -69,6 +69,8 @@ class Facts:
         self.largest = int(max([finding.spread.maximum or 0, *self.numbers]))
         self.is_cast_nan = self.origin.from_non_finite or bool(_NAN_AS_INDEX.intersection(self.numbers))
         self.is_non_finite = self.is_cast_nan or any(isinstance(value, str) for value in finding.bad_values)
+        # The loop's own reads have changed the stored data, which so says nothing of what the GPU got.
+        self.is_data_changed = self.origin.changes_when_read and not self.origin.link
         self.scanned = bool(report.scan and report.scan.state == "done" and report.scan.conclusive)
 
     def release(self) -> None:
@@ -227,7 +229,7 @@ class Facts:
     def column(self) -> Column | None:
         """The stored data that the bad argument is a batch of."""
         is_made_later = self.origin.made_by == "collator" or self.origin.conversion
-        return find_column(self) if self.numbers and not is_made_later else None
+        return find_column(self) if self.numbers and not is_made_later and not self.is_data_changed else None
 
     @cached_property
     def prevalence(self) -> Prevalence:
