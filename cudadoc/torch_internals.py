@@ -100,9 +100,6 @@ schema_of = operator.attrgetter("_schema")
 redispatcher_of = operator.attrgetter("_handle.redispatch_boxed")
 kernel_caller_of = operator.attrgetter("_op_dk")  # it takes a dispatch key, then the operator's arguments
 
-# https://github.com/pytorch/pytorch/blob/main/torch/library.py
-destroy_library = _find("torch.library:Library._destroy")
-
 # https://github.com/pytorch/pytorch/blob/main/torch/csrc/functorch/init.cpp
 functorch = _find("torch._C:_functorch")
 # https://github.com/pytorch/pytorch/blob/main/torch/csrc/autograd/python_torch_functions_manual.cpp
@@ -137,6 +134,7 @@ storage_identity = operator.attrgetter("_cdata")
 storage_from_weak = _find("torch:UntypedStorage._new_with_weak_ptr")
 # https://github.com/pytorch/pytorch/blob/main/torch/csrc/autograd/python_variable.cpp
 make_subclass = _find("torch:Tensor._make_subclass")
+version_of = operator.attrgetter("_version")
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 hooks_of = operator.attrgetter(*TENSOR_HOOKS)
 # https://github.com/pytorch/pytorch/blob/main/aten/src/ATen/native/native_functions.yaml

@@ -40,6 +40,12 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and runtime.is_capturing(torch.cuda.current_device())
 
 
+def has_other_ranks() -> bool:
+    """Whether this process shares a process group with others."""
+    group = torch.distributed.group.WORLD if torch.distributed.is_available() else None
+    return group is not None and group.size() > 1
+
+
 def failure() -> Exception | None:
     """Waits for the GPU, and returns the error that has killed the context, if any has."""
     for attempts_left in (1, 0):  # a harmless error that some earlier call left behind is reported only once

@@ -2,11 +2,15 @@
 
 The BackendSelect key comes just before the device's own kernel, so it sees calls nested in other operators, made by
 autograd, made in other threads and made under inference mode. Operators without a rule cost nothing.
+
+The kernels are registered once and stay for good, since the dispatcher frees a removed kernel even while another
+thread is in it. With no interceptor, they pass every call on.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,12 +19,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .. import faults, torch_internals
+from .. import faults, interrupts, torch_internals
 from ..rules import Check, Rule, covered_operators
 from ..source import frames
 from ..torch_internals import DisableTorchFunction, DispatchKey, DispatchKeySet, OpOverload
 from . import context
 
+_VMAP = "FuncTorchVmapMode"  # the dispatch key that comes just before the batching rules
 OnError = Callable[[Exception], None] | None
 _FOR_COMPOSITES = (
     torch_internals.is_dispatch_key_included,
@@ -45,6 +50,15 @@ class InterceptedCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
+class BatchedCall(NamedTuple):
+    """A call under `vmap`, before a batching rule has made other calls of it."""
+
+    operator: str
+    rule: Rule
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
 class Stop(BaseException):
     """Carries the exception that an observer wants raised in place of the call. Any other is cudadoc's own fault."""
 
@@ -56,14 +70,21 @@ class _Thread(threading.local):
     # The fields of the InterceptedCall that is being checked or run. The calls that it makes in turn pass by: one_hot
     # is checked, and not the scatter_ inside it. An empty tuple lets all calls pass by.
     call: tuple[Any, ...] | None = None
+    batched: BatchedCall | None = None
 
 
 _thread = _Thread()
+_interceptor: Interceptor | None = None
 
 
 def current_call() -> InterceptedCall | None:
     """For an observer's `before`."""
     return InterceptedCall(*_thread.call) if _thread.call else None
+
+
+def current_batched_call() -> BatchedCall | None:
+    """The call under `vmap` that the current call was made for."""
+    return _thread.batched
 
 
 @contextlib.contextmanager
@@ -81,115 +102,149 @@ def keys_below() -> DispatchKeySet:
 
 
 class Interceptor:
+    """Shows calls to an observer, until it is removed or a newer one takes its place."""
+
     def __init__(self, observer: Observer) -> None:
+        global _interceptor
         self.observer = observer
         self.last_problem: str | None = None  # why a call went unchecked
-        # A keyset -> the keyset to go on with, and its device. Working that out each time would cost 3 µs.
-        self._routes: dict[object, tuple[DispatchKeySet, str]] = {}
-        self._below = keys_below()
-        if not torch_internals.destroy_library:
-            raise torch_internals.Unsupported("this torch cannot remove a kernel again")
-        self._library = torch.library.Library("aten", "IMPL")
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                for operator, rule in covered_operators():
-                    self._register(operator, rule)
-        except BaseException:
-            self.remove()
-            raise
+        with interrupts.deferred():
+            _register_kernels()
+        _interceptor = self
 
     def remove(self) -> None:
-        torch_internals.destroy_library(self._library)
+        global _interceptor
+        if _interceptor is self:
+            _interceptor = None
 
-    def _register(self, operator: OpOverload, rule: Rule) -> None:
-        if torch_internals.has_kernel_for_key(operator.name(), "CompositeImplicitAutograd"):
-            # It is taken apart at the autograd key, or at the device's under inference mode.
-            if not all(_FOR_COMPOSITES):
-                return  # the calls inside it are checked instead
-            kernel, keys = self._composite_kernel(operator, rule), ["AutogradCPU", "AutogradCUDA", "BackendSelect"]
-        else:
-            kernel, keys = self._kernel(operator, rule, torch_internals.redispatcher_of(operator)), ["BackendSelect"]
-        for key in keys:
-            self._library.impl(operator, uncompiled(kernel), key, with_keyset=True)
-
-    def _kernel(
-        self,
-        operator: OpOverload,
-        rule: Rule,
-        proceed: Callable[..., Any],
-        unseen: Callable[[], Any] = DisableTorchFunction,
-    ) -> Callable[..., Any]:
-        name, thread, routes, checks_of = operator.name(), _thread, self._routes, rule.checks
-        number_of = getattr(DispatchKeySet, "raw_repr", repr)
-
-        def checked(keyset: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            below, device = routes.get(number_of(keyset)) or routes.setdefault(number_of(keyset), self._route(keyset))
-            outer, on_error, stop, problem, checks = thread.call, None, None, None, None
-            try:
-                if outer is not None or device not in self.observer.devices:
-                    return proceed(below, *args, **kwargs)
-                thread.call = operator, proceed, below, args, kwargs
-                try:
-                    with unseen():  # the user's modes and subclasses must not see cudadoc's own calls
-                        if checks := checks_of(*args, **kwargs):
-                            on_error = self.observer.before(name, rule, checks)
-                except Stop as stopped:
-                    stop = stopped.error
-                except Exception as error:  # the operator still runs, and reports a dead context or bad call itself
-                    problem = error
-                if stop is not None:
-                    raise stop
-                result = proceed(below, *args, **kwargs)
-                if problem is not None:
-                    self._went_unchecked(name, problem)
-                return result
-            except BaseException as error:
-                del args, kwargs, checks, stop  # a traceback may keep this frame, which must keep nothing on the GPU
-                drop_own_frames(error)
-                if problem is not None:
-                    faults.note(f"checking a call of {name} that PyTorch refused", problem)
-                if on_error and isinstance(error, Exception):
-                    on_error(error)
-                raise
-            finally:
-                thread.call, problem = outer, None
-
-        return checked
-
-    def _route(self, keyset: DispatchKeySet) -> tuple[DispatchKeySet, str]:
-        below = keyset & self._below
-        return below, below.highestPriorityTypeId().name.lower()
-
-    def _went_unchecked(self, name: str, problem: Exception) -> None:
+    def went_unchecked(self, name: str, problem: Exception) -> None:
         if context.is_fatal(problem):
             return
         summary = str(problem).partition("\n")[0]
         self.last_problem = f"{name}: {type(problem).__name__}: {summary}"
         (faults.note if isinstance(problem, torch.OutOfMemoryError) else faults.record)(f"checking {name}", problem)
 
-    def _composite_kernel(self, operator: OpOverload, rule: Rule) -> Callable[..., Any]:
-        is_transformed, keys_of = (
-            torch_internals.functorch.is_functorch_wrapped_tensor,
-            torch_internals.dispatch_keys_of,
-        )
-        is_functional, is_included = torch_internals.is_functional_tensor, torch_internals.is_dispatch_key_included
-        call_kernel = torch_internals.kernel_caller_of(operator)
 
-        def take_apart(_: DispatchKeySet, *args: Any) -> Any:
-            __tracebackhide__ = True
-            with DisableTorchFunction():
-                if is_included(DispatchKey.PythonDispatcher):  # torch.compile
-                    return operator.decompose(*args)
-                return call_kernel(DispatchKey.CompositeImplicitAutograd, *args)
+@functools.cache
+def _register_kernels() -> torch.library.Library:
+    """Returns the library, so that the cache keeps it alive."""
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for operator, rule in covered_operators():
+            for key, kernel in _kernels_of(operator, rule):
+                library.impl(operator, uncompiled(kernel), key, with_keyset=True)
+    return library
 
-        def if_plain(tensor: Tensor, *args: Any) -> list[Check]:  # up here, subclasses and transforms are still wrapped
-            if is_transformed(tensor) or is_functional(tensor) or keys_of(tensor).has(DispatchKey.Python):
-                return []
-            return rule.checks(tensor, *args)
 
-        return self._kernel(operator, rule._replace(checks=if_plain), take_apart, _without_any_mode)
+def _kernels_of(operator: OpOverload, rule: Rule) -> Iterator[tuple[str, Callable[..., Any]]]:
+    """Each with its dispatch key."""
+    redispatch = torch_internals.redispatcher_of(operator)
+    if not torch_internals.has_kernel_for_key(operator.name(), "CompositeImplicitAutograd"):
+        yield "BackendSelect", _kernel(operator, rule, redispatch)
+    elif all(_FOR_COMPOSITES):  # otherwise the calls inside it are checked instead
+        # It is taken apart at the autograd key, or at the device's under inference mode.
+        for key in ("AutogradCPU", "AutogradCUDA", "BackendSelect"):
+            yield key, _composite_kernel(operator, rule)
+    if not torch_internals.has_kernel_for_key(operator.name(), _VMAP):
+        below = torch_internals.dispatch_keys_after(getattr(DispatchKey, _VMAP))
+        yield _VMAP, _vmap_kernel(operator, rule, redispatch, below)
+    elif hasattr(torch.library, "get_kernel"):  # a random draw has its batching rule at this very key
+        batching_rule = torch.library.get_kernel(operator, _VMAP).call_boxed
+        yield _VMAP, _vmap_kernel(operator, rule, batching_rule, None)
+
+
+def _kernel(
+    operator: OpOverload, rule: Rule, proceed: Callable[..., Any], unseen: Callable[[], Any] = DisableTorchFunction
+) -> Callable[..., Any]:
+    name, thread, checks_of, keys = operator.name(), _thread, rule.checks, keys_below()
+    # A keyset -> the keyset to go on with, and its device. Working that out each time would cost 3 µs.
+    routes: dict[object, tuple[DispatchKeySet, str]] = {}
+    number_of = getattr(DispatchKeySet, "raw_repr", repr)
+
+    def route(keyset: DispatchKeySet) -> tuple[DispatchKeySet, str]:
+        below = keyset & keys
+        return routes.setdefault(number_of(keyset), (below, device_type_of(below)))
+
+    def checked(keyset: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        below, device = routes.get(number_of(keyset)) or route(keyset)
+        interceptor, outer, on_error, stop, problem, checks = _interceptor, thread.call, None, None, None, None
+        try:
+            if outer is not None or interceptor is None or device not in interceptor.observer.devices:
+                return proceed(below, *args, **kwargs)
+            thread.call = operator, proceed, below, args, kwargs
+            try:
+                with unseen():  # the user's modes and subclasses must not see cudadoc's own calls
+                    if checks := checks_of(*args, **kwargs):
+                        on_error = interceptor.observer.before(name, rule, checks)
+            except Stop as stopped:
+                stop = stopped.error
+            except Exception as error:  # the operator still runs, and reports a dead context or bad call itself
+                problem = error
+            if stop is not None:
+                raise stop
+            result = proceed(below, *args, **kwargs)
+            if problem is not None:
+                interceptor.went_unchecked(name, problem)
+            return result
+        except BaseException as error:
+            del args, kwargs, checks, stop  # a traceback may keep this frame, which must keep nothing on the GPU
+            drop_own_frames(error)
+            if problem is not None:
+                faults.note(f"checking a call of {name} that PyTorch refused", problem)
+            if on_error and isinstance(error, Exception):
+                on_error(error)
+            raise
+        finally:
+            thread.call, problem = outer, None
+
+    return checked
+
+
+def device_type_of(keyset: DispatchKeySet) -> str:
+    return str(keyset.highestPriorityTypeId().name).lower()
+
+
+def _composite_kernel(operator: OpOverload, rule: Rule) -> Callable[..., Any]:
+    is_transformed, keys_of = torch_internals.functorch.is_functorch_wrapped_tensor, torch_internals.dispatch_keys_of
+    is_functional, is_included = torch_internals.is_functional_tensor, torch_internals.is_dispatch_key_included
+    call_kernel = torch_internals.kernel_caller_of(operator)
+
+    def take_apart(_: DispatchKeySet, *args: Any) -> Any:
+        __tracebackhide__ = True
+        with DisableTorchFunction():
+            if is_included(DispatchKey.PythonDispatcher):  # torch.compile
+                return operator.decompose(*args)
+            return call_kernel(DispatchKey.CompositeImplicitAutograd, *args)
+
+    def if_plain(tensor: Tensor, *args: Any) -> list[Check]:  # up here, subclasses and transforms are still wrapped
+        if is_transformed(tensor) or is_functional(tensor) or keys_of(tensor).has(DispatchKey.Python):
+            return []
+        return rule.checks(tensor, *args)
+
+    return _kernel(operator, rule._replace(checks=if_plain), take_apart, _without_any_mode)
+
+
+def _vmap_kernel(
+    operator: OpOverload, rule: Rule, proceed: Callable[..., Any], below: DispatchKeySet | None
+) -> Callable[..., Any]:
+    """Notes the call as the user made it. The calls that a batching rule makes of it are checked further down."""
+
+    def noted(keyset: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        outer = _thread.batched
+        try:
+            _thread.batched = outer or BatchedCall(operator.name(), rule, args, kwargs)
+            return proceed(keyset if below is None else keyset & below, *args, **kwargs)
+        except BaseException as error:
+            del args, kwargs
+            drop_own_frames(error)
+            raise
+        finally:
+            _thread.batched, outer = outer, None
+
+    return noted
 
 
 def drop_own_frames(error: BaseException) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +14,7 @@ from .. import faults, torch_internals
 from ..evidence.verdict import CallSite
 from ..evidence.violation import first_violation
 from ..rules import Check, Rule, gpu
-from . import context, intercept, orphans, runtime
+from . import batching, context, intercept, orphans, runtime, static_cache
 from .callers import Callers, pack
 from .intercept import OnError, Stop
 from .layout import device_of
@@ -24,7 +24,6 @@ from .runs import Runs
 from .stops import Stops
 
 _IN_CAPTURE = "in a CUDA graph capture"
-_in_process_group: Callable[[], bool] = torch.distributed.is_initialized if torch.distributed.is_available() else bool
 _sync_debug_mode = torch_internals.sync_debug_mode or (
     lambda: torch.cuda.is_initialized() and torch.cuda.get_sync_debug_mode()  # which would start CUDA
 )
@@ -32,7 +31,7 @@ _sync_debug_mode = torch_internals.sync_debug_mode or (
 
 def why_not_wait() -> str | None:
     """A wait can deadlock with another rank's collective, and sync debug mode would report it as the user's."""
-    if _in_process_group():
+    if context.has_other_ranks():
         return "in a process group"
     if _sync_debug_mode():
         return "under set_sync_debug_mode"
@@ -76,7 +75,7 @@ class Recording(Off):
         self.recorder: Recorder | None = None
         self.refused: str | None = None  # why there can be no recorder
         self.starting = threading.Lock()
-        self._key = key
+        self._key, self._stopped = key, False
         self.callers = Callers()
 
     def check(
@@ -85,15 +84,23 @@ class Recording(Off):
         recorder = self.recorder or self._start(device_of(checks))
         if recorder is None:
             return None
+        operator, rule, checks = batching.as_written(operator, rule, checks)
         record, checks = (pack(where), checks) if where else self.callers.find(operator, rule, checks)
         return recorder.record(rule, checks, record, runs)
 
     def describe(self) -> list[str]:
         return [f"cudadoc is watching, with the recorder {'off' if self.refused else 'on'}. Protection is off."]
 
+    def stop(self) -> None:
+        """A thread that is already in `check` starts no recorder after this, and queues no copy."""
+        with self.starting:
+            self._stopped = True
+        if self.recorder:
+            self.recorder.stop()
+
     def _start(self, device: int) -> Recorder | None:
         with self.starting:
-            if not self.recorder and not self.refused and not runtime.is_capturing(device):
+            if not (self.recorder or self.refused or self._stopped or runtime.is_capturing(device)):
                 try:
                     orphans.sweep()
                     self.recorder = Recorder(self._key, device)
@@ -111,6 +118,7 @@ class Protection(Off):
     def __init__(self, stops: Stops, runs: Runs, cost: Cost, recording: Recording) -> None:
         self._stops, self._runs, self._cost, self._recording = stops, runs, cost, recording
         self._unprotected: collections.Counter[str] = collections.Counter()  # a reason -> the number of calls
+        self._cache_positions = static_cache.Positions(cost)
 
     def waits(self, device: int) -> bool:
         return not (runtime.is_capturing(device) or why_not_wait())
@@ -125,6 +133,8 @@ class Protection(Off):
             return self._recording.check(operator, rule, checks, runs, where)
         if rule.unchecked and self._stops.found.warning and not gpu.asserts(operator, rule, checks[0]):
             return None  # one warning is enough for a cell
+        if operator == static_cache.WRITE and self._cache_positions.are_valid(checks[0]):
+            return None
         self._cost.waits += device >= 0
         bad = first_violation(checks)
         return None if bad is None else self._handle(operator, rule, checks, bad, runs, where)
@@ -137,13 +147,14 @@ class Protection(Off):
         with faults.optional("judging a bad call"):
             runs = self._runs.with_unseen(runs, operator, checks[0])
             call = intercept.current_call()
-            enforced = gpu.as_enforced(operator, checks, call.args) if call else checks
+            enforced = gpu.as_enforced(operator, checks, call.args, call.kwargs) if call else checks
             enforced = sorted(enforced, key=lambda check: not gpu.asserts(operator, rule, check))
             worst = bad if len(checks) == len(enforced) == 1 and enforced[0] is bad else first_violation(enforced)
             if worst is None:
                 return None
             bad, fatal = worst, gpu.asserts(operator, rule, worst)
             refused = refusal(call, checks) if call and fatal else None
+            operator, rule, bad = batching.violation_as_written(operator, rule, bad)
         if refused:
             raise Stop(refused)
         rule = rule._replace(unchecked=not fatal)
@@ -191,10 +202,11 @@ class Guard(Off):
             return None
         self._cost.waits += on_gpu
         with _sync_debug_mode_off() if on_gpu else contextlib.nullcontext():
-            if bad := first_violation(checks):
+            written, rule, own_checks = batching.as_written(operator, rule, checks)
+            if bad := first_violation(own_checks):
                 with faults.optional("counting the runs"):
                     runs = self._runs.with_unseen(runs, operator, checks[0])
-                raise Stop(self._stops.add_stop(operator, rule, bad, "guarded", runs, where))
+                raise Stop(self._stops.add_stop(written, rule, bad, "guarded", runs, where))
         return None
 
     def describe(self) -> list[str]:

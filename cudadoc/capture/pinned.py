@@ -6,6 +6,7 @@ before Python has seen any error.
 
 from __future__ import annotations
 
+import functools
 import threading
 from typing import Any
 
@@ -18,6 +19,7 @@ from .intercept import keys_below, uncompiled
 from .pages import keep_forever
 
 _SETTING = "pinned_free_catch_all"
+_holder: Holder | None = None
 
 
 class CatchAllSetting:
@@ -52,25 +54,22 @@ class Holder:
     """Before torch 2.14: holds what `pin_memory` returns, and frees it only right after a query finds no failure."""
 
     def __init__(self) -> None:
-        if not (torch_internals.storage_use_count and torch_internals.destroy_library):
-            raise torch_internals.Unsupported("this torch cannot count the users of a storage, or remove a kernel")
+        global _holder
+        if not torch_internals.storage_use_count:
+            raise torch_internals.Unsupported("this torch cannot count the users of a storage")
         self._held: list[torch.UntypedStorage] = []
         self._tidy_at = 0  # someone who pins a whole dataset must not pay for a scan of it each time
         self._lock = threading.Lock()
-        self._library = torch.library.Library("aten", "IMPL")
-        operator, below = torch_internals.pin_memory, keys_below()
+        _register_kernel()
+        _holder = self
 
-        def pin(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
-            __tracebackhide__ = True
-            if len(self._held) >= self._tidy_at:
-                self.tidy()
-            result: Tensor = operator.redispatch(keyset & below, *args, **kwargs)
-            if result.layout == torch.strided:
-                with self._lock:
-                    self._held.append(result.untyped_storage())
-            return result
+    def hold(self, storage: torch.UntypedStorage) -> None:
+        with self._lock:
+            self._held.append(storage)
 
-        self._library.impl(operator, uncompiled(pin), "BackendSelect", with_keyset=True)
+    def tidy_if_due(self) -> None:
+        if len(self._held) >= self._tidy_at:
+            self.tidy()
 
     def tidy(self) -> None:
         with self._lock:
@@ -84,10 +83,30 @@ class Holder:
             self._tidy_at = len(self._held) * 9 // 8
 
     def remove(self, context_lost: bool) -> None:
-        torch_internals.destroy_library(self._library)
+        global _holder
+        _holder = None
         if context_lost:
             keep_forever(self._held)
         self._held = []
+
+
+@functools.cache
+def _register_kernel() -> torch.library.Library:
+    """For good, as in intercept.py. Returns the library, so that the cache keeps it alive."""
+    operator, below = torch_internals.pin_memory, keys_below()
+
+    def pin(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
+        __tracebackhide__ = True
+        if (holder := _holder) is not None:
+            holder.tidy_if_due()
+        result: Tensor = operator.redispatch(keyset & below, *args, **kwargs)
+        if holder is not None and result.layout == torch.strided:
+            holder.hold(result.untyped_storage())
+        return result
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operator, uncompiled(pin), "BackendSelect", with_keyset=True)
+    return library
 
 
 def _context_answers() -> bool:

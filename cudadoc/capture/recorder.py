@@ -34,6 +34,7 @@ class Recorder:
         self._memory = self.pages.memory
         self._send = sender(self.pages.bytes)
         self._lock = Lock()
+        self._stopped = False
         self._sequence = 0
         self._segment = 0
         self._next = ring.FIRST_SEGMENT
@@ -58,6 +59,8 @@ class Recorder:
         state = UNCHECKED if rule.unchecked else ASSERTS
         lane = hash((device, stream, get_ident()))
         with self._lock:  # the copies too, or another thread could record this segment's events ahead of them
+            if self._stopped:
+                return None
             if self._next + size > self._end and (size > ring.SEGMENT_BYTES or not self._next_segment()):
                 self.missed += 1
                 return None
@@ -87,6 +90,11 @@ class Recorder:
         ring.NUMBER.pack_into(self._memory, ring.CLEARED_AT, self._sequence)
         self.missed = 0
         self.pages.touch()
+
+    def stop(self) -> None:
+        """Once this returns, no thread queues another copy."""
+        with self._lock:
+            self._stopped = True
 
     def _withdraw(self, start: int, sequence: int, error: Exception) -> None:
         """If the host refused the call, no kernel saw its values."""

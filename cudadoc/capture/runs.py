@@ -1,4 +1,7 @@
-"""Counts calls by operator and table, which needs no look at the stack and comes out the same in a replay."""
+"""Counts calls by operator, table and device, which needs no look at the stack and comes out the same in a replay.
+
+DataParallel runs a thread for each device, so one count for all of them would depend on the order of those threads.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +13,21 @@ from ..rules import Check
 
 _MAX_KEYS = 2**16  # a table whose size changes at every step makes a key each time
 
-Key = tuple[str, int | float | None, int]  # the operator, the highest valid value, and an embedding table's address
+# The operator, the highest valid value, the device's number, and an embedding table's address.
+Key = tuple[str, int | float | None, int, int]
 
 
 class Runs:
     def __init__(self) -> None:
-        self.elsewhere: Callable[[str, int | float | None, int], int] | None = None  # calls that Python never saw
+        self.elsewhere: Callable[[Key], int] | None = None  # calls that Python never saw
         self._counts: dict[Key, int] = {}
 
     def forget(self) -> None:
         self._counts = {}
 
-    def count(self, operator: str, check: Check) -> int | None:
-        """Counts a call by its first check, and returns how many were counted before it."""
-        key, counts = _key(operator, check), self._counts
+    def count(self, key: Key) -> int | None:
+        """Counts a call, and returns how many were counted before it."""
+        counts = self._counts
         earlier = counts.get(key, 0)
         if not earlier and len(counts) >= _MAX_KEYS:
             return None
@@ -34,9 +38,11 @@ class Runs:
         """What `count` returned, plus the calls that passed before they reached Python."""
         if counted is None or self.elsewhere is None:
             return counted
-        return counted + self.elsewhere(*_key(operator, check))
+        return counted + self.elsewhere(key_of(operator, check))
 
 
-def _key(operator: str, check: Check) -> Key:
-    table = check.other
-    return operator, check.high, table.data_ptr() if check.kind == "token" and type(table) is Parameter else 0
+def key_of(operator: str, check: Check) -> Key:
+    """A call is counted by its first check."""
+    table = check.tensor if check.other is None else check.other
+    address = table.data_ptr() if check.kind == "token" and type(table) is Parameter else 0
+    return operator, check.high, table.get_device(), address

@@ -16,7 +16,7 @@ from ..render.words import counted
 from ..rules import Check, Rule
 from . import compiled, context, modes, native, orphans, pages, pinned, ring, runtime
 from .intercept import Interceptor, OnError
-from .runs import Runs
+from .runs import Runs, key_of
 from .stops import Stops
 
 _live: weakref.WeakSet[Watcher] = weakref.WeakSet()
@@ -50,7 +50,7 @@ class Watcher:
 
     @staticmethod
     def active() -> Watcher | None:
-        """The one that this process already has. A second would intercept every operator again."""
+        """The one that this process already has. A second would take the intercepted calls away from it."""
         return next(iter(_live), None)
 
     def switch(self, record: bool, guard: bool, protect: bool | None = None) -> None:
@@ -65,7 +65,6 @@ class Watcher:
                 faults.note("intercepting operators", error)
                 self.unsupported = f"{type(error).__name__}: {error}"
         elif self._interceptor and not wanted:
-            self.native.switch(False)
             self._interceptor.remove()
             self._interceptor = None
         mode = self._guard if guard else self._protection if self.protect else self._recording
@@ -78,7 +77,7 @@ class Watcher:
     def before(self, operator: str, rule: Rule, checks: list[Check], where: CallSite | None = None) -> OnError:
         cost, began = self.cost, perf_counter()
         cost.checks += 1
-        on_error = self.mode.check(operator, rule, checks, self.runs.count(operator, checks[0]), where)
+        on_error = self.mode.check(operator, rule, checks, self.runs.count(key_of(operator, checks[0])), where)
         cost.seconds += perf_counter() - began
         if not cost.checks % native.CONSIDER_EVERY:
             self.native.consider(cost.checks)
@@ -166,6 +165,7 @@ class Watcher:
         _live.discard(self)
         self.switch(record=False, guard=False)
         self.native.close()
+        self._recording.stop()
         final = exiting or context.failure() is not None  # which also waits for the copies still on their way
         if self._pinned:
             self._pinned.remove(context_lost=final)

@@ -13,7 +13,7 @@ import torch
 
 from . import api, data_parallel, dependence, draws, libraries, marks, redirect
 
-__all__ = ["dependence", "draws", "install", "marks", "redirect", "redirected", "set_switches"]
+__all__ = ["data_parallel", "dependence", "draws", "install", "marks", "redirect", "redirected", "set_switches"]
 
 
 def install(gpus: list[dict[str, Any]]) -> None:

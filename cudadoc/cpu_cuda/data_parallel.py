@@ -14,6 +14,9 @@ from torch.nn.parallel import scatter_gather
 
 from . import marks
 
+first_device: torch.device | None = None  # its piece goes first. On GPUs they run at once, so any may fail first
+running_device: torch.device | None = None  # the one whose piece is in the model
+
 
 def install() -> None:
     vars(scatter_gather).update(Scatter=_Scatter, Gather=_Gather)
@@ -34,6 +37,17 @@ class _Gather:
         return torch.cat([each if each.dim() else each[None] for each in tensors], dim).to(device)
 
 
-def _in_turn(_: object, modules: Sequence[Any], inputs: Sequence[Any], keywords: Sequence[Any] | None) -> list[Any]:
-    pieces = zip(modules, inputs, keywords or [{}] * len(modules), strict=True)
-    return [module(*(args if isinstance(args, (list, tuple)) else [args]), **kwargs) for module, args, kwargs in pieces]
+def _in_turn(
+    parallel: torch.nn.DataParallel[Any], modules: Sequence[Any], inputs: Sequence[Any], keywords: Sequence[Any] | None
+) -> list[Any]:
+    global running_device
+    devices = [marks.gpu_named(device) for device in parallel.device_ids]
+    results: list[Any] = [None] * len(modules)
+    try:
+        for number in sorted(range(len(modules)), key=lambda number: devices[number] != first_device):
+            running_device, args = devices[number], inputs[number]
+            args = args if isinstance(args, (list, tuple)) else [args]
+            results[number] = modules[number](*args, **(keywords[number] if keywords else {}))
+    finally:
+        running_device = None
+    return results

@@ -55,7 +55,7 @@ class Evidence:
 
 
 def facts_of(check: Check) -> tuple[Any, ...]:
-    tensor, other, kind, name, other_name, low, high, dim, ignore, message, _ = check
+    tensor, other, kind, name, other_name, low, high, dim, ignore, message, _, _ = check
     limit = None if other is None else ((*other.shape,), DTYPE_NAMES[other.dtype], other.data_ptr())
     return kind, name, other_name, low, high, dim, ignore, message, (*tensor.shape,), DTYPE_NAMES[tensor.dtype], limit
 

@@ -59,7 +59,8 @@ def with_replay(report: Report, result: ReplayResult, outdated_notes: Collection
         replay.detail = f"It stopped at another call instead: {replayed.call} got {met} at {replayed.site.where}."
     else:
         if not _is_same_run(known, replayed, result):
-            run = "" if result.start == "step" else f" on run {(replayed.runs or 0) + 1:,} of that operator"
+            runs = None if result.start == "step" else replayed.runs
+            run = "" if runs is None else f" on run {runs + 1:,} of that operator"
             replay.detail = " ".join(filter(None, [f"It met {met}{run}. The GPU's values are shown.", replay.detail]))
         elif known.bad_count is None and outcome.exact:  # only the extremes were recorded
             for name in _WHOLE_EVIDENCE:
@@ -106,7 +107,12 @@ def _was_seen_outside(known: Finding, outcome: Outcome) -> bool:
 
 def _is_same_run(known: Finding, replayed: Finding, result: ReplayResult) -> bool:
     compiled = known.op != replayed.op or _was_seen_outside(known, result.outcome)
-    if result.start == "cell" and not compiled and known.runs not in (None, replayed.runs):
+    if (
+        result.start == "cell"
+        and not compiled
+        and replayed.runs is not None
+        and known.runs not in (None, replayed.runs)
+    ):
         return False
     return _share_a_value(known, replayed) if known.bad_count is None else known.bad_values == replayed.bad_values
 

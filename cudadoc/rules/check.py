@@ -29,6 +29,11 @@ class Check(NamedTuple):
     ignore: int | None = None
     message: str | None = None
     reported_low: int | None = None  # the documented limit, where `low` was widened to what a kernel tolerates
+    made_from: Tensor | None = None  # the operator's argument, where the rule made `tensor` of it
+
+    @property
+    def argument(self) -> Tensor:
+        return self.tensor if self.made_from is None else self.made_from
 
     @property
     def valid(self) -> Valid:
@@ -110,6 +115,17 @@ def is_captured(tensor: Tensor) -> bool:
     """Whether work on this tensor would go into a CUDA graph. A rule that launches anything must ask first."""
     on_side_stream = tensor.is_cuda and torch.cuda.current_stream(tensor.device).cuda_stream != 0
     return on_side_stream and torch.cuda.is_current_stream_capturing()
+
+
+def as_uploaded(check: Check, target: Tensor) -> Check:
+    """For an argument that may be on the host, which the operator then uploads to `target`'s device.
+
+    A queued copy may still be filling a pinned one. So it is read as the operator reads it: by an upload on the stream.
+    """
+    tensor = check.tensor
+    if tensor.is_cuda or not target.is_cuda or not tensor.is_pinned() or is_captured(target):
+        return check
+    return check._replace(tensor=tensor.to(target.device, non_blocking=True), made_from=tensor)
 
 
 def family(rule: Rule, *operators: str) -> dict[str, Rule]:

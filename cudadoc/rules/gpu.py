@@ -5,29 +5,29 @@ Protection stops only what would kill the GPU, so it asks here about a call that
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .check import Check, Rule
 
-# In deterministic mode these hand over to index_put_, in which negative indices count from the end.
-_THROUGH_INDEX_PUT = ("aten::index_add", "aten::index_copy", "aten::scatter_add")
-_SCATTERS_THROUGH_INDEX_PUT = ("aten::scatter.src", "aten::scatter_.src", "aten::scatter.src_out")
 _NORMAL_ASSERTS = torch.__version__ >= "2.14"  # earlier versions check on the host
 _INCLUDE_LAST_OFFSET_AT = 7
 _FUSED = (9, 10)  # the major compute capabilities that have a fused grouped matmul
 
 
-def as_enforced(operator: str, checks: list[Check], arguments: Sequence[Any]) -> list[Check]:
-    """The checks, loosened to what the GPU's kernel needs. `arguments` are the operator's positional ones."""
+def as_enforced(
+    operator: str, checks: list[Check], arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> list[Check]:
+    """The checks, loosened to what the GPU's kernel needs, given the operator's arguments."""
     if operator.startswith("aten::normal") and not _NORMAL_ASSERTS:
         return []
     if operator.startswith("aten::_embedding_bag"):
         return _embedding_bag(checks, arguments)
-    through_index_put = operator.startswith(_THROUGH_INDEX_PUT) or operator in _SCATTERS_THROUGH_INDEX_PUT
-    if through_index_put and torch.are_deterministic_algorithms_enabled():
+    if operator == "aten::one_hot" and checks[0].high is None and checks[0].tensor.max() < -1:
+        return []  # the host finds a negative number of classes
+    if torch.are_deterministic_algorithms_enabled() and _goes_through_index_put(operator, arguments, keywords):
         return [check._replace(low=-1 - check.high) for check in checks if check.high is not None]
     return checks
 
@@ -42,6 +42,15 @@ def asserts(operator: str, rule: Rule, check: Check) -> bool:
         # Only the fused kernel asserts. Elsewhere the host slices the input by the offsets, and a slice never fails.
         return check.other.dtype == torch.bfloat16 and torch.cuda.get_device_capability(check.other.device)[0] in _FUSED
     return not rule.unchecked
+
+
+def _goes_through_index_put(operator: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+    """Whether it hands over to index_put_ in deterministic mode. There, negative indices count from the end."""
+    if operator.startswith("aten::scatter_reduce"):  # to leave the input out, it first scatters a number
+        return arguments[4] in ("sum", "mean") and keywords.get("include_self", True)
+    if operator.startswith("aten::scatter"):
+        return isinstance(arguments[3], torch.Tensor) and keywords.get("reduce", "add") == "add"
+    return operator.startswith(("aten::index_add", "aten::index_copy"))
 
 
 def _embedding_bag(checks: list[Check], arguments: Sequence[Any]) -> list[Check]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import torch_internals
 from . import bounds
 from .bounds import bounded, checks_within
-from .check import Check, Rule, family, is_integer
+from .check import Check, Rule, as_uploaded, family, is_integer
 
 _MASKS = (torch.bool, torch.uint8)
 
@@ -69,7 +69,7 @@ def subscript(table: Tensor, indices: Sequence[Tensor | None], *_: Any, **__: An
         elif not index.numel():  # the indices broadcast to nothing
             return []
         else:
-            checks += _along_wrapping(table, dim, index)
+            checks += [as_uploaded(check, table) for check in _along_wrapping(table, dim, index)]
             dim += 1
     if masks and all(check.tensor.shape[-1:] in ((), (1,)) for check in checks):
         # Beside a mask that selects nothing, these are never read. Masks make the operator wait, so it is not captured.
@@ -80,7 +80,7 @@ def subscript(table: Tensor, indices: Sequence[Tensor | None], *_: Any, **__: An
 
 def _unless_empty(check: Check, mask: Tensor) -> Check:
     index = check.tensor.to(mask.device, non_blocking=True) if mask.is_cuda else check.tensor
-    return check._replace(tensor=index * mask.any())
+    return check._replace(tensor=index * mask.any(), made_from=check.argument)
 
 
 def flat_index(table: Tensor, index: Tensor, *_: Any, **__: Any) -> list[Check]:
@@ -97,10 +97,10 @@ def one_hot(classes: Tensor, count: int = -1) -> list[Check]:
 def masked_scatter(target: Tensor, mask: Tensor, source: Tensor, **_: Any) -> list[Check]:
     if mask.dtype != torch.bool:
         return []
-    mask = torch.broadcast_tensors(mask, target)[0]
-    if mask.numel() <= source.numel():
+    whole = torch.broadcast_tensors(mask, target)[0]
+    if whole.numel() <= source.numel():
         return []
-    return [Check(mask, source, "mask_total", "mask", "source", 0, source.numel())]
+    return [Check(whole, source, "mask_total", "mask", "source", 0, source.numel(), made_from=mask)]
 
 
 def max_unpool(values: Tensor, indices: Tensor, output_size: Sequence[int], *_: Any, **__: Any) -> list[Check]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .check import Check, Rule, family, is_real
+from .check import Check, Rule, as_uploaded, family, is_real
 
 
 def multinomial(weights: Tensor, samples: int = 1, replacement: bool = False, **_: Any) -> list[Check]:
@@ -28,7 +28,8 @@ def bernoulli(probabilities: Tensor, **_: Any) -> list[Check]:
 
 
 def bernoulli_into(result: Tensor, probabilities: Tensor, **_: Any) -> list[Check]:
-    return [check._replace(name="p") for check in bernoulli(probabilities)] if result.numel() else []
+    checks = bernoulli(probabilities) if result.numel() else []
+    return [as_uploaded(check._replace(name="p"), result) for check in checks]
 
 
 def poisson(rates: Tensor, *_: Any, **__: Any) -> list[Check]:

@@ -84,7 +84,7 @@ def _names_in_use():
 
 
 # Without one of these no operator can be intercepted safely, and cudadoc says so.
-NEEDED = ("DispatchKey", "_dispatch_keyset_full_after", "_dispatch_has_kernel", "_destroy", "eval_frame")
+NEEDED = ("DispatchKey", "_dispatch_keyset_full_after", "_dispatch_has_kernel", "eval_frame")
 
 
 @pytest.mark.parametrize("path", [*_names_in_use(), "all"])

@@ -19,7 +19,7 @@ from cudadoc.capture.watcher import Watcher
 from cudadoc.evidence import findings, probe, violation
 from cudadoc.source import frames
 from tests.capture.forks import counter, fail_unseen, on_gpu
-from tests.capture.watching import cuda, recorded, stopped, zeros
+from tests.capture.watching import caught, cuda, in_each_mode, recorded, stopped, watching, zeros
 from tests.rules.calls import ASSERTED, OTHERS, assert_matches, make
 
 pytestmark = pytest.mark.colab
@@ -98,6 +98,10 @@ def test_a_bad_call_that_the_gpu_would_survive_is_as_without_cudadoc():
         lambda: deterministic(lambda: zeros(3).index_add(0, cuda([-1]), zeros(1) + 1)),
         lambda: deterministic(lambda: zeros(3).index_copy(0, cuda([-3]), zeros(1) + 1)),
         lambda: deterministic(lambda: zeros(3).scatter_add(0, cuda([-1]), zeros(1) + 1)),
+        lambda: deterministic(lambda: zeros(3).scatter(0, cuda([-1]), zeros(1) + 1, reduce="add")),
+        lambda: deterministic(lambda: zeros(3).scatter_reduce(0, cuda([-1]), zeros(1) + 1, "sum")),
+        lambda: deterministic(lambda: zeros(3).scatter_reduce_(0, cuda([-3]), zeros(1) + 1, "mean")),
+        lambda: F.one_hot(cuda([-3, -3])),
         lambda: F.embedding_bag(cuda([0, 1]), zeros(2, 1) + 1, cuda([-1, 1]), mode="sum"),
         lambda: F.embedding_bag(cuda([0, 1]), zeros(2, 1) + 1, cuda([0, 9]), mode="sum", include_last_offset=True),
     ]
@@ -109,7 +113,74 @@ def test_a_bad_call_that_the_gpu_would_survive_is_as_without_cudadoc():
 
     assert [outcome(call) for call in calls] == plain
     assert reports_of(watcher) == [] and watcher.problem is None
-    assert stopped(watcher, lambda: deterministic(lambda: zeros(3).index_add(0, cuda([-4]), zeros(1))))
+    for call in [
+        lambda: zeros(3).index_add(0, cuda([-4]), zeros(1)),
+        lambda: zeros(3).scatter_reduce(0, cuda([-4]), zeros(1), "sum"),
+        lambda: zeros(3).scatter_reduce(0, cuda([-1]), zeros(1), "sum", include_self=False),
+        lambda: zeros(3).scatter_reduce(0, cuda([-1]), zeros(1), "amax"),
+        lambda: zeros(3).scatter(0, cuda([-1]), zeros(1), reduce="multiply"),
+        lambda: zeros(3).scatter(0, cuda([-1]), 1.0, reduce="add"),
+    ]:
+        assert stopped(watcher, lambda call=call: deterministic(call))
+
+
+# Each takes `v`, which picks the first of its arguments for a call with valid values, and the second for a bad one.
+REFUSED = [
+    lambda v: v(zeros(3) + 1, zeros(3)).multinomial(5),
+    lambda v: cuda([1.0, v(1, -1)]).multinomial(0),
+    lambda v: torch.multinomial(cuda([1.0, v(1, -1)]), 1, out=zeros(1)),
+    lambda v: cuda([1.0, v(1, -1)]).multinomial(1, generator=torch.Generator()),
+    lambda v: zeros(3).bernoulli_(cuda([v(0.0, 2.0)] * 2)),
+    lambda v: torch.poisson(cuda([v(1.0, -1.0)]), torch.Generator()),
+    lambda v: torch.normal(zeros(3), cuda([v(1.0, -1.0)] * 2)),
+    lambda v: zeros(3).masked_scatter(cuda([True, v(False, True), False]), cuda([1])),
+    lambda v: zeros(2, 3).masked_scatter_(cuda([v(False, True)] * 3), torch.zeros(1)),
+    lambda v: F.embedding_bag(cuda([v(0, 9)]), zeros(2, 1), torch.tensor([0])),
+    lambda v: F.embedding_bag(cuda([0]), zeros(2, 1), cuda([0, v(1, 5)]), mode="sum", per_sample_weights=cuda([1])),
+    lambda v: torch.repeat_interleave(cuda([[1, v(1, -1)]]), output_size=2),
+    lambda v: torch.segment_reduce(zeros(3), "median", lengths=cuda([3, v(0, -1)]), unsafe=True),
+    lambda v: zeros(2, 3)[cuda([True, False, True]), cuda([v(0, 3)])],
+    lambda v: zeros(2, 3)[cuda([0, v(0, 3)]), cuda([0, 1, 2])],
+    lambda v: zeros(3).index_put((cuda([v(0, 3)]),), zeros(2)),
+    lambda v: zeros(1).expand(3).index_add_(0, cuda([v(0, 3)]), zeros(1)),
+    lambda v: (both := zeros(3)).index_copy_(0, cuda([v(0, 3)]), both[:1]),
+    lambda v: zeros(3).index_fill(0, cuda([[v(0, 3)]]), 1),
+    lambda v: zeros(3).index_reduce(0, cuda([v(0, 3)]), zeros(1), "sum"),
+    lambda v: zeros(3).index_select(0, cuda([[v(0, 3)]])),
+    lambda v: zeros(3).take(cuda([v(0, 3)], torch.int32)),
+    lambda v: zeros(3).put_(cuda([v(0, 3)]), zeros(2)),
+    lambda v: F.embedding(cuda([v(0, 3)], torch.uint8), zeros(3, 2)),
+    lambda v: F.max_unpool2d(zeros(1, 1, 2), cuda([[[v(0, 99)]]]), 2),
+    lambda v: F.nll_loss(zeros(1, 3), cuda([v(0, 3)]), weight=zeros(2)),
+    lambda v: F.multi_margin_loss(zeros(2, 3), cuda([v(0, 3)])),
+    lambda v: F.binary_cross_entropy(cuda([v(0.0, 2.0)]), torch.zeros(1)),
+]
+
+
+@on_gpu
+def test_a_call_that_torch_refuses_gets_torchs_error_whatever_its_values():
+    errors = [outcome(lambda call=call: call(lambda valid, _: valid)) for call in REFUSED]
+    watcher, drawn = protecting(), torch.cuda.get_rng_state()
+    for call, error in zip(REFUSED, errors, strict=True):
+        assert type(error) is tuple and outcome(lambda call=call: call(lambda _, bad: bad)) == error
+    assert watcher.stopped is None and context.failure() is None
+    assert torch.equal(torch.cuda.get_rng_state(), drawn)
+
+
+def filling(old, new):
+    """A pinned tensor that a queued copy is about to fill."""
+    return torch.tensor(old).pin_memory().copy_(cuda(new), non_blocking=True)
+
+
+@in_each_mode
+@on_gpu
+def test_a_pinned_argument_is_judged_as_the_gpu_will_get_it(mode):
+    watcher, table = watching(mode), torch.arange(6.0, device="cuda").view(2, 3)
+    assert table[filling([9], [1])].tolist() == table[torch.tensor([False, True])].tolist() == [[3, 4, 5]]
+    assert table[torch.tensor([False, True]), filling([9], [2])].tolist() == [5]
+    assert table.index_put((filling([9], [1]),), table[0]).tolist() == [[0, 1, 2]] * 2
+    assert zeros(1).bernoulli_(filling([9.0], [1.0])).tolist() == [1]
+    assert caught(watcher, lambda: table[filling([0], [7])]).bad_values == [7]
 
 
 @on_gpu
@@ -227,10 +298,19 @@ def sync_debug_mode(level):
 
 
 @contextlib.contextmanager
-def process_group():
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+def process_group(ranks=2):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     yield
     torch.distributed.destroy_process_group()
+
+
+@on_gpu
+def test_a_process_group_of_one_rank_is_protected():
+    watcher = protecting()
+    with process_group(ranks=1):
+        assert stopped(watcher, bad_lookup).bad_values == [3]
 
 
 @simulated
@@ -331,13 +411,53 @@ def test_a_call_that_passes_waits_once_walks_no_frames_and_is_counted_by_table()
 
 @on_gpu
 def test_neither_a_stop_nor_its_report_holds_gpu_memory():
+    def trial(call):
+        _on_the_stack = zeros(9)
+        call()
+
+    def in_backward():
+        loss = zeros(3, requires_grad=True).index_select(0, index := cuda([0])).sum()
+        index.data += 3
+        with torch.autograd.set_multithreading_enabled(False):  # or its thread lets go a moment later
+            loss.backward()
+
     gc.disable()
     watcher = protecting()
-    with contextlib.suppress(StoppedCallError):
-        F.cross_entropy(zeros(2, 3, 4), cuda([[0, 1, 2, 3]] * 2))
-    with contextlib.suppress(RuntimeError):
-        zeros(3).scatter_add_(0, cuda([9]), cuda([1]))
-    assert watcher.stopped and torch.cuda.memory_allocated() == 0
+    calls = [lambda bad=bad: make(bad, "cuda") for bad in ASSERTED.values()]
+    calls += [lambda call=call: call(lambda _, bad: bad) for call in REFUSED]
+    calls += [in_backward, lambda: torch.vmap(F.embedding)(cuda([[0], [3]]), zeros(2, 3, 1))]
+    for guard in (False, True):
+        watcher.switch(record=True, guard=guard)
+        for number, call in enumerate(calls):
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):
+                trial(call)
+            assert torch.cuda.memory_allocated() == 0, number
+    assert watcher.stopped
+
+
+@on_gpu
+def test_switching_and_closing_leave_other_threads_alone():
+    def work():
+        while not (errors or done):
+            try:
+                F.embedding(ids, table), F.one_hot(ids, 3), table[ids], torch.zeros(1).pin_memory()
+            except Exception as error:
+                errors.append(error)
+
+    table, ids, errors, done = zeros(3, 2), zeros(64, dtype=torch.int64), [], False
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for _ in range(20):
+        with contextlib.closing(protecting()) as watcher:
+            for record, guard, protect in [(True, False, False), (False, False, True), (True, True, True)] * 2:
+                watcher.switch(record, guard, protect)
+                table[ids]
+            watcher.switch(record=True, guard=False, protect=False)
+    done = True
+    for thread in threads:
+        thread.join()
+    assert errors == [] and context.failure() is None
 
 
 @on_gpu

@@ -15,6 +15,7 @@ from cudadoc.capture.errors import StoppedCallError
 from cudadoc.capture.native import CONSIDER_EVERY, cache
 from cudadoc.capture.watcher import Watcher
 from tests.capture.forks import on_gpu
+from tests.capture.test_protection import filling, process_group
 from tests.kernel import LOAD_PROTECTED
 from tests.native.building import needs_compiler
 
@@ -134,15 +135,6 @@ def _sync_debug_mode(_):
 
 
 @contextlib.contextmanager
-def _process_group(_):
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
-    yield
-    torch.distributed.destroy_process_group()
-
-
-@contextlib.contextmanager
 def _mode(watcher, **switches):
     watcher.switch(**{"record": True, "guard": False} | switches)
     yield
@@ -152,7 +144,7 @@ def _mode(watcher, **switches):
 @natively
 def test_it_steps_aside_wherever_protection_does():
     table, index = torch.ones(ROWS, 3, device="cuda"), torch.tensor([0, 4]).cuda()
-    places = [_sync_debug_mode, _process_group, lambda _: torch.cuda.graph(torch.cuda.CUDAGraph())]
+    places = [_sync_debug_mode, lambda _: process_group(), lambda _: torch.cuda.graph(torch.cuda.CUDAGraph())]
     places += [lambda watcher: _mode(watcher, guard=True), lambda watcher: _mode(watcher, protect=False)]
     with protecting() as watcher:
         counts = watcher.native.counts
@@ -165,7 +157,13 @@ def test_it_steps_aside_wherever_protection_does():
             assert (counts.waits, watcher.cost.checks) == (before[0] + 1, before[1] + 1), place
         with pytest.raises(IndexError, match="out of range in self"):
             F.embedding(index.cpu() + 1, table.cpu())
-    assert "cudadoc" not in torch._C._dispatch_dump("aten::embedding")
+        with process_group(ranks=1):
+            F.embedding(index, table)
+        with pytest.raises(StoppedCallError):
+            table[filling([0], [ROWS])]
+        assert counts.waits == before[0] + 2
+    F.embedding(index, table)
+    assert counts.waits == before[0] + 2
 
 
 @on_gpu(CUDADOC_NATIVE="")
@@ -196,9 +194,6 @@ def test_in_a_notebook(needs_gpu, start_notebook):
     finding = notebook.report()["finding"]
     assert (finding["bad_values"], finding["runs"], finding["site"]["line"]) == ([30], 30, 2)
     assert result.error.startswith("StoppedCallError") and "cudadoc/capture" not in result.tracebacks[-1]
-    registered = "'registered at cudadoc' in torch._C._dispatch_dump('aten::embedding')"
-    assert notebook.value(registered)
-    assert "turned off" in notebook.ok("%config CudaDoc.native = False", "%cudadoc").shown
-    assert not notebook.value(registered)
-    notebook.ok("%config CudaDoc.native = True", f"assert {registered}", "%unload_ext cudadoc", loop.format(30))
-    assert not notebook.value(registered)
+    assert "turned off" in notebook.ok("%config CudaDoc.native = False", loop.format(30), "%cudadoc").shown
+    assert "(90 native)" in notebook.ok("%config CudaDoc.native = True", loop.format(30), "%cudadoc").shown
+    assert "(120 native)" in notebook.ok("%reload_ext cudadoc", loop.format(30), "%cudadoc").shown

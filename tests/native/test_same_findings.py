@@ -5,7 +5,7 @@ import inspect
 import pytest
 
 from tests import gpu
-from tests.capture import forks, test_protection
+from tests.capture import forks, test_protection, test_static_cache
 from tests.case import CASES
 from tests.kernel import LOAD_PROTECTED, Notebook
 from tests.native.building import needs_compiler
@@ -19,6 +19,9 @@ pytestmark = [pytest.mark.colab, needs_compiler]
         test_protection.test_every_call_that_asserts_is_stopped,
         test_protection.test_the_error_is_torchs_own_kind_and_ends_at_the_failing_call,
         test_protection.test_a_bad_call_that_the_gpu_would_survive_is_as_without_cudadoc,
+        test_protection.test_a_process_group_of_one_rank_is_protected,
+        test_protection.test_switching_and_closing_leave_other_threads_alone,
+        test_static_cache.test_one_wait_for_each_token_and_no_stale_judgement,
         test_protection.test_a_stopped_call_writes_nothing_and_draws_nothing,
         test_protection.test_float16_weights_whose_sum_overflows,
         test_protection.test_the_evidence_is_whole_at_any_size,

@@ -64,7 +64,7 @@ def test_the_status_the_usage_and_explain(watching):
 def test_loading_twice_autoreload_and_unloading(watching):
     def footprint():
         hooks = "[len(get_ipython().events.callbacks[name]) for name in ('pre_run_cell', 'post_run_cell')]"
-        wrapped = "torch._C._dispatch_has_kernel_for_dispatch_key('aten::index_select', 'BackendSelect')"
+        wrapped = "__import__('cudadoc').capture.intercept._interceptor is not None"
         return watching.value(f"[{hooks}, len(get_ipython().input_transformers_cleanup), {wrapped}]")
 
     loaded = footprint()

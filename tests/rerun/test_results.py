@@ -52,12 +52,20 @@ def test_a_finding_that_only_the_replay_made_can_be_scanned_for_and_reports_neve
 def test_data_parallel_cuts_the_batch_as_on_the_gpus_and_settings_hold(needs_gpu, start_notebook):
     notebook = start_notebook(SIMCUDA_DEVICES=2)
     setup = """
-import torch
+import sys, threading, torch
+sys.turn = threading.Semaphore(0)
 torch.distributions.Distribution.set_default_validate_args(False)
 class Net(torch.nn.Module):
     def forward(self, rows, picks):
         torch.distributions.Normal(rows, -rows)
-        return rows[picks]
+        in_thread = threading.current_thread() is not threading.main_thread()
+        if in_thread and rows.device.index == 0:  # the second replica makes its call first
+            sys.turn.acquire()
+        try:
+            return rows[picks]
+        finally:
+            if in_thread and rows.device.index == 1:
+                sys.turn.release()
 net = torch.nn.DataParallel(Net())
 """
     notebook.ok(LOAD, setup)
@@ -68,4 +76,4 @@ net = torch.nn.DataParallel(Net())
     report = notebook.report("replay")
 
     assert (report["replay"]["state"], report["replay"]["detail"]) == ("reproduced", None)
-    assert report["finding"]["bad_values"] == [2, 3]
+    assert (report["finding"]["bad_values"], report["finding"]["runs"]) == ([2, 3], 1)

@@ -39,10 +39,8 @@ def test_every_overload_of_a_covered_family_is_wrapped():
     # A composite only calls other operators, which are seen in turn.
     needed = [name for name in names if not _has(name, "CompositeImplicitAutograd") and not exempt.fullmatch(name)]
     assert len(needed) > 100
-    assert not [name for name in needed if _has(name, "BackendSelect")]
     with contextlib.closing(Watcher("test", guard=True)):
         assert not [name for name in needed if not _has(name, "BackendSelect")]
-    assert not [name for name in needed if _has(name, "BackendSelect")]
 
 
 @pytest.mark.parametrize("everything", [False, True], ids=["required", "with_defaults"])

@@ -13,9 +13,11 @@ from typing import Any, Literal
 
 import torch
 
-from ... import faults, home, memory, torch_internals
+from ... import faults, home, interrupts, memory, torch_internals
+from .. import context
+from ..runs import Key
 from . import cache
-from .library import Library, Shared
+from .library import Library, Shared, load
 
 CONSIDER_EVERY = 509  # checks. It is prime, so that a training loop does not always reach it in backward
 # In Python they take about two seconds. Their measured time would include the GPU's work, which C++ waits for too.
@@ -51,14 +53,13 @@ class FastPath:
         return self._library.shared if self._library else Shared()
 
     def switch(self, protecting: bool) -> None:
-        """The Python kernels must be registered for as long as this is on."""
+        """The Python kernels must be registered before this is first on."""
         self._protecting = protecting
         if protecting and self.allowed:
             self.consider(0)
-        elif self.in_use and self._library:
-            self._library.remove()
+        elif self.in_use:
+            self.in_use, self.counts.paused = False, True
             self._unhook()
-            self.in_use = False
         if not self.allowed:
             self._stop_building()
 
@@ -82,8 +83,8 @@ class FastPath:
         self.switch(False)
         self._stop_building()
 
-    def runs(self, operator: str, high: int | float | None, address: int) -> int:
-        return self._library.runs(operator, high, address) if self._library else 0
+    def runs(self, key: Key) -> int:
+        return self._library.runs(key) if self._library else 0
 
     def forget_runs(self) -> None:
         if self._library and os.getpid() == self._process:  # a fork may have copied its lock while it was held
@@ -107,7 +108,6 @@ class FastPath:
         if self._state != "ready":
             self._obtain(checks)
         if self._state == "ready" and self._library:
-            self._library.install()
             self._unhook, self.in_use = _after_process_group_changes(self._pause_in_process_group), True
             self._pause_in_process_group()
 
@@ -131,7 +131,8 @@ class FastPath:
             failed = cache.has_failed_lately(path)
             return self._give_up(f"building it failed: see {cache.failure_path(path)}" if failed else "it was stopped")
         home.require_own(path.stat(), path)
-        self._library, self._state = Library(path), "ready"
+        with interrupts.deferred():
+            self._library, self._state = load(path), "ready"
         self._library.forget_runs()
         return None
 
@@ -145,7 +146,7 @@ class FastPath:
             self._builder, self._state = None, "not needed"
 
     def _pause_in_process_group(self) -> None:
-        self.counts.paused = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self.counts.paused = not self.in_use or context.has_other_ranks()
 
 
 def _after_process_group_changes(callback: Callable[[], None]) -> Callable[[], None]:

@@ -71,7 +71,7 @@ def _try(path: Path) -> None:
         if not torch_internals.has_kernel_for_key(operator.name(), "CompositeImplicitAutograd"):
             kernels.impl(operator, python_kernel, "BackendSelect")
     library = Library(path, on_cpu=True)
-    library.install()
+    library.shared.paused = False
     _require(all(torch.equal(call(), result) for call, result in zip(results(0), expected, strict=True)), "good calls")
     _require(all(map(_reaches_python, results(1))), "bad calls")
     with warnings.catch_warnings():
@@ -79,8 +79,8 @@ def _try(path: Path) -> None:
         torch_internals.set_sync_debug_mode(1)
         _require(_reaches_python(results(0)[0]), "set_sync_debug_mode")
         torch_internals.set_sync_debug_mode(0)
-    library.remove()
-    _require(_reaches_python(results(0)[0]), "removal")
+    library.shared.paused = True
+    _require(_reaches_python(results(0)[0]), "pausing")
 
 
 def _reaches_python(call: Any) -> bool:

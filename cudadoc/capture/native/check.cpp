@@ -12,6 +12,7 @@
 #include <cmath>
 #include <map>
 #include <mutex>
+#include <thread>
 
 // Declared here, so that building needs none of Python's headers.
 extern "C" int PyGILState_Check();
@@ -24,7 +25,7 @@ struct Rule {
   int64_t form, index_at, table_at, dim, dim_at, wraps, ignore_at, counts_by_table;  // a position of -1 is none
 };
 struct Shared {
-  std::atomic<int64_t> paused, checks, waits, nanoseconds;
+  std::atomic<int64_t> paused, left_to_python, checks, waits, nanoseconds;
 };
 extern "C" {
 Shared cudadoc_shared;
@@ -43,7 +44,8 @@ constexpr int64_t kScratch = 1 << 20;  // Python takes a larger argument in piec
 constexpr size_t kMaxRunKeys = 1 << 16;
 constexpr DispatchKeySet kBelow(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
 
-using RunKey = std::tuple<int64_t, int64_t, int64_t>;  // the operator's number, the highest index, the table's address
+// The operator's number, the highest index, the device's number and the table's address.
+using RunKey = std::tuple<int64_t, int64_t, int64_t, int64_t>;
 std::mutex runs_lock;
 std::map<RunKey, int64_t>& runs = *new std::map<RunKey, int64_t>;  // other threads may still count at exit
 
@@ -67,7 +69,7 @@ struct WithoutGil {
 // Only the default stream is sure not to be in a graph capture, which a copy or a reduction would spoil.
 bool can_read(const Tensor& tensor) {
   if (tensor.is_neg() || tensor._is_zerotensor() || tensor.layout() != at::kStrided) return false;
-  if (!tensor.is_cuda()) return tensor.is_cpu();
+  if (!tensor.is_cuda()) return tensor.is_cpu() && !tensor.is_pinned();  // a queued copy may still be filling it
   return c10::impl::getDeviceGuardImpl(at::kCUDA)->getStream(tensor.device()).id() == 0;
 }
 
@@ -149,10 +151,10 @@ struct Operator {
       case kWeights:
         // With replacement, the sum of a row in half precision matters too.
         if (arguments[0].toTensor().scalar_type() == at::kHalf && arguments[2].toBool()) return false;
-        key.emplace(number, -1, 0);
+        key.emplace(number, -1, arguments[0].toTensor().get_device(), 0);
         return are_weights(arguments[0].toTensor());
       default:
-        key.emplace(number, 1, 0);
+        key.emplace(number, 1, arguments[1].toTensor().get_device(), 0);
         return are_probabilities(arguments[0].toTensor()) && are_probabilities(arguments[1].toTensor());
     }
   }
@@ -163,7 +165,8 @@ struct Operator {
     int64_t size = table.size(dim);
     std::optional<int64_t> ignore;
     if (rule.ignore_at >= 0) ignore = arguments[rule.ignore_at].toInt();
-    if (!key) key.emplace(number, size - 1, rule.counts_by_table ? int64_t(table.const_data_ptr()) : 0);
+    int64_t address = rule.counts_by_table ? int64_t(table.const_data_ptr()) : 0;
+    if (!key) key.emplace(number, size - 1, table.get_device(), address);
     return indices_within(index, rule.wraps ? -size : 0, size - 1, ignore);
   }
 
@@ -181,7 +184,7 @@ struct Operator {
   }
 
   bool lets_through(Arguments arguments) const {
-    if (rule.form == kPythonOnly || cudadoc_shared.paused || *sync_debug_mode) return false;
+    if (rule.form == kPythonOnly || number == cudadoc_shared.left_to_python || *sync_debug_mode) return false;
     auto start = Clock::now();
     WithoutGil waiting;
     std::optional<RunKey> key;
@@ -204,20 +207,21 @@ struct Operator {
 
 class Kernel : public c10::OperatorKernel {
  public:
-  explicit Kernel(std::shared_ptr<const Operator> known) : known_(std::move(known)) {}
+  explicit Kernel(Operator known) : known_(std::move(known)) {}
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
-    if (busy || (keys & kBelow).highestPriorityTypeId() != watched) return op.redispatchBoxed(keys & kBelow, stack);
-    auto known = known_;  // another thread may remove this kernel during the wait
+    if (busy) return op.redispatchBoxed(keys & kBelow, stack);
+    if (cudadoc_shared.paused) return known_.python.callBoxed(op, keys, stack);
+    if ((keys & kBelow).highestPriorityTypeId() != watched) return op.redispatchBoxed(keys & kBelow, stack);
     Busy outermost;
-    if (known->lets_through(torch::jit::last(*stack, op.schema().arguments().size())))
+    if (known_.lets_through(torch::jit::last(*stack, op.schema().arguments().size())))
       op.redispatchBoxed(keys & kBelow, stack);
     else
-      known->python.callBoxed(op, keys, stack);
+      known_.python.callBoxed(op, keys, stack);
   }
 
  private:
-  std::shared_ptr<const Operator> known_;
+  const Operator known_;
 };
 
 }  // namespace
@@ -228,19 +232,23 @@ extern "C" void cudadoc_begin(const int* sync_debug, bool on_cpu) {
   watched = on_cpu ? DispatchKey::CPU : DispatchKey::CUDA;
 }
 
-// Goes in front of the operator's Python kernel. Returns the reason if it cannot.
-extern "C" const char* cudadoc_add(const char* name, const char* overload, int64_t number, const Rule* rule) {
+// Goes in front of the Python kernels of these operators, which it numbers from 0. Returns the reason if it cannot.
+extern "C" const char* cudadoc_install(int64_t count, const char** names, const char** overloads, const Rule* rules) {
   struct Quiet : c10::WarningHandler {
     void process(const c10::Warning&) override {}
   } quiet;
   c10::WarningUtils::WarningHandlerGuard no_override_warning(&quiet);
+  // No thread may read an entry of the dispatcher's tables while it changes. The caller holds the GIL, so any thread
+  // that uses these operators soon waits for it in a Python kernel.
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));
   try {
-    auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-    auto known = std::make_shared<Operator>(
-        Operator{number, *rule, op.getComputedKernelForDispatchKey(DispatchKey::BackendSelect)});
-    if (!library) library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect, "cudadoc", 0);
-    library->impl(c10::toString(op.operator_name()).c_str(),
-                  torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(std::move(known))));
+    library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect, "cudadoc", 0);
+    for (int64_t number = 0; number < count; number++) {
+      auto op = c10::Dispatcher::singleton().findSchemaOrThrow(names[number], overloads[number]);
+      Operator known{number, rules[number], op.getComputedKernelForDispatchKey(DispatchKey::BackendSelect)};
+      library->impl(c10::toString(op.operator_name()).c_str(),
+                    torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(std::move(known))));
+    }
     return nullptr;
   } catch (const std::exception& error) {
     static std::string reason;
@@ -251,11 +259,11 @@ extern "C" const char* cudadoc_add(const char* name, const char* overload, int64
 extern "C" void cudadoc_remove() { delete std::exchange(library, nullptr); }
 
 // How many calls have passed here. An address of 0 is any table.
-extern "C" int64_t cudadoc_runs(int64_t number, int64_t high, int64_t address) {
+extern "C" int64_t cudadoc_runs(int64_t number, int64_t high, int64_t device, int64_t address) {
   std::lock_guard lock(runs_lock);
   int64_t total = 0;
   for (auto& [key, count] : runs)
-    if (key == RunKey(number, high, address ? address : std::get<2>(key))) total += count;
+    if (key == RunKey(number, high, device, address ? address : std::get<3>(key))) total += count;
   return total;
 }
 

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import enum
+import functools
 from ctypes import c_char_p, c_int64
 from pathlib import Path
 
 import torch
 
 from ... import torch_internals
+from ...imports import when_imported
 from ...rules import Rule, covered_operators
+from .. import static_cache
+from ..runs import Key
 
 TORCH = Path(torch.__file__).parent
 # What `torch.cuda.set_sync_debug_mode` sets. Its header needs the CUDA toolkit, so it is found by its symbol.
@@ -37,9 +42,9 @@ class _Rule(ctypes.Structure):
 
 
 class Shared(ctypes.Structure):
-    """While `paused`, every call on the GPU goes to Python. The rest count the calls that did not."""
+    """While `paused`, every call goes to Python, as one operator's always may. The rest count those that did not."""
 
-    _fields_ = tuple((name, c_int64) for name in ("paused", "checks", "waits", "nanoseconds"))
+    _fields_ = tuple((name, c_int64) for name in ("paused", "left_to_python", "checks", "waits", "nanoseconds"))
 
 
 def _as_data(rule: Rule) -> _Rule:
@@ -52,35 +57,39 @@ def _as_data(rule: Rule) -> _Rule:
 
 
 class Library:
-    """The operators' Python kernels must be registered before `install`, and stay until after `remove`."""
+    """It starts paused. It stays in front of the Python kernels, which must be registered first, until Python exits."""
 
     def __init__(self, path: Path, on_cpu: bool = False) -> None:
         self._functions = functions = ctypes.PyDLL(str(path))  # with the GIL, so no Python thread starts an operator
-        functions.cudadoc_add.argtypes = c_char_p, c_char_p, c_int64, ctypes.POINTER(_Rule)
-        functions.cudadoc_add.restype = c_char_p
-        functions.cudadoc_runs.argtypes, functions.cudadoc_runs.restype = (c_int64,) * 3, c_int64
+        functions.cudadoc_install.restype = c_char_p
+        functions.cudadoc_runs.argtypes, functions.cudadoc_runs.restype = (c_int64,) * 4, c_int64
         self.shared = Shared.in_dll(functions, "cudadoc_shared")
+        self.shared.paused, self.shared.left_to_python = True, -1
         self.sync_debug_mode = ctypes.c_int.in_dll(ctypes.CDLL(str(TORCH / "lib" / "libc10_cuda.so")), _SYNC_DEBUG_MODE)
         functions.cudadoc_begin(ctypes.byref(self.sync_debug_mode), on_cpu)
-        self._numbers: dict[str, int] = {}
+        # It goes in front of all of them, so that those which another calls are not checked again in Python.
+        rules = {
+            operator.name(): _as_data(rule)
+            for operator, rule in covered_operators()
+            if not torch_internals.has_kernel_for_key(operator.name(), "CompositeImplicitAutograd")
+        }
+        self._numbers = {name: number for number, name in enumerate(rules)}
+        names, _, overloads = zip(*(name.encode().partition(b".") for name in rules), strict=True)
+        texts, data = c_char_p * len(rules), (_Rule * len(rules))(*rules.values())
+        atexit.register(functions.cudadoc_remove)  # before torch removes the Python kernels
+        if reason := functions.cudadoc_install(c_int64(len(rules)), texts(*names), texts(*overloads), data):
+            raise RuntimeError(reason.decode())
+        cache_write = self._numbers[static_cache.WRITE]  # Python checks those with fewer waits
+        when_imported(static_cache.MODULE, lambda _: setattr(self.shared, "left_to_python", cache_write))
 
-    def install(self) -> None:
-        """It goes in front of all of them, so that those which another calls are not checked again in Python."""
-        for operator, rule in covered_operators():
-            if not torch_internals.has_kernel_for_key(operator.name(), "CompositeImplicitAutograd"):
-                number = self._numbers.setdefault(operator.name(), len(self._numbers))
-                name, _, overload = operator.name().encode().partition(b".")
-                if reason := self._functions.cudadoc_add(name, overload, number, _as_data(rule)):
-                    self.remove()
-                    raise RuntimeError(reason.decode())
-
-    def remove(self) -> None:
-        self._functions.cudadoc_remove()
-
-    def runs(self, operator: str, high: int | float | None, address: int) -> int:
+    def runs(self, key: Key) -> int:
         """How many calls it has let through since `forget_runs`. An address of 0 is any table."""
+        operator, high, device, address = key
         number = self._numbers.get(operator, -1)
-        return int(self._functions.cudadoc_runs(number, -1 if high is None else int(high), address))
+        return int(self._functions.cudadoc_runs(number, -1 if high is None else int(high), device, address))
 
     def forget_runs(self) -> None:
         self._functions.cudadoc_forget_runs()
+
+
+load = functools.cache(Library)  # once for the process

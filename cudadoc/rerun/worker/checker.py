@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -13,9 +14,10 @@ import torch
 
 from ... import cpu_cuda, faults
 from ...advice import add_limit
-from ...capture import errors, intercept
+from ...capture import batching, errors, intercept
 from ...capture.callers import locate
-from ...capture.runs import Runs
+from ...capture.rehearsal import refusal
+from ...capture.runs import Runs, key_of
 from ...evidence.verdict import Evidence
 from ...evidence.violation import evidence_of, first_violation
 from ...origin.builder import OriginBuilder
@@ -47,6 +49,8 @@ class ReplayChecker:
         self._mode = job.expected.evidence if job.expected else None
         self._process = os.getpid()
         self._runs = Runs()
+        if job.expected and job.expected.device and job.expected.evidence == "recorded":
+            cpu_cuda.data_parallel.first_device = torch.device(job.expected.device)
         self._interceptor = intercept.Interceptor(self)
 
     def begin(self) -> None:
@@ -60,14 +64,24 @@ class ReplayChecker:
         if not (device or self._mode == "guarded") or os.getpid() != self._process:
             return
         self.checked += 1
-        runs, expected = self._runs.count(operator, checks[0]), self._expected
-        if runs is not None and expected and operator.startswith(expected.op) and checks[0].high == expected.valid.high:
+        replica, expected, call = cpu_cuda.data_parallel.running_device, self._expected, intercept.current_call()
+        _, high, _, address = key_of(operator, checks[0])
+        if device and replica:
+            device, address = replica, 0  # a replica's tables are no parameters
+        runs = self._runs.count((operator, high, device.index if device else -1, address))
+        if runs is not None and expected and operator.startswith(expected.op) and high == expected.valid.high:
             self.expected_runs = max(self.expected_runs, runs + 1)
+        if threading.current_thread() is not threading.main_thread():
+            runs = None  # it depends on the order of the threads
+        if self._mode == "guarded":
+            operator, rule, checks = batching.as_written(operator, rule, checks)
         check = first_violation(checks)
-        if check and self._mode != "guarded" and (call := intercept.current_call()):
-            check = first_violation(gpu.as_enforced(operator, checks, call.args))
+        if check and self._mode != "guarded" and call:
+            check = first_violation(gpu.as_enforced(operator, checks, call.args, call.kwargs))
         if check is None:
             return
+        fatal = gpu.asserts(operator, rule, check)
+        operator, rule, check = batching.violation_as_written(operator, rule, check)
         where, (check,) = locate(operator, rule, [check])
         where = where._replace(frames=[site for site in where.frames if site.function != "handle_torch_function"])
         stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frames.is_users(frame))
@@ -76,12 +90,15 @@ class ReplayChecker:
             where = where._replace(site=expected.site)  # a library's step runs without the line that began its loop
         evidence = evidence_of(check, where, "replayed", runs, device=str(device or "cpu"))
         outcome = Outcome("violation", evidence.finding, callers=callers)
+        may_be_refused = fatal and self._mode != "guarded" and not (expected and is_same_call(expected, outcome))
+        if may_be_refused and call and (refused := refusal(call, checks)):
+            raise intercept.Stop(refused)
         if self._is_the_failure(evidence.finding, outcome):
             self._finish(self._completed(outcome, check, evidence))
         problem = f"{where.call} got a value out of range"  # it raised in the notebook too, where the program went on
         if self._mode == "guarded":
             raise intercept.Stop(errors.BadValueError(problem))
-        if gpu.asserts(operator, rule, check):
+        if fatal:
             raise intercept.Stop(errors.stopped_call(problem))
 
     def _is_the_failure(self, found: Finding, outcome: Outcome) -> bool:

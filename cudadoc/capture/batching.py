@@ -1,0 +1,67 @@
+"""States a call under `vmap` as the user made it.
+
+A batching rule makes other calls of it, on other values: it offsets ids into one flattened table, for example, and
+turns a loss into a gather. Those calls decide whether the GPU fails, but a report is about the user's.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from .. import torch_internals
+from ..evidence.probe import MEASURED_KINDS
+from ..evidence.violation import first_violation
+from ..rules import Check, Rule
+from .intercept import current_batched_call
+
+_TOTALS = ("total", "mask_total")  # these hold for each example, and vmap makes such calls one example at a time
+
+
+def as_written(operator: str, rule: Rule, checks: list[Check]) -> tuple[str, Rule, list[Check]]:
+    """The user's call behind the running one. Its checks have the values of all examples, and the limit of one."""
+    if (call := current_batched_call()) is None:
+        return operator, rule, checks
+    batches: dict[int, tuple[Tensor, list[int]]] = {}  # by the id of their first example
+    examples = _first_examples([call.args, list(call.kwargs.values())], batches)
+    if all(_is_readable(batch) for batch, _ in batches.values()):
+        own = call.rule.checks(*examples[0], **dict(zip(call.kwargs, examples[1], strict=True)))
+        if own and all(id(check.argument) in batches and check.kind not in _TOTALS for check in own):
+            return call.operator, call.rule, [_for_all_examples(check, *batches[id(check.argument)]) for check in own]
+    return operator, rule, checks
+
+
+def violation_as_written(operator: str, rule: Rule, bad: Check) -> tuple[str, Rule, Check]:
+    """What is wrong with the user's call, given a check that the running call has broken."""
+    written, own_rule, checks = as_written(operator, rule, [bad])
+    own = bad if checks[0] is bad else first_violation(checks)
+    return (operator, rule, bad) if own is None else (written, own_rule, own)
+
+
+def _first_examples(value: Any, batches: dict[int, tuple[Tensor, list[int]]]) -> Any:
+    """Replaces each tensor with a plain one, and notes its batch and which dimensions of that are an example's."""
+    if isinstance(value, (list, tuple)):
+        return [_first_examples(item, batches) for item in value]
+    if not isinstance(value, Tensor):
+        return value
+    functorch, dims = torch_internals.functorch, list(range(value.dim()))
+    while functorch.is_functorch_wrapped_tensor(value):
+        if functorch.is_batchedtensor(value):
+            dims = [dim + (dim >= functorch.maybe_get_bdim(value)) for dim in dims]
+        value = functorch.get_unwrapped(value)
+    example = value
+    if _is_readable(value):
+        value = value.detach()
+        example = value.as_strided([value.shape[dim] for dim in dims], [value.stride(dim) for dim in dims])
+    batches[id(example)] = value, dims
+    return example
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    is_subclass = torch_internals.dispatch_keys_of(tensor).has(torch_internals.DispatchKey.Python)
+    return not is_subclass and tensor.numel() > 0
+
+
+def _for_all_examples(check: Check, batch: Tensor, dims: list[int]) -> Check:
+    return check._replace(tensor=batch.movedim(dims[-1], -1) if check.kind in MEASURED_KINDS else batch, made_from=None)
