@@ -43,7 +43,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """Writes a file that only its owner can read. It takes the place of `path` whole, or not at all."""
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=path.name + ".", suffix=".partial")
     try:
-        with open(descriptor, "wb") as file:
+        with open(descriptor, "w+b") as file:
             yield file
         os.replace(temporary, path)
     except BaseException:

@@ -6,22 +6,22 @@ import dataclasses
 import os
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import faults, home, memory
+from ..sandbox import forked
 from ..snapshot import SavedState, Snapshot, Snapshotter, checkpoints, randomness, state_files
 from ..snapshot.notebooks import Notebook
 from ..snapshot.restore import Restorer
-from ..snapshot.saved import Keeping
+from ..snapshot.saved import Keeping, not_saved
 from ..snapshot.saving import Saver
+from ..snapshot.succession import Succession
 from ..source.cell import Cell
 from . import host
 from .options import CudaDoc
-
-_QUICKLY_WRITTEN = 200 * memory.MB
-_QUICK_SECONDS = 5
 
 
 class NotebookState:
@@ -34,6 +34,8 @@ class NotebookState:
         self._saved_files = checkpoints.SavedFiles()
         self._taken: tuple[Snapshot, Cell] | None = None
         self._saved: SavedState | None = None
+        self._path: Path | None = None  # of the newest state for a restore
+        self._succession = Succession()
         self._cell_ids: dict[str, None] = {}
         self._seconds, self._longest = 0.0, 0.0
         with faults.optional("following a renamed notebook"):
@@ -45,6 +47,7 @@ class NotebookState:
 
     def before_cell(self, cell: Cell, guarded: bool) -> None:
         """Call it only while the GPU is usable. An interrupt passes through."""
+        self._catch_up()
         options, began = self._options, time.monotonic()
         if cell.id:
             self._cell_ids[cell.id] = None
@@ -55,12 +58,14 @@ class NotebookState:
             cell.random_state = randomness.capture()
             if self._snapshotter.can_use_gpu(cell):
                 self._taken = self._snapshotter.take(cell, options.snapshot_mb, options.snapshot_seconds), cell
+                self._succession.follow(self._taken[0])
                 self._saved_files.paths = {}
         finally:
             self._longest = max(self._longest, time.monotonic() - began)
             self._seconds += time.monotonic() - began
 
     def after_cell(self, lost: bool) -> None:
+        self._catch_up()
         if lost:
             self._forget()
         elif self._taken:
@@ -68,11 +73,10 @@ class NotebookState:
             self._snapshotter.mirror.sweep()
 
     def save(self, cell: Cell | None, lost: bool) -> SavedState | None:
-        """Starts to write the state from before `cell`, which has just failed."""
+        """Starts to write the state from before `cell`, which has just failed, and does not wait for it."""
         if cell is None or self._taken is None:
             return None
-        if self._saved:
-            self._saved.cancel()  # this state takes its place
+        self._catch_up()
         snapshot, taken_before = self._taken
         variables = self._snapshotter.variables()
         facts = {
@@ -84,25 +88,34 @@ class NotebookState:
             "checkpoints": checkpoints.trainers(variables),
             "unprotected": lost and not (self._options.protect and self._options.record),
         }
-        keeping = Keeping(self._current_notebook(), self._options.saved_mb * memory.MB, facts)
-        saver = Saver(snapshot, self._namespace, self._snapshotter.variables, lost)
-        self._saved = saved = SavedState(saver, keeping, replayable=taken_before is cell)
-        if lost:
-            is_quick = self._snapshotter.mirror.size < _QUICKLY_WRITTEN
+        saver = Saver(snapshot, self._namespace, self._snapshotter.variables, self._snapshotter.mirror, lost)
+        try:
+            self._path = path = state_files.new_path(self._notebook)
+            outdated, limit = self._succession.add(path, snapshot), self._options.saved_mb * memory.MB
+            keeping = Keeping(self._current_notebook(), path, outdated, limit, facts)
+            self._saved = SavedState(saver, keeping, replayable=taken_before is cell)
+        except OSError as error:
+            self._saved = SavedState(saver, None, replayable=taken_before is cell, problem=not_saved(error))
+        if lost and forked.AVAILABLE:
+            self._catch_up()
             self._snapshotter.clear()  # the writer has its own view of the copies, and a replay can use the memory
-            saved.wait(_QUICK_SECONDS if is_quick else 0)  # so that the report can say what a restore will bring
-        return saved
+        return self._saved
 
     def take_at_stop(self, cell: Cell, roots: Mapping[str, object]) -> SavedState | None:
-        """`roots` as they are now, for a replay. Call it after `save`, on the main thread, with the GPU usable."""
-        options = self._options
+        """Saves `roots` as they are now, for a replay or a scan. Call it on the main thread, with the GPU usable."""
+        options, snapshotter = self._options, self._snapshotter
         if not options.snapshot:
             return None
-        snapshot = self._snapshotter.take_roots(roots, options.snapshot_mb, options.snapshot_seconds)
+        self._catch_up()
+        snapshot = snapshotter.take_roots(roots, options.snapshot_mb, options.snapshot_seconds)
         held = dict(roots)
-        saved = SavedState(Saver(snapshot, self._namespace, lambda: self._snapshotter.variables() | held, False), None)
-        held.clear()
-        snapshot.release()
+        try:
+            saver = Saver(snapshot, self._namespace, lambda: snapshotter.variables() | held, snapshotter.mirror, False)
+            saved = SavedState(saver, None, lender=self._path)
+            saved.catch_up()
+        finally:
+            held.clear()
+            snapshot.release()
         return saved
 
     def restore(self, names: list[str], overwrite: bool, earlier: bool = False) -> str:
@@ -120,7 +133,12 @@ class NotebookState:
     def _current_notebook(self) -> Notebook:
         return dataclasses.replace(self._notebook, cell_ids=list(self._cell_ids))
 
+    def _catch_up(self) -> None:
+        if self._saved:
+            self._saved.catch_up()
+
     def _forget(self) -> None:
+        self._catch_up()
         if self._taken:
             self._taken[0].release()
         self._taken = None

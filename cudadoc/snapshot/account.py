@@ -53,7 +53,7 @@ def of_restore(
     salvaged: Mapping[str, tuple[str, Any]],
     stranded: list[str],
     namespace: Mapping[str, object],
-    older: dict[str, Any] | None,
+    older: list[dict[str, Any]],
 ) -> Iterator[str]:
     index = loader.index
     yield f"cudadoc: these are the variables {moment(index)}."
@@ -149,12 +149,14 @@ def _has_nan(weight: Tensor) -> bool:
     return not bool(torch.stack(weight.detach().aminmax()).isfinite().all())
 
 
-def _ways_on(index: dict[str, Any], older: dict[str, Any] | None, namespace: Collection[str]) -> Iterator[str]:
+def _ways_on(index: dict[str, Any], older: list[dict[str, Any]], namespace: Collection[str]) -> Iterator[str]:
+    if os.path.isdir(folder := index.get("folder", "")) and not os.path.samefile(folder, os.curdir):
+        yield f"The working folder was another one, and relative paths may need it: {one_line(folder, 300)}"
     if files := [path for path in index.get("files", ()) if os.path.exists(path)]:
         shown = [os.path.relpath(path) if path.startswith(os.getcwd() + os.sep) else path for path in reversed(files)]
         yield f"The failing cell wrote these with torch.save, the newest first: {_listed(shown, 4)}."
     yield from filter(None, (checkpoints.resume_hint(*trainer) for trainer in index["checkpoints"]))
-    on_gpu = (variable for _, device, variable, _ in older["storages"].values() if device != "cpu") if older else ()
+    on_gpu = (variable for each in older for _, device, variable, _ in each["storages"].values() if device != "cpu")
     if names := [name for name in dict.fromkeys(on_gpu) if name not in namespace]:
         yield f"An earlier state has {_listed(names, 6)}. For those: %cudadoc restore --earlier"
     if index.get("unprotected", True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import mmap
@@ -11,7 +12,7 @@ import pickle
 import struct
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,6 +23,7 @@ _MAGIC = b"cudadoc state\n\0\0"
 _FOOTER = struct.Struct("<QQI16s")  # the index's offset, length and CRC, and the magic again
 _ALIGNMENT = 64
 _CHUNK = 4 * 2**20
+_BORROWED_FROM = 2**16
 
 
 class StateError(Exception):
@@ -37,9 +39,22 @@ class Full(BaseException):
 
 
 class Writer:
-    def __init__(self, file: BinaryIO, limit: float = math.inf, stop: threading.Event | None = None) -> None:
+    """A blob that one of the `lenders` has too is only referred to. That is for scratch files, which do not last."""
+
+    def __init__(
+        self,
+        file: BinaryIO,
+        limit: float = math.inf,
+        stop: threading.Event | None = None,
+        lenders: Sequence[Archive] = (),
+    ) -> None:
         self.file, self.limit, self.stop = file, limit, stop or threading.Event()
-        self.blobs: dict[str, list[int]] = {}  # name -> offset, length and CRC
+        self.blobs: dict[str, list[Any]] = {}  # name -> offset, length and CRC; if borrowed, also a path and a name
+        self._offered: dict[int, dict[int, tuple[Archive, str]]] = {}  # by length and CRC
+        for lender in lenders:
+            for name, (_, length, crc, *_) in lender.index["blobs"].items():
+                if length >= _BORROWED_FROM:
+                    self._offered.setdefault(length, {})[crc] = lender, name
         self._open: list[int] = []
         file.write(_MAGIC)
 
@@ -48,8 +63,11 @@ class Writer:
         return self.file.tell()
 
     def add(self, name: str, data: Any) -> None:
-        if self.size + memoryview(data).nbytes > self.limit:
-            raise Full
+        if (length := memoryview(data).nbytes) in self._offered:
+            crc = functools.reduce(lambda crc, chunk: zlib.crc32(chunk, crc), self._chunks(data), 0)
+            if borrowed := self._borrowed(length, crc, self._chunks(data)):
+                self.blobs[name] = [self.size, *borrowed]
+                return
         with self.blob(name):
             self.write(data)
 
@@ -63,7 +81,21 @@ class Writer:
         except BaseException:
             self.cut(start)
             raise
-        self.blobs[name] = self._open
+        self.blobs[name] = offset, length, crc = self._open
+        if crc in self._offered.get(length, ()):  # a pickle, which is known only now
+            self.file.seek(offset)
+            borrowed = self._borrowed(length, crc, iter(lambda: self.file.read(_CHUNK), b""))
+            self.cut(start if borrowed else offset + length)
+            self.blobs[name] = [start, *borrowed] if borrowed else self._open
+
+    def _borrowed(self, length: int, crc: int, chunks: Iterable[Any]) -> list[Any] | None:
+        if crc not in self._offered[length]:
+            return None
+        lender, name = self._offered[length][crc]
+        with open(lender.path, "rb") as file:
+            file.seek(lender.index["blobs"][name][0])
+            is_same = all(file.read(len(chunk)) == bytes(chunk) for chunk in chunks)
+        return [0, 0, str(lender.path), name] if is_same else None
 
     def write(self, data: Any) -> None:
         """Raises Full or Stopped."""
@@ -121,12 +153,16 @@ class Archive:
         self.index: dict[str, Any] = json.loads(text)
         if self.index["format"] > FORMAT:
             raise StateError(f"The saved state has format {self.index['format']}, which needs a newer cudadoc.")
+        lenders = {entry[3] for entry in self.index["blobs"].values() if entry[3:]}
+        self._lenders = {lender: Archive(Path(lender), read_only) for lender in lenders}
 
     def __contains__(self, name: str) -> bool:
         return name in self.index["blobs"]
 
     def blob(self, name: str, verify: bool) -> memoryview:
-        offset, length, crc = self.index["blobs"][name]
+        offset, length, crc, *borrowed = self.index["blobs"][name]
+        if borrowed:
+            return self._lenders[borrowed[0]].blob(borrowed[1], verify)
         data = memoryview(self._map)[offset : offset + length]
         if verify and zlib.crc32(data) != crc:
             raise StateError("data that was damaged on the disk")

@@ -8,80 +8,110 @@ import os
 import pickle
 import signal
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
-from typing import Generic, NoReturn, TypeVar
+from pathlib import Path
+from typing import BinaryIO, Generic, NoReturn, TypeVar
 
-from .. import faults
+from .. import faults, interrupts, sandbox
 from ..sandbox import forked
+from . import state_files
+from .mirror import Mirror
 
 T = TypeVar("T")
 _MAX_SECONDS = 1800
 
 
 class Background(Generic[T]):
-    """Where there is no fork, the work is done at once. `keep` holds the descriptors that it uses."""
+    """Has `work` write `file`. Where there is no fork, the work is left for `catch_up`.
 
-    def __init__(self, work: Callable[[], T], keep: Collection[int]) -> None:
+    `work` must call its argument once it has read the mirror's copies, and before it runs any of the user's code.
+    An `expendable` process goes before the kernel when memory runs out.
+    """
+
+    def __init__(
+        self, work: Callable[[Callable[[], None]], T], file: BinaryIO, mirror: Mirror, expendable: bool
+    ) -> None:
         self.result: T | None = None  # stays None if the work was cut short
+        self._work: Callable[[Callable[[], None]], T] | None = work
+        self._file, self._mirror = file, mirror
         self._receiver: Connection | None = None
         self._lock = threading.Lock()
-        if not (forked.AVAILABLE and self._start(work, keep)):
-            self.result = work()
+        if forked.AVAILABLE:
+            with interrupts.deferred():
+                self._start(expendable)
+
+    def catch_up(self) -> None:
+        """Does the work here, unless a fork has it."""
+        with interrupts.deferred(), self._lock, faults.optional("saving the variables"):
+            if work := self._work:
+                self._work = None
+                with self._file:
+                    self.result = work(lambda: None)
 
     def wait(self, seconds: float) -> bool:
-        """Whether it has ended."""
-        if not self._lock.acquire(timeout=max(0, seconds)):
-            return False
-        try:
-            if self._receiver and self._receiver.poll(max(0, seconds)):
-                with self._receiver, contextlib.suppress(EOFError):
-                    self.result, met = pickle.loads(self._receiver.recv_bytes())
+        """Whether it has ended. Any wait above zero catches up."""
+        if seconds > 0:
+            self.catch_up()
+        if (receiver := self._receiver) and receiver.poll(max(0, seconds)):
+            with interrupts.deferred(), self._lock, contextlib.suppress(EOFError):
+                if self._receiver:
+                    self._receiver = None
+                    self.result, met = pickle.loads(receiver.recv_bytes())
                     for fault in met:
                         faults.add(fault)
-                self._receiver = None
-            return self._receiver is None
-        finally:
-            self._lock.release()
+        with self._lock:
+            return not (self._work or self._receiver)
 
     def cancel(self) -> None:
+        self._work = None
+        self._file.close()
         if not self.wait(0):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._group, signal.SIGKILL)
             self.wait(5)
 
-    def _start(self, work: Callable[[], T], keep: Collection[int]) -> bool:
-        receiver, sender = Pipe(duplex=False)
-        with sender:
+    def _start(self, expendable: bool) -> None:
+        (receiver, sender), (reader, reading) = Pipe(duplex=False), Pipe(duplex=False)
+        with sender, reading:
             try:
                 self._group = forked.fork()
             except OSError as error:  # there is no memory for it
                 faults.note("forking", error)
-                receiver.close()
-                return False
+                return
             if not self._group:
-                _be_child(work, sender, keep)
-        self._receiver = receiver
+                self._be_child(sender, reading, expendable)
+        self._work, self._receiver = None, receiver
+        self._mirror.readers.append(reader)
+        self._file.close()
         with contextlib.suppress(ChildProcessError):  # the program may reap children itself
             os.waitpid(self._group, 0)
-        return True
 
+    def _be_child(self, sender: Connection, reading: Connection, expendable: bool) -> NoReturn:
+        """Leaves the kernel's process group and its sockets, then forks again so that nobody need wait for it."""
 
-def _be_child(work: Callable[[], object], sender: Connection, keep: Collection[int]) -> NoReturn:
-    """It leaves the kernel's process group and its sockets, then forks again so that nobody need wait for it."""
-    try:
-        met: list[str] = []
-        faults.forward, result = met.append, None
-        with faults.optional("saving the variables"):
-            gc.disable()  # the kernel's garbage must not be finalised here
-            os.setsid()
-            signal.set_wakeup_fd(-1)
-            forked.detach_descriptors([sender.fileno(), *keep])
-            if forked.fork():
-                os._exit(0)
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(_MAX_SECONDS)
-            result = work()
-        sender.send_bytes(pickle.dumps((result, met)))
-    finally:
-        os._exit(0)
+        def let_go() -> None:
+            self._mirror.discard_pages()
+            reading.close()
+            sandbox.confine(scratch.folder, Path(self._file.name).parent)
+
+        try:
+            met: list[str] = []
+            faults.forward, result, scratch = met.append, None, state_files.Scratch()
+            with faults.optional("saving the variables"):
+                gc.disable()  # the kernel's garbage must not be finalised here
+                os.setsid()
+                signal.set_wakeup_fd(-1)
+                if expendable:
+                    with contextlib.suppress(OSError):
+                        Path("/proc/self/oom_score_adj").write_text("1000")
+                forked.detach_descriptors([sender.fileno(), reading.fileno(), self._file.fileno()])
+                if forked.fork():
+                    os._exit(0)
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(_MAX_SECONDS)
+                assert self._work
+                result = self._work(let_go)
+            sender.send_bytes(pickle.dumps((result, met)))
+        finally:
+            os._exit(0)

@@ -89,6 +89,7 @@ class DigestWalk:
             if identity in left_out:
                 continue
             cls, before = type(value), len(following)
+            self.has_model |= self.until_model and issubclass(cls, (torch.nn.Module, torch.optim.Optimizer))
             if before >= room or ((cls is dict or cls in _SEQUENCES) and before + len(value) > room):
                 self.complete = False
             elif cls in _SEQUENCES:
@@ -108,7 +109,6 @@ class DigestWalk:
         """Only objects that outlive this walk, since their identities count. Other state goes into `stamps`."""
         match kind.way:
             case "plain" | "guarded":
-                self.has_model |= is_a(value, torch.nn.Module, torch.optim.Optimizer)
                 return _attributes(value) + self._elements(value, kind.base, room)
             case "tensor":
                 return self._of_tensor(value, stamps)

@@ -1,6 +1,6 @@
 """After a failure, writes the host data that was too large to copy before the cell, or needs its own hooks.
 
-Hooks may change their objects, so this runs in a forked child unless the kernel has nothing left to lose.
+Hooks may change their objects and the user's files, so they run only in a forked child that the system contains.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Progress:
     """What has been added to the file. It counts only once it is reported, since a hook may crash the process."""
 
     size: int
-    blobs: dict[str, list[int]] = field(default_factory=dict)
+    blobs: dict[str, list[Any]] = field(default_factory=dict)
     storages: list[Stored] = field(default_factory=list)
     tensors: dict[int, tuple[Any, ...]] = field(default_factory=dict)
     viewed: list[int] = field(default_factory=list)
@@ -162,7 +162,7 @@ class LateWriter:
         pickler = _LatePickler(self, writer, deadline, value, proven, in_band)
         try:
             with writer.blob(name), bounded_recursion():
-                pickler.add(late.variable, value, late.interest)
+                pickler.add(late.variable, value, late.interest, named=False)  # so that equal data gives an equal blob
             for number, buffer in enumerate(buffers):
                 writer.add(f"{name} buffer {number}", buffer.raw())
         except (OSError, Stopped):

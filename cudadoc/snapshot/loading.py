@@ -20,7 +20,7 @@ from .. import faults, torch_internals
 from ..objects.sizes import LARGE
 from ..source import frames
 from ..source.cell import Cell
-from . import quiet, rebuild
+from . import imports, quiet, rebuild
 from .archive import Archive, StateError
 from .memory_blocks import host_bytes, raw
 from .missing import Missing
@@ -86,7 +86,7 @@ class Loader:
 
     def variables(self, stream: str) -> dict[str, Any]:
         if stream not in self._streams:
-            with quiet.without_warnings():
+            with quiet.without_warnings(), imports.found_at(self.index.get("modules", {})):
                 self._streams[stream] = self._load_stream(stream)
         return self._streams[stream]
 
@@ -106,8 +106,8 @@ class Loader:
             reason = _reason(error)
             self._unpicklers[blob] = _Unpickler(memoryview(b""), self)
         lacking = {name: reason for name in listing["names"] if name not in found} | listing["skipped"]
-        imports = {name: self._imported(*path) for name, path in listing.get("imports", {}).items()}
-        return imports | found | {name: Missing(why) for name, why in lacking.items()}
+        imported = {name: self._imported(*path) for name, path in listing.get("imports", {}).items()}
+        return imported | found | {name: Missing(why) for name, why in lacking.items()}
 
     def _imported(self, module: str, name: str) -> Any:
         try:
@@ -133,7 +133,7 @@ class Loader:
 
     def mark_broken(self, made: object, why: Missing) -> None:
         self.flaws += 1
-        self.broken[id(made)] = made, why
+        self.broken.setdefault(id(made), (made, why))
 
     def built_from(self, made: T, parts: Sequence[Any]) -> T:
         self.parts[id(made)] = parts
@@ -297,7 +297,7 @@ class Loader:
         self._unpicklers[name] = unpickler
         is_format_1_other = key > self.index.get("reached", key)
         if key not in self._exact and (self.for_replay or not is_format_1_other):
-            self.taken_late.append(variable)
+            self.taken_late.append(variable or self.index["late"][str(key)])
             self.late_parts[id(value)] = value
         if key in self._entangled:
             self.mark_broken(value, Missing("large data that shares parts with what the failing cell changed"))

@@ -5,11 +5,13 @@ Each call into CUDA costs more than copying a small tensor, so small storages th
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import operator
 import threading
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 import torch
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 _CHUNK = 64 * 2**20
 _WATCHED_FROM = 64 * memory.MB
 _SCARCE = 300 * memory.MB
+_HELD_TWICE = 16 * memory.MB  # no more is replaced while a writer still has the old copies
+_WRITER_SECONDS = 120
 _PAGE = 4096  # each byte of a shorter gap shares a page with one of the two storages, so it can be read
 _SEGMENT = 2 * 2**20  # torch keeps small storages in allocations of this size
 
@@ -58,8 +62,8 @@ class Span:
         return raw(torch_internals.storage_at_address(self.address, torch.device("cuda", first.device), self.size))
 
 
-def spans_of(storages: Iterable[Stored]) -> list[Span]:
-    """In the order in which they get memory. No storage may be empty."""
+def spans_of(storages: list[Stored]) -> list[Span]:
+    """Joins storages into spans, and keeps their order as far as it can. No storage may be empty."""
     spans: list[Span] = []
     members: list[Stored] = []
     start = end = 0
@@ -76,19 +80,15 @@ def spans_of(storages: Iterable[Stored]) -> list[Span]:
         end, joins = address + stored.size, is_small
     if members:
         spans.append(Span(members, end - start))
-    return sorted(spans, key=_rank)
-
-
-def _rank(span: Span) -> tuple[int, int, int]:
-    first = span.members[0]
-    interest = min(map(operator.attrgetter("interest"), span.members))
-    return interest, first.priority if first.size > LARGE else -1, span.size
+    places = {stored: place for place, stored in enumerate(storages)}
+    return sorted(spans, key=lambda span: min(map(places.__getitem__, span.members)))
 
 
 class Mirror:
     def __init__(self) -> None:
         self._copies: dict[tuple[int, int, int], Copy] = {}  # by device, address and size
         self._watchdog: threading.Thread | None = None
+        self.readers: list[Connection] = []  # of forks that share the copies. Each is closed when its fork lets go
 
     @property
     def size(self) -> int:
@@ -97,8 +97,19 @@ class Mirror:
     def clear(self) -> None:
         self._drop(list(self._copies))
 
+    def discard_pages(self) -> None:
+        """Gives up a fork's share in the copies, so that the kernel can change them without a second copy."""
+        advise = ctypes.CDLL(None).madvise
+        for copy in self._copies.values():
+            if (data := copy.data) is not None:
+                start = data.data_ptr() + -data.data_ptr() % mmap.PAGESIZE
+                if (pages := (data.data_ptr() + len(data) - start) // mmap.PAGESIZE) > 0:
+                    advise(ctypes.c_void_p(start), ctypes.c_size_t(pages * mmap.PAGESIZE), mmap.MADV_DONTNEED)
+        self.clear()
+
     def sweep(self) -> None:
         """Frees the copies of storages that are gone."""
+        self.readers = [reader for reader in self.readers if not reader.poll()]
         copies = self._copies.items()
         self._drop([key for key, copy in copies if not copy.size or all(weak.expired() for weak in copy.weak)])
 
@@ -109,11 +120,14 @@ class Mirror:
             if span.size <= limit:
                 limit -= span.size
                 chosen[span.key] = span
+        now = dict(zip(chosen.values(), _checksums(list(chosen.values())), strict=True))
+        if sum(span.size for span, checksum in now.items() if not self._current(span, checksum)) > _HELD_TWICE:
+            deadline += self._wait_for_readers()
         for key in [key for key in self._copies if key not in chosen]:
             limit -= self._copies[key].size
             if limit < 0 or not keep_others:
                 self._drop([key])
-        for span, checksum in zip(chosen.values(), _checksums(list(chosen.values())), strict=True):
+        for span, checksum in now.items():
             if copy := self._update(span, checksum, deadline):
                 for stored in span.members:
                     stored.copy = copy
@@ -136,17 +150,30 @@ class Mirror:
                     changed.append(stored)
         return changed
 
+    def _wait_for_readers(self) -> float:
+        """Waits until no writer has the copies any more, and returns the seconds that it took."""
+        began = time.monotonic()
+        while self.readers:
+            self.readers[0].poll(max(0, began + _WRITER_SECONDS - time.monotonic()))
+            del self.readers[0]
+        return time.monotonic() - began
+
+    def _current(self, span: Span, checksum: int | None) -> Copy | None:
+        copy = self._copies.get(span.key)
+        return copy if copy and copy.size and checksum is not None and copy.checksum == checksum else None
+
     def _drop(self, keys: list[tuple[int, int, int]]) -> None:
         for key in keys:
-            self._copies.pop(key).data = None
+            self._copies[key].data = None
+            del self._copies[key]
 
     def _update(self, span: Span, checksum: int | None, deadline: float) -> Copy | None:
         ends = [StorageWeakRef(stored.source) for stored in {span.members[0], span.members[-1]}]
+        if current := self._current(span, checksum):
+            current.weak = ends
+            return current
         old = self._copies.get(span.key)
         data = old.data if old else None
-        if old and data is not None and checksum is not None and old.checksum == checksum:
-            old.weak = ends
-            return old
         self._drop([span.key] if old else [])  # first, so that an interrupt leaves no half-written copy in use
         if time.monotonic() > deadline:
             return None

@@ -57,5 +57,9 @@ class Inert(Missing):
     __call__ = __getitem__ = __enter__ = __add__ = _same  # type: ignore[assignment]
 
 
+class Remains:
+    """Holds the attributes of an object whose class is missing, so that a restore can tell which weights it had."""
+
+
 def reason_for(missing: Missing) -> str:
     return str(missing.__dict__["_reason"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import marshal
 import math
@@ -68,6 +69,7 @@ class Pickler(cloudpickle.Pickler):
         self.globals_read: set[str] = set()
         self.loaders: list[Any] = []
         self.met: dict[int, bool] = {}  # by id(): containers of interest, and whether they have been pickled
+        self.keeps_optimizer_state = True
         self.reached_gpu = False  # the last variable holds GPU data or a model
         self.alive: list[object] = []  # so that no id() in `references` is used again meanwhile
         self._namespace, self._references, self._submodules, self._deadline = (
@@ -79,15 +81,17 @@ class Pickler(cloudpickle.Pickler):
         self._variable, self._interest, self._objects = "", Interest.REACHED, 0
         self._max_objects, self._max_bytes = float(_MAX_OBJECTS), float(_MAX_BYTES)
         self._priorities: dict[int, CopyPriority] = {}  # by id() of a tensor, where its owner says more than it does
+        self._models: dict[int, int] = {}  # by id() of a module's child: id() of the outermost module
+        self._model = 0
         self._layer_classes: set[type] = set()
         self._layouts: dict[tuple[str, ...], _Layout] = {}
         self._temporary: set[int] = set()  # made for a recipe, so they could not be found again later
 
-    def add(self, name: str, value: object, interest: Interest) -> None:
+    def add(self, name: str, value: object, interest: Interest, named: bool = True) -> None:
         """Raises TooMuch or whatever pickling raises, after which the output is of no use."""
         self._variable, self._interest, self._objects, self.reached_gpu = name, interest, 0, False
-        self._output.room = self._max_bytes
-        self.dump((name, value))
+        self._output.room, self._model = self._max_bytes, 0
+        self.dump((name if named else "", value))
 
     def persistent_id(self, value: Any) -> Any:
         cls = type(value)
@@ -174,7 +178,9 @@ class Pickler(cloudpickle.Pickler):
         return self._references.keys.get(id(tensor))
 
     def _stored(self, storage: Any, device: int, priority: CopyPriority) -> Stored:
-        return self._references.of_storage(storage, device, priority, self._variable, self._interest)
+        stored = self._references.of_storage(storage, device, priority, self._variable, self._interest)
+        stored.model = stored.model or self._model
+        return stored
 
     def _stored_array(self, block: ArrayBlock) -> Stored:
         return self._references.of_array(block, self._variable, self._interest)
@@ -218,6 +224,7 @@ class Pickler(cloudpickle.Pickler):
         if not (_NUMBERS.issuperset(map(type, settings)) or all(map(_is_setting, settings))):
             return None
         stores: list[dict[str, int | None]] = []
+        self._model = self._models.get(id(layer), id(layer))
         for store in own["_parameters"], own["_buffers"]:
             if type(store) is not dict:
                 return None
@@ -285,6 +292,8 @@ class Pickler(cloudpickle.Pickler):
         cls = type(value)
         if issubclass(cls, torch.nn.Module) and kind.base is object:
             self.reached_gpu = True  # or it may be about to: a model's objects are never left for later
+            self._model = self._models.get(id(value), id(value))
+            self._models.update(dict.fromkeys(map(id, dict.values(attributes(value).get("_modules", {}))), self._model))
             if buffers := attributes(value).get("_buffers"):  # quantised weights are often buffers
                 self._priorities.update(dict.fromkeys(map(id, dict.values(buffers)), CopyPriority.FROZEN))
             if not kind.has_slots:
@@ -292,13 +301,16 @@ class Pickler(cloudpickle.Pickler):
             return reducers.of_layer(value, kind)
         if kind.base is not object and (late := self._if_large(value, weight(value))):
             return late
+        recipe = reducers.of_plain(value, kind)
         if issubclass(cls, torch.optim.Optimizer):
+            if not self.keeps_optimizer_state and "state" in attributes(value) and kind.base is object:
+                recipe.state[0]["state"] = collections.defaultdict(dict)
             for state in [state for state in attributes(value).get("state", {}).values() if is_a(state, dict)]:
                 self._priorities.update(dict.fromkeys(map(id, dict.values(state)), CopyPriority.TRAINED))
         elif issubclass(cls, (DataLoader, Dataset)):
             self._hold_weakly(value)
             self.loaders += [value] if issubclass(cls, DataLoader) else []
-        return self._with_temporaries(reducers.of_plain(value, kind))
+        return self._with_temporaries(recipe)
 
     def _with_temporaries(self, recipe: Recipe) -> Recipe:
         for part in (*recipe.arguments, *(recipe.state if type(recipe.state) is tuple else [recipe.state])):

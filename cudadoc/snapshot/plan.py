@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import collections
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from .. import faults
@@ -32,6 +33,7 @@ class Contents:
     tensors: dict[int, Tensor] = field(default_factory=dict)  # by id()
     weights: set[int] = field(default_factory=set)  # id() of its modules' parameters
     trained: set[int] = field(default_factory=set)  # id() of its optimizers' parameters
+    shown: set[int] = field(default_factory=set)  # id() of the tensors that it holds other than through an optimizer
 
 
 class RestorePlan:
@@ -58,14 +60,17 @@ class RestorePlan:
         self.kept = [name for name in wanted if name in existing]
         self.held_back = {name: f"held {flaws[name]}" for name in wanted if name in flaws and name not in existing}
         chosen = [name for name in wanted if name not in existing and name not in flaws]
-        for name in list(chosen):
-            if self.contents[name].trained and (why := self._tie(name, chosen, existing, flaws)):
-                self.held_back[name] = why
-        self.restored = {name: self.values[name] for name in chosen if name not in self.held_back}
+        untied = self._untied(existing, set(flaws))
+        self.held_back |= {name: untied[name] for name in chosen if name in untied}
+        chosen = [name for name in chosen if name not in untied]
+        for name in chosen:  # an optimizer brings its model, which may hold another optimizer
+            chosen += self._owners(name, {*chosen, *existing}, {*flaws, *untied})
+        self.restored = {name: self.values[name] for name in chosen}
         self.unknown = [name for name in only if name not in self.values]
 
     def _look_into(self, value: object) -> Contents:
         loader, found = self._loader, Contents()
+        optimizers: dict[int, Sequence[Any]] = {}
         for part in contents(value, loader.namespace, known=loader.parts):
             found.late |= id(part) in loader.late_parts
             found.live |= id(part) in loader.live and is_a(part, Tensor, Module, Optimizer)
@@ -84,6 +89,11 @@ class RestorePlan:
                 found.trained.update(
                     id(weight) for group in groups if is_a(group, dict) for weight in group.get("params", ())
                 )
+                optimizers[id(part)] = ()
+        apart = (
+            contents(value, loader.namespace, known=loader.parts | optimizers) if optimizers else found.tensors.values()
+        )
+        found.shown = found.tensors.keys() & set(map(id, apart))
         return found
 
     def _flaw(self, name: str) -> str | None:
@@ -93,32 +103,53 @@ class RestorePlan:
         is_mixed = found.late and name not in index.get("same", [name])  # format 1 does not say
         return found.flaw or (_TWO_MOMENTS if is_mixed else None)
 
-    def _tie(self, name: str, chosen: list[str], existing: Collection[str], flaws: Mapping[str, str]) -> str | None:
-        """Why an optimizer would train weights that no variable shows. Adds a lacking model to `chosen`."""
-        trained = self.contents[name].trained
-        others = {other: found for other, found in self.contents.items() if other != name}
-        owners = [
-            other
-            for other, found in others.items()
-            if not trained.isdisjoint(found.weights if found.trained else found.tensors)
-        ]
-        owners = [other for other in owners if is_a(self.values[other], Module)] or owners
-        if foreign := [other for other in owners if other in existing and not self._is_tied(other, trained)]:
+    def _untied(self, existing: Collection[str], lost: set[str]) -> dict[str, str]:
+        """Says of each variable with an optimizer that cannot have its model why that is so."""
+        untied: dict[str, str] = {}
+        while True:
+            names = [name for name, found in self.contents.items() if found.trained and name not in lost]
+            new = {name: why for name in names if name not in existing and (why := self._lack(name, existing, lost))}
+            if not new:
+                return untied
+            untied, lost = untied | new, lost | new.keys()
+
+    def _lack(self, name: str, existing: Collection[str], lost: set[str]) -> str | None:
+        own, claims = self.contents[name], self._claims(name)
+        if foreign := [other for other in claims if other in existing and not self._is_tied(other, own.trained)]:
             both = f"%cudadoc restore --overwrite {foreign[0]} {name}"
             return f"belongs to the saved {foreign[0]}, not to the one that you have. For both: {both}"
-        usable = [other for other in owners if other not in flaws or other in self._tied]
-        if owners and not usable and not trained <= self.contents[name].weights:
+        usable = (weights for other, weights in claims.items() if other not in lost or other in self._tied)
+        hidden = own.trained.difference(own.weights, *usable)
+        if owners := [other for other, weights in claims.items() if hidden & weights]:
             return f"belongs to {owners[0]}, which is not restored"
-        shown = set().union(*(self.contents[other].tensors for other in usable if other in chosen or other in existing))
-        for other in usable:
-            if (
-                other not in chosen
-                and other not in existing
-                and not trained & self.contents[other].tensors.keys() <= shown
-            ):
-                chosen.append(other)
-                shown |= self.contents[other].tensors.keys()
+        # What a variable that was not saved held is unknown. If there is none, a stray weight never had a model.
+        if any(is_a(own.tensors.get(weight), Parameter) for weight in hidden) and (lost or hidden == own.trained):
+            return "trains weights that no saved variable holds"
         return None
+
+    def _claims(self, name: str) -> dict[str, set[int]]:
+        """Gives, by variable, the weights that `name` trains: of models, else of their holders, else of anything."""
+        left, claims = self.contents[name].trained, collections.defaultdict(set)
+        holders = {other: found for other, found in self.contents.items() if not left.isdisjoint(found.shown)}
+        for held in (
+            {other: found.weights for other, found in holders.items() if is_a(self.values[other], Module)},
+            {other: found.weights for other, found in holders.items()},
+            {other: found.shown for other, found in holders.items()},
+        ):
+            for other in [other for other, weights in held.items() if left & weights]:
+                claims[other] |= left & held[other]
+            left = left.difference(*held.values())
+        return claims
+
+    def _owners(self, name: str, present: set[str], lost: set[str]) -> list[str]:
+        """Names the further variables that it takes to show the weights that `name` trains."""
+        claims, owners = self._claims(name) if self.contents[name].trained else {}, []
+        shown = set().union(*(weights for other, weights in claims.items() if other in present))
+        for other, weights in claims.items():
+            if other not in lost and not weights <= shown:
+                owners.append(other)
+                shown |= weights
+        return owners
 
     def _is_tied(self, name: str, weights: set[int]) -> bool:
         return name in self._tied and weights & self.contents[name].tensors.keys() <= self._loader.live
@@ -126,9 +157,8 @@ class RestorePlan:
     def salvage(self) -> dict[str, tuple[str, Any]]:
         """By a new name, what is whole of the models and optimizers that are held back, and the variable it is from."""
         found: dict[str, tuple[str, Any]] = {}
-        shown = set().union(
-            *(self.contents[name].tensors for name in (*self.restored, *self._tied) if name in self.contents)
-        )
+        present = [self.contents[name] for name in (*self.restored, *self._tied) if name in self.contents]
+        shown = set().union(*(each.tensors for each in present if each.weights))
         for name in sorted(self.held_back, key=lambda name: not is_a(self.values[name], Module)):
             value = self.values[name]
             with faults.may_fail(f"salvaging {name}"):

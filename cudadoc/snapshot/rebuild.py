@@ -22,7 +22,7 @@ import torch
 
 from .. import faults, torch_internals
 from ..adapters import pandas
-from .missing import Inert, Missing, MissingError, reason_for
+from .missing import Inert, Missing, MissingError, Remains, reason_for
 
 if TYPE_CHECKING:
     from .loading import Loader
@@ -36,6 +36,9 @@ def call(loader: Loader, number: int, function: Callable[..., Any], arguments: t
     if number in loader.numbered:
         return loader.numbered[number]
     lacking = next((each for each in (function, *arguments) if type(each) is Missing), None)
+    if lacking is not None and function is instance and not loader.for_replay:
+        loader.mark_broken(remains := Remains(), lacking)
+        return loader.numbered.setdefault(number, remains)
     try:
         made = function(*arguments) if lacking is None else lacking
     except Exception as error:
@@ -96,6 +99,8 @@ def set_attributes(made: Any, state: tuple[dict[str, Any] | None, dict[str, Any]
 
 
 def set_layer(made: Any, state: tuple[dict[str, Any], dict[str, Any] | None]) -> None:
+    if type(made) is Remains:
+        object.__setattr__(made, "__class__", torch.nn.Module)
     set_attributes(made, ({name: empty() for name, empty in LAYER_MACHINERY.items()} | state[0], state[1]))
 
 

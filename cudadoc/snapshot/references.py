@@ -11,7 +11,7 @@ from torch import UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .. import torch_internals
-from .memory_blocks import ArrayBlock
+from .memory_blocks import ArrayBlock, host_bytes
 from .mirror import Copy
 
 HOST = -1  # in place of a GPU's number
@@ -30,7 +30,7 @@ class Interest(enum.IntEnum):
     """How much is spent on a variable."""
 
     REACHED = 0  # the cell names it, or calls a function that does
-    USED = 1  # an earlier cell did, or it is an optimizer or was restored
+    USED = 1  # an earlier cell did, or it was restored
     IDLE = 2
 
 
@@ -52,6 +52,17 @@ class Stored:
     checksum: int | None = None  # of late memory, before the cell
     weak: StorageWeakRef | None = None  # to a late storage
     viewed: bool = False  # an array that does not own this memory lies over it
+    model: int = 0  # for frozen weights, id() of the outermost module that they were found in
+
+    def copied(self, most: int | None = None) -> Any:
+        """Gives its bytes, or the first `most` of them, as the snapshot has them, or None if it has none."""
+        if self.data is not None:
+            return self.data[:most]
+        if self.copy is None or (data := self.copy.data) is None:
+            return None
+        view = host_bytes(data.data_ptr() + self.address - self.copy.address, min(self.size, most or self.size))
+        view.owner = data
+        return view
 
     @property
     def device_name(self) -> str:

@@ -12,7 +12,7 @@ import torch
 
 from ..objects.peek import is_a
 from ..objects.walk import contents
-from . import account, quiet, state_files
+from . import account, imports, quiet, state_files
 from .archive import Archive, StateError
 from .loading import Loader
 from .notebooks import Notebook
@@ -45,6 +45,7 @@ class Restorer:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._given: dict[float, _Given] = {}  # by the time of the state
+        self._last_earlier: tuple[Path | None, object] = None, None  # the state that `--earlier` took, and the command
         self.restored: set[str] = set()
 
     def offer(self, notebook: Notebook) -> str | None:
@@ -62,19 +63,38 @@ class Restorer:
             state_files.wait_for_writers(notebook)
             state_files.follow_renaming(notebook)
             own, beside = state_files.find(notebook.located())
-            newest, older = own[:1], own[1:] + beside
-            if not (paths := older if earlier else newest):
-                return account.nothing_saved(earlier, _index(older))
-            archive = Archive(paths[0], read_only=True)
+            indexes = {path: index for path in own[1:] or beside if (index := state_files.index_of(path))}
+            if not (paths := own[1:] + beside if earlier else own[:1]):
+                return account.nothing_saved(earlier, next(iter(indexes.values()), None))
+            path = (earlier and self._next_earlier(indexes, only, overwrite)) or paths[0]
+            archive = Archive(path, read_only=True)
         except (OSError, StateError) as error:
             return f"cudadoc: {error} Nothing was changed."
+        older = [indexes[each] for each in own[own.index(path) + 1 :] if each in indexes] if path in own else []
         with quiet.unnoticed():
-            told = self._restore(archive, only, overwrite, None if earlier else _index(own[1:]))
+            told = self._restore(archive, only, overwrite, older)
+        if earlier:
+            told = told.replace("%cudadoc restore --overwrite", "%cudadoc restore --earlier --overwrite")
+            if any(self._can_give(index, only, overwrite) for index in older):
+                told += "\nThe same command again goes further back."
         del archive
         gc.collect()  # frees what was loaded and not handed over, and the mapping of the file
         return told
 
-    def _restore(self, archive: Archive, only: Collection[str], overwrite: bool, older: dict[str, Any] | None) -> str:
+    def _next_earlier(self, indexes: dict[Path, dict[str, Any]], only: Collection[str], overwrite: bool) -> Path | None:
+        """Stays with the last state for a new command, and goes on for a repeated one, to one that has something."""
+        (last, last_command), command, paths = self._last_earlier, (set(only), overwrite), list(indexes)
+        start = paths.index(last) + (command == last_command) if last and last in paths else 0
+        in_turn = paths[start:] + paths[:start]
+        path = next((each for each in in_turn if self._can_give(indexes[each], only, overwrite)), None)
+        self._last_earlier = path or last, command
+        return path
+
+    def _can_give(self, index: dict[str, Any], only: Collection[str], overwrite: bool) -> bool:
+        names = (name for name in state_files.variables_in(index) if name in only or not only)
+        return any(overwrite or name not in self._namespace for name in names)
+
+    def _restore(self, archive: Archive, only: Collection[str], overwrite: bool, older: list[dict[str, Any]]) -> str:
         namespace = self._namespace
         given = self._given.setdefault(archive.index["time"], _Given())
         existing = {name for name in namespace if not overwrite or (only and name not in only)}
@@ -93,7 +113,8 @@ class Restorer:
             for name, (key, length) in given.containers.items()
             if type(live.get(key)) in _CONTAINERS and (name in tied or len(live[key]) == length)
         }
-        plan = RestorePlan(loader, existing, only, tied, containers)
+        with imports.working_in(None if quiet.threads_at_work() else archive.index.get("folder")):
+            plan = RestorePlan(loader, existing, only, tied, containers)
         salvaged = {name: pair for name, pair in plan.salvage().items() if name not in existing}
         stranded = self._stranded(plan)
         namespace.update(plan.restored | {name: value for name, (_, value) in salvaged.items()})
@@ -124,10 +145,3 @@ class Restorer:
 def _is_passing(part: object) -> bool:
     """Gradients and other plain tensors come and go, and a new one may get an old one's identity."""
     return type(part) is torch.Tensor and not part.requires_grad
-
-
-def _index(paths: list[Path]) -> dict[str, Any] | None:
-    try:
-        return Archive(paths[0], read_only=True).index if paths else None
-    except StateError:
-        return None

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
-from .. import faults
+from .. import faults, sandbox
 from ..sandbox import forked
 from ..source import frames
-from . import quiet
+from . import imports, quiet
 from .archive import Full, Stopped, Writer
 from .late import LateWriter, Progress
-from .memory_blocks import host_bytes
+from .mirror import Mirror
 from .pickler import TooMuch
-from .references import Interest, Stored
+from .references import CopyPriority, Interest, Stored
 from .take import Snapshot
 
 # At the failure, late data is saved only as far as that is quick. A replay has the rest written when it needs it.
@@ -34,23 +35,27 @@ _KEYS_FOR_EACH_ATTEMPT = 10**8
 
 @dataclass
 class Saver:
-    """`variables` gives their values now. With `lost`, the kernel has nothing to lose by running hooks itself."""
+    """`variables` gives their values now. With `lost`, the GPU is unusable."""
 
     snapshot: Snapshot
     namespace: dict[str, Any]
     variables: Callable[[], Mapping[str, Any]]
+    mirror: Mirror
     lost: bool
 
-    def write(self, file: BinaryIO, limit: float, facts: dict[str, Any], reached_only: bool) -> None:
-        """`facts` go into the index. Raises OSError."""
-        snapshot, writer = self.snapshot, Writer(file)
+    def write(self, writer: Writer, facts: dict[str, Any], reached_only: bool, let_go: Callable[[], None]) -> None:
+        """Writes the snapshot, with `facts` in its index, and calls `let_go` after the copies. Raises OSError."""
+        snapshot, limit, writer.limit = self.snapshot, writer.limit, math.inf
         writer.add("reached", snapshot.data)
         writer.limit = limit
         storages = list(snapshot.references.storages.values())
-        for stored in sorted(storages, key=lambda each: (each.interest, each.priority, each.size)):
-            if not reached_only or stored.interest == Interest.REACHED:
+        for stored in sorted(
+            storages, key=lambda each: (each.priority > CopyPriority.TRAINED, each.interest, each.priority)
+        ):
+            if (not reached_only or stored.interest == Interest.REACHED) and (data := stored.copied()) is not None:
                 with contextlib.suppress(Full):
-                    _write_copy(writer, stored)
+                    writer.add(f"storage {stored.key}", data)
+        let_go()
         writer.limit = min(limit, writer.size + _LATE_BYTES)
         has_late = bool(snapshot.references.left_out())
         progress = self._write_late(writer, 10**9, _LATE_SECONDS, set(), reached_only, {}) if has_late else []
@@ -58,8 +63,11 @@ class Saver:
             "time": snapshot.time,
             "python": sys.implementation.cache_tag,
             "cells": {name: [cell.text, cell.count, cell.id] for name, cell in list(frames.cells.items())},
+            "folder": snapshot.folder,
+            "modules": imports.locations(),
             "streams": snapshot.streams,
             "submodules": list(snapshot.submodules),
+            "late": {late.key: late.variable for late in snapshot.references.late.values()},
             "within": _within(storages),
             "unsteady": snapshot.unsteady,
             "torn": snapshot.torn,
@@ -104,10 +112,11 @@ class Saver:
     ) -> list[Progress]:
         variables, deadline = self.variables(), time.monotonic() + min(seconds, _MAX_SECONDS)
         done: list[Progress] = []
+        hooks = forked.AVAILABLE and sandbox.is_enforced()
 
         def work() -> Iterator[Progress]:
             key = first_key + attempt * _KEYS_FOR_EACH_ATTEMPT
-            late = LateWriter(self.snapshot, self.namespace, variables, key, hooks=forked.AVAILABLE or self.lost)
+            late = LateWriter(self.snapshot, self.namespace, variables, key, hooks)
             with quiet.unnoticed(uses_gpu=False), quiet.without_warnings():
                 try:
                     yield from late.write(writer, deadline, written, reached_only, extra)
@@ -141,13 +150,6 @@ def _in_fork(work: Callable[[], Iterable[Progress]], seconds: float, writer: Wri
             raise Stopped from None
         faults.note("writing late data", ending)
     return steps
-
-
-def _write_copy(writer: Writer, stored: Stored) -> None:
-    if stored.data is not None:
-        writer.add(f"storage {stored.key}", stored.data)
-    elif (copy := stored.copy) and (data := copy.data) is not None:
-        writer.add(f"storage {stored.key}", host_bytes(data.data_ptr() + stored.address - copy.address, stored.size))
 
 
 def _tables(progress: list[Progress], storages: list[Stored], tensors: dict[int, tuple[Any, ...]]) -> dict[str, Any]:

@@ -1,30 +1,31 @@
-"""Where saved state lies: one file for each run of a kernel that failed, in a folder that only its owner can enter."""
+"""Where saved state lies: one file for each failure, in a folder that only its owner can enter."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
+import operator
 import os
 import re
 import secrets
 import shutil
 import socket
+import subprocess
 import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import psutil
 
-from .. import home
+from .. import faults, home
 from .archive import Archive, StateError, write_index
 from .notebooks import Notebook
 
-_THIS_RUN = secrets.token_hex(4)
 _MAX_AGE = 30 * 24 * 3600
 _SCRATCH_NAME = re.compile(r"cudadoc-scratch-(?P<machine>[0-9a-f]{20})-(?P<pid>\d{1,9})-\w{8}")
 _KEPT_FREE = 200 * 10**6  # bytes of disk that are left to the user
@@ -39,22 +40,22 @@ def room(folder: Path) -> int:
     return max(0, shutil.disk_usage(folder).free - _KEPT_FREE)
 
 
-def begin(notebook: Notebook) -> BinaryIO:
-    """A new file. It is locked for as long as any process has it open, which tells a restore to wait."""
-    path = state_folder() / f"{_prefix(notebook)}{secrets.token_hex(4)}.partial"
-    file = open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+def new_path(notebook: Notebook) -> Path:
+    return state_folder() / f"{_prefix(notebook)}{secrets.token_hex(8)}.state"
+
+
+def begin(path: Path) -> BinaryIO:
+    """Opens the file that becomes `path`. It is locked while any process has it open, which tells readers to wait."""
+    file = open(path.with_suffix(".partial"), "x+b", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
     _try_lock(file)
     return file
 
 
-def complete(file: BinaryIO, notebook: Notebook) -> Path:
-    """It takes the place of what this run of the kernel saved before."""
-    path = state_folder() / f"{_prefix(notebook)}{_THIS_RUN}.state"
+def complete(file: BinaryIO, path: Path) -> None:
     file.flush()
     if sys.platform == "win32":  # an open file cannot be renamed
         file.close()
     os.replace(file.name, path)
-    return path
 
 
 def abandon(file: BinaryIO) -> None:
@@ -67,9 +68,14 @@ def abandon(file: BinaryIO) -> None:
 def wait_for_writers(notebook: Notebook) -> None:
     """A kernel that is restarted right after a failure leaves a process behind that is still writing."""
     for path in state_folder().glob(f"{_prefix(notebook)}*.partial"):
-        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-            while path.exists() and not _try_lock(file):
-                time.sleep(0.05)
+        wait_for(path)
+
+
+def wait_for(path: Path) -> None:
+    """Waits until the writer of this state has ended."""
+    with contextlib.suppress(FileNotFoundError), open(partial := path.with_suffix(".partial"), "rb") as file:
+        while partial.exists() and not _try_lock(file):
+            time.sleep(0.02)
 
 
 def _try_lock(file: BinaryIO) -> bool:
@@ -98,18 +104,23 @@ def find(notebook: Notebook) -> FoundStates:
     """`notebook` has been located. A damaged file counts if its name says that it is this kernel's."""
     found = FoundStates([], [])
     format_1 = f"{home.key_of(os.environ.get('JPY_SESSION_NAME') or notebook.folder)}.state"
-    for _, _, path in sorted(
-        _states(state_folder()), key=lambda each: (each[2].name.startswith(_prefix(notebook)), each[0]), reverse=True
-    ):
-        try:
-            saved = Notebook.of(Archive(path, read_only=True).index)
-        except StateError:
-            saved = None
+    indexes = {path: (changed, index_of(path)) for changed, _, path in _states(state_folder())}
+    # Writers may end in another order than they began.
+    order = {path: (index["time"] if index else changed, changed) for path, (changed, index) in indexes.items()}
+    for path in sorted(indexes, key=lambda path: (path.name.startswith(_prefix(notebook)), order[path]), reverse=True):
+        saved = Notebook.of(indexes[path][1] or {})
         if notebook.owns(saved) if saved else path.name == format_1 or path.name.startswith(_prefix(notebook)):
             found.own.append(path)
         elif saved and notebook.is_beside(saved):
             found.beside.append(path)
     return found
+
+
+def index_of(path: Path) -> dict[str, Any] | None:
+    try:
+        return Archive(path, read_only=True).index
+    except StateError:
+        return None
 
 
 def follow_renaming(notebook: Notebook) -> None:
@@ -140,9 +151,10 @@ def _states(parent: Path, pattern: str = "*.state") -> list[tuple[float, int, Pa
     return files
 
 
-def prune(newest: Path, limit: float, notebook: Notebook) -> None:
-    """Keeps two states of the notebook, then deletes the oldest of all until the rest fits in `limit` bytes."""
-    unwanted = find(notebook).own[2:]
+def prune(newest: Path, limit: float, outdated: Collection[Path] = ()) -> None:
+    """Deletes the `outdated` states that have nothing more than the newest, then what is too old or beyond `limit`."""
+    index = index_of(newest)
+    unwanted = [path for path in outdated if index and (older := index_of(path)) and _has_all(index, older)]
     for changed, size, path in sorted(
         _states(newest.parent), key=lambda each: (each[2] == newest, each[0]), reverse=True
     ):
@@ -157,8 +169,21 @@ def prune(newest: Path, limit: float, notebook: Notebook) -> None:
             path.unlink()
 
 
+def variables_in(index: dict[str, Any]) -> set[str]:
+    """Names the variables that were saved, apart from imports and private names."""
+    return {name for stream in index["streams"].values() for name in stream["names"] if not name.startswith("_")}
+
+
+def _has_all(newer: dict[str, Any], older: dict[str, Any]) -> bool:
+    def lacking(index: dict[str, Any]) -> tuple[int, int]:
+        size = sum(row[0] for key, row in index["storages"].items() if f"storage {key}" not in index["blobs"])
+        return size, sum(f"late {key}" not in index["blobs"] for key in index["late"])
+
+    return variables_in(older) <= variables_in(newer) and all(map(operator.le, lacking(newer), lacking(older)))
+
+
 class Scratch:
-    """A folder for temporary files. It goes with the kernel, or is swept up by a later one."""
+    """A folder for temporary files. It goes with its process, or is swept up by a later one."""
 
     def __init__(self) -> None:
         self._cleanup: Callable[[], object] | None = None
@@ -172,17 +197,35 @@ class Scratch:
             parent = Path(tempfile.gettempdir())
         sweep(parent)
         folder = Path(tempfile.mkdtemp(prefix=_scratch_name(), dir=parent))
-        self._cleanup = weakref.finalize(self, _remove, folder, os.getpid())
+        self._cleanup = weakref.finalize(self, _remove, folder, os.getpid(), _remove_at_death(folder))
         return folder
+
+    def remove(self, name: str) -> None:
+        if self._cleanup:
+            with contextlib.suppress(OSError):  # there is none, or Windows has it mapped
+                (self.folder / name).unlink()
 
     def close(self) -> None:
         if self._cleanup:
             self._cleanup()
 
 
-def _remove(folder: Path, owner: int) -> None:
+def _remove(folder: Path, owner: int, lifeline: int) -> None:
     if os.getpid() == owner:  # not in a forked child
         shutil.rmtree(folder, ignore_errors=True)
+        os.close(lifeline)
+
+
+def _remove_at_death(folder: Path) -> int:
+    """Leaves a shell that deletes the folder once the returned descriptor is closed, as a killed process's are."""
+    watched, lifeline = os.pipe()
+    if os.name == "posix":
+        command = ["/bin/sh", "-c", 'exec 3<&0; (read _ <&3; rm -rf -- "$0") &', str(folder)]
+        with faults.may_fail("watching a scratch folder"):
+            silent = subprocess.DEVNULL
+            subprocess.run(command, stdin=watched, stdout=silent, stderr=silent, cwd="/", start_new_session=True)
+    os.close(watched)
+    return lifeline
 
 
 def _scratch_name() -> str:

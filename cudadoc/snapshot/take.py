@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 import builtins
 import collections
+import itertools
 import os
 import sys
 import time
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +29,7 @@ from .mirror import Mirror, spans_of
 from .references import HOST, CopyPriority, Interest, References, Stored
 from .variables import VariablePickler
 
-_IDLE_TOTAL = 16 * LARGE  # bytes of small GPU tensors that no cell has used
+_BLOCK = 512  # bytes: torch rounds each allocation on the GPU up to this
 _CAN_REACH_ANYTHING = {"__import__", "breakpoint", "eval", "exec", "get_ipython", "globals", "locals", "vars"}
 
 
@@ -74,7 +75,7 @@ class Snapshotter:
         return {name: value for name, value in named.items() if name not in hidden or hidden[name] is not value}
 
     def count_as_used(self, names: Collection[str]) -> None:
-        """Their GPU tensors are copied from now on, however large, also before cells that do not reach them."""
+        """Has their GPU tensors copied from now on, however many, also before cells that do not reach them."""
         self._pickler.used.update(names)
 
     def can_use_gpu(self, cell: Cell) -> bool:
@@ -105,7 +106,7 @@ class Snapshotter:
         return snapshot
 
     def take_roots(self, roots: Mapping[str, object], limit_mb: float | None, seconds: float) -> Snapshot:
-        """Only these and the variables that their functions read, without gradients."""
+        """Only these and the variables that their functions read, without gradients and the state of optimizers."""
         return self._take(list(roots), self.variables() | dict(roots), None, (), limit_mb, seconds)
 
     def clear(self) -> None:
@@ -147,13 +148,14 @@ class Snapshotter:
             watched = {name: variables[name] for name in others or ()} if quiet.threads_at_work() else {}
             digests = _digests(watched)
             # Pickling gets a second more, since without the objects the storages would be of no use.
-            pickled = self._pickler.pickle(reached, variables, others or (), seconds + 1)
+            pickled = self._pickler.pickle(reached, variables, others, seconds + 1)
             references, host = pickled.references, HostData(pickled, deadline)
             host.digest_late_objects()
-            wanted = _wanted_from_gpu(references, with_gradients=others is not None)
-            spans = spans_of(wanted) if wanted and not torch.cuda.is_current_stream_capturing() else []
+            on_gpu = [stored for stored in references.storages.values() if stored.device != HOST and stored.size]
+            on_gpu = [stored for stored in on_gpu if others is not None or stored.priority != CopyPriority.GRADIENT]
             has_large = any(stored.size > LARGE for stored in references.storages.values())
-            limit = self._limit() if spans or has_large else 0
+            limit = self._limit() if on_gpu or has_large else 0
+            spans = spans_of(_fitting(on_gpu, limit)) if on_gpu and not torch.cuda.is_current_stream_capturing() else []
             self.mirror.refresh(spans, limit, deadline, keep_others=others is None)
             held = host.copy(rebound, limit - self.mirror.size)
             snapshot = Snapshot(
@@ -186,21 +188,37 @@ class Snapshotter:
         return snapshot
 
 
-def _wanted_from_gpu(references: References, with_gradients: bool) -> list[Stored]:
-    """Of a variable that no cell has used, all storages if it is small, and else none."""
-    wanted: list[Stored] = []
-    idle: dict[str, list[Stored]] = collections.defaultdict(list)
-    for stored in references.storages.values():
-        if stored.device != HOST and stored.size and (with_gradients or stored.priority != CopyPriority.GRADIENT):
-            (idle[stored.variable] if stored.interest == Interest.IDLE else wanted).append(stored)
-    room = _IDLE_TOTAL
-    for total, storages in sorted(
-        ((sum(each.size for each in group), group) for group in idle.values()), key=lambda pair: pair[0]
-    ):
-        if total <= room and all(stored.size <= LARGE for stored in storages):
-            room -= total
-            wanted += storages
-    return wanted
+def _fitting(storages: list[Stored], limit: float) -> list[Stored]:
+    """Chooses the storages that get memory, the most valuable first."""
+    chosen: list[Stored] = []
+    for group in sorted(_groups(storages), key=_rank):
+        if (size := sum(stored.size + -stored.size % _BLOCK for stored in group)) <= limit:
+            limit -= size
+            chosen += group
+    return chosen
+
+
+def _groups(storages: list[Stored]) -> Iterator[list[Stored]]:
+    """Groups what is of use only together: a model's frozen weights, apart from the smallest, such as statistics."""
+    frozen: dict[tuple[str, int], list[Stored]] = collections.defaultdict(list)
+    for stored in storages:
+        if stored.priority == CopyPriority.FROZEN:
+            frozen[stored.variable, stored.model].append(stored)
+        else:
+            yield [stored]
+    for group in frozen.values():
+        group.sort(key=lambda stored: stored.size)
+        small = sum(total <= LARGE for total in itertools.accumulate(stored.size for stored in group))
+        yield from filter(None, [group[:small], group[small:]])
+
+
+def _rank(group: list[Stored]) -> tuple[int, ...]:
+    priority, interest, size = group[0].priority, group[0].interest, sum(stored.size for stored in group)
+    if interest == Interest.REACHED and (size <= LARGE or priority <= CopyPriority.TRAINED):
+        return 0, priority if size > LARGE else -1, size
+    if priority == CopyPriority.TRAINED or (priority == CopyPriority.FROZEN and size <= LARGE):
+        return 1, interest, size
+    return 2, priority == CopyPriority.INPUT and size > LARGE, interest, priority, size
 
 
 def _digests(values: Mapping[str, object]) -> dict[str, int]:

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from .. import faults
-from ..objects.peek import attributes, is_a
+from ..objects.peek import is_a
 from .digest import ATOMS, Budget, DigestWalk
 from .kinds import kind_of
 from .pickler import CONTAINERS, Pickler, TooMuch, bounded_recursion
-from .reducers import autograd_state
 from .references import Interest, References
 
 # Host data that the cell does not reach is copied only as far as that is quick. The rest is read after a failure.
@@ -24,7 +23,7 @@ _ALL_UNREACHED = 30_000
 _ALWAYS_QUICK = 200
 _UNREACHED_SECONDS = 1
 _NO_TIME = "more than could be copied in the time allowed"
-NOT_COPIED = "GPU tensors that were not copied (too large, or used by no cell since they were made)"
+NOT_COPIED = "GPU tensors that were not copied (too large, or too many)"
 
 
 @dataclass
@@ -56,21 +55,25 @@ class VariablePickler:
         self._failed: dict[str, str] = {}
 
     def pickle(
-        self, reached: Collection[str], variables: Mapping[str, Any], others: Collection[str], seconds: float
+        self, reached: Collection[str], variables: Mapping[str, Any], others: Collection[str] | None, seconds: float
     ) -> Pickled:
-        """Reached are also the variables that a reached function reads, and other names for a reached object."""
+        """Pickles `reached`, with what their functions read and their other names, and then `others`.
+
+        With None for `others`, it is for the replay of one step, which ends before an optimizer reads its state.
+        """
         self._failed = {}
         while True:
             references, output = References(), io.BytesIO()
             pickler = Pickler(output.write, self._namespace, references, self.submodules, time.monotonic() + seconds)
             pickler.met = {id(value): False for value in variables.values() if type(value) in CONTAINERS}
+            pickler.keeps_optimizer_state = others is not None
             result = Pickled(pickler, references, output)
             try:
                 with bounded_recursion():
                     self._add_reached(result, reached, variables)
                     result.reached_count = references.count
                     done = {*result.reached, *result.skipped}
-                    self._add_others(result, {name: variables[name] for name in others if name not in done})
+                    self._add_others(result, {name: variables[name] for name in others or () if name not in done})
             except _Spoiled:
                 continue
             return result
@@ -90,7 +93,7 @@ class VariablePickler:
 
     def _add_others(self, result: Pickled, values: Mapping[str, Any]) -> None:
         deadline, left = time.monotonic() + _UNREACHED_SECONDS, _ALL_UNREACHED
-        used = {name for name, value in values.items() if name in self.used or _has_trained(value)}
+        used = self.used
         for name in sorted(values, key=lambda name: (name not in used, _order(values[name]))):
             value, interest = values[name], Interest.USED if name in used else Interest.IDLE
             reason = self._failed.get(name) or (_NO_TIME if self._too_slow.get(name) == id(value) else None)
@@ -146,13 +149,3 @@ def _order(value: object) -> int:
 def _is_met(result: Pickled, value: object) -> bool:
     identity, references = id(value), result.references
     return identity in references.keys or identity in references.late or result.pickler.met.get(identity, False)
-
-
-def _has_trained(value: object) -> bool:
-    """An optimizer is often made in the cell that trains, so that no cell ever reaches it beforehand."""
-    if not is_a(value, torch.optim.Optimizer):
-        return False
-    own = attributes(value)
-    groups = [group for group in own.get("param_groups", ()) if type(group) is dict]
-    weights = (weight for group in groups for weight in group.get("params", ()) if is_a(weight, torch.Tensor))
-    return bool(own.get("state")) or any(autograd_state(weight)[1] is not None for weight in weights)

@@ -1,6 +1,7 @@
 """%cudadoc restore, after a real restart."""
 
 import stat
+import time
 
 import pytest
 
@@ -149,8 +150,10 @@ model = torch.nn.Linear(1000, 500).cuda()
 optimizer = torch.optim.Adam(model.parameters())
 schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
 model(torch.ones(1000).cuda()).sum().backward(); optimizer.step(); schedule.step()
+unnamed = {"model": torch.nn.Linear(1000, 500).cuda(), "best": {"weight": model.weight.detach().clone()}}
 """
 TRUTH = """[
+    [each.sum().item() for held in [globals()['unnamed']] for each in (held['model'].weight, held['best']['weight'])],
     model.weight.sum().item(), model.weight.grad.sum().item(), optimizer.state[model.weight]['exp_avg'].sum().item(),
     schedule.optimizer is optimizer, schedule.get_last_lr(),
     net.weight.sum().item(), x.sum().item(), lazy.weight.is_cuda, str(lazy.weight.dtype),
@@ -169,9 +172,11 @@ def test_a_restart_right_after_a_stop_and_then_a_failure_that_uses_nothing(noteb
 
     for failing in (EVALUATION, "%config CudaDoc.protect = False\ntorch.ones(1).cuda()[torch.tensor([5]).cuda()]"):
         assert notebook.run(failing).reports
-        notebook.restart()
+        notebook.restart()  # which kills the kernel
         told = notebook.ok(LOAD_PROTECTED, "%cudadoc restore").text
 
         assert notebook.value(TRUTH) == truth, told
         assert "Not restored" not in told
         assert "when the cell failed" not in told or failing != EVALUATION
+    while any((notebook.home / "scratch").iterdir()):
+        time.sleep(0.05)

@@ -1,11 +1,9 @@
 """A notebook's state without a kernel or a GPU, for what does not depend on either."""
 
-import secrets
 from types import SimpleNamespace
 
 from cudadoc.notebook.options import CudaDoc
 from cudadoc.notebook.state import NotebookState
-from cudadoc.snapshot import state_files
 from cudadoc.source.cell import Cell
 
 
@@ -13,7 +11,6 @@ class Kernel:
     """One run of a kernel. A new one with the same `kernel_id` is what a restart gives."""
 
     def __init__(self, folder, namespace=None, kernel_id="one"):
-        state_files._THIS_RUN = secrets.token_hex(4)
         self.folder, self.variables = folder, {} if namespace is None else namespace
         exec("__name__ = '__main__'", self.variables)
         kernel = SimpleNamespace(parent=SimpleNamespace(connection_file=f"kernel-{kernel_id}.json"))
@@ -29,10 +26,14 @@ class Kernel:
         return self
 
     def fail(self, text="import torch", lost=False):
+        saved = self.stop(text, lost)
+        self.state.close()
+        return saved
+
+    def stop(self, text, lost=False):
         saved = self.state.save(self._run(text, None), lost)
         self.state.after_cell(lost)
         assert saved.wait(60) and not saved.problem
-        self.state.close()
         return saved
 
     def _run(self, text, cell_id):

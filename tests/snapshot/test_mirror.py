@@ -17,7 +17,7 @@ def copy_is_right(tensor):
 
 
 @pytest.mark.simulated
-def test_only_what_is_reached_and_has_changed_is_copied(guarded):
+def test_only_what_has_changed_is_copied_and_not_for_a_cell_without_tensors(guarded):
     guarded.ok("a, b = torch.rand(10**6).cuda(), torch.rand(10**6).cuda()\ndef f():\n    return len(a)")
 
     def copied(cell):
@@ -26,7 +26,7 @@ def test_only_what_is_reached_and_has_changed_is_copied(guarded):
         return round((guarded.counter("bytes_to_host") - before) / 4e6, 2)
 
     cells = ["x = 1", "f()", "f()", "a.data[5] = 2", "f()", "f()", "b = 0"]
-    assert [copied(cell) for cell in cells] == [0, 1, 0, 0, 1, 0, 0]
+    assert [copied(cell) for cell in cells] == [0, 2, 0, 0, 1, 0, 0]
 
 
 def test_writes_that_the_version_counter_misses_are_seen(guarded):
@@ -70,8 +70,18 @@ def test_inputs_come_first_then_what_trains_then_frozen_weights(guarded):
     assert copied == [[1, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0], [1, 1, 1, 1]]
 
 
+def test_of_two_models_in_one_variable_the_frozen_weights_are_copied_for_all_of_one_or_not_at_all(guarded):
+    frozen = "nn.Sequential(*(nn.Linear(400, 400) for _ in range({}))).requires_grad_(False).cuda()"
+    guarded.ok(COPY_IS_RIGHT, "%config CudaDoc.snapshot_mb = 12")
+    guarded.ok(f"models = [{frozen.format(30)}, {frozen.format(5)}]\nunnamed = nn.Linear(1000, 1000).cuda()", "models;")
+
+    copied = guarded.value("[sum(copy_is_right(layer.weight) for layer in model) for model in (*models, [unnamed])]")
+
+    assert copied == [1, 5, 1]  # the first megabyte of a model's smallest tensors is always copied
+
+
 def test_with_no_time_nothing_is_copied_and_the_cell_still_runs(guarded):
-    guarded.ok("large = torch.rand(10**6).cuda()", "%config CudaDoc.snapshot_seconds = 0")
+    guarded.ok("%config CudaDoc.snapshot_seconds = 0", "large = torch.rand(10**6).cuda()")
     try:
         assert guarded.ok("len(large)").shown == "1000000"
         assert guarded.value(f"{MIRROR}.size") == 0
@@ -145,6 +155,38 @@ def test_unloading_frees_the_copies_and_ends_their_watchdog(guarded):
 
 
 STOP = "F.embedding(torch.tensor([9]).cuda(), torch.ones(2, 2).cuda())"
+HELD_WRITER = f"""
+import os, pathlib, threading, time, cudadoc.snapshot.saving as saving
+def held(*arguments, real=saving.Saver.write, **named):
+    pathlib.Path("score").write_text(pathlib.Path("/proc/self/oom_score_adj").read_text())
+    while not os.path.exists("go"):
+        time.sleep(0.02)
+    real(*arguments, **named)
+def wait(mirror={MIRROR}):
+    del mirror._wait_for_readers
+    pathlib.Path("waiting").touch()
+    return mirror._wait_for_readers()
+weights = nn.Parameter(torch.zeros(5 * 10**6).cuda())
+real_write, saving.Saver.write = saving.Saver.write, held
+"""
+
+
+def test_the_copies_are_not_replaced_under_a_writer_which_goes_first_and_survives_an_interrupt(guarded):
+    guarded.ok("%config CudaDoc.auto_replay = False", HELD_WRITER)
+    request = guarded.send(f"{MIRROR}._wait_for_readers = wait\nweights.data += 1\nweights, {STOP}")
+    try:
+        while not (guarded.folder / "waiting").exists():
+            time.sleep(0.02)
+        guarded.manager.interrupt_kernel()
+        assert guarded.wait(request).reports
+    finally:
+        (guarded.folder / "go").touch()
+        guarded.ok("saving.Saver.write = real_write", "%config CudaDoc.auto_replay = True")
+
+    guarded.ok("%cudadoc restore --overwrite weights")
+    assert (guarded.value("weights.max().item()"), (guarded.folder / "score").read_text()) == (0, "1000\n")
+
+
 SLOW_COPY = """
 import pathlib, time, cudadoc.snapshot.mirror as module
 def wait_once(span, real=module._readable):

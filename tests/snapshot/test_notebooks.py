@@ -5,7 +5,6 @@ import os
 
 import pytest
 
-from cudadoc import home
 from cudadoc.snapshot import state_files
 from tests.snapshot.in_process import Kernel
 
@@ -88,12 +87,12 @@ def test_without_names_another_kernel_in_the_folder_must_ask(tmp_path):
     assert owner_for(other, earlier=True) == "a"
 
 
-def test_a_new_failure_leaves_the_state_of_the_run_before(tmp_path):
-    for run in "abc":
-        Kernel(tmp_path).run(f"owner = {run!r}").fail()
+def test_each_earlier_run_can_be_reached_past_those_that_have_nothing(tmp_path):
+    for cell in ("owner = 'a'", "owner = 'b'", "import os", "owner = 'c'"):
+        Kernel(tmp_path).run(cell).fail()
+    kernel = Kernel(tmp_path)
 
-    assert [owner_for(Kernel(tmp_path), earlier=earlier) for earlier in (False, True)] == ["c", "b"]
-    assert len(list((home.root() / "state").iterdir())) == 2
+    assert [owner_for(kernel, earlier=earlier, overwrite=True) for earlier in (False, True, True, True)] == [*"cbab"]
 
 
 def test_the_sweep_spares_other_machines_and_the_users_own_folders(tmp_path):

@@ -5,12 +5,15 @@ import re
 import sys
 import threading
 import warnings
+from pathlib import Path
 
 import pytest
 
 from cudadoc import home
 from cudadoc.sandbox import forked
-from cudadoc.snapshot import Stopped
+from cudadoc.snapshot import Stopped, state_files
+from cudadoc.snapshot.archive import Archive
+from cudadoc.snapshot.loading import Loader
 from cudadoc.source.cell import Cell
 from tests.snapshot.in_process import Kernel
 
@@ -58,6 +61,96 @@ def test_an_optimizer_is_held_back_from_a_model_that_was_built_anew(restarted):
     assert kernel.value("int(opt_saved_state['state'][0]['step'])") == 1
     kernel.restore(*re.search("--overwrite (model opt)", told)[1].split(), overwrite=True)
     assert kernel.value(TIED)
+
+
+@pytest.mark.parametrize(
+    "way", ["sys.path.append('src')\nimport nets", "os.chdir('src'); sys.path.insert(0, '')\nimport space.nets as nets"]
+)
+def test_a_class_is_imported_from_where_it_was(restarted, tmp_path, monkeypatch, way):
+    (tmp_path / "src/space").mkdir(parents=True)
+    (tmp_path / "src/width.txt").write_text("4")
+    (tmp_path / "src/nets.py").write_text(source := "import torch\nclass Net(torch.nn.Linear): pass\n")
+    (tmp_path / "src/space/nets.py").write_text(source + "open('width.txt').close()")
+    path = list(sys.path)
+    monkeypatch.setattr(sys, "path", list(path))
+    kernel = restarted(f"import os, sys\n{way}", TRAINED.replace("nn.Linear", "nets.Net"), "model.eval()")
+    sys.path[:], _ = path, os.chdir(tmp_path)
+    for name in {"nets", "space", "space.nets"} & sys.modules.keys():
+        del sys.modules[name]
+
+    told = kernel.restore()
+
+    assert kernel.value(f"{TIED} and type(model) is nets.Net"), told
+    assert (sys.path, os.getcwd(), "working folder" in told) == (path, str(tmp_path), "chdir" in way)
+
+
+GONE = "import sys, types\ngone = sys.modules['gone'] = types.ModuleType('gone')\n"
+GONE += "exec('import torch\\nclass Net(torch.nn.Linear): pass', vars(gone))\n"
+OPTIMIZE = "\nopt = torch.optim.SGD(weights); schedule = torch.optim.lr_scheduler.StepLR(opt, 1)"
+
+
+@pytest.mark.parametrize(
+    ("cell", "reason"),
+    [
+        ("model = gone.Net(2, 2); weights = list(model.parameters())", "belongs to model, which is not restored"),
+        ("a, b = nn.Linear(2, 2), {1: gone.Net(2, 2)}; weights = a.bias, b[1].bias", "belongs to b, which is not"),
+        ("weights = nn.Linear(2, 2).parameters()", "trains weights that no saved variable holds"),
+    ],
+)
+def test_an_optimizer_never_comes_back_without_its_model(restarted, cell, reason):
+    kernel = restarted("import torch\nfrom torch import nn\n" + GONE + cell + OPTIMIZE, "opt")
+    del sys.modules["gone"]
+
+    told = kernel.restore()
+
+    assert f"Not restored: opt, schedule, which {reason}" in told
+    assert not {"opt", "schedule"} & kernel.variables.keys()
+    assert "model =" not in cell or kernel.value("list(model_saved_state)") == ["weight", "bias"]
+
+
+def test_an_optimizer_comes_back_with_weights_that_never_had_a_model(restarted):
+    both = (
+        "weights = [nn.Parameter(torch.ones(2))]\nown = {'w': weights.pop()}\nown['opt'] = torch.optim.SGD([own['w']])"
+    )
+    kernel = restarted(TRAINED, both, "inner = torch.optim.SGD([torch.ones(2, requires_grad=True)])", "model")
+
+    assert "Not restored" not in kernel.restore()
+
+
+@pytest.mark.parametrize(
+    ("cells", "kept"),
+    [
+        (["!model", "!model", "!model"], [3]),
+        (["!opt.step()", "!opt.step()", "model.eval()", "!opt.step()"], [1, 4]),  # the first has the sound weights
+        (["!opt.step()", "opt.step()", "!opt.step()", "opt.step()", "!model"], [5]),
+        (["!model", "del losses, history", "!model"], [1, 3]),
+        (["!model", "model = opt = schedule = None", "!torch"], [1, 3]),
+    ],
+)
+def test_a_stop_replaces_only_the_states_that_it_outdates(tmp_path, cells, kept):
+    kernel = Kernel(tmp_path).run(TRAINED)
+    for cell in cells:
+        (kernel.stop if cell[0] == "!" else kernel.run)(cell.lstrip("!"))
+    kernel.state.close()
+
+    assert sorted(state_files.index_of(path)["cell"] - 1 for path in (home.root() / "state").iterdir()) == kept
+
+
+def test_the_state_at_a_stop_has_only_what_has_changed_and_a_step_reads(tmp_path):
+    cell = "import numpy\nrows, array = [str(n) for n in range(10**5)], numpy.random.rand(10**6)"
+    kernel = Kernel(tmp_path).run(TRAINED.replace("4", "100_000"), cell)
+    kernel.stop("opt.step()")
+
+    saved = kernel.state.take_at_stop(Cell(""), {"mine": kernel.value("model, opt, rows, array")})
+
+    files = [Path(path) for path in saved.archives(float("inf"), threading.Event(), {})]
+    model, opt, *data = Loader(list(map(Archive, files)), {}).variables("reached")["mine"]
+    assert model.weight.equal(kernel.value("model.weight")) and not opt.state
+    assert data[0] == kernel.value("rows") and (data[1] == kernel.value("array")).all()
+    assert 800_000 < sum(path.stat().st_size for path in files) < 900_000
+    saved.close()
+    kernel.state.close()
+    assert not files[0].parent.exists()
 
 
 def test_replacing_a_model_names_the_optimizer_that_is_left_behind(restarted):
@@ -148,6 +241,20 @@ def test_hooks_run_where_they_can_change_nothing_and_a_crash_costs_only_their_ob
     restarted = Kernel(tmp_path)
     assert "Not restored: rude" in restarted.restore()
     assert restarted.value(f"polite.text, {TIED}, large.sum()") == ("abc", True, 10**6)
+
+
+def test_where_nothing_contains_them_no_hook_runs_and_a_plain_model_comes_back(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(forked, "AVAILABLE", False)
+    noisy = "class Noisy(nn.Linear):\n    def __del__(self): calls.append(2)\nnoisy = Noisy(2, 2)"
+    kernel = Kernel(tmp_path).run(TRAINED, HOOKS, noisy, "flawed = nn.Linear(2, 2); flawed.part = polite")
+
+    saved = kernel.fail("polite, rude", lost=True)
+
+    assert (kernel.value("calls"), os.listdir(tmp_path), saved.restorable) == ([], ["data.txt"], ["model", "noisy"])
+    restarted = Kernel(tmp_path)
+    assert "only its own code can save" in restarted.restore()
+    assert restarted.value(TIED)
 
 
 def test_no_code_of_a_librarys_objects_runs_before_a_cell(tmp_path, monkeypatch):

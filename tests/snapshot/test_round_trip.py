@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cudadoc.snapshot import Snapshotter, state_files
-from cudadoc.snapshot.archive import Archive, StateError
+from cudadoc.snapshot.archive import Archive, StateError, Writer
 from cudadoc.snapshot.checksum import checksums
 from cudadoc.snapshot.loading import Loader
 from cudadoc.snapshot.missing import Missing
-from cudadoc.snapshot.notebooks import Notebook
 from cudadoc.snapshot.saving import Saver
 from cudadoc.source.cell import Cell
 
@@ -35,7 +34,8 @@ def round_trip(namespace, text, path, meanwhile=""):
     exec(meanwhile, namespace)
     path.unlink(missing_ok=True)
     with open(path, "wb") as file:
-        Saver(snapshot, namespace, snapshotter.variables, lost=False).write(file, 10**9, {}, reached_only=False)
+        saver = Saver(snapshot, namespace, snapshotter.variables, snapshotter.mirror, lost=False)
+        saver.write(Writer(file, 10**9), {}, reached_only=False, let_go=lambda: None)
     path.chmod(0o600)
     loaded = {}
     loaded.update(Loader([Archive(path)], loaded).variables("reached"))
@@ -168,7 +168,7 @@ def test_the_oldest_state_is_pruned(tmp_path):
         (tmp_path / name).write_bytes(bytes(100))
         os.utime(tmp_path / name, (time.time() - 1000 * age,) * 2)
 
-    state_files.prune(tmp_path / "new.state", 250, Notebook("folder", None, None))
+    state_files.prune(tmp_path / "new.state", 250)
 
     assert sorted(each.name for each in tmp_path.iterdir()) == ["b.state", "new.state"]
 

@@ -1,0 +1,61 @@
+"""Finds the user's modules again where they were, though the next kernel has another folder and another sys.path."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import spec_from_file_location
+
+from ..objects.peek import attributes
+
+_INSTALLED = ("site-packages", "dist-packages", os.path.dirname(os.__file__) + os.sep)
+
+
+def locations() -> dict[str, list[str]]:
+    """Gives the file of each top-level module that is no part of Python's installation, or a package's folders."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if type(name) is str and "." not in name and name != "__main__":
+            own = attributes(module)
+            paths = [own["__file__"]] if own.get("__file__") else attributes(own.get("__path__")).get("_path", [])
+            if paths := [path for path in paths if type(path) is str and not any(each in path for each in _INSTALLED)]:
+                found[name] = [os.path.abspath(path) for path in paths]
+    return found
+
+
+class _Finder:
+    def __init__(self, places: Mapping[str, list[str]]) -> None:
+        self._places = places
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if not (places := self._places.get(name)):
+            return None
+        if os.path.isfile(places[0]):
+            return spec_from_file_location(name, places[0])
+        folders = [os.path.dirname(place.removesuffix(os.sep + "__init__.py")) for place in places]
+        return PathFinder.find_spec(name, folders)  # a package without a file, or one in a zip archive
+
+
+@contextlib.contextmanager
+def found_at(places: Mapping[str, list[str]]) -> Iterator[None]:
+    """Has imports look there first, without changing sys.path."""
+    finder = _Finder(places)
+    try:
+        sys.meta_path.insert(0, finder)
+        yield
+    finally:
+        sys.meta_path[:] = [each for each in sys.meta_path if each is not finder]
+
+
+@contextlib.contextmanager
+def working_in(folder: str | None) -> Iterator[None]:
+    """Changes the working folder for a moment, since a module may read a file by a relative path as it is imported."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # it is gone
+            if folder and folder != (own := os.getcwd()):
+                stack.callback(os.chdir, own)
+                os.chdir(folder)
+        yield
