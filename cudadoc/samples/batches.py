@@ -119,7 +119,8 @@ def changes_by_reading(candidate: Candidate, first_reads: list[Read]) -> dict[st
     deadline = time.monotonic() + _CHECK_SECONDS
     changed: dict[str, int] = {}
     for read in itertools.chain(first_reads[:_MAX_CHECKED], _other_reads(candidate)):
-        changed |= candidate.rereader.changes(read)
+        with faults.may_fail("looking into a sample"):  # it may be on the GPU
+            changed |= candidate.rereader.changes(read)
         if time.monotonic() > deadline:
             break
     return changed

@@ -63,10 +63,12 @@ class Rereader:
                 if self._source.has_own_collator:  # it may change the stored sample, or itself
                     third = self._again(read.index, state)
                     changed |= _differing(second[0], third[0]) | _differing(second[1], third[1])
-                if not changed or not (self._is_unrepeatable or self._finds_more_randomness(read.index, state)):
-                    return changed
-                if self._is_unrepeatable:
+                if changed and not self._is_unrepeatable and len(state) == len(self._generators):
+                    self._find_randomness(read.index, state)
+                if changed and self._is_unrepeatable:
                     return self._drifting(read.index, changed)
+                if not changed or len(state) == len(self._generators):  # all of them were rewound
+                    return changed
                 state = self._random_state()
                 first = self._again(read.index, state)[0]
             return {}
@@ -99,9 +101,9 @@ class Rereader:
     def _random_state(self) -> RandomState:
         return [_setter(generator) for generator in self._generators.values()]
 
-    def _finds_more_randomness(self, index: Any, state: RandomState) -> bool:
+    def _find_randomness(self, index: Any, state: RandomState) -> None:
         """Watches a read for generators that the code can reach, and for seeds taken from the system or the clock."""
-        known, previous = len(self._generators), sys.getprofile()
+        previous = sys.getprofile()
         seen: dict[int, object] = {}
 
         def on_event(frame: FrameType, event: str, called: Any) -> None:
@@ -118,7 +120,6 @@ class Rereader:
             self._again(index, state)
         finally:
             sys.setprofile(previous)
-        return self._is_unrepeatable or len(self._generators) > known
 
 
 def _reached_by(frame: FrameType) -> list[Any]:

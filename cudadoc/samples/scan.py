@@ -24,7 +24,6 @@ from .link import Argument
 from .rereading import Read, Rereader
 from .source import beneath, outermost_beneath_subsets
 from .targets import Target
-from .targets import sources as sources
 from .tracking import Epoch
 from .watching import watch
 

@@ -86,13 +86,13 @@ def take_over_environments(parent: int, scratch: Path) -> None:
 
     A new environment shows where one keeps the number of its process.
     """
-    lmdb = sys.modules.get("lmdb")
-    if not (kind := getattr(lmdb, "Environment", None)):
+    if not (make := getattr(sys.modules.get("lmdb"), "Environment", None)):
         return
     held = gc.get_referents(*gc.get_objects())  # the collector tracks no environment, nor a dict that holds only one
     held += gc.get_referents(*(each for each in held if type(each) is dict and not gc.is_tracked(each)))
-    layout = ctypes.c_int * (kind.__basicsize__ // ctypes.sizeof(ctypes.c_int))
-    with kind(str(scratch / "lmdb"), map_size=2**16) as new:
+    with make(str(scratch / "lmdb"), map_size=2**16) as new:
+        kind = type(new)  # `make` is the sandbox's stand-in
+        layout = ctypes.c_int * (kind.__basicsize__ // ctypes.sizeof(ctypes.c_int))
         places = [place for place, word in enumerate(layout.from_address(id(new))) if word == os.getpid()]
     for words in (layout.from_address(id(each)) for each in held if type(each) is kind):
         for place in (place for place in places if words[place] == parent):

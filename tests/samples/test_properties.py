@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from cudadoc.report import Finding, Site, TensorInfo, Valid
-from cudadoc.samples import scan, tracking
+from cudadoc.samples import scan, targets, tracking
 from cudadoc.samples.identify import identify
 
 
@@ -92,7 +92,7 @@ def test_exactly_the_guilty_samples_are_named_and_scanned(size, batch_size, shap
         finding = finding_for(argument, 3)
 
         finding.origin = identify(finding, argument, {"data": data}, alive=True, contained=True)
-        *_, result = scan.scan(scan.sources(tracking.recent(), {"data": data}), finding)
+        *_, result = scan.scan(targets.sources(tracking.recent(), {"data": data}), finding)
     finally:
         tracking.remove()
 

@@ -1,5 +1,6 @@
 """A dataset that changes as it is read is neither cleared nor blamed, and one that only augments or caches is both."""
 
+import itertools
 import random
 
 import numpy as np
@@ -28,9 +29,10 @@ def less_one(y):
     return y
 
 
-def changed_paths(read, collate=None):
-    rereader = Rereader(Source(Items(read), collate))
-    return {path for n in range(4) for path in rereader.changes(rereader.read(n))}
+def changed_paths(read):
+    rereader = Rereader(Source(Items(read), None))
+    batch, others = [rereader.read(0), rereader.read(1)], map(rereader.read, (2, 3))
+    return {path for read in itertools.chain(batch, others) for path in rereader.changes(read)}
 
 
 @pytest.mark.parametrize(

@@ -90,16 +90,20 @@ def test_open_handles_are_read_as_they_are_now_and_left_alone(protected, origin_
     assert protected.value("[write(3, 2), int(read(3))][1]") == 2
 
 
-def test_a_name_that_was_assigned_anew_is_followed(protected, origin_of):
-    origin_of(SCAN, DATA, "ds = Data(labels.__getitem__)\nloader = DataLoader(ds, 8)", TRAIN)
+def offenders(scan):
+    return [offender["index"] for offender in scan["offenders"]]
+
+
+def test_a_name_that_was_assigned_anew_is_followed(protected, origin_of, scan_of):
+    origin_of(DATA, "ds = Data(labels.__getitem__)\nloader = DataLoader(ds, 8)", TRAIN)
 
     protected.ok("ds = Data(lambda n: 5 * (n == 9))")
-    scan = protected.value("scan()")
-    assert (scan["dataset"], scan["offenders"]) == ("loader.dataset", [40]) and "the earlier one" in scan["detail"]
+    scan = scan_of()
+    assert (scan["dataset"], offenders(scan)) == ("loader.dataset", [40]) and "the earlier one" in scan["detail"]
 
     protected.ok("loader = DataLoader(ds, 8)")
-    scan = protected.value("scan()")
-    assert (scan["dataset"], scan["offenders"]) == ("ds", [9]) and "`loader` has been assigned anew" in scan["detail"]
+    scan = scan_of()
+    assert (scan["dataset"], offenders(scan)) == ("ds", [9]) and "`loader` has been assigned anew" in scan["detail"]
 
 
 def test_a_scan_that_does_not_finish_says_why(protected, origin_of):
@@ -122,8 +126,9 @@ def test_a_scan_that_does_not_finish_says_why(protected, origin_of):
     assert ending("on_gpu[n]").startswith("not_run")
 
 
-def test_plain_tensors_on_the_gpu_are_scanned_in_the_kernel(protected, origin_of):
-    origin_of(SCAN, DATA, "data = torch.tensor(labels).cuda()\nloader = DataLoader(data, 8)", TRAIN)
+@pytest.mark.parametrize("dataset", ["data", pytest.param("Data(lambda n: data[n])", marks=pytest.mark.thorough)])
+def test_data_on_the_gpu_is_scanned_as_it_is_now(protected, origin_of, scan_of, dataset):
+    origin_of(DATA, f"data = torch.tensor(labels).cuda()\nloader = DataLoader({dataset}, 8)", TRAIN)
     protected.ok("data[3] = 5")
 
-    assert protected.value("scan()")["offenders"] == [3, 40]
+    assert offenders(scan_of()) == [3, 40]
