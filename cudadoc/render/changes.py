@@ -29,7 +29,7 @@ def _changes(before: Report, after: Report) -> tuple[str, list[Section]]:
     sections = []
     for section in outline(after):
         old = known.get(section.name, Section(section.name))
-        if section.name == "status":  # its sentences stand alone, unlike the lines of a trail
+        if section.name in ("failure", "status"):  # their blocks stand alone, unlike the lines of a trail
             section = replace(section, blocks=[block for block in section.blocks if block not in old.blocks])
         if section.blocks and section != old:
             sections.append(section)
