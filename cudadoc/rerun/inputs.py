@@ -135,7 +135,6 @@ class ReplayInputs:
             gpus=_gpus(),
             allow=limits.allow,
             expected=expected,
-            unasked=limits.unasked,
         )
         extra = extra | {SETTING_VALUES: settings.values | self._setting_values} if settings.values else extra
         if saved is None:

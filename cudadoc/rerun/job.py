@@ -95,7 +95,6 @@ class Job:
     gpus: list[dict[str, Any]] = field(default_factory=list)  # their properties
     allow: list[str] = field(default_factory=list)
     expected: Finding | None = None  # what is known of the failure so far
-    unasked: bool = False
 
 
 # The last three come from the kernel's side.

@@ -110,6 +110,7 @@ def _ending(status: int, log: Path) -> str:
 
 
 def _kill(worker: subprocess.Popen[bytes]) -> None:
+    sandbox.dismiss(worker.pid)
     with contextlib.suppress(OSError, psutil.Error):
         if hasattr(os, "killpg"):
             os.killpg(worker.pid, signal.SIGKILL)
