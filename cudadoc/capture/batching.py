@@ -39,17 +39,23 @@ def violation_as_written(operator: str, rule: Rule, bad: Check) -> tuple[str, Ru
     return (operator, rule, bad) if own is None else (written, own_rule, own)
 
 
+def unwrapped(tensor: Tensor) -> tuple[Tensor, list[int]]:
+    """The whole batch behind a tensor, and which of its dimensions are an example's."""
+    functorch, dims = torch_internals.functorch, list(range(tensor.dim()))
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        if functorch.is_batchedtensor(tensor):
+            dims = [dim + (dim >= functorch.maybe_get_bdim(tensor)) for dim in dims]
+        tensor = functorch.get_unwrapped(tensor)
+    return tensor, dims
+
+
 def _first_examples(value: Any, batches: dict[int, tuple[Tensor, list[int]]]) -> Any:
-    """Replaces each tensor with a plain one, and notes its batch and which dimensions of that are an example's."""
+    """Replaces each tensor with a plain one, and notes the batch that it is from."""
     if isinstance(value, (list, tuple)):
         return [_first_examples(item, batches) for item in value]
     if not isinstance(value, Tensor):
         return value
-    functorch, dims = torch_internals.functorch, list(range(value.dim()))
-    while functorch.is_functorch_wrapped_tensor(value):
-        if functorch.is_batchedtensor(value):
-            dims = [dim + (dim >= functorch.maybe_get_bdim(value)) for dim in dims]
-        value = functorch.get_unwrapped(value)
+    value, dims = unwrapped(value)
     example = value
     if _is_readable(value):
         value = value.detach()

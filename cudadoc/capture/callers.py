@@ -20,6 +20,7 @@ from ..evidence.verdict import CallSite
 from ..report import Site
 from ..rules import Check, Rule
 from ..source import frames
+from . import batching, intercept
 from .compiled import site_in_graph
 
 _FUNCTIONAL = torch.nn.functional.cross_entropy.__code__.co_filename
@@ -108,7 +109,9 @@ def _describe(operator: str, rule: Rule, node: str | None, start: FrameType, use
     while frame is not None and frame is not user:
         stack.append(frame)
         frame = frame.f_back
-    between = list(itertools.dropwhile(lambda outer: frames.is_own(outer.f_code), stack))
+    under_vmap = [depth for depth, outer in enumerate(stack) if intercept.notes_batched_call(outer.f_code)]
+    callers = stack[max(under_vmap, default=0) :]  # without the frames of a batching rule
+    between = list(itertools.dropwhile(lambda outer: frames.is_own(outer.f_code), callers))
     blamed = user or next(iter(between), None)  # a library's own thread, as in DataParallel, has no frame of the user's
     site = frames.site_of(blamed) if blamed else Site("", 0)
     if user and frames.calls_compiled_graph(user.f_code, user.f_lineno):
@@ -147,7 +150,7 @@ def _as_passed(checks: list[Check], frame: FrameType) -> list[Check]:
         if frame.f_back is None or frame.f_back.f_code is not torch.nn.EmbeddingBag.forward.__code__:
             return checks
         frame = frame.f_back
-    elif call != "max_unpool1d" and (first.tensor.dim() != 3 or first.tensor.shape[1] != 1):
+    elif call != "max_unpool1d" and 1 not in first.tensor.shape[1:-1]:
         return checks
     variables = frame.f_locals
     tensor, other = _shaped_like(first.tensor, variables.get(first.name)), first.other
@@ -157,7 +160,11 @@ def _as_passed(checks: list[Check], frame: FrameType) -> list[Check]:
 
 
 def _shaped_like(tensor: Tensor, passed: object) -> Tensor:
-    if isinstance(passed, Tensor) and not passed.is_nested and passed.numel() == tensor.numel():
+    if not isinstance(passed, Tensor) or passed.is_nested:
+        return tensor
+    if passed.numel() == tensor.numel():
         with contextlib.suppress(RuntimeError):  # never a copy, which could fill the GPU
             return tensor.view(passed.shape)
+    elif intercept.current_batched_call() and (batch := batching.unwrapped(passed)[0]).numel() == tensor.numel():
+        return batch.detach()
     return tensor

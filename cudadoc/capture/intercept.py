@@ -14,6 +14,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -85,6 +86,11 @@ def current_call() -> InterceptedCall | None:
 def current_batched_call() -> BatchedCall | None:
     """The call under `vmap` that the current call was made for."""
     return _thread.batched
+
+
+def notes_batched_call(code: CodeType) -> bool:
+    """Whether this is the kernel that such a call goes through, on its way to a batching rule."""
+    return code.co_name == "noted" and frames.is_own(code)
 
 
 @contextlib.contextmanager

@@ -84,7 +84,8 @@ class Holder:
 
     def remove(self, context_lost: bool) -> None:
         global _holder
-        _holder = None
+        if _holder is self:
+            _holder = None
         if context_lost:
             keep_forever(self._held)
         self._held = []

@@ -23,7 +23,7 @@ def ids():
     return cuda([[0, 1, 2], [3, 12, 4]])
 
 
-# A call -> its operator, bad values, their positions, and the shapes of the checked argument and of one table.
+# A call -> its name, bad values, their positions, and the shapes of the checked argument and of one table.
 CALLS = {
     "tables": (lambda: vmap(total)(ids(), zeros(2, 10, 4)), "embedding", [12], [[1, 1]], [[2, 3], [10, 4]]),
     "one table": (lambda: vmap(total, (0, None))(ids(), zeros(10, 4)), "embedding", [12], [[1, 1]], [[2, 3], [10, 4]]),
@@ -52,10 +52,14 @@ CALLS = {
     ),
     "loss": (
         lambda: vmap(F.cross_entropy)(zeros(2, 3, 10), ids()),
-        "nll_loss_forward",
+        "cross_entropy",
         [12],
         [[1, 1]],
         [[2, 3], [3, 10]],
+    ),
+    "sequences": (
+        lambda: vmap(grad(F.cross_entropy), (0, 1))(zeros(2, 1, 10, 3), ids()[None]),
+        *("cross_entropy", [12], [[0, 1, 1]], [[1, 2, 3], [1, 10, 3]]),
     ),
     "index_select": (
         lambda: vmap(lambda rows, at: rows.index_select(0, at))(zeros(2, 10, 4), ids()),
@@ -72,7 +76,7 @@ CALLS = {
 def assert_matches(finding, name):
     if name != "draw" or hasattr(torch.library, "get_kernel"):
         shapes = [tensor.shape for tensor in finding.tensors]
-        assert (finding.op[6:], finding.bad_values, finding.bad_positions, shapes) == CALLS[name][1:], name
+        assert (finding.call, finding.bad_values, finding.bad_positions, shapes) == CALLS[name][1:], name
         assert finding.bound == (None if name == "draw" else 10) and finding.site.file == __file__
 
 
