@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from .. import faults, home, memory
-from ..sandbox import forked
 from ..snapshot import SavedState, Snapshot, Snapshotter, checkpoints, randomness, state_files
 from ..snapshot.notebooks import Notebook
 from ..snapshot.restore import Restorer
@@ -40,6 +39,8 @@ class NotebookState:
         self._seconds, self._longest = 0.0, 0.0
         with faults.optional("following a renamed notebook"):
             state_files.follow_renaming(self._notebook)
+        with faults.may_fail("removing the scratch files of earlier kernels"):
+            state_files.sweep(home.root() / "scratch")
 
     def close(self) -> None:
         self._forget()
@@ -96,8 +97,7 @@ class NotebookState:
             self._saved = SavedState(saver, keeping, replayable=taken_before is cell)
         except OSError as error:
             self._saved = SavedState(saver, None, replayable=taken_before is cell, problem=not_saved(error))
-        if lost and forked.AVAILABLE:
-            self._catch_up()
+        if lost and self._saved.is_forked:
             self._snapshotter.clear()  # the writer has its own view of the copies, and a replay can use the memory
         return self._saved
 

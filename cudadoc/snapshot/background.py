@@ -36,18 +36,23 @@ class Background(Generic[T]):
         self._work: Callable[[Callable[[], None]], T] | None = work
         self._file, self._mirror = file, mirror
         self._receiver: Connection | None = None
+        self.group = self._starter = 0  # the fork's process group, and the child that starts it and then ends
         self._lock = threading.Lock()
         if forked.AVAILABLE:
             with interrupts.deferred():
                 self._start(expendable)
 
     def catch_up(self) -> None:
-        """Does the work here, unless a fork has it."""
+        """Does the work here, or waits until the fork that has it no longer depends on this process."""
         with interrupts.deferred(), self._lock, faults.optional("saving the variables"):
             if work := self._work:
                 self._work = None
                 with self._file:
                     self.result = work(lambda: None)
+            if self._starter:
+                with contextlib.suppress(ChildProcessError):  # the program may reap children itself
+                    os.waitpid(self._starter, 0)
+                self._starter = 0
 
     def wait(self, seconds: float) -> bool:
         """Whether it has ended. Any wait above zero catches up."""
@@ -66,26 +71,25 @@ class Background(Generic[T]):
     def cancel(self) -> None:
         self._work = None
         self._file.close()
+        self.catch_up()
         if not self.wait(0):
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._group, signal.SIGKILL)
+                os.killpg(self.group, signal.SIGKILL)
             self.wait(5)
 
     def _start(self, expendable: bool) -> None:
         (receiver, sender), (reader, reading) = Pipe(duplex=False), Pipe(duplex=False)
         with sender, reading:
             try:
-                self._group = forked.fork()
+                self.group = self._starter = forked.fork()
             except OSError as error:  # there is no memory for it
                 faults.note("forking", error)
                 return
-            if not self._group:
+            if not self.group:
                 self._be_child(sender, reading, expendable)
         self._work, self._receiver = None, receiver
         self._mirror.readers.append(reader)
         self._file.close()
-        with contextlib.suppress(ChildProcessError):  # the program may reap children itself
-            os.waitpid(self._group, 0)
 
     def _be_child(self, sender: Connection, reading: Connection, expendable: bool) -> NoReturn:
         """Leaves the kernel's process group and its sockets, then forks again so that nobody need wait for it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from importlib.machinery import ModuleSpec, PathFinder
@@ -11,17 +12,17 @@ from importlib.util import spec_from_file_location
 
 from ..objects.peek import attributes
 
-_INSTALLED = ("site-packages", "dist-packages", os.path.dirname(os.__file__) + os.sep)
+_INSTALLED = re.compile("(site|dist)-packages")
 
 
 def locations() -> dict[str, list[str]]:
     """Gives the file of each top-level module that is no part of Python's installation, or a package's folders."""
     found = {}
     for name, module in list(sys.modules.items()):
-        if type(name) is str and "." not in name and name != "__main__":
+        if type(name) is str and "." not in name and name != "__main__" and name not in sys.stdlib_module_names:
             own = attributes(module)
             paths = [own["__file__"]] if own.get("__file__") else attributes(own.get("__path__")).get("_path", [])
-            if paths := [path for path in paths if type(path) is str and not any(each in path for each in _INSTALLED)]:
+            if paths := [path for path in paths if type(path) is str and not _INSTALLED.search(path)]:
                 found[name] = [os.path.abspath(path) for path in paths]
     return found
 

@@ -129,7 +129,8 @@ class RestorePlan:
 
     def _claims(self, name: str) -> dict[str, set[int]]:
         """Gives, by variable, the weights that `name` trains: of models, else of their holders, else of anything."""
-        left, claims = self.contents[name].trained, collections.defaultdict(set)
+        left = self.contents[name].trained
+        claims: dict[str, set[int]] = collections.defaultdict(set)
         holders = {other: found for other, found in self.contents.items() if not left.isdisjoint(found.shown)}
         for held in (
             {other: found.weights for other, found in holders.items() if is_a(self.values[other], Module)},

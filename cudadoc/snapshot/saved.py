@@ -71,10 +71,10 @@ class SavedState:
         file = state_files.begin(self._path)
         # Once the GPU is lost, the writer has the only copy of the weights, and the kernel must restart anyway.
         self._writing = Background(lambda let_go: self._write(file, let_go), file, saver.mirror, not saver.lost)
-        self._problem = problem
+        self._problem, self.is_forked = problem, bool(self._writing.group)
 
     def catch_up(self) -> None:
-        """Writes the file now, if no fork does."""
+        """Writes the file now, unless a fork does. From then on, a restart does not end the writing."""
         self._writing.catch_up()
 
     def wait(self, seconds: float) -> bool:

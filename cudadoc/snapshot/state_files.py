@@ -22,7 +22,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import psutil
 
-from .. import faults, home
+from .. import faults, home, interrupts
 from .archive import Archive, StateError, write_index
 from .notebooks import Notebook
 
@@ -196,8 +196,9 @@ class Scratch:
         except OSError:
             parent = Path(tempfile.gettempdir())
         sweep(parent)
-        folder = Path(tempfile.mkdtemp(prefix=_scratch_name(), dir=parent))
-        self._cleanup = weakref.finalize(self, _remove, folder, os.getpid(), _remove_at_death(folder))
+        with interrupts.deferred():
+            folder = Path(tempfile.mkdtemp(prefix=_scratch_name(), dir=parent))
+            self._cleanup = weakref.finalize(self, _remove, folder, os.getpid(), _remove_at_death(folder))
         return folder
 
     def remove(self, name: str) -> None:
