@@ -132,7 +132,6 @@ REFUSED = [
     lambda v: cuda([1.0, v(1, -1)]).multinomial(1, generator=torch.Generator()),
     lambda v: zeros(3).bernoulli_(cuda([v(0.0, 2.0)] * 2)),
     lambda v: torch.poisson(cuda([v(1.0, -1.0)]), torch.Generator()),
-    lambda v: torch.normal(zeros(3), cuda([v(1.0, -1.0 if torch.__version__ >= "2.14" else 1.0)] * 2)),
     lambda v: zeros(3).masked_scatter(cuda([True, v(False, True), False]), cuda([1])),
     lambda v: zeros(2, 3).masked_scatter_(cuda([v(False, True)] * 3), torch.zeros(1)),
     lambda v: F.embedding_bag(cuda([v(0, 9)]), zeros(2, 1), torch.tensor([0])),
@@ -155,6 +154,8 @@ REFUSED = [
     lambda v: F.multi_margin_loss(zeros(2, 3), cuda([v(0, 3)])),
     lambda v: F.binary_cross_entropy(cuda([v(0.0, 2.0)]), torch.zeros(1)),
 ]
+if torch.__version__ >= "2.14":  # earlier versions check the values on the host
+    REFUSED.append(lambda v: torch.normal(zeros(3), cuda([v(1.0, -1.0)] * 2)))
 
 
 @on_gpu
