@@ -14,6 +14,8 @@ from ..report import Origin
 from .source import Source, named, outermost_beneath_subsets
 from .tracking import Epoch
 
+_UNNAMED = "This is the dataset that the failing cell read, for which no variable was found."
+
 
 class Target(NamedTuple):
     """A dataset to scan, with the user's names for it and for the parts of a ConcatDataset."""
@@ -40,7 +42,8 @@ def _target(source: Source, variables: Mapping[str, Any]) -> Target:
     whole = outermost_beneath_subsets(source.dataset)
     parts = [named(part, variables)[0] for part in _parts(whole)]
     portable = source._replace(loader=None) if source.loader_is_torchs else source
-    return Target(portable, named(whole, variables)[0], parts)
+    name = named(whole, variables)[0]
+    return Target(portable, name, parts, None if name or any(parts) else _UNNAMED)
 
 
 def _parts(whole: Any) -> list[Any]:
