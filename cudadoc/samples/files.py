@@ -32,7 +32,10 @@ _CODE = (".py", ".pyc", ".so", ".ipynb")
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", os.path.join(sys.prefix, "lib", ""))
 _MACHINERY = ("importlib._bootstrap", "_frozen_importlib", "importlib.metadata", "linecache")
 # These call the function that the user's code named.
-_STAND_INS = ("cudadoc.sandbox.files", "cudadoc.sandbox.libraries", "cudadoc.cpu_cuda", "cudadoc.adapters", __name__)
+_STAND_INS = (
+    *("cudadoc.sandbox.files", "cudadoc.sandbox.libraries", "cudadoc.sandbox.patching"),
+    *("cudadoc.cpu_cuda", "cudadoc.adapters", __name__),
+)
 
 _noted: list[list[str]] = []  # the paths of the read in progress
 

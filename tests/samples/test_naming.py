@@ -302,7 +302,7 @@ loader = DataLoader(Stream(), 4)
 
 def test_the_files_of_a_sample_are_only_those_that_it_reads(origin_of):
     data = """
-import sys
+import builtins, sys
 os.makedirs("packages/helper-1.0.dist-info")
 files = {
     "packages/helper-1.0.dist-info/RECORD": "helper.py,,",
@@ -321,7 +321,7 @@ class Labels(Dataset):
     def __getitem__(self, n):
         sys.modules.pop("late", None), __import__("late")
         print(n, file=open("log", "a"))
-        return (helper.same(int(open(f"{n}.txt").read())),)
+        return (helper.same(int(builtins.open(f"{n}.txt").read())),)
 loader = DataLoader(Labels(), 4)
 """
     assert origin_of(data, TRAIN)["shown_samples"][0]["files"] == ["5.txt"]
