@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import sysconfig
+import tempfile
 from importlib import metadata
 from pathlib import PurePath
 
@@ -25,6 +26,8 @@ def holds(path: str) -> bool:
     if path.startswith(_SYSTEM_FOLDERS) or "site-packages" in path or "dist-packages" in path:
         return True
     file = PurePath(os.path.abspath(path))
+    if _is_unsloths(file.parent):
+        return True
     folders = {PurePath(os.path.abspath(entry)) for entry in sys.path if isinstance(entry, str)}
     return any(file.relative_to(folder).parts[0] in _installed_in(folder) for folder in folders & set(file.parents))
 
@@ -39,6 +42,17 @@ def owns(module: str) -> bool:
     if package in _KNOWN_PACKAGES and "__path__" in own and ("__version__" in own or package == "transformers_modules"):
         return True  # a user's own datasets.py, or datasets folder, has no version
     return bool(own.get("__file__")) and holds(own["__file__"])
+
+
+def _is_unsloths(folder: PurePath) -> bool:
+    """Whether unsloth generates its models and trainers here: where it is told to, or in the temporary folder."""
+    if "unsloth_compiled_cache" in folder.parts:
+        return True
+    chosen = getattr(sys.modules.get("unsloth_zoo.compiler"), "UNSLOTH_COMPILE_LOCATION", None)
+    chosen = chosen or os.environ.get("UNSLOTH_COMPILE_LOCATION")
+    if not chosen or os.path.abspath(chosen) == os.getcwd():  # the user's own files lie there too
+        return False
+    return folder in (PurePath(os.path.abspath(chosen)), PurePath(tempfile.gettempdir(), os.path.basename(chosen)))
 
 
 @functools.lru_cache(maxsize=64)

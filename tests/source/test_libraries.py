@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import tempfile
 
 import pytest
 
@@ -31,3 +32,25 @@ def test_whose_code_it_is(tmp_path, monkeypatch, module, files, is_users):
         assert frames.is_users(importlib.import_module(module).frame()) is is_users
     finally:
         del sys.modules[module]
+
+
+@pytest.mark.parametrize(
+    ("location", "folder", "is_users"),
+    [
+        ("", "unsloth_compiled_cache", False),
+        ("", "tmp/unsloth_compiled_cache", False),
+        ("work/generated", "work/generated", False),
+        ("work/generated", "tmp/generated", False),
+        ("work/generated", "work", True),
+        ("work/generated", "generated", True),
+        (".", "", True),
+    ],
+)
+def test_the_code_that_unsloth_generates_is_a_librarys(tmp_path, monkeypatch, location, folder, is_users):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("UNSLOTH_COMPILE_LOCATION", location)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
+    variables = {"__name__": "UnslothSFTTrainer"}
+    exec(compile(FRAME, tmp_path / folder / "UnslothSFTTrainer.py", "exec"), variables)
+
+    assert frames.is_users(variables["frame"]()) is is_users
