@@ -3,6 +3,7 @@
 import gc
 import inspect
 import shutil
+import sys
 import traceback
 import weakref
 
@@ -14,9 +15,10 @@ from hypothesis import strategies as st
 
 from cudadoc import BadValueError
 from cudadoc.capture import compiled, intercept
+from cudadoc.capture.compiled.reach import Reach
 from cudadoc.capture.watcher import Watcher
 from cudadoc.source import frames
-from tests.capture.forks import on_gpu
+from tests.capture.forks import counter, on_gpu
 
 pytestmark = pytest.mark.colab
 TABLE = torch.arange(24.0).view(6, 4)
@@ -50,6 +52,11 @@ def _written(x, i):
     return y
 
 
+def _pulled_back(x, i):
+    loss, pull_back = torch.func.vjp(lambda x: F.cross_entropy(x[:2], i), x)
+    return pull_back(loss)[0]
+
+
 # The function, indices that are fine, indices that are not, and the call, value and bound to report.
 CALLS = {
     "embedding": (lambda x, i: F.embedding(i + 1, x), (0, 4), (0, 5), "embedding", 6, 6),
@@ -65,6 +72,11 @@ CALLS = {
     "take": (lambda x, i: x.take(i), (0, 23), (0, 24), "take", 24, 24),
     "two lookups": (lambda x, i: x[torch.arange(0, 9, 3)[i]], (0, 1), (0, 2), "index", 6, 6),
     "a float column": (lambda x, i: F.embedding(x[:, 0].long()[i], x), (0, 1), (0, 2), "embedding", 8, 6),
+    "bags": (lambda x, i: F.embedding_bag(i[None], x), (0, 5), (0, 6), "embedding_bag", 6, 6),
+    "offsets": (lambda x, i: F.embedding_bag(i * 0, x, i, mode="sum"), (0, 2), (0, 3), "embedding_bag", 3, None),
+    "the kept rows": (lambda x, i: F.embedding(i, x).narrow(0, 1, 1) * 2, (0, 5), (0, 6), "embedding", 6, 6),
+    "grad": (lambda x, i: torch.func.grad(lambda x: x[i + 1].sum())(x), (0, 4), (0, 5), "index", 6, 6),
+    "vjp": (_pulled_back, (0, 3), (0, 4), "cross_entropy", 4, 4),
     "masked labels": (_masked_labels, (5, 3), (5, 6), "cross_entropy", 6, 4),
     "a changed input": (_shifted_input, (1, 6), (1, 7), "embedding", 6, 6),
     "a changed view": (_shifted_through_a_view, (99, 8), (99, 9), "index", 6, 6),
@@ -86,7 +98,9 @@ def test_a_bad_value_is_stopped_before_the_graph_runs(watcher, opaque, name):
     assert finding.site.file == __file__ and first <= finding.site.line < first + len(lines)
     assert not finding.site.code.startswith("def ")
     entries = list(traceback.walk_tb(raised.tb))
-    assert entries[-1][1] == finding.site.line and not any(frames.is_own(frame.f_code) for frame, _ in entries)
+    own = [frame for frame, _ in entries if frames.is_own(frame.f_code)]
+    assert entries[-1][1] == finding.site.line
+    assert not own or (sys.version_info < (3, 11) and [frame.f_locals["__tracebackhide__"] for frame in own] == [True])
 
 
 @torch.library.custom_op("cudadoc_tests::clip", mutates_args=["values"])
@@ -118,7 +132,8 @@ NEVER_REACHED = {
     "where": lambda x, i: x[torch.where(i < 6, i, 0)],
     "an empty slice": lambda x, i: x[:0, i],
     "a result that is not used": _unused,
-    "a part of the result": lambda x, i: x[i][0],
+    "a part of the result": lambda x, i: x[i][0] * 2,
+    "a call under vmap": lambda x, i: torch.vmap(torch.func.grad(lambda x, i: x[i[None]].sum()), (None, 0))(x, i),
 }
 
 
@@ -165,6 +180,72 @@ def test_an_input_that_another_stream_may_still_be_writing():
     assert watcher.cost.checks == 1
 
 
+def _layers(table, ids, caches, lengths):
+    hidden = F.embedding(ids, table)
+    for cache, length in zip(caches, lengths, strict=True):
+        position = torch.arange(1, device="cuda") + length
+        length.add_(1)
+        cache.index_copy_(0, position, hidden)
+        hidden = hidden + table[torch.arange(len(cache), device="cuda")[position]]  # it depends on a lookup
+    return hidden
+
+
+@pytest.mark.simulated
+@on_gpu
+def test_one_wait_serves_every_layer_and_a_full_cache_is_stopped():
+    watcher, run = Watcher("compiled", protect=True), torch.compile(_layers, fullgraph=True)
+    caches, lengths = [torch.zeros(size, 4).cuda() for size in (5, 4, 3, 5)], [ids(0).cuda() for _ in range(4)]
+    inputs = TABLE.cuda(), ids(1).cuda(), caches, lengths
+    run(*inputs)
+    before = counter("syncs")
+    run(*inputs), run(*inputs)
+    assert counter("syncs") - before == 2
+    with pytest.raises(RuntimeError, match="cudadoc stopped"):
+        run(*inputs)
+    finding = watcher.stopped.finding
+    assert (finding.call, finding.bad_values, finding.bound) == ("index_copy", [3], 3)
+    assert [length.item() for length in lengths] == [3] * 4
+
+
+def _chunk_loss(hidden, head, labels):
+    scores = F.linear(hidden.to(head.dtype), head).view(-1, len(head)).float().contiguous()
+    loss = F.cross_entropy(input=scores, target=labels.view(-1).to(head.device).contiguous(), reduction="sum")
+    return loss * 0.5, (loss.detach(),)
+
+
+def _accumulate(total, gradient, hidden, head, labels):
+    """How unsloth's fused loss takes each chunk of a batch."""
+    (found,), (_, (loss,)) = torch.func.grad_and_value(_chunk_loss, (0,), has_aux=True)(hidden, head, labels)
+    total.add_(loss)
+    gradient[:] = found
+
+
+@on_gpu
+def test_a_loss_that_is_compiled_with_its_gradient():
+    def step(function, *labels):
+        total, gradient = torch.zeros(()).cuda(), torch.zeros(3, 4).cuda()
+        with torch.no_grad():
+            function(total, gradient, TABLE[:3].cuda() / 99, TABLE.cuda(), ids(*labels).cuda())
+        return total.cpu(), gradient.cpu()
+
+    watcher, run = Watcher("compiled", protect=True), torch.compile(_accumulate, dynamic=True, fullgraph=True)
+    torch.testing.assert_close(step(run, 5, -100, 0), step(_accumulate, 5, -100, 0))
+    with pytest.raises(RuntimeError, match="cudadoc stopped"):
+        step(run, 5, -100, 6)
+    finding = watcher.stopped.finding
+    assert (finding.bad_values, finding.bound, finding.site.function) == ([6], 6, "_chunk_loss")
+    assert step(run, 0, 1, 2)[0] > 0
+
+
+@on_gpu
+def test_the_recorder_never_blames_a_row_that_was_cut_off():
+    watcher = Watcher("compiled")
+    run = torch.compile(lambda x, i, j: x[i][:1] + x[j])
+    with pytest.raises(RuntimeError) as raised:
+        run(TABLE.cuda(), ids(0, 9).cuda(), ids(0, 7).cuda()).cpu()
+    assert watcher.verdict(raised.value).evidence.finding.bad_values == [7]
+
+
 STATEMENTS = [
     *("b = a.clone()", "b = a[:]", "b = a.view(2, 2).t().reshape(4)", "b = a.contiguous()", "b = a.long()"),
     *("b = a.flip(0)", "a = b + 1", "a = torch.where(a > b, a, b)", "a = a[b % 4]", "a = a.gather(0, b % 4)"),
@@ -178,23 +259,26 @@ STATEMENTS = [
     ),
     "y = y + x[b % 7].sum()",
 ]
+LAST_STATEMENTS = "y = y + torch.embedding(x, a)", "a += 1", "return y + x[a].sum()"
 
 
 @settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.sampled_from(STATEMENTS), min_size=2, max_size=6))
-def test_what_is_checked_ahead_is_what_the_operator_gets(watcher, statements):
+def test_what_is_checked_ahead_is_what_the_operator_gets(watcher, monkeypatch, statements):
     variables, seen = {"torch": torch}, {True: [], False: []}
-    exec("; ".join(["def function(x, a, b): y = 0", *statements, "return y + torch.embedding(x, a)"]), variables)
+    exec("; ".join(["def function(x, a, b): y = 0", *statements, *LAST_STATEMENTS]), variables)
 
     def before(operator, rule, checks):
         if rule.call == "embedding":
             seen[operator.endswith("compiled")].append(checks[0].tensor.tolist())
 
     watcher.before = before
+    monkeypatch.setattr(compiled, "_all_pass", lambda *_: False)
+    monkeypatch.setattr(Reach, "reads", lambda *_: True)
     torch.compiler.reset()
     torch.compile(variables["function"], backend="eager")(torch.ones(999, 1), ids(0, 1, 2, 3), ids(3, 3, 0, 1))
     assert len(seen[False]) == 1 and seen[True] in ([], seen[False])
-    if not any(word in "".join(statements) for word in ("randint", "data", "out=", "0.5")):
+    if not any(word in "".join(statements) for word in ("randint", "out=", "0.5")):
         assert seen[True]
 
 
@@ -269,6 +353,8 @@ def test_the_guard_runs_compiled_code_eagerly_but_not_the_branches_of_cond(watch
     with pytest.raises(IndexError) as raised:  # compiled again, and so unseen
         run(TABLE + 4)
     assert not isinstance(raised.value, BadValueError) and len(opaque.graphs) == 1
+    compiled.watch(watcher, eager=True)
+    assert torch.export.export(torch.nn.ReLU(), (TABLE,), strict=True).module()(-TABLE).sum() == 0
 
 
 IN_INDUCTOR = {
@@ -281,7 +367,41 @@ IN_INDUCTOR = {
     "one_hot": lambda x, i: F.one_hot(i, 4),
     "take_along_dim": lambda x, i: x.take_along_dim(i[None], 1),
     "index": lambda x, i: torch.where((i < 4)[:, None], x[i], 0),
+    "narrow": lambda x, i: F.embedding(i, x).narrow(0, 0, 1) * 2,
+    "the kept part": lambda x, i: torch.tensor_split(x[i], 2)[1] * 2,
+    "columns": lambda x, i: x[i].chunk(2, -1)[0] * 2,
+    "behind arithmetic": lambda x, i: (x.index_select(0, i).T + 1).half().unbind(1)[0] * 2,
+    "behind a product": lambda x, i: (x[i] @ x)[0] * 2,
+    "behind a lookup": lambda x, i: x[(torch.arange(4, device=i.device) // 2)[i]].select(0, 0) * 2,
+    "picked": lambda x, i: x[i].index_select(0, i[:1]) * 2,
+    "shifted": lambda x, i: F.pad(x[i], (0, 0, 1, -1)) * 2,
+    "a returned view": lambda x, i: x[i][:1],
+    "one of two alike": lambda x, i: x[i][:1] + (x * 2)[i][1:],
+    "smoothing": lambda x, i: torch.full_like(x[:2], 0.25).scatter_(1, i[:, None], 0.5),
+    "filled": lambda x, i: (x[:2].clone().fill_(1) / 8).scatter(-1, i[:, None], value=1),
+    "not a constant": lambda x, i: (x[:2] * 2).scatter(1, i[:, None], 0.5),
+    "not each row": lambda x, i: x.new_zeros(3, 4).scatter(1, i[:, None], 0.5),
 }
+if torch.__version__ < "2.11":
+    del IN_INDUCTOR["take_along_dim"]  # it is not checked, and did not always take the index modulo the size
+
+
+def _all_of_them(x, every):
+    return [call(x, every[name]) for name, call in IN_INDUCTOR.items()]
+
+
+def _outcomes(run, device, failure):
+    """For each call and value, the results or "fails"."""
+
+    def outcome(name, value):
+        every = {each: ids(0, value if each == name else 1).to(device) for each in IN_INDUCTOR}
+        try:
+            with intercept.unobserved():
+                return [result.tolist() for result in run(TABLE[:4].to(device), every)]
+        except failure:
+            return "fails"
+
+    return {(name, value): outcome(name, value) for name in IN_INDUCTOR for value in (3, -1, 4, -5)}
 
 
 @pytest.mark.skipif(not shutil.which("g++") or torch.__version__ < "2.11", reason="needs g++ and torch 2.11 or later")
@@ -290,18 +410,17 @@ def test_it_stops_just_what_real_inductor_fails_on(watcher, monkeypatch):
 
     monkeypatch.setattr(config.cpp, "vec_isa_ok", False)  # probing the processor takes a compile for each extension
     monkeypatch.setattr(config, "cpp_cache_precompile_headers", False, raising=False)
-    run = torch.compile(lambda x, every: [call(x, every[name]) for name, call in IN_INDUCTOR.items()], fullgraph=True)
-
-    def outcome(name, value, failure):
-        try:
-            with intercept.unobserved():
-                results = run(TABLE[:4], {each: ids(0, value if each == name else 1) for each in IN_INDUCTOR})
-        except failure:
-            return "fails"
-        return [result.tolist() for result in results]
-
-    calls = [(name, value) for name in IN_INDUCTOR for value in (3, -1, 4, -5)]
-    checked = {call: outcome(*call, BadValueError) for call in calls}
+    run = torch.compile(_all_of_them, fullgraph=True)
+    checked = _outcomes(run, "cpu", BadValueError)
     compiled.watch(None)
-    assert checked == {call: outcome(*call, (RuntimeError, IndexError)) for call in calls}
-    assert checked["embedding", 4] == "fails" != checked["index_select", -1]
+    assert checked == _outcomes(run, "cpu", (RuntimeError, IndexError))
+    assert checked["embedding", 4] == checked["the kept part", 4] == "fails" != checked["index_select", -1]
+    assert checked["narrow", 4] != "fails" != checked["smoothing", 4]
+
+
+@on_gpu
+def test_the_gpu_survives_what_is_let_through():
+    Watcher("compiled", protect=True)
+    outcomes = _outcomes(torch.compile(_all_of_them, fullgraph=True), "cuda", RuntimeError)
+    assert torch.ones(2).cuda().sum().item() == 2
+    assert outcomes["the kept part", 4] == "fails" != outcomes["narrow", 4] and outcomes["smoothing", 4] != "fails"

@@ -9,19 +9,22 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ... import faults, torch_internals
+from ...evidence.violation import first_violation
 from ...imports import when_imported
 from ...report import Site
 from ...rules import Check
-from .. import intercept, runtime
+from .. import context, intercept, runtime
+from ..runs import key_of
 from . import eager, stacks
-from .plan import GraphLookup, Plan, note_problem
+from .plan import GraphLookup, Plan
 from .stacks import site_in_graph
 
 __all__ = ["site_in_graph", "unchecked_sites", "watch"]
@@ -93,7 +96,10 @@ def _checking_first(compiled: Callable[..., Any], plan: Plan) -> Callable[..., A
             return compiled(*inputs)
         except BaseException as error:
             del inputs  # a traceback may keep this frame
+            here: Any = error.__traceback__
             intercept.drop_own_frames(error)
+            here.tb_next = error.__traceback__  # Python 3.10 raises with this entry all the same
+            del here
             raise
 
     return run
@@ -110,9 +116,40 @@ def _check(plan: Plan, inputs: Sequence[Any], watcher: Watcher) -> None:
         torch_internals.DisableTorchDispatch(),
         torch.no_grad(),
     ):
-        for lookup, checks in plan.checks(inputs):
-            if lookup.device in watcher.devices:
-                stacks.call_from(lookup.stack, _judge, watcher, lookup, checks)
+        for lookup, checks in _to_judge(plan, inputs, watcher):
+            stacks.call_from(lookup.stack, _judge, watcher, lookup, checks)
+
+
+def _to_judge(plan: Plan, inputs: Sequence[Any], watcher: Watcher) -> Iterator[tuple[GraphLookup, list[Check]]]:
+    """Where the watcher waits, the calls whose bad values the graph would read. Elsewhere, those that it may record."""
+    try:
+        began = perf_counter()
+        if (run := plan.run(inputs)) is None:
+            return
+        watched = [same for same in plan.lookups if same[0].device in watcher.devices]
+        calls = [(same, checks) for same in watched if (checks := same[0].checks(run))]
+        every = [check for _, checks in calls for check in checks]
+        gpus = {each.get_device() for check in every for each in check[:2] if each is not None and each.is_cuda}
+        waits = all(map(watcher.mode.waits, gpus))
+        all_good = waits and _all_pass(every, watcher)
+        watcher.cost.seconds += perf_counter() - began
+        for same, checks in calls:
+            if all_good or (waits and _all_pass(checks, watcher)):
+                watcher.cost.checks += 1
+                watcher.runs.count(key_of(same[0].operator, checks[0]))
+            elif lookup := next((each for each in same if plan.reach.reads(each.name, run, checks, waits)), None):
+                yield lookup, checks if lookup is same[0] else lookup.checks(run)
+            else:
+                plan.passed_over.update(each.name for each in same)
+    except Exception as problem:
+        _note(problem)
+
+
+def _all_pass(checks: list[Check], watcher: Watcher) -> bool:
+    """It takes one transfer for each GPU."""
+    devices = {check.tensor.device for check in checks}
+    watcher.cost.waits += sum(device.type == "cuda" for device in devices)
+    return not any(first_violation([check for check in checks if check.tensor.device == each]) for each in devices)
 
 
 def _judge(watcher: Watcher, lookup: GraphLookup, checks: list[Check]) -> None:
@@ -122,6 +159,12 @@ def _judge(watcher: Watcher, lookup: GraphLookup, checks: list[Check]) -> None:
     except intercept.Stop as stop:
         error = stop.error
     except Exception as problem:
-        note_problem(problem)
+        _note(problem)
     if error is not None:
         raise error
+
+
+def _note(problem: Exception) -> None:
+    """The graph still runs, and reports a dead or full GPU itself."""
+    is_expected = context.is_fatal(problem) or isinstance(problem, torch.OutOfMemoryError)
+    (faults.note if is_expected else faults.record)("the checks in compiled code", problem)

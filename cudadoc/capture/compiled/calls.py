@@ -22,10 +22,23 @@ class RiskyCall(NamedTuple):
     arguments: tuple[Any, ...]  # the operator's own
     indices: list[Node]  # those of them whose values are checked
     wraps: bool = False  # Inductor counts a negative index from the end here, where eager code fails
+    dims: tuple[Any, ...] = ()  # in a lookup or a subscript, the dimension that each index runs along
 
 
 def _embedding(input: Node, weight: Node, *_: Any, **__: Any) -> RiskyCall:
-    return RiskyCall("embedding", "embedding", (weight, input), [input], not _STRICT)
+    return RiskyCall("embedding", "embedding", (weight, input), [input], not _STRICT, (0,))
+
+
+def _embedding_bag(input: Node, weight: Node, offsets: Node | None = None, *rest: Any, **options: Any) -> RiskyCall:
+    if offsets is None:  # each row is a bag
+        return RiskyCall("embedding_bag", "embedding", (weight, input), [input])
+    includes_last = rest[6] if len(rest) > 6 else options.get("include_last_offset", False)
+    arguments = weight, input, offsets, False, 0, False, None, includes_last
+    return RiskyCall("embedding_bag", "_embedding_bag", arguments, [input, offsets])
+
+
+def _torch_embedding_bag(weight: Node, indices: Node, offsets: Node, *rest: Any, **options: Any) -> RiskyCall:
+    return _embedding_bag(indices, weight, offsets, None, None, *rest, **options)
 
 
 def _loss(name: str) -> Callable[..., RiskyCall]:
@@ -40,7 +53,10 @@ def _loss(name: str) -> Callable[..., RiskyCall]:
 
 def _along(name: str, wraps: bool) -> Callable[..., RiskyCall]:
     def call(input: Node, dim: Any, index: Node, source: Any = None, *_: Any, **__: Any) -> RiskyCall:
-        return RiskyCall(name, name, (input, dim, index, source), [index], wraps)
+        # In deterministic mode Inductor leaves a scatter to PyTorch's kernel, where some count from the end.
+        lenient = name.startswith("scatter") and torch.are_deterministic_algorithms_enabled()
+        dims = (dim,) if name in ("gather", "index_select") and type(dim) is int and example(input).dim() else ()
+        return RiskyCall(name, name, (input, dim, index, source), [index], wraps or lenient, dims)
 
     return call
 
@@ -74,12 +90,15 @@ def _subscript(name: str, table: Node, subscript: Any) -> RiskyCall | None:
         else:  # a mask, a list or a slice may select nothing, and then no index is read
             return None
     tensors = [each for each in indices if each is not None]
-    return RiskyCall(name, name, (table, indices), tensors) if tensors else None
+    dims = tuple(dim for dim, each in enumerate(indices) if each is not None)
+    return RiskyCall(name, name, (table, indices), tensors, dims=dims) if tensors else None
 
 
 _BY_FUNCTION: dict[object, Callable[..., RiskyCall | None]] = {
     F.embedding: _embedding,
     torch.embedding: lambda weight, indices, *_, **__: _embedding(indices, weight),
+    F.embedding_bag: _embedding_bag,
+    torch.embedding_bag: _torch_embedding_bag,
 }
 _BY_NAME: dict[str, Callable[..., RiskyCall | None]] = {
     "cross_entropy": _loss("cross_entropy"),
@@ -99,10 +118,9 @@ _BY_NAME: dict[str, Callable[..., RiskyCall | None]] = {
 
 def call_of(node: Node) -> RiskyCall | None:
     """None if the node takes no index or label that a kernel would read."""
-    describe = (
-        _BY_FUNCTION.get(node.target) if nodes.name_of(node) == "embedding" else _BY_NAME.get(nodes.name_of(node))
-    )
-    if describe is None or _is_empty(example(node)):
+    name = nodes.name_of(node)
+    describe = _BY_FUNCTION.get(node.target) if name.startswith("embedding") else _BY_NAME.get(name)
+    if describe is None or is_empty(example(node)):
         return None
     try:
         call = describe(*node.args, **node.kwargs)
@@ -110,7 +128,7 @@ def call_of(node: Node) -> RiskyCall | None:
         return None
     if call is None or not nodes.is_plain(example(call.arguments[0])):
         return None
-    if call.operator == "gather" and example(node).requires_grad:  # its backward is a scatter, which never wraps
+    if call.operator == "gather" and node.meta["example_value"].requires_grad:  # its backward, a scatter, never wraps
         call = call._replace(wraps=False)
     return call if all(_is_index(example(each)) for each in call.indices) else None
 
@@ -119,5 +137,5 @@ def _is_index(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype in (torch.int64, torch.int32, torch.uint8)
 
 
-def _is_empty(value: object) -> bool:
+def is_empty(value: object) -> bool:
     return isinstance(value, Tensor) and any(type(size) is int and size == 0 for size in value.shape)

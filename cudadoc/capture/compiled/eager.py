@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from types import ModuleType
 from typing import Any
 
-import torch
+from ..intercept import uncompiled
+
+_NEED_DYNAMO = ("torch._higher_order_ops.", "torch.nn.attention.flex_attention", "torch.export")
 
 
 class _EagerStance:
@@ -20,10 +23,10 @@ class _EagerStance:
         self.earlier = earlier
 
     @property
+    @uncompiled
     def stance(self) -> Any:
-        in_operator = getattr(sys.modules.get("torch._higher_order_ops.utils"), "_in_hop_compile", bool)
-        exporting = getattr(torch.compiler, "is_exporting", bool)
-        return self.earlier.stance if in_operator() or exporting() else "force_eager"
+        callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+        return self.earlier.stance if any(each.startswith(_NEED_DYNAMO) for each in callers) else "force_eager"
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.earlier, name)

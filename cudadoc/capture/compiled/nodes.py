@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from ... import torch_internals
 # These never change a value, so they are exact for floats too.
 _VIEWS = """
     chunk clone contiguous cpu cuda detach expand flatten flip getitem movedim narrow permute repeat reshape roll
-    select split squeeze t to transpose unbind unflatten unsqueeze view expand_as reshape_as view_as"""
+    select split squeeze t to transpose unbind unflatten unsqueeze view expand_as reshape_as view_as mT numpy_T"""
 # These turn floats into the same integers whoever computes them. Arithmetic on floats does not: compilers fuse it.
 _FROM_FLOATS = "argmax argmin bool byte eq ge gt int le long lt ne short type type_as"
 _ON_INTEGERS = """
@@ -39,7 +41,19 @@ _AUGMENTED = frozenset(
 _RESHAPES_IN_PLACE = frozenset(
     ("as_strided", "resize", "resize_as", "set", "squeeze", "swapaxes", "swapdims", "t", "transpose", "unsqueeze")
 )
-_TORCH_MODULES = frozenset(("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator"))
+_TORCH_MODULES = frozenset(
+    (
+        "torch",
+        "torch.functional",
+        "torch.nn.functional",
+        "torch._C._nn",
+        "torch._C._special",
+        "torch._ops.aten",
+        "_operator",
+    )
+)
+# `x.data`, and what torch.func.grad and vjp put around arguments and results. Each returns its first argument's values.
+_ALIASES = ("_get_data_attr", "_wrap_for_grad", "_unwrap_for_grad", "_set_tensor_requires_grad")
 _STREAM_CALLS = re.compile("stream|wait|synchronize", re.IGNORECASE)
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
 
@@ -52,7 +66,7 @@ def spelling(node: Node) -> str:
     if node.op != "call_function":
         return ""
     if getattr(target, "__module__", None) in _TORCH_MODULES:
-        return str(getattr(target, "__name__", ""))
+        return str(getattr(target, "__name__", "")).partition(".")[0]  # less an operator's overload
     return ""
 
 
@@ -60,6 +74,21 @@ def name_of(node: Node) -> str:
     """The same for each way to write one operation: `add` for x + y, x += y, x.add_(y) and torch.add(x, y)."""
     name = spelling(node).strip("_")
     return name[1:] if name in _AUGMENTED else name
+
+
+def function_of(node: Node) -> Callable[..., Any]:
+    """What the node calls, for tensors outside any transform."""
+    if is_alias(node):
+        return lambda tensor, *_: tensor
+    return functools.partial(_call_method, node.target) if isinstance(node.target, str) else node.target
+
+
+def _call_method(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return getattr(tensor, name)(*args, **kwargs)
+
+
+def is_alias(node: Node) -> bool:
+    return getattr(node.target, "__name__", None) in _ALIASES
 
 
 def is_in_place(node: Node) -> bool:
@@ -79,8 +108,11 @@ def waits_for_a_stream(node: Node) -> bool:
 
 
 def example(argument: object) -> Any:
-    """What Dynamo knows of an argument: for a tensor, one without values."""
-    return argument.meta.get("example_value") if isinstance(argument, Node) else argument
+    """What Dynamo knows of an argument: for a tensor, one without values, and without the wrappers of `grad`."""
+    value = argument.meta.get("example_value") if isinstance(argument, Node) else argument
+    while isinstance(value, Tensor) and torch_internals.functorch.is_gradtrackingtensor(value):
+        value = torch_internals.functorch.get_unwrapped(value)
+    return value
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -117,7 +149,7 @@ def written_by(node: Node) -> set[int]:
     given, name = storages(node.all_input_nodes), name_of(node)
     if is_in_place(node) and node.args and not spelling(node).startswith(("_foreach", "_fused", "_amp")):
         return given if reshapes_in_place(node) else storages(node.args[0])
-    if node.target is getattr:
+    if node.target is getattr or is_alias(node):
         return set()
     if not name or is_in_place(node) or node.kwargs.get("out") is not None or name.endswith(_UPDATE_STATISTICS):
         return given
@@ -135,6 +167,8 @@ def is_exact(node: Node) -> bool:
     name, results = name_of(node), tensors_in(example(node.args[0] if is_in_place(node) and node.args else node))
     if node.target is getattr:
         return node.args[1] in ("T", "mT")
+    if is_alias(node):
+        return is_plain(example(node))
     if name not in EXACT or not results or not all(map(is_plain, results)) or node.kwargs.get("out") is not None:
         return False
     operands = tensors_in(values_read(node))

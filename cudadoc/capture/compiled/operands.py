@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,9 +65,21 @@ class Shaped:
         return torch.empty_strided(shape, [0] * len(shape), dtype=self.dtype, device=self.device)
 
 
+@dataclass(frozen=True)
+class InBounds:
+    """An index that cannot fail. A good value means what it did, with a negative one counted from the end."""
+
+    index: Result
+    sizes: tuple[Any, ...]  # of the dimensions that it runs along
+
+    def __call__(self, run: Run) -> Any:
+        index, size = self.index(run), min(resolve(self.sizes, run))
+        return index % size if len(self.sizes) == 1 else index.clamp(-size, size - 1)
+
+
 def resolve(arguments: Any, run: Run) -> Any:
     def value_of(operand: Any) -> Any:
-        return operand(run) if isinstance(operand, (GraphInput, Result, Formula, Shaped)) else operand
+        return operand(run) if isinstance(operand, (GraphInput, Result, Formula, Shaped, InBounds)) else operand
 
     return map_aggregate(arguments, value_of)
 
@@ -88,7 +100,9 @@ class Sizes:
                 if isinstance(size, torch.SymInt):
                     self._sources.setdefault(size.node.expr, GraphInput(position, dim))
 
-    def operand(self, size: Any) -> int | Callable[[Run], Any]:
+    def operand(self, size: Any) -> Any:
+        if isinstance(size, torch.Size):
+            return tuple(map(self.operand, size))
         if not isinstance(size, torch.SymInt):
             return int(size)
         expression = size.node.expr
@@ -101,4 +115,4 @@ class Sizes:
         return Formula(expression, symbols, sources) if symbols else int(expression)
 
     def shaped(self, tensor: Tensor) -> Shaped:
-        return Shaped(tuple(map(self.operand, tensor.shape)), tensor.dtype, tensor.device)
+        return Shaped(self.operand(tensor.shape), tensor.dtype, tensor.device)

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from ... import faults, torch_internals
-from ...rules import RULES, Check, Rule
-from .. import context
+from ... import torch_internals
+from ...rules import RULES, Check, Rule, gpu
 from . import nodes
-from .calls import RiskyCall, call_of
+from .calls import RiskyCall, call_of, is_empty
+from .constants import scatters_made_comparisons
 from .nodes import example, storages
-from .operands import GraphInput, Result, Run, Shaped, Sizes, Unknown, resolve
+from .operands import GraphInput, InBounds, Result, Run, Shaped, Sizes, Unknown, resolve
+from .reach import Reach
 from .stacks import Stack, stack_of
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -36,6 +35,7 @@ class NodeStep(NamedTuple):
 class GraphLookup(NamedTuple):
     """A call to check."""
 
+    name: str  # of its node
     operator: str
     rule: Rule
     arguments: Any
@@ -43,32 +43,39 @@ class GraphLookup(NamedTuple):
     device: str
     stack: Stack
 
+    def checks(self, run: Run) -> list[Check]:
+        arguments = resolve(self.arguments, run)
+        checks = self.rule.checks(*arguments)
+        if checks and self.operator.startswith("aten::_embedding_bag"):
+            return gpu.as_enforced(self.operator, checks, arguments, {})
+        return list(map(_wrapping, checks)) if self.wraps else checks
+
 
 class Plan:
     def __init__(self, graph: Graph) -> None:
         planner = _Planner(graph)
         self._steps = planner.steps()
         self._read, self._written = planner.inputs_read_and_written()
-        self._unchecked = planner.unchecked
+        self._calls = planner.calls
         self.devices = frozenset(planner.devices)  # empty if the graph has no risky call
+        # In the graph's order. Those in one list have the same indices and bounds, as the layers of a model may.
+        self.lookups = list(planner.lookups.values())
+        self.reach = planner.reach
+        self.passed_over: set[str] = set()  # lookups that went on, since the graph may read only a part of them
 
-    def checks(self, inputs: Sequence[Any]) -> Iterator[tuple[GraphLookup, list[Check]]]:
-        """In the graph's order. A lookup is checked before any step that uses its result is run."""
+    def run(self, inputs: Sequence[Any]) -> Run | None:
+        """Computes every index. No step waits for the GPU, and none can fail on a bad index."""
+        if not self._applies_to(inputs):
+            return None
         run = Run(inputs, {})
-        try:
-            if not self._applies_to(inputs):
-                return
-            for step in self._steps:
-                if isinstance(step, NodeStep):
-                    run.results[step.name] = step.function(*resolve(step.args, run), **resolve(step.kwargs, run))
-                elif checks := step.rule.checks(*resolve(step.arguments, run)):
-                    yield step, list(map(_wrapping, checks)) if step.wraps else checks
-        except Exception as error:
-            note_problem(error)
+        for step in self._steps:
+            run.results[step.name] = step.function(*resolve(step.args, run), **resolve(step.kwargs, run))
+        return run
 
     def unchecked_with(self, bound: int) -> list[Stack]:
         """The calls that are not checked ahead, and whose table has this static size."""
-        return [stack for bounds, stack in self._unchecked if bound in bounds]
+        checked = {lookup.name for same in self.lookups for lookup in same} - self.passed_over
+        return [stack for name, bounds, stack in self._calls if bound in bounds and name not in checked]
 
     def _applies_to(self, inputs: Sequence[Any]) -> bool:
         """Dynamo takes two inputs for separate tensors, though a later call may pass views of one."""
@@ -79,14 +86,6 @@ class Plan:
             for at in self._written
             for other in self._read
         )
-
-
-def note_problem(error: Exception) -> None:
-    """The graph still runs, and reports a dead or full GPU itself."""
-    if context.is_fatal(error) or isinstance(error, torch.OutOfMemoryError):
-        faults.note("the checks in compiled code", error)
-    else:
-        faults.record("the checks in compiled code", error)
 
 
 def _wrapping(check: Check) -> Check:
@@ -101,13 +100,13 @@ class _Planner:
         self._inputs = {node: at for at, node in enumerate(each for each in self._nodes if each.op == "placeholder")}
         self._sizes = Sizes([example(node) for node in self._inputs])
         self._steps: dict[Node, NodeStep] = {}  # those that can be run early
-        self._lookups: dict[Node, GraphLookup] = {}
+        self._copies: dict[Node, list[NodeStep]] = {}  # they keep a call's indices from later writes
         self._needs: dict[Node, set[Node]] = {}  # what a step needs to have run before it
         self._needed: set[Node] = set()
         self._writers: dict[int, list[Node]] = {}  # by storage, so far
         self._unknown: set[int] = set()  # storages whose contents are no longer known
-        self._distinct: set[str] = set()
-        self.unchecked: list[tuple[set[int], Stack]] = []
+        self.lookups: dict[str, list[GraphLookup]] = {}
+        self.calls: list[tuple[str, set[int], Stack]] = []
         self.devices: set[str] = set()
         calls = {node: call for node in self._nodes if (call := call_of(node))}
         self._writes = {node: nodes.written_by(node) for node in self._nodes} if calls else {}
@@ -115,16 +114,17 @@ class _Planner:
         self._reshaped = {
             each for node, found in self._writes.items() if nodes.reshapes_in_place(node) for each in found
         }
-        used = self._used()
+        self._last_writer = {storage: node for node, found in self._writes.items() for storage in found}
+        self.reach = Reach(self._sizes, storages(list(self._inputs)))
+        fallible = self._used() - scatters_made_comparisons(self._writes)
         for node in self._writes:
-            self._visit(node, calls.get(node), node in used)
+            self._visit(node, calls.get(node), node in fallible)
 
-    def steps(self) -> list[NodeStep | GraphLookup]:
+    def steps(self) -> list[NodeStep]:
         written = {each for node in self._needed for each in self._writes[node]}
-        found: list[NodeStep | GraphLookup] = []
+        found: list[NodeStep] = []
         for node in self._nodes:
-            if node in self._lookups:
-                found.append(self._lookups[node])
+            found += self._copies.get(node, [])
             if node in self._needed:
                 copied = node in self._inputs and storages(node) & written
                 found.append(self._steps[node]._replace(function=_copy) if copied else self._steps[node])
@@ -145,61 +145,71 @@ class _Planner:
                 used.update([node, *nodes.values_read(node)])
         return used
 
-    def _visit(self, node: Node, call: RiskyCall | None, is_used: bool) -> None:
-        checked = False
+    def _visit(self, node: Node, call: RiskyCall | None, is_fallible: bool) -> None:
+        in_bounds: dict[Node, InBounds] = {}
         if nodes.waits_for_a_stream(node):
             self._unknown |= storages(list(self._inputs))
-        if call and is_used:
+        if call and is_fallible:
             self.devices.add(_device_of(call))
+            self.calls.append((node.name, _static_bounds(call), stack_of(node)))
             with contextlib.suppress(Unknown):
-                self._add_lookup(node, call)
-                checked = True
-            if not checked:
-                self.unchecked.append((_static_bounds(call), stack_of(node)))
+                in_bounds = self._in_bounds(call, self._add_lookup(node, call))
+        if self.lookups:
+            self.reach.add(node, call, in_bounds, self._writes[node])
         with contextlib.suppress(Unknown):
             if node in self._inputs and nodes.is_plain(example(node)):
                 self._steps[node], self._needs[node] = (
                     NodeStep(node.name, _itself, (GraphInput(self._inputs[node]),), {}),
                     set(),
                 )
-            elif nodes.is_exact(node) and (checked or not _takes_indices(node)):
-                self._add_step(node, call)
+            elif nodes.is_exact(node) and (in_bounds or not _takes_indices(node)):
+                self._add_step(node, in_bounds)
         for storage in self._writes[node]:
             if node in self._steps and sum(storage in storages(each) for each in self._inputs) <= 1:
                 self._writers.setdefault(storage, []).append(node)
             else:
                 self._unknown.add(storage)
 
-    def _add_lookup(self, node: Node, call: RiskyCall) -> None:
-        if node.users and not self._writes[node] and all(map(_takes_a_part, node.users)):
-            raise Unknown  # a compiler looks up only that part
+    def _add_lookup(self, node: Node, call: RiskyCall) -> dict[Node, Result]:
+        """Returns where its indices are once all steps have run."""
         needs: set[Node] = set()
-        arguments = map_arg(call.arguments, lambda each: self._operand(each, each in call.indices, needs))
-        # Each layer of a model may look up the same positions in a table of the same shape.
-        shapes = map_arg(call.arguments, lambda each: self._operand(each, each in call.indices, needs, real=False))
-        if (key := repr((call.operator, shapes, sorted(each.name for each in needs)))) not in self._distinct:
-            self._distinct.add(key)
-            rule = RULES[call.operator]._replace(call=call.name)
-            name = f"aten::{call.operator}.compiled"  # counted apart, since some backends call the operator too
-            self._lookups[node] = GraphLookup(name, rule, arguments, call.wraps, _device_of(call), stack_of(node))
-            self._need(needs)
+        indices = {each: self._operand(each, True, needs) for each in call.indices}
+        shapes = map_arg(call.arguments, lambda each: indices.get(each) or self._operand(each, False, needs, False))
+        for index, result in indices.items():
+            if any(self._last_writer.get(each, index) >= node for each in storages(index)):
+                indices[index] = Result(f"{index.name} at {node.name}")
+                self._copies.setdefault(node, []).append(NodeStep(indices[index].name, torch.clone, (result,), {}))
+        arguments = map_arg(call.arguments, lambda each: indices.get(each) or self._operand(each, False, needs))
+        rule = RULES[call.operator]._replace(call=call.name)
+        operator = f"aten::{call.operator}.compiled"  # counted apart, since some backends call the operator too
+        lookup = GraphLookup(node.name, operator, rule, arguments, call.wraps, _device_of(call), stack_of(node))
+        key = repr((call.operator, call.wraps, shapes, sorted(each.name for each in needs)))
+        self.lookups.setdefault(key, []).append(lookup)
+        self._need(needs)
+        return indices
 
-    def _add_step(self, node: Node, call: RiskyCall | None) -> None:
+    def _in_bounds(self, call: RiskyCall, indices: dict[Node, Result]) -> dict[Node, InBounds]:
+        table = example(call.arguments[0])
+        sizes: dict[Node, tuple[Any, ...]] = dict.fromkeys(indices, ())
+        for index, dim in zip(call.indices, call.dims, strict=False):
+            sizes[index] += (self._sizes.operand(table.shape[dim]),)
+        return {each: InBounds(indices[each], sizes[each]) for each in indices if sizes[each] and not is_empty(table)}
+
+    def _add_step(self, node: Node, in_bounds: dict[Node, Any]) -> None:
         needs: set[Node] = set()
         read = nodes.values_read(node)
-        args, kwargs = map_arg((node.args, node.kwargs), lambda each: self._operand(each, each in read, needs))
-        function: Any = functools.partial(_call_method, str(node.target)) if node.op == "call_method" else node.target
-        if call and call.operator in ("gather", "index_select"):
-            function = functools.partial(_look_up_wrapping, getattr(torch, call.operator))
-        self._steps[node], self._needs[node] = NodeStep(node.name, function, args, kwargs), needs
+        if any(read.count(index) > len(operand.sizes) for index, operand in in_bounds.items()):
+            raise Unknown  # as in i[i], it is more than an index
+        args, kwargs = map_arg(
+            (node.args, node.kwargs), lambda each: in_bounds.get(each) or self._operand(each, each in read, needs)
+        )
+        self._steps[node], self._needs[node] = NodeStep(node.name, nodes.function_of(node), args, kwargs), needs
 
     def _operand(self, node: Node, is_read: bool, needs: set[Node], real: bool = True) -> Any:
         """Adds to `needs` the nodes that must have run. With `real`, an input stands for itself."""
         value, held = example(node), storages(node)
-        if type(value) in (int, torch.SymInt):
+        if type(value) in (int, torch.SymInt, torch.Size):
             return self._sizes.operand(value)
-        if isinstance(value, torch.Size):
-            return tuple(map(self._sizes.operand, value))
         if held & self._reshaped:
             raise Unknown
         if not is_read and nodes.is_plain(value):
@@ -228,15 +238,6 @@ def _takes_indices(node: Node) -> bool:
     return bool(chosen) and not (name == "setitem" and is_mask and not isinstance(example(node.args[2]), Tensor))
 
 
-def _takes_a_part(user: Node) -> bool:
-    return user.target is operator.getitem and not _takes_indices(user) and not _takes_all(user.args[1])
-
-
-def _takes_all(subscript: object) -> bool:
-    entries = subscript if isinstance(subscript, tuple) else (subscript,)
-    return all(each is None or each is Ellipsis or each == slice(None) for each in entries)
-
-
 def _device_of(call: RiskyCall) -> str:
     return str(example(call.arguments[0]).device.type)
 
@@ -263,12 +264,3 @@ def _itself(tensor: Tensor) -> Tensor:
 def _copy(tensor: Tensor) -> Tensor:
     """With the same strides, on which it depends whether `reshape` and `contiguous` give views."""
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
-
-
-def _call_method(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return getattr(tensor, name)(*args, **kwargs)
-
-
-def _look_up_wrapping(function: Callable[..., Tensor], input: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
-    """A negative index that has passed its check is one that the compiled graph counts from the end."""
-    return function(input, dim, index % max(1, input.shape[dim] if input.dim() else 1))

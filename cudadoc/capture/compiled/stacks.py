@@ -62,16 +62,20 @@ def site_in_graph(start: FrameType) -> Site | None:
     one that called the compiled function.
     """
     frame: FrameType | None = start
+    resumes = False  # such a frame stands at a graph break, and the call comes after it
     while frame is not None:
-        if frames.is_users(frame) and not frames.calls_compiled_graph(frame.f_code, frame.f_lineno):
+        if frames.is_users(frame) and not resumes and not frames.calls_compiled_graph(frame.f_code, frame.f_lineno):
             return frames.site_of(frame)
         if (node := _running_node(frame)) and (site := users_site(stack_of(node))):
             return site
+        resumes = frame.f_code.co_name.startswith("torch_dynamo_resume_in_")
         frame = frame.f_back
     return None
 
 
 def _running_node(frame: FrameType) -> torch.fx.Node | None:
+    if frame.f_code is torch.fx.Interpreter.run_node.__code__ and type(frame.f_locals["self"]) is torch.fx.Interpreter:
+        return frame.f_locals["n"]  # type: ignore[no-any-return]  # `aot_eager` runs a graph so in torch 2.6
     if not frame.f_code.co_filename.startswith(("<eval_with_key>", "fx_")):
         return None
     module = frame.f_locals.get("self")
