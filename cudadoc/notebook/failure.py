@@ -56,7 +56,7 @@ class Failure:
     ) -> None:
         self.report = report
         self._shell, self._options = shell, options
-        self._inputs = ReplayInputs(cell, history, shell.user_ns, state.take_at_stop) if cell else None
+        self._inputs = ReplayInputs(cell, history, shell.user_ns, state) if cell else None
         self._notes_without_finding = list(report.notes) if report.finding is None else []
         self._values: Any = None  # the whole bad argument, once a replay has met it
         self._view: ReportView | None = None
@@ -198,6 +198,8 @@ class Failure:
             try:
                 yield deferral
             finally:
+                if self._inputs:
+                    self._inputs.tidy()
                 self._idle()
 
     def _limits(self, began: float, request: _Request) -> Limits:

@@ -35,7 +35,7 @@ class Magics:
         %cudadoc scan            find all bad samples in the dataset
         %cudadoc restore         after a restart, bring back the variables from before the failing cell
                                  (name some to get only those; --overwrite replaces ones that exist;
-                                 --earlier takes the state that was saved before the newest)
+                                 --earlier takes an earlier state, and each further time an older one)
         %%cudadoc explain        explain the error output pasted beneath this line
         """
         command, *rest = line.partition("#")[0].split() or [""]

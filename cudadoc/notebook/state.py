@@ -25,10 +25,10 @@ from .options import CudaDoc
 
 class NotebookState:
     def __init__(self, shell: Any, options: CudaDoc) -> None:
-        self._namespace, self._options = shell.user_ns, options
+        self._namespace, self._hidden, self._options = shell.user_ns, shell.user_ns_hidden, options
         self._notebook = _notebook_of(shell)
         self.key = home.key_of(self._notebook.name or self._notebook.folder)  # the same after a restart
-        self._snapshotter = Snapshotter(shell.user_ns, shell.user_ns_hidden)
+        self._snapshotter = Snapshotter(self._namespace, self._hidden)
         self._restorer = Restorer(shell.user_ns)
         self._saved_files = checkpoints.SavedFiles()
         self._taken: tuple[Snapshot, Cell] | None = None
@@ -101,9 +101,16 @@ class NotebookState:
             self._snapshotter.clear()  # the writer has its own view of the copies, and a replay can use the memory
         return self._saved
 
-    def take_at_stop(self, cell: Cell, roots: Mapping[str, object]) -> SavedState | None:
-        """Saves `roots` as they are now, for a replay or a scan. Call it on the main thread, with the GPU usable."""
-        options, snapshotter = self._options, self._snapshotter
+    def take_at_stop(self, roots: Mapping[str, object]) -> SavedState | None:
+        """Saves `roots` as they are at a stop, for a replay. Call it on the main thread, after `save`."""
+        return self._save_roots(roots, self._snapshotter)
+
+    def take_for_scan(self, roots: Mapping[str, object]) -> SavedState | None:
+        """Saves `roots` as they are now, with copies of its own, since a running cell needs the mirror."""
+        return self._save_roots(roots, Snapshotter(self._namespace, self._hidden))
+
+    def _save_roots(self, roots: Mapping[str, object], snapshotter: Snapshotter) -> SavedState | None:
+        options = self._options
         if not options.snapshot:
             return None
         self._catch_up()

@@ -6,11 +6,11 @@ import contextlib
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import GeneratorType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -29,7 +29,12 @@ _GUESSED_BATCHES = 2  # accelerate and Lightning fetch one ahead
 _IDLE_WORKER = 300 * memory.MB  # Python and torch, apart from the libraries that it shares with the kernel
 
 
-SaveNow = Callable[[Cell, Mapping[str, object]], SavedState | None]  # saves these values as they are now
+class Saves(Protocol):
+    """Saves values as they are now. The GPU must be usable."""
+
+    def take_at_stop(self, roots: Mapping[str, object]) -> SavedState | None: ...
+
+    def take_for_scan(self, roots: Mapping[str, object]) -> SavedState | None: ...
 
 
 class Declined(Exception):
@@ -37,8 +42,8 @@ class Declined(Exception):
 
 
 class ReplayInputs:
-    def __init__(self, cell: Cell, history: list[Cell], namespace: dict[str, Any], save_now: SaveNow) -> None:
-        self.cell, self.history, self._namespace, self._save_now = cell, history, namespace, save_now
+    def __init__(self, cell: Cell, history: list[Cell], namespace: dict[str, Any], state: Saves) -> None:
+        self.cell, self.history, self._namespace, self._state = cell, history, namespace, state
         self.before_cell: SavedState | None = None  # none when cudadoc was loaded after the failure
         self.cell_seconds = 0.0
         self.step: StepTarget | None = None
@@ -51,6 +56,11 @@ class ReplayInputs:
     def close(self) -> None:
         for each in filter(None, [self.before_cell, self._at_stop, self._scratch]):
             each.close()
+
+    def tidy(self) -> None:
+        """Deletes the files that were written for one replay or scan."""
+        for saved in filter(None, [self.before_cell, self._at_stop]):
+            saved.remove_rest()
 
     def can_scan(self, finding: Finding | None) -> bool:
         return scan.is_possible(finding, self.loaders)
@@ -75,7 +85,7 @@ class ReplayInputs:
                 reader = BatchReader(source.dataset, source.collate, source.batched) if batches else None
         program = Program([*self.history, self.cell])
         if found := step.find(stop.__traceback__, reader, self._namespace, program):
-            self._at_stop = self._save_now(self.cell, found.roots)
+            self._at_stop = self._state.take_at_stop(found.roots)
             changed = frozenset(self.cell.usage.may_bind | program.cell_effects(self.cell).changes)
             self.step = StepTarget(found.code, randomness.capture(), changed, batches, known) if self._at_stop else None
 
@@ -105,7 +115,7 @@ class ReplayInputs:
         """Saves the datasets for a worker until the block ends. A lost GPU leaves only the state before the cell."""
         _require_memory(0, limits.memory)
         roots: dict[str, object] = {LOADERS: scanned}
-        saved = self._save_now(self.cell, roots) if alive else self.before_cell
+        saved = self._state.take_for_scan(roots) if alive else self.before_cell
         if saved is None:
             raise Declined("This dataset can be scanned only from a copy of the variables, and none was made.")
         with contextlib.closing(saved) if alive else contextlib.nullcontext():

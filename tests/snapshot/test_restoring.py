@@ -141,7 +141,7 @@ def test_the_state_at_a_stop_has_only_what_has_changed_and_a_step_reads(tmp_path
     kernel = Kernel(tmp_path).run(TRAINED.replace("4", "100_000"), cell)
     kernel.stop("opt.step()")
 
-    saved = kernel.state.take_at_stop(Cell(""), {"mine": kernel.value("model, opt, rows, array")})
+    saved = kernel.state.take_at_stop({"mine": kernel.value("model, opt, rows, array")})
 
     files = [Path(path) for path in saved.archives(float("inf"), threading.Event(), {})]
     model, opt, *data = Loader(list(map(Archive, files)), {}).variables("reached")["mine"]
