@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 MB = 10**6
+RESERVE = 250 * MB  # that a replay or a scan leaves to the kernel and the system
 Group = tuple[Path, tuple[str, str, str]]  # its folder, and the names of its figures
 _V2 = ("memory.max", "memory.current", "")
 _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
@@ -18,6 +19,27 @@ _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 def available() -> int:
     """Bytes that can be used before something is killed."""
     return max(0, min([psutil.virtual_memory().available, *(room(*group) for group in _limited_groups())]))
+
+
+def private_bytes(process: psutil.Process) -> int:
+    """What a process has in memory, apart from the files and libraries that it maps."""
+    figures = process.memory_info()
+    return int(figures.rss - getattr(figures, "shared", 0))
+
+
+def overuse(used: int, limit: float | None) -> str | None:
+    """Says why a replay or a scan that has taken `used` bytes must end, if it must."""
+    if limit is not None and used > limit:
+        return f"It took {amount(used)} of memory, and `CudaDoc.replay_mb` allows {amount(limit)}."
+    if (left := available()) < RESERVE:
+        return f"It was ended to protect this kernel: it took {amount(used)}, leaving {amount(left)} free."
+    return None
+
+
+def make_expendable() -> None:
+    """Has Linux end this process before any other when memory runs out."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def room(folder: Path, files: tuple[str, str, str]) -> int:

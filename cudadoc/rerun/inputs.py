@@ -22,7 +22,7 @@ from ..source.cell import Cell
 from ..source.slicing import Program
 from . import step
 from .job import LOADERS, SETTING_VALUES, BatchReader, CellTarget, Job, ScanTarget, StepTarget, Target
-from .process import RESERVE, Limits
+from .process import Limits
 from .settings import Settings, present_switches
 
 _GUESSED_BATCHES = 2  # accelerate and Lightning fetch one ahead
@@ -157,7 +157,7 @@ class ReplayInputs:
 
 
 def _require_memory(changed_bytes: int, limit: float | None) -> None:
-    needed, room = _IDLE_WORKER + changed_bytes, max(0, memory.available() - RESERVE)
+    needed, room = _IDLE_WORKER + changed_bytes, max(0, memory.available() - memory.RESERVE)
     if needed > (room if limit is None else min(room, limit)):
         have = f"{memory.amount(room)} is available"
         have = have if limit is None or room < limit else f"`CudaDoc.replay_mb` allows {memory.amount(limit)}"

@@ -21,7 +21,6 @@ from .. import faults, interrupts, memory, sandbox
 from ..report.codec import decode
 from .job import JOB, LOG, MESSAGES, Job, Message, Outcome
 
-RESERVE = 250 * memory.MB  # left to the kernel and the system
 MORE_TIME = "`%config CudaDoc.replay_seconds` sets how long the button and `%cudadoc` may take."
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 _START = "import sys; sys.path[0] = sys.argv[1]; from cudadoc.rerun.worker.main import main; main(*sys.argv[2:])"
@@ -85,17 +84,8 @@ def _watch(worker: subprocess.Popen[bytes], scratch: Path, limits: Limits, on_me
 
 
 def _memory_problem(pid: int, limit: float | None) -> str | None:
-    try:
-        figures = psutil.Process(pid).memory_info()
-    except psutil.Error:
-        return None
-    used, left = figures.rss - getattr(figures, "shared", 0), memory.available()
-    if limit is not None and used > limit:
-        return f"It took {memory.amount(used)} of memory, and `CudaDoc.replay_mb` allows {memory.amount(limit)}."
-    if left < RESERVE:
-        return (
-            f"It was ended to protect this kernel: it took {memory.amount(used)}, leaving {memory.amount(left)} free."
-        )
+    with contextlib.suppress(psutil.Error):  # it may just have ended
+        return memory.overuse(memory.private_bytes(psutil.Process(pid)), limit)
     return None
 
 

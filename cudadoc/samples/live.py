@@ -25,7 +25,6 @@ from .targets import Target
 
 _MAX_WALKED = 20_000
 _COPIED_BYTES = 256 * memory.MB
-_RESERVE = 250 * memory.MB  # left to the kernel and the system
 
 
 def can_scan_here(targets: list[Target], alive: bool) -> bool:
@@ -46,7 +45,7 @@ def scan_now(
 
     That is "not_run" if the dataset turned out to use the GPU, so that only a worker can read it.
     """
-    objection = functools.partial(_memory_problem, _own_bytes(psutil.Process()), most_bytes)
+    objection = functools.partial(_memory_problem, memory.private_bytes(psutil.Process()), most_bytes)
     terms = forked.Terms(deadline, stop, allow, copied_bytes=_COPIED_BYTES, objection=objection)
     if _is_read_in_kernel(targets, alive):
         scans = _in_kernel(targets, finding, terms)
@@ -110,15 +109,9 @@ def _raised(error: BaseException) -> str:
 
 
 def _memory_problem(inherited: int, limit: float | None, child: int) -> str | None:
-    if (left := memory.available()) < _RESERVE:
-        return f"It was ended to protect this kernel, with {memory.amount(left)} of memory free."
+    if limit is None and memory.available() >= memory.RESERVE:
+        return None  # listing the child's family takes a while
     with contextlib.suppress(psutil.Error):  # it may just have ended
-        family = [] if limit is None else [leader := psutil.Process(child), *leader.children(recursive=True)]
-        if limit is not None and (used := max(map(_own_bytes, family)) - inherited) > limit:
-            return f"It took {memory.amount(used)} of memory, and `CudaDoc.replay_mb` allows {memory.amount(limit)}."
+        family = [leader := psutil.Process(child), *leader.children(recursive=True)]
+        return memory.overuse(max(0, max(map(memory.private_bytes, family)) - inherited), limit)
     return None
-
-
-def _own_bytes(process: psutil.Process) -> int:
-    figures = process.memory_info()
-    return int(figures.rss - getattr(figures, "shared", 0))

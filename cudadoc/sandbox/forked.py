@@ -230,8 +230,7 @@ def _make_expendable() -> None:
     signal.set_wakeup_fd(-1)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.disable()
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    memory.make_expendable()
 
 
 def _end_with_parent(deadline: float) -> None:

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import BinaryIO, Generic, NoReturn, TypeVar
 
-from .. import faults, interrupts, sandbox
+from .. import faults, interrupts, memory, sandbox
 from ..sandbox import forked
 from . import state_files
 from .mirror import Mirror
@@ -107,8 +107,7 @@ class Background(Generic[T]):
                 os.setsid()
                 signal.set_wakeup_fd(-1)
                 if expendable:
-                    with contextlib.suppress(OSError):
-                        Path("/proc/self/oom_score_adj").write_text("1000")
+                    memory.make_expendable()
                 forked.detach_descriptors([sender.fileno(), reading.fileno(), self._file.fileno()])
                 if forked.fork():
                     os._exit(0)

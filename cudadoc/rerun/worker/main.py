@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from ... import faults, sandbox
+from ... import faults, memory, sandbox
 from ..job import JOB, Job, Message, Outcome
 from .channel import Channel
 
@@ -70,8 +70,7 @@ def _yield_to(kernel: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != kernel:
         os._exit(1)
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    memory.make_expendable()
 
 
 def _die_with(kernel: int) -> None:
