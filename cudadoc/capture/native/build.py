@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import subprocess
 import warnings
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ... import torch_internals
+from ... import memory, torch_internals
 from ...rules import covered_operators
 from . import cache
 from .library import TORCH, Library
@@ -21,8 +20,7 @@ _COMPILE_SECONDS = 1800
 
 
 def main() -> None:
-    with contextlib.suppress(OSError):  # should memory run out, the system ends this process and not the kernel
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    memory.make_expendable()
     library = cache.library_path()
     with library.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # another kernel may be at it
