@@ -17,8 +17,8 @@ CALLS = {
     "index": "table[ids]",
     "index_select": "table.index_select(0, ids)",
     "index_add": "table.index_add(0, ids, table[: len(ids)] * 2)",
-    "embedding_bag": "F.embedding_bag(ids.view(-1, 4), table)",
-    "cut rows": "F.embedding(ids, table.detach()).narrow(0, 0, 7) * table[0]",
+    "embedding_bag": "F.embedding_bag(ids.view(-1, 4), table.detach()) + table[0]",
+    "cut rows": "F.embedding(ids, table.detach()).narrow(0, 0, 7).sum() + table[0]",
     "label smoothing": "torch.full_like(table[:40, :50], 0.01).scatter_(1, ids[:, None], 0.5) * table[0, 0]",
     "one_hot": "F.one_hot(ids, 50) * table[:, 0]",
 }
