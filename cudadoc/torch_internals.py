@@ -41,6 +41,10 @@ class _Lacking:
     def __bool__(self) -> bool:
         return False
 
+    def __mro_entries__(self, bases: object) -> tuple[type]:
+        """Lets a module that subclasses it be imported."""
+        return (object,)
+
     def __call__(self, *_: object, **__: object) -> NoReturn:
         raise Unsupported(f"torch {torch.__version__} has no {self._path}")
 

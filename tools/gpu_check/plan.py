@@ -121,7 +121,17 @@ def _broad(simulated: bool, every: int, native: dict[str, str]) -> Iterator[Chec
         trial = _trial("samples:never_stopped", {}, False, every, **native)
         yield Check(BROAD, "native", "OpInfo's samples on the native path", trial, ("numpy",))
         yield Check(BROAD, "driver", "A long text without cudadoc", _trial("kernels:long_text", "plain PyTorch"))
-        for name in ("gather", "index", "index_select", "index_add", "one_hot"):
+        names = (
+            "gather",
+            "index",
+            "index_select",
+            "index_add",
+            "one_hot",
+            "embedding_bag",
+            "cut rows",
+            "label smoothing",
+        )
+        for name in names:
             yield Check(BROAD, "compiled", f"Compiled {name}", _trial("compiled:check", name, {}))
 
 

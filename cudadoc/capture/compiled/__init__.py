@@ -91,8 +91,9 @@ def _checking_first(compiled: Callable[..., Any], plan: Plan) -> Callable[..., A
     def run(*inputs: Any) -> Any:
         __tracebackhide__ = True
         try:
-            if _watcher and not plan.devices.isdisjoint(_watcher.devices):
-                _check(plan, inputs, _watcher)
+            watcher = _watcher  # another thread may unload cudadoc at any moment
+            if watcher and not plan.devices.isdisjoint(watcher.devices):
+                _check(plan, inputs, watcher)
             return compiled(*inputs)
         except BaseException as error:
             del inputs  # a traceback may keep this frame

@@ -21,15 +21,16 @@ class _EagerStance:
 
     def __init__(self, earlier: Any) -> None:
         self.earlier = earlier
-
-    @property
-    @uncompiled
-    def stance(self) -> Any:
-        callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
-        return self.earlier.stance if any(each.startswith(_NEED_DYNAMO) for each in callers) else "force_eager"
+        # Not a decorator: on a torch that lacks what `uncompiled` needs, this module must still be importable.
+        type(self).stance = property(uncompiled(_stance_for_caller))  # type: ignore[attr-defined]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.earlier, name)
+
+
+def _stance_for_caller(eager: _EagerStance) -> Any:
+    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return eager.earlier.stance if any(each.startswith(_NEED_DYNAMO) for each in callers) else "force_eager"
 
 
 def force(dynamo: ModuleType, wanted: bool) -> None:
