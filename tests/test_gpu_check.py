@@ -1,5 +1,6 @@
 """The GPU check's own machinery. CI runs its trials through `make gpu-check`."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -51,10 +52,14 @@ def run(checks, out, jobs=2, seconds=120, simulated=False):
 
 
 def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+    """A killed process takes a moment to go."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process, deadline = psutil.Process(pid), time.monotonic() + 30
+        while process.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+    return True
 
 
 def test_a_crash_or_a_hang_is_a_difference_and_keeps_its_rows(check, tmp_path):

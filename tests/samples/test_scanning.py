@@ -126,7 +126,7 @@ def test_a_scan_that_does_not_finish_says_why(protected, origin_of):
     assert ending("on_gpu[n]").startswith("not_run")
 
 
-@pytest.mark.parametrize("dataset", ["data", pytest.param("Data(lambda n: data[n])", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("dataset", ["data", "Data(lambda n: data[n])"])
 def test_data_on_the_gpu_is_scanned_as_it_is_now(protected, origin_of, scan_of, dataset):
     origin_of(DATA, f"data = torch.tensor(labels).cuda()\nloader = DataLoader({dataset}, 8)", TRAIN)
     protected.ok("data[3] = 5")

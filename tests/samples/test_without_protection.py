@@ -38,3 +38,14 @@ def test_a_finding_that_only_the_replay_made_can_be_scanned(notebook):
     scan = notebook.ok("%cudadoc scan").reports[-1]["scan"]
 
     assert ([offender["index"] for offender in scan["offenders"]], scan["conclusive"]) == ([41, 80], True)
+
+
+def test_a_dataset_on_a_lost_gpu_is_scanned_as_it_was_saved_and_the_scan_says_so(notebook):
+    notebook.ok(LOAD, DATA.replace("(labels)", "(labels.cuda())"))
+    notebook.run(TRAIN)
+
+    scan = notebook.ok("%cudadoc scan").reports[-1]["scan"]
+
+    assert [offender["index"] for offender in scan["offenders"]] == [41, 80]
+    assert "as it was saved at the failure" in scan["detail"]
+    assert [path for path in (notebook.home / "scratch").rglob("*") if path.is_file()] == []

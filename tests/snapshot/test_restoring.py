@@ -11,7 +11,7 @@ import pytest
 
 from cudadoc import home
 from cudadoc.sandbox import forked
-from cudadoc.snapshot import Stopped, state_files
+from cudadoc.snapshot import Stopped, quiet, state_files
 from cudadoc.snapshot.archive import Archive
 from cudadoc.snapshot.loading import Loader
 from cudadoc.source.cell import Cell
@@ -71,6 +71,7 @@ def test_a_class_is_imported_from_where_it_was(restarted, tmp_path, monkeypatch,
     (tmp_path / "src/width.txt").write_text("4")
     (tmp_path / "src/nets.py").write_text(source := "import torch\nclass Net(torch.nn.Linear): pass\n")
     (tmp_path / "src/space/nets.py").write_text(source + "open('width.txt').close()")
+    monkeypatch.setattr(quiet, "threads_at_work", lambda: False)  # pytest-xdist has a thread of its own
     path = list(sys.path)
     monkeypatch.setattr(sys, "path", list(path))
     kernel = restarted(f"import os, sys\n{way}", TRAINED.replace("nn.Linear", "nets.Net"), "model.eval()")
