@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from . import tracebacks
+
 if TYPE_CHECKING:
     _CudaError = RuntimeError
 else:
@@ -23,6 +25,10 @@ class _Stop(Exception):
         super().__init__(*args)
         for listener in on_created:
             listener(self)
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython calls this to draw the traceback."""
+        return tracebacks.render(self)
 
 
 class BadValueError(_Stop, IndexError, RuntimeError):

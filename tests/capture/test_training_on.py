@@ -92,6 +92,7 @@ def test_a_hand_written_loop(protected):
     if sys.version_info >= (3, 11):
         traceback = re.sub(r"\x1b\[[\d;]*m", "", result.tracebacks[0])
         assert "cudadoc/" not in traceback and "skipping hidden" not in traceback
+        assert re.search(r"skipping \d+ frames? inside torch", traceback) and "functional.py" not in traceback
 
     commands = ["p ('live', target.tolist(), input.is_cuda)", "q"]
     protected.ok(f"get_ipython().kernel.raw_input = lambda *_, lines={commands}: lines.pop(0)")
