@@ -17,7 +17,6 @@ from ..snapshot.notebooks import Notebook
 from ..snapshot.restore import Restorer
 from ..snapshot.saved import Keeping, not_saved
 from ..snapshot.saving import Saver
-from ..snapshot.succession import Succession
 from ..source.cell import Cell
 from . import host
 from .options import CudaDoc
@@ -34,7 +33,6 @@ class NotebookState:
         self._taken: tuple[Snapshot, Cell] | None = None
         self._saved: SavedState | None = None
         self._path: Path | None = None  # of the newest state for a restore
-        self._succession = Succession()
         self._cell_ids: dict[str, None] = {}
         self._seconds, self._longest = 0.0, 0.0
         with faults.optional("following a renamed notebook"):
@@ -59,7 +57,6 @@ class NotebookState:
             cell.random_state = randomness.capture()
             if self._snapshotter.can_use_gpu(cell):
                 self._taken = self._snapshotter.take(cell, options.snapshot_mb, options.snapshot_seconds), cell
-                self._succession.follow(self._taken[0])
                 self._saved_files.paths = {}
         finally:
             self._longest = max(self._longest, time.monotonic() - began)
@@ -92,8 +89,7 @@ class NotebookState:
         saver = Saver(snapshot, self._namespace, self._snapshotter.variables, self._snapshotter.mirror, lost)
         try:
             self._path = path = state_files.new_path(self._notebook)
-            outdated, limit = self._succession.add(path, snapshot), self._options.saved_mb * memory.MB
-            keeping = Keeping(self._current_notebook(), path, outdated, limit, facts)
+            keeping = Keeping(self._current_notebook(), path, self._options.saved_mb * memory.MB, facts)
             self._saved = SavedState(saver, keeping, replayable=taken_before is cell)
         except OSError as error:
             self._saved = SavedState(saver, None, replayable=taken_before is cell, problem=not_saved(error))

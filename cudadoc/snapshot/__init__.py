@@ -7,7 +7,6 @@ Before a cell, running none of the variables' code:
     host_data         copies small host memory, and takes digests of the rest with `digest`
 After a failure, in a forked process:
     saved, saving     write the snapshot to an `archive`, among the `state_files`
-    succession        tells which earlier states it outdates
     late              adds what was too large to copy, or needs its own hooks
 For a replay or a restore:
     loading, rebuild  read it back, with the user's modules from where `imports` finds them

@@ -54,13 +54,13 @@ class Stored:
     viewed: bool = False  # an array that does not own this memory lies over it
     model: int = 0  # for frozen weights, id() of the outermost module that they were found in
 
-    def copied(self, most: int | None = None) -> Any:
-        """Gives its bytes, or the first `most` of them, as the snapshot has them, or None if it has none."""
+    def copied(self) -> Any:
+        """Gives its bytes as the snapshot has them, or None if it has none."""
         if self.data is not None:
-            return self.data[:most]
+            return self.data
         if self.copy is None or (data := self.copy.data) is None:
             return None
-        view = host_bytes(data.data_ptr() + self.address - self.copy.address, min(self.size, most or self.size))
+        view = host_bytes(data.data_ptr() + self.address - self.copy.address, self.size)
         view.owner = data
         return view
 

@@ -33,7 +33,6 @@ class Keeping(NamedTuple):
 
     notebook: Notebook
     path: Path
-    outdated: list[Path]  # earlier states of this kernel
     limit: float  # bytes, for the state of all notebooks
     facts: dict[str, Any]  # for the index
 
@@ -142,9 +141,7 @@ class SavedState:
             state_files.abandon(file)
             return _Written(not_saved(error))
         if keeping:
-            for earlier in keeping.outdated:
-                state_files.wait_for(earlier)
-            state_files.prune(self._path, keeping.limit, keeping.outdated)
+            state_files.prune(self._path, keeping.limit)
         if not (keeping and self._saver.lost):
             return _Written()
         if not (forked.AVAILABLE and sandbox.is_enforced()):

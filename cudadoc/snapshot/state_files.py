@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import operator
 import os
 import re
 import secrets
@@ -16,7 +15,7 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -151,14 +150,13 @@ def _states(parent: Path, pattern: str = "*.state") -> list[tuple[float, int, Pa
     return files
 
 
-def prune(newest: Path, limit: float, outdated: Collection[Path] = ()) -> None:
-    """Deletes the `outdated` states that have nothing more than the newest, then what is too old or beyond `limit`."""
-    index = index_of(newest)
-    unwanted = [path for path in outdated if index and (older := index_of(path)) and _has_all(index, older)]
+def prune(newest: Path, limit: float) -> None:
+    """Deletes the states that are too old, then the oldest until the rest fits in `limit` bytes."""
+    unwanted: list[Path] = []
     for changed, size, path in sorted(
         _states(newest.parent), key=lambda each: (each[2] == newest, each[0]), reverse=True
     ):
-        if path not in unwanted and ((limit := limit - size) < 0 or time.time() - changed > _MAX_AGE):
+        if (limit := limit - size) < 0 or time.time() - changed > _MAX_AGE:
             unwanted.append(path)
     for changed, _, path in _states(newest.parent, "*.partial"):  # what a killed writer left
         with contextlib.suppress(OSError), open(path, "rb") as file:
@@ -172,14 +170,6 @@ def prune(newest: Path, limit: float, outdated: Collection[Path] = ()) -> None:
 def variables_in(index: dict[str, Any]) -> set[str]:
     """Names the variables that were saved, apart from imports and private names."""
     return {name for stream in index["streams"].values() for name in stream["names"] if not name.startswith("_")}
-
-
-def _has_all(newer: dict[str, Any], older: dict[str, Any]) -> bool:
-    def lacking(index: dict[str, Any]) -> tuple[int, int]:
-        size = sum(row[0] for key, row in index["storages"].items() if f"storage {key}" not in index["blobs"])
-        return size, sum(f"late {key}" not in index["blobs"] for key in index["late"])
-
-    return variables_in(older) <= variables_in(newer) and all(map(operator.le, lacking(newer), lacking(older)))
 
 
 class Scratch:

@@ -11,7 +11,7 @@ import pytest
 
 from cudadoc import home
 from cudadoc.sandbox import forked
-from cudadoc.snapshot import Stopped, quiet, state_files
+from cudadoc.snapshot import Stopped, quiet
 from cudadoc.snapshot.archive import Archive
 from cudadoc.snapshot.loading import Loader
 from cudadoc.source.cell import Cell
@@ -118,23 +118,17 @@ def test_an_optimizer_comes_back_with_weights_that_never_had_a_model(restarted):
     assert "Not restored" not in kernel.restore()
 
 
-@pytest.mark.parametrize(
-    ("cells", "kept"),
-    [
-        (["!model", "!model", "!model"], [3]),
-        (["!opt.step()", "!opt.step()", "model.eval()", "!opt.step()"], [1, 4]),  # the first has the sound weights
-        (["!opt.step()", "opt.step()", "!opt.step()", "opt.step()", "!model"], [5]),
-        (["!model", "del losses, history", "!model"], [1, 3]),
-        (["!model", "model = opt = schedule = None", "!torch"], [1, 3]),
-    ],
-)
-def test_a_stop_replaces_only_the_states_that_it_outdates(tmp_path, cells, kept):
+def test_no_later_stop_costs_the_weights_that_a_stopped_cell_trained(tmp_path):
     kernel = Kernel(tmp_path).run(TRAINED)
-    for cell in cells:
-        (kernel.stop if cell[0] == "!" else kernel.run)(cell.lstrip("!"))
+    for cell in ("model.weight.data.fill_(7)", "model.weight.data.fill_(float('nan'))", "model"):
+        kernel.stop(cell)
     kernel.state.close()
 
-    assert sorted(state_files.index_of(path)["cell"] - 1 for path in (home.root() / "state").iterdir()) == kept
+    restarted = Kernel(tmp_path)
+    restarted.restore(earlier=True)
+
+    assert restarted.value("model.weight.unique().tolist()") == [7]
+    assert len(list((home.root() / "state").iterdir())) == 3
 
 
 def test_the_state_at_a_stop_has_only_what_has_changed_and_a_step_reads(tmp_path):
