@@ -26,6 +26,7 @@ from .interrupts import Deferral
 from .origin import locate
 from .render.words import finding_headline
 from .report import Error, Report
+from .samples import tracking
 from .source import frames
 
 _MAX_ERROR_TEXT = 4000
@@ -128,7 +129,9 @@ def stopped(found: Found, raised: BaseException | None) -> Diagnosis | None:
     error, evidence = found.in_traceback(raised) or (None, found.stopped)
     if evidence is None:
         return None
-    if error is None or not errors.is_stop(error):
+    if error is not None and errors.is_stop(error):
+        tracking.rewind_to(error)
+    else:
         error = stop_error(finding_headline(evidence.finding), evidence.finding.evidence)
     report = _new_report(_error_of(error), "alive")
     return Diagnosis(replace(report, finding=evidence.finding), evidence, _frames_of(error))

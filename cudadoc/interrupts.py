@@ -29,6 +29,11 @@ class Deferral:
             self._is_open = False
         return True
 
+    def raise_if_interrupted(self) -> None:
+        """Raises a deferred interrupt that was delivered without effect, as it is around a cell that uses `await`."""
+        if self.interrupted:
+            raise KeyboardInterrupt
+
     def receive(self, number: int, frame: FrameType | None) -> None:
         self.interrupted = True
         if self._is_open:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -16,6 +18,7 @@ _FATAL = re.compile(
     "device-side assert triggered|illegal memory access|unspecified launch failure|misaligned address"
     "|illegal instruction|launch timed out|uncorrectable ECC|hardware stack error|invalid program counter"
 )
+_GROUPS: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11
 
 
 def is_fatal(error: BaseException) -> bool:
@@ -63,9 +66,12 @@ def failure() -> Exception | None:
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
-    """An exception, then those that it was raised from."""
+    """Yields an exception, then those that it groups, was raised from, or was raised while handling."""
     seen: set[int] = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
+    pending: list[BaseException | None] = [error]
+    while pending:
+        if (error := pending.pop(0)) is not None and id(error) not in seen:
+            seen.add(id(error))
+            yield error
+            grouped = error.exceptions if isinstance(error, _GROUPS) else ()
+            pending += [*grouped, error.__cause__, error.__context__]

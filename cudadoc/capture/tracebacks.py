@@ -1,6 +1,6 @@
 """Draws a stop's traceback for IPython without torch's own frames, which only pass the call on.
 
-IPython 8 and later parse each frame's whole file. For torch's that takes longer than all the rest of the way to a report.
+IPython 8 and later parse each frame's whole file. For torch's files, that would hold the report up by half a second.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from ..source import frames
 
 
 def render(error: BaseException) -> list[str]:
-    """Gives the lines that IPython shows for this error. Its real traceback stays whole, for `%debug` and the replay."""
+    """Gives the lines that IPython shows for this error. Its real traceback stays whole, for `%debug`."""
     from IPython import get_ipython
 
     shell: Any = get_ipython()

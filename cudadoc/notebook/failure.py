@@ -34,7 +34,7 @@ from ..samples import tracking
 from ..snapshot import SavedState, Stopped
 from ..source import frames
 from ..source.cell import Cell
-from . import host
+from . import host, stop_requests
 from .options import CudaDoc
 from .state import NotebookState
 from .view import ReportView
@@ -87,7 +87,8 @@ class Failure:
                 self._publish(report)
             if self._inputs:
                 self._inputs.loaders = tracking.recent()
-                self._publish(replace(self._with_scan_offered(self.report), replay=Replay(detail=sandbox.warning())))
+                replay = Replay(detail=sandbox.warning()) if self.report.replay == Replay() else self.report.replay
+                self._publish(replace(self._with_scan_offered(self.report), replay=replay))
             self._idle()
 
     def keep_step(self, raised: BaseException | None) -> None:
@@ -139,7 +140,7 @@ class Failure:
                 work(_Request(self._stop))
             return
         request, stack = _Request(self._stop, has_button=True), contextlib.ExitStack()
-        stack.enter_context(self._view.hearing_stop())
+        stack.enter_context(stop_requests.listening(self._shell.kernel, self._is_stop_button, self.stop))
         self._view.busy("Preparing", stoppable=True)
 
         def run() -> None:
@@ -147,6 +148,9 @@ class Failure:
                 work(request)
 
         threading.Thread(target=run, name="cudadoc-replay", daemon=True).start()
+
+    def _is_stop_button(self, widget_id: str) -> bool:
+        return self._view is not None and widget_id == self._view.stop_id
 
     def _replay(self, request: _Request) -> None:
         with self._working() as deferral:

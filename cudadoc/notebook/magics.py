@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
+from .. import latest
+
 if TYPE_CHECKING:
     from .extension import Extension
 
@@ -53,18 +55,19 @@ class Magics:
 
         session = self._extension.start()
         in_program = self._extension.last_program_failure()
+        since = "since cudadoc was loaded" if latest.report else "in this kernel"
         if command == "restore" and all(word in ("--overwrite", "--earlier") or word.isidentifier() for word in rest):
             names = [word for word in rest if word.isidentifier()]
             print(printable(session.restore(names, "--overwrite" in rest, "--earlier" in rest)))
         elif rest or command not in ("", "replay", "scan"):
             raise UsageError(_USAGE)
         elif not command:
-            last = in_program or (None if session.failure else "Nothing has failed in this kernel.")
+            last = in_program or (None if session.failure else f"Nothing has failed {since}.")
             print(printable("\n".join(filter(None, [*session.describe(), last]))))
             if session.failure:
                 session.failure.show()
         elif session.failure is None:
-            print(printable(f"cudadoc: {in_program or 'nothing has failed in this kernel.'}"))
+            print(printable(f"cudadoc: {in_program or f'nothing has failed {since}.'}"))
         else:
             session.failure.show()
             (session.failure.replay if command == "replay" else session.failure.scan)()

@@ -93,10 +93,12 @@ class Session:
                     raised, cell = None, None
                 earlier = [each for each in self._history.cells[:-1] if each.usage.reads]
                 self.lost = True
-                self._report([diagnose.loaded_late(fatal, raised)], cell or next(reversed(earlier), None), deferral)
+                known = latest.report  # from before %reload_ext
+                found = Diagnosis(known) if known and known.context == "lost" else diagnose.loaded_late(fatal, raised)
+                self._report([found], cell or next(reversed(earlier), None), deferral)
                 return
-            if found := diagnose.recovered(self.state.key):
-                self._report([found], None, deferral)
+            if recovered := diagnose.recovered(self.state.key):
+                self._report([recovered], None, deferral)
             if in_a_cell and self._history.cells:  # the rest of this cell may fail
                 cell = self._history.running = self._history.cells[-1]
                 self._began, self._guard_this_cell = time.monotonic(), "cudadebug" in cell.magics
@@ -123,6 +125,7 @@ class Session:
                 guarded = self._guard_this_cell or self.options.guard
                 if not self.lost and not deferral.interrupted:
                     deferral.attempt(lambda: self.state.before_cell(cell, guarded))
+            deferral.raise_if_interrupted()
         except KeyboardInterrupt:  # IPython would swallow it, and run the cell
             self._shell.ast_transformers.append(_Interrupt())
         self._began = time.monotonic()
@@ -131,6 +134,7 @@ class Session:
         try:
             with interrupts.deferred() as deferral:
                 self._finish_cell(getattr(result, "error_in_exec", None), deferral)
+            deferral.raise_if_interrupted()
         except KeyboardInterrupt as interrupt:  # IPython would swallow it, and run the cells that are queued
             if self._history.running:  # it came before it could be deferred
                 self.after_cell(result)

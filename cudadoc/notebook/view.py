@@ -8,7 +8,6 @@ after a cell has ended. So the widget, which does reconnect, shows what is new u
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import threading
 import uuid
@@ -22,7 +21,6 @@ from ..render.changes import changes_html, changes_text
 from ..render.safe import clip, one_line
 from ..report import MIME, Report
 from ..source import frames
-from . import stop_requests
 
 if TYPE_CHECKING:
     from .widgets.controls import Controls
@@ -105,11 +103,10 @@ class ReportView:
             if self._controls:
                 self._controls.idle()
 
-    def hearing_stop(self) -> contextlib.AbstractContextManager[None]:
-        """Makes the Stop button work during the block even while a cell runs."""
-        if (controls := self._controls) is None:
-            return contextlib.nullcontext()
-        return stop_requests.listening(self._shell.kernel, controls.stop_id, self._on_stop)
+    @property
+    def stop_id(self) -> str | None:
+        """The id of the Stop button's widget."""
+        return controls.stop_id if (controls := self._controls) else None
 
     def close(self) -> None:
         """Removes the controls. The report stays."""

@@ -100,12 +100,13 @@ def _ending(status: int, log: Path) -> str:
 
 
 def _kill(worker: subprocess.Popen[bytes]) -> None:
-    sandbox.dismiss(worker.pid)
-    with contextlib.suppress(OSError, psutil.Error):
-        if hasattr(os, "killpg"):
-            os.killpg(worker.pid, signal.SIGKILL)
-        else:
-            for child in psutil.Process(worker.pid).children(recursive=True):
-                child.kill()
-    worker.kill()
-    worker.wait()
+    with interrupts.deferred():
+        sandbox.dismiss(worker.pid)
+        with contextlib.suppress(OSError, psutil.Error):
+            if hasattr(os, "killpg"):
+                os.killpg(worker.pid, signal.SIGKILL)
+            else:
+                for child in psutil.Process(worker.pid).children(recursive=True):
+                    child.kill()
+        worker.kill()
+        worker.wait()

@@ -11,7 +11,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
@@ -25,6 +25,11 @@ from .source import Source
 
 _KEPT_BATCHES = 64  # a Trainer fetches all the batches of one accumulated step before it runs the first
 _KEPT_EPOCHS = 8
+
+
+class _AtStop(NamedTuple):
+    source: Source | None
+    batches: list[list[Any]]
 
 
 class Epoch:
@@ -45,7 +50,7 @@ class Epoch:
         self._pending: dict[int, Any] = {}  # with the workers, by the number of the task
         self._count = 0
         self._batches_at_stop: list[list[Any]] | None = None
-        self._held: weakref.WeakKeyDictionary[BaseException, Source | None] = weakref.WeakKeyDictionary()
+        self._held: weakref.WeakKeyDictionary[BaseException, _AtStop] = weakref.WeakKeyDictionary()
 
     def advance(self, iterator: Any) -> None:
         """The iterator is about to draw indices. With workers, it does so each time that it hands out a batch."""
@@ -86,7 +91,7 @@ class Epoch:
 
     def source(self, variables: Any = None) -> Source | None:
         """None if its dataset is gone. A list or an array, to which no weak reference is held, is found by name."""
-        if held := next(self._held.values(), None):
+        if held := next((each.source for each in self._held.values() if each.source), None):
             return held
         loader, iterator = self.loader(), self._iterator()
         if self._is_fastai:
@@ -107,8 +112,11 @@ class Epoch:
         self._batches_at_stop = self.batches
 
     def hold_for(self, error: BaseException) -> None:
-        """Keeps its dataset for as long as the error lives. A traceback does not keep the iterator of a `for` loop."""
-        self._held[error] = self.source()
+        """Keeps its batches, and its dataset if it is running, while the error lives. A traceback keeps no iterator."""
+        self._held[error] = _AtStop(None if self._iterator() is None else self.source(), self.batches)
+
+    def rewind_to(self, error: BaseException) -> None:
+        self._batches_at_stop = self._held[error].batches if error in self._held else []
 
     def release(self) -> None:
         self._batches_at_stop = self.failing = None
@@ -180,6 +188,12 @@ def release() -> None:
         epoch.release()
 
 
+def rewind_to(stop: BaseException) -> None:
+    """Gives each loader the batches that it had at this stop, since the program may have gone on to others."""
+    for epoch in _epochs():
+        epoch.rewind_to(stop)
+
+
 def recent() -> list[Epoch]:
     """The loaders that the failing cell used, or whose batch it used, the likeliest first."""
     found = [epoch for epoch in latest() if epoch.is_current or epoch.failing]
@@ -217,14 +231,13 @@ def _note_stop(*_: object) -> None:
         epoch.note_stop()
 
 
-def _hold_running_loaders(error: BaseException) -> None:
+def _hold_loaders(error: BaseException) -> None:
     with faults.optional("keeping a loader's dataset"):
-        for epoch in _state.running.copy().values():
-            if epoch.used:
-                epoch.hold_for(error)
+        for epoch in _epochs():
+            epoch.hold_for(error)
 
 
-errors.on_created.append(_hold_running_loaders)
+errors.on_created.append(_hold_loaders)
 
 
 def _weak(value: Any) -> Callable[[], Any]:

@@ -63,6 +63,7 @@ def test_the_users_error_and_run_all_are_as_before_and_later_cells_get_a_note(no
     assert next((notebook.home / "state").iterdir()).stat().st_mtime_ns == state
     assert notebook.ok("1 + 1").text == ""
     assert notebook.value("__import__('cudadoc').status()") == "lost"
+    assert notebook.ok("%reload_ext cudadoc").reports[0]["finding"]["site"]["code"] == BAD
 
 
 @pytest.mark.simulated
@@ -123,9 +124,22 @@ def test_the_report_describes_the_stop_in_the_traceback(guarded):
         report = guarded.run(f"try: table[rows]\nfinally:\n    {later.format(shift)}").reports[0]
         assert (report["finding"]["site"]["line"], report["finding"]["bad_values"]) == (1, [7])
         assert report["notes"] == ["41 calls were stopped. This is the one in the traceback."]
+    if sys.version_info >= (3, 11):
+        grouped = f"try: table[rows]\nexcept IndexError as e: first = e\nif 1:\n    {later.format(1)}"
+        report = guarded.run(f"{grouped}\nraise ExceptionGroup('tasks', [first])").reports[0]
+        assert (report["finding"]["bad_values"], "in the traceback" in report["notes"][0]) == ([7], True)
     for cell in ("%run train.py", f"%%time\n{BAD}", f"%%capture\n{BAD}"):
         assert guarded.run(cell).reports[0]["notes"] == []
     assert "something caught it" in guarded.ok(f"try: {BAD}\nexcept IndexError: pass").reports[0]["notes"][0]
+
+
+def test_the_sample_is_that_of_the_stop_in_the_traceback(guarded):
+    guarded.ok(SETUP, "loader = torch.utils.data.DataLoader([7 * (n % 4 == 3) for n in range(16)])")
+    loop = "errors = []\nfor ids in loader:\n    try: table[ids.cuda()]\n    except IndexError as e: errors.append(e)"
+
+    report = guarded.run(f"{loop}\nraise errors[1]").reports[0]
+
+    assert report["finding"]["origin"]["samples"] == [7]
 
 
 def test_functions_from_before_loading_are_placed_in_their_cells(notebook):

@@ -81,11 +81,12 @@ def test_an_interrupt_at_any_moment_after_an_assert_leaves_the_report_and_the_st
         assert restored_weight(notebook) == trial["bad"]
 
 
-def test_the_finding_is_shown_before_the_search_and_an_interrupt_costs_only_the_sample(notebook):
+@pytest.mark.parametrize("start", ["", "await __import__('asyncio').sleep(0)\n"], ids=["plain", "async"])
+def test_the_finding_is_shown_before_the_search_and_an_interrupt_costs_only_the_sample(notebook, start):
     notebook.ok("%load_ext cudadoc", SET_UP)
     quick = notebook.run("train(77)")
 
-    caught = "try:\n    train(78, 600)\nexcept RuntimeError as error:\n    kept = error"
+    caught = start + "try:\n    train(78, 600)\nexcept RuntimeError as error:\n    kept = error"
     request, queued = notebook.send(caught, stop_on_error=True), notebook.send("ran = True", stop_on_error=True)
     notebook.until(lambda result: result.reports)
     notebook.manager.interrupt_kernel()
