@@ -16,7 +16,6 @@ from .batches import Candidate, changes_by_reading, find_batch
 from .inquiry import Inquiry, of_changing_dataset
 from .link import KINDS, Argument
 from .rereading import Rereader
-from .source import can_fork
 
 _SECONDS = 12  # after which the fork is ended, whatever it is reading
 _MAX_LOADERS = 4
@@ -55,7 +54,7 @@ def identify(
         here = [candidate for candidate in candidates if candidate.source.is_read_in_kernel(alive)]
         rest = [candidate for candidate in candidates if not candidate.source.is_read_in_kernel(alive)]
         found = list(search(here, is_apart=False)) if here else []
-        if rest and not found and can_fork():
+        if rest and not found and forked.can_contain():
             found = forked.results(lambda: search(rest, is_apart=True), _SECONDS)
     if not found:
         return None

@@ -19,7 +19,7 @@ from ..adapters import datasets, fastai
 from ..objects.peek import attributes, is_a
 from ..objects.walk import UNWRITABLE, children
 from ..report.origin import Link
-from ..sandbox import forked, is_enforced
+from ..sandbox import forked
 from .fields import fields, leaves
 
 _MAX_NAMED = 20_000  # objects looked at in the search for a name
@@ -90,12 +90,7 @@ class Source(NamedTuple):
     def is_read_in_kernel(self, alive: bool) -> bool:
         """Says whether it is plain tensors, which run no user's code, that no fork can read. `alive` is of the GPU."""
         tensors = _plain_tensors(self.dataset) if self.collate is default_collate and self.loader_is_torchs else []
-        return bool(tensors) and (alive if any(tensor.is_cuda for tensor in tensors) else not can_fork())
-
-
-def can_fork() -> bool:
-    """Says whether the user's code can run in a fork that the system contains."""
-    return forked.AVAILABLE and is_enforced()
+        return bool(tensors) and (alive if any(tensor.is_cuda for tensor in tensors) else not forked.can_contain())
 
 
 def copied(samples: list[Any]) -> list[Any]:

@@ -28,10 +28,10 @@ from typing import Any, Literal, NoReturn, TypeVar
 from .. import faults, interrupts, memory
 from . import handles
 from .containment import Sandbox, install
-from .enforcement import dismiss
+from .enforcement import dismiss, is_enforced
 from .handles import detach_descriptors
 
-__all__ = ["AVAILABLE", "CutShort", "Terms", "detach_descriptors", "fork", "results", "stream"]
+__all__ = ["AVAILABLE", "CutShort", "Terms", "can_contain", "detach_descriptors", "fork", "results", "stream"]
 
 T = TypeVar("T")
 
@@ -58,6 +58,11 @@ class CutShort(Exception):
     def __init__(self, state: Literal["cancelled", "timed_out", "failed"], detail: str | None = None) -> None:
         super().__init__(state, detail)
         self.state, self.detail = state, detail
+
+
+def can_contain() -> bool:
+    """Says whether the user's code can run in a fork that the system contains."""
+    return AVAILABLE and is_enforced()
 
 
 def results(work: Callable[[], Iterable[T]], seconds: float, keep: Collection[int] = ()) -> list[T]:

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
-from .. import home, memory, sandbox
+from .. import home, memory
 from ..objects.peek import is_a
 from ..sandbox import forked
 from . import quiet, state_files
@@ -144,7 +144,7 @@ class SavedState:
             state_files.prune(self._path, keeping.limit)
         if not (keeping and self._saver.lost):
             return _Written()
-        if not (forked.AVAILABLE and sandbox.is_enforced()):
+        if not forked.can_contain():
             return _Written(restorable=self._plain_models())
         return _Written(restorable=next(iter(forked.results(lambda: [self._trial()], _TRIAL_SECONDS)), []))
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .. import faults, sandbox
+from .. import faults
 from ..sandbox import forked
 from ..source import frames
 from . import imports, quiet
@@ -112,11 +112,11 @@ class Saver:
     ) -> list[Progress]:
         variables, deadline = self.variables(), time.monotonic() + min(seconds, _MAX_SECONDS)
         done: list[Progress] = []
-        hooks = forked.AVAILABLE and sandbox.is_enforced()
+        contained = forked.can_contain()
 
         def work() -> Iterator[Progress]:
             key = first_key + attempt * _KEYS_FOR_EACH_ATTEMPT
-            late = LateWriter(self.snapshot, self.namespace, variables, key, hooks)
+            late = LateWriter(self.snapshot, self.namespace, variables, key, hooks=contained)
             with quiet.unnoticed(uses_gpu=False), quiet.without_warnings():
                 try:
                     yield from late.write(writer, deadline, written, reached_only, extra)
@@ -126,7 +126,7 @@ class Saver:
         for attempt in range(_ATTEMPTS):  # noqa: B007
             start, patience = writer.size, deadline - time.monotonic() + _GRACE_SECONDS
             writer.file.flush()
-            steps = _in_fork(work, patience, writer) if forked.AVAILABLE else list(work())
+            steps = _in_fork(work, patience, writer) if contained else list(work())
             writer.file.seek(0, os.SEEK_END)  # the child has moved the position, which a buffered file must learn
             writer.cut(steps[-1].size if steps else start)
             for step in steps:

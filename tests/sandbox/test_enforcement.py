@@ -236,12 +236,14 @@ torch.ones(3).cuda()[torch.tensor([3]).cuda()].cpu()
 @pytest.mark.parametrize("lacking", [["landlock"], ["landlock", "listener"]], ids=["without_landlock", "with_nothing"])
 def test_a_replay_that_was_asked_for_changes_no_file(notebook, lacking):
     load = "%load_ext cudadoc\n%config CudaDoc.auto_replay = False\nimport torch"
-    notebook.ok(LACKING.format(lacking=lacking), load)
-    notebook.run(WRITING_CELL)
+    notebook.ok(LACKING.format(lacking=lacking), load, "large = torch.ones(10**6)")
+    notebook.run(f"large{WRITING_CELL}")
 
     replay = notebook.report("replay")["replay"]
 
     assert len(list(notebook.folder.glob("made*"))) == 1
+    notebook.ok("del large", "%cudadoc restore large")  # saving large host data needs no containment
+    assert notebook.value("large.sum().item()") == 10**6
     if "listener" in lacking:
         assert replay["state"] == "not_run"
         assert "neither a seccomp listener nor Landlock" in replay["detail"]
