@@ -20,7 +20,6 @@ from ..report import Finding, Scan
 from ..sandbox import Sandbox, forked
 from ..source import frames
 from .scan import NeedsGpu, scan
-from .source import can_fork
 from .targets import Target
 
 _MAX_WALKED = 20_000
@@ -29,7 +28,7 @@ _COPIED_BYTES = 256 * memory.MB
 
 def can_scan_here(targets: list[Target], alive: bool) -> bool:
     """Says whether `scan_now` is worth a try. `alive` is said of the GPU."""
-    return _is_read_in_kernel(targets, alive) or (can_fork() and not any(map(_holds_gpu_tensors, targets)))
+    return _is_read_in_kernel(targets, alive) or (forked.can_contain() and not any(map(_holds_gpu_tensors, targets)))
 
 
 def scan_now(
