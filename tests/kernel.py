@@ -59,12 +59,23 @@ class Notebook:
         self.widgets = {}  # comm id -> the widget's state, as the front end knows it
 
     def __enter__(self):
+        self._log = tempfile.TemporaryFile()
+        try:
+            self._start()
+        except RuntimeError:
+            self._log.seek(0)
+            if b"Address already in use" not in self._log.read():  # a port can be taken before the kernel binds it
+                raise
+            self.client.stop_channels()
+            self.manager.shutdown_kernel(now=True)
+            self._start()
+        return self
+
+    def _start(self):
         self.manager = KernelManager(kernel_name="python3")
         self.manager.kernel_spec.argv = [self._python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        self._log = tempfile.TemporaryFile()
         self.manager.start_kernel(cwd=self.folder, env=self._environment, stdout=self._log, stderr=self._log)
         self._connect()
-        return self
 
     def __exit__(self, *_):
         self.client.stop_channels()
