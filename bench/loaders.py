@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from cudadoc.samples import tracking
+from cudadoc.explain.samples import tracking
 
 from .tables import TARGET_COLUMNS, Row, spread, table
 

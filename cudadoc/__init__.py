@@ -10,8 +10,6 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from . import latest
-
 if TYPE_CHECKING:
     from .capture.errors import BadValueError, StoppedCallError
     from .notebook.extension import Extension
@@ -31,14 +29,16 @@ _IMPORTED_LATE = {
 
 
 def last_report() -> Report | None:
-    """The newest report, or None if nothing has failed."""
+    """Returns the newest report, or None if nothing has failed."""
+    from .report import latest
+
     return latest.report
 
 
 def replay() -> Report | None:
     """Runs the failing cell again on CPU, waits, and returns the updated report. None if nothing has failed."""
     extension = _extension()
-    return extension.session.replay() if extension and extension.session else latest.report
+    return extension.session.replay() if extension and extension.session else last_report()
 
 
 def status() -> str:

@@ -8,8 +8,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from . import __version__, enabling
+from . import __version__
 from .logs import command as explain
+from .notebook import enabling
 from .script import run, show
 
 

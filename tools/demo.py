@@ -4,8 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from cudadoc.render import to_page, to_text
 from cudadoc.report import Report
+from cudadoc.report.render import to_page, to_text
 from tests import gpu
 from tests.kernel import Notebook, Result
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import torch_internals
-from ..evidence.probe import MEASURED_KINDS
-from ..evidence.violation import first_violation
-from ..rules import Check, Rule
+from ..support import torch_internals
+from .evidence.probe import MEASURED_KINDS
+from .evidence.violation import first_violation
 from .intercept import current_batched_call
+from .rules import Check, Rule
 
 _TOTALS = ("total", "mask_total")  # these hold for each example, and vmap makes such calls one example at a time
 

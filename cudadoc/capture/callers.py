@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import torch_internals
-from ..evidence.verdict import CallSite
+from ..program.source import frames
 from ..report import Site
-from ..rules import Check, Rule
-from ..source import frames
+from ..support import torch_internals
 from . import batching, intercept
 from .compiled import site_in_graph
+from .evidence.verdict import CallSite
+from .rules import Check, Rule
 
 _FUNCTIONAL = torch.nn.functional.cross_entropy.__code__.co_filename
 _ENGINE = torch_internals.run_backward.__code__ if torch_internals.run_backward else None

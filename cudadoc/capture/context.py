@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals
+from ..support import torch_internals
 from . import runtime
 from .errors import STOPPED
 

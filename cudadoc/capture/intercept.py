@@ -20,11 +20,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .. import faults, interrupts, torch_internals
-from ..rules import Check, Rule, covered_operators
-from ..source import frames
-from ..torch_internals import DisableTorchFunction, DispatchKey, DispatchKeySet, OpOverload
+from ..program.source import frames
+from ..support import faults, interrupts, torch_internals
+from ..support.torch_internals import DisableTorchFunction, DispatchKey, DispatchKeySet, OpOverload
 from . import context
+from .rules import Check, Rule, covered_operators
 
 _VMAP = "FuncTorchVmapMode"  # the dispatch key that comes just before the batching rules
 OnError = Callable[[Exception], None] | None

@@ -7,11 +7,11 @@ import marshal
 import torch
 from torch import Tensor
 
-from ..evidence import probe
-from ..evidence.verdict import DTYPE_NAMES, facts_of
-from ..evidence.violation import first_violation
-from ..rules import Check
 from . import ring
+from .evidence import probe
+from .evidence.verdict import DTYPE_NAMES, facts_of
+from .evidence.violation import first_violation
+from .rules import Check
 
 _HEADER_BYTES = ring.ENTRY.size
 _MARSHAL_VERSION = 2  # later ones look for repeated objects, which takes longer than writing them again

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 
 import torch
 
-from .. import faults, torch_internals
-from ..evidence.verdict import CallSite
-from ..evidence.violation import first_violation
-from ..rules import Check, Rule, gpu
+from ..support import faults, torch_internals
 from . import batching, context, intercept, orphans, runtime, static_cache
 from .callers import Callers, pack
+from .evidence.verdict import CallSite
+from .evidence.violation import first_violation
 from .intercept import OnError, Stop
 from .layout import device_of
 from .recorder import Recorder
 from .rehearsal import refusal
+from .rules import Check, Rule, gpu
 from .runs import Runs
 from .stops import Stops
 

@@ -8,9 +8,9 @@ import sys
 import time
 from pathlib import Path
 
-from .. import faults, home, torch_internals
-from ..evidence.verdict import Evidence
+from ..support import faults, home, torch_internals
 from . import pages, ring
+from .evidence.verdict import Evidence
 
 if sys.platform != "win32":
     import fcntl

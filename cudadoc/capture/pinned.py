@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import faults, torch_internals
+from ..support import faults, torch_internals
 from . import context, runtime
 from .intercept import keys_below, uncompiled
 from .pages import keep_forever

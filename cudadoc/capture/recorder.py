@@ -9,11 +9,11 @@ from threading import Lock, get_ident
 
 import torch
 
-from ..rules import Check, Rule
 from . import context, ring, runtime
 from .layout import device_of, lay_out
 from .pages import Pages
 from .ring import ASSERTS, UNCHECKED
+from .rules import Check, Rule
 from .transfer import sender
 
 _HEADER_BYTES = ring.ENTRY.size

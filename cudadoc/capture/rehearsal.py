@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import faults, torch_internals
-from ..evidence.probe import compact
-from ..rules.check import INDEX_KINDS, Check
+from ..support import faults, torch_internals
+from .evidence.probe import compact
 from .intercept import InterceptedCall, device_type_of
+from .rules.check import INDEX_KINDS, Check
 
 _WEIGHTS = ("weight", "row_total", "row_sum")
 

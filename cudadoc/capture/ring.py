@@ -20,10 +20,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..evidence.findings import finding_from
-from ..evidence.probe import Geometry
-from ..evidence.verdict import CallSite, CheckFacts, Evidence, passes
 from .callers import unpack
+from .evidence.findings import finding_from
+from .evidence.probe import Geometry
+from .evidence.verdict import CallSite, CheckFacts, Evidence, passes
 
 MAGIC = b"cudadoc\x02"
 HEADER = struct.Struct("<8sQ")

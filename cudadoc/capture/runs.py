@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from torch.nn import Parameter
 
-from ..rules import Check
+from .rules import Check
 
 _MAX_KEYS = 2**16  # a table whose size changes at every step makes a key each time
 

@@ -13,7 +13,7 @@ import sys
 
 import torch
 
-from .. import torch_internals
+from ..support import torch_internals
 
 if sys.platform == "linux":
     import fcntl

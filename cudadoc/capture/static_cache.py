@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import torch_internals
-from ..rules import Check
-from ..source import frames
+from ..program.source import frames
+from ..support import torch_internals
+from .rules import Check
 
 if TYPE_CHECKING:
     from .modes import Cost

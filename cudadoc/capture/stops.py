@@ -7,16 +7,16 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from .. import faults
-from ..evidence.verdict import CallSite, Evidence
-from ..evidence.violation import evidence_of
-from ..render.words import finding_headline
 from ..report import Site
 from ..report.finding import EvidenceSource
-from ..rules import Check, Rule
+from ..report.render.words import finding_headline
+from ..support import faults
 from . import context
 from .callers import locate
 from .errors import BadValueError, is_stop, stopped_call
+from .evidence.verdict import CallSite, Evidence
+from .evidence.violation import evidence_of
+from .rules import Check, Rule
 
 _KEPT_TEXTS = 16  # DataParallel stops one call on each GPU
 _KEPT_ELEMENTS = 2**20  # of the argument of each of those

@@ -9,7 +9,7 @@ import itertools
 from types import TracebackType
 from typing import Any
 
-from ..source import frames
+from ..program.source import frames
 
 
 def render(error: BaseException) -> list[str]:

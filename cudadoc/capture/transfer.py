@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import torch_internals
+from ..support import torch_internals
 from . import runtime
 
 _DEVICE_TO_HOST = 2

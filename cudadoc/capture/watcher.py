@@ -10,12 +10,12 @@ from time import perf_counter
 
 import torch
 
-from .. import faults, torch_internals
-from ..evidence.verdict import CallSite, Evidence
-from ..render.words import counted
-from ..rules import Check, Rule
+from ..report.render.words import counted
+from ..support import faults, torch_internals
 from . import compiled, context, modes, native, orphans, pages, pinned, ring, runtime
+from .evidence.verdict import CallSite, Evidence
 from .intercept import Interceptor, OnError
+from .rules import Check, Rule
 from .runs import Runs, key_of
 from .stops import Stops
 

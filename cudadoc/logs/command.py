@@ -6,7 +6,7 @@ import argparse
 import json
 import sys
 
-from ..render.safe import printable
+from ..report.render.safe import printable
 from . import Explanation, explain_stream
 
 

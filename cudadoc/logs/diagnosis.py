@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ..render.words import counted
+from ..report.render.words import counted
 from . import errors
 from .errors import Cause
 from .evidence import LogFacts, Raised, Repeated, weight

@@ -7,9 +7,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..render.safe import printable
 from ..report import Site
 from ..report.codec import encode
+from ..report.render.safe import printable
 
 _WIDTH = 100
 _SHOWN_RANKS = 8

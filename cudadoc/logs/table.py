@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..usual_causes import usual_causes
+from ..report.usual_causes import usual_causes
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from .. import faults
-from ..imports import when_imported
+from ..support import faults
+from ..support.imports import when_imported
 from . import commands
 from .magics import Magics
 from .options import CudaDoc

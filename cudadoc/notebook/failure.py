@@ -16,24 +16,26 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .. import diagnose, faults, interrupts, latest, memory, sandbox, torch_internals
+from .. import sandbox
 from ..capture import context, errors
-from ..diagnose import Diagnosis
-from ..evidence.verdict import Evidence
-from ..interrupts import Deferral
-from ..origin.merging import add_replayed
-from ..render.safe import one_line
-from ..report import Replay, Report, Scan, ScanState
+from ..capture.evidence.verdict import Evidence
+from ..explain import diagnose
+from ..explain.diagnose import Diagnosis
+from ..explain.origin.merging import add_replayed
+from ..explain.samples import tracking
+from ..program.source import frames
+from ..program.source.cell import Cell
+from ..report import Replay, Report, Scan, ScanState, latest
+from ..report.render.safe import one_line
 from ..rerun import merge, scanning
 from ..rerun.inputs import Declined, ReplayInputs
 from ..rerun.job import Outcome
 from ..rerun.merge import ReplayResult
 from ..rerun.process import Limits
 from ..rerun.replay import Replayer
-from ..samples import tracking
 from ..snapshot import SavedState, Stopped
-from ..source import frames
-from ..source.cell import Cell
+from ..support import faults, interrupts, memory, torch_internals
+from ..support.interrupts import Deferral
 from . import host, stop_requests
 from .options import CudaDoc
 from .state import NotebookState

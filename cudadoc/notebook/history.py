@@ -7,8 +7,8 @@ import re
 import sys
 from typing import Any
 
-from ..source import frames
-from ..source.cell import Cell
+from ..program.source import frames
+from ..program.source.cell import Cell
 
 _RANDOM_STATES_KEPT = 100
 _CELL_FILE = re.compile(r"<ipython-input-|ipykernel_\d+[/\\]\d+\.py$|ipython-input-[\d-]+\.py$")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
-from .. import latest
+from ..report import latest
 
 if TYPE_CHECKING:
     from .extension import Extension
@@ -51,7 +51,7 @@ class Magics:
             raise UsageError(_USAGE)
 
     def _run_command(self, command: str, rest: list[str]) -> None:
-        from ..render.safe import printable  # not at start-up, which has to be quick
+        from ..report.render.safe import printable  # not at start-up, which has to be quick
 
         session = self._extension.start()
         in_program = self._extension.last_program_failure()

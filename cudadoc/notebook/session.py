@@ -11,17 +11,19 @@ from typing import Any
 
 import torch
 
-from .. import diagnose, faults, interrupts, latest, sandbox, torch_internals
+from .. import sandbox
 from ..capture import context
 from ..capture.watcher import Watcher
-from ..diagnose import Diagnosis
-from ..interrupts import Deferral
-from ..render import reminder
-from ..render.outline import is_warning
-from ..render.safe import one_line
-from ..report import Report
-from ..samples import tracking
-from ..source.cell import Cell
+from ..explain import diagnose
+from ..explain.diagnose import Diagnosis
+from ..explain.samples import tracking
+from ..program.source.cell import Cell
+from ..report import Report, latest
+from ..report.render import reminder
+from ..report.render.outline import is_warning
+from ..report.render.safe import one_line
+from ..support import faults, interrupts, torch_internals
+from ..support.interrupts import Deferral
 from .failure import Failure
 from .history import History
 from .kernel_text import KernelText

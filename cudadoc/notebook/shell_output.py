@@ -11,11 +11,11 @@ from typing import Any
 from ..logs.diagnosis import RERUN_STEPS
 from ..logs.explanation import Explanation
 from ..logs.live import LiveLog
-from ..render.blocks import Block, Name, Phrase, Section, Snippet, Table, say
-from ..render.html import sections_html
-from ..render.safe import clip, one_line, printable
-from ..render.style import AMBER
-from ..render.text import sections_text
+from ..report.render.blocks import Block, Name, Phrase, Section, Snippet, Table, say
+from ..report.render.html import sections_html
+from ..report.render.safe import clip, one_line, printable
+from ..report.render.style import AMBER
+from ..report.render.text import sections_text
 from . import commands
 from .stream_tap import StreamTap, tap_of
 

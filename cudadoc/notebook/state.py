@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from .. import faults, home, memory
+from ..program.source.cell import Cell
 from ..snapshot import SavedState, Snapshot, Snapshotter, checkpoints, randomness, state_files
 from ..snapshot.notebooks import Notebook
 from ..snapshot.restore import Restorer
 from ..snapshot.saved import Keeping, not_saved
 from ..snapshot.saving import Saver
-from ..source.cell import Cell
+from ..support import faults, home, memory
 from . import host
 from .options import CudaDoc
 

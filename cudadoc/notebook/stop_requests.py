@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .. import faults
+from ..support import faults
 
 CONTROL_MESSAGE = "cudadoc_stop_request"
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from .. import faults
+from ..support import faults
 
 Listener = Callable[[str], None]
 

@@ -15,12 +15,12 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from .. import faults, interrupts
-from ..render import headline, to_html, to_text
-from ..render.changes import changes_html, changes_text
-from ..render.safe import clip, one_line
+from ..program.source import frames
 from ..report import MIME, Report
-from ..source import frames
+from ..report.render import headline, to_html, to_text
+from ..report.render.changes import changes_html, changes_text
+from ..report.render.safe import clip, one_line
+from ..support import faults, interrupts
 
 if TYPE_CHECKING:
     from .widgets.controls import Controls

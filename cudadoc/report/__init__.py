@@ -93,7 +93,7 @@ class Report:
         return decode(cls, data)
 
     def __str__(self) -> str:
-        from ..render import to_text
+        from .render import to_text
 
         return to_text(self)
 
@@ -101,6 +101,6 @@ class Report:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        from ..render import to_html
+        from .render import to_html
 
         return to_html(self)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from ..source.cell import Cell
-from ..source.slicing import Effects, Program, backward_slice
+from ..program.source.cell import Cell
+from ..program.source.slicing import Effects, Program, backward_slice
 
 _SEEDS = re.compile(r"\b(manual_seed|seed|set_seed|seed_everything|set_default_\w+)\(")
 _RESET = re.compile(r"^\s*%reset( +-[fs]+)* *$", re.MULTILINE)

@@ -14,12 +14,12 @@ from typing import Any, Protocol
 
 import torch
 
-from .. import memory
+from ..explain.samples import scan, targets, tracking
+from ..program.source.cell import Cell
+from ..program.source.slicing import Program
 from ..report import Finding
-from ..samples import scan, targets, tracking
 from ..snapshot import SavedState, StateError, randomness, state_files
-from ..source.cell import Cell
-from ..source.slicing import Program
+from ..support import memory
 from . import step
 from .job import LOADERS, SETTING_VALUES, BatchReader, CellTarget, Job, ScanTarget, StepTarget, Target
 from .process import Limits

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ..program.source.cell import Cell
 from ..report import Finding, Scan, Site
 from ..report.replay import Containment
-from ..source.cell import Cell
 
 JOB, MESSAGES, VALUES, LOG = "job.pickle", "messages.jsonl", "values.pt", "worker.log"  # in the scratch folder
 LOADERS = "<loaders>"  # the saved variable that a scan reads

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..adapters import fastai, lightning, transformers
+from ..program.adapters import fastai, lightning, transformers
 
 
 class StepLibrary(NamedTuple):

@@ -17,8 +17,9 @@ from pathlib import Path
 
 import psutil
 
-from .. import faults, interrupts, memory, sandbox
+from .. import sandbox
 from ..report.codec import decode
+from ..support import faults, interrupts, memory
 from .job import JOB, LOG, MESSAGES, Job, Message, Outcome
 
 MORE_TIME = "`%config CudaDoc.replay_seconds` sets how long the button and `%cudadoc` may take."

@@ -9,8 +9,8 @@ from typing import Literal
 
 import torch
 
-from .. import faults
 from ..report import Finding
+from ..support import faults
 from . import pace, process
 from .earlier_cells import cells_behind, with_dependencies
 from .inputs import Declined, ReplayInputs

@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
+from ..explain.samples import live
 from ..report import Finding, Scan
-from ..samples import live
 from . import process
 from .inputs import ReplayInputs
 from .job import Message

@@ -16,11 +16,11 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals
-from ..objects import peek
-from ..source.cell import Cell
-from ..source.slicing import Program
-from ..source.usage import reads_and_binds, usage
+from ..program.objects import peek
+from ..program.source.cell import Cell
+from ..program.source.slicing import Program
+from ..program.source.usage import reads_and_binds, usage
+from ..support import torch_internals
 from .job import Setting
 
 _SETS = re.compile(

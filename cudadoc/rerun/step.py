@@ -17,14 +17,14 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals
-from ..objects.peek import attribute, is_a
-from ..objects.walk import contents
-from ..source import frames
-from ..source.cell import Cell
-from ..source.document import Document, Statement
-from ..source.slicing import Program
-from ..source.usage import DEFINITIONS, blocks_of, reads_and_binds, statements_in, usage
+from ..program.objects.peek import attribute, is_a
+from ..program.objects.walk import contents
+from ..program.source import frames
+from ..program.source.cell import Cell
+from ..program.source.document import Document, Statement
+from ..program.source.slicing import Program
+from ..program.source.usage import DEFINITIONS, blocks_of, reads_and_binds, statements_in, usage
+from ..support import torch_internals
 from . import step_code
 from .job import LOCAL, READER, BatchReader, LibraryCall, LoopBody
 from .library_steps import LIBRARIES

@@ -8,9 +8,9 @@ import marshal
 from collections.abc import Callable
 from typing import Any
 
-from ..source.cell import Cell
-from ..source.document import Statement
-from ..source.usage import reads_and_binds, statements_in, usage
+from ..program.source.cell import Cell
+from ..program.source.document import Statement
+from ..program.source.usage import reads_and_binds, statements_in, usage
 
 
 def first_round(loop: ast.For, body: list[ast.stmt], value_of: Callable[[str], object]) -> ast.For:

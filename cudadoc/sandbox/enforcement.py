@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from .. import faults
+from ..support import faults
 from . import landlock, seccomp, supervisor
 
 _UNENFORCED = (

@@ -25,7 +25,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
-from .. import faults, interrupts, memory
+from ..support import faults, interrupts, memory
 from . import handles
 from .containment import Sandbox, install
 from .enforcement import dismiss, is_enforced

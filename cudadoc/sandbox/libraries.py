@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from ..imports import when_imported
+from ..support.imports import when_imported
 from . import real
 from .overlay import Overlay
 from .patching import Function, like_builtin, replace_everywhere, stand_in_class

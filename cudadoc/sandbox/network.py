@@ -8,7 +8,7 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from ..imports import when_imported
+from ..support.imports import when_imported
 from .overlay import Overlay
 from .patching import Function
 from .refusals import NETWORK

@@ -9,7 +9,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from ..imports import when_imported
+from ..support.imports import when_imported
 from .overlay import Overlay
 from .patching import Function, like_builtin, replace_everywhere
 from .refusals import PROGRAM, SIGNAL, Refusals

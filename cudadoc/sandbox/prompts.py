@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from ..imports import when_imported
+from ..support.imports import when_imported
 from . import real
 from .patching import like_builtin, replace_everywhere
 from .refusals import INPUT, Refusals

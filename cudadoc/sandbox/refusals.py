@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import NamedTuple
 
-from .. import faults
+from ..support import faults
 from . import real
 
 

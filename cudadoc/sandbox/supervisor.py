@@ -17,7 +17,7 @@ import threading
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .. import faults
+from ..support import faults
 from . import calls, seccomp
 from .judge import Judge
 from .seccomp import libc

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from ..source import frames
+from ..program.source import frames
 from . import crash_recovery, store
 from .job import Process
 from .program import is_success
@@ -29,7 +29,7 @@ def watch(guard: bool = False, report_dir: str | os.PathLike[str] | None = None)
     the block raises it. Also works as a decorator.
     """
     from ..capture.watcher import Watcher
-    from ..samples import tracking
+    from ..explain.samples import tracking
     from . import inspection
 
     process = Process.this(report_dir)

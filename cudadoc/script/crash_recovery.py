@@ -15,8 +15,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import faults, home, interrupts
 from ..report.codec import decode, encode
+from ..support import faults, home, interrupts
 from . import store
 from .job import Process
 
@@ -37,7 +37,7 @@ def recover(process: Process, quiet: bool = False) -> bool:
     if not any(Path("/dev/shm").glob(f"cudadoc-*-{process.key}-*")):  # importing torch takes seconds
         return False
     try:
-        from .. import diagnose
+        from ..explain import diagnose
 
         if diagnosis := diagnose.recovered(process.key):
             with interrupts.deferred() as deferral:

@@ -12,12 +12,13 @@ from collections.abc import Mapping
 
 import torch
 
-from .. import diagnose, faults, interrupts, latest
 from ..capture import context, runtime
 from ..capture.errors import BadValueError
 from ..capture.watcher import Watcher
-from ..report import Error, Report
-from ..source import frames
+from ..explain import diagnose
+from ..program.source import frames
+from ..report import Error, Report, latest
+from ..support import faults, interrupts
 from . import store
 from .job import Process
 from .program import is_success

@@ -9,7 +9,7 @@ import sys
 import time
 from dataclasses import dataclass
 
-from .. import home
+from ..support import home
 
 _NAMES_THE_JOB = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT")
 

@@ -9,8 +9,8 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from .. import faults
-from ..imports import when_imported
+from ..support import faults
+from ..support.imports import when_imported
 from . import store
 from .context_manager import warn_of_limitations
 from .job import Process
@@ -48,7 +48,7 @@ class ProcessWatcher:
     def _start(self, torch: ModuleType) -> None:
         try:
             from ..capture.watcher import Watcher
-            from ..samples import tracking
+            from ..explain.samples import tracking
             from . import inspection  # noqa: F401  # now, as the script may yet change sys.path
 
             self._watcher = Watcher(self._process.key, guard=self.guard)

@@ -11,7 +11,7 @@ import sys
 from types import ModuleType, TracebackType
 from typing import Any
 
-from ..source import frames
+from ..program.source import frames
 
 _run_module_as_main: Any = runpy._run_module_as_main  # type: ignore[attr-defined]  # what `python -m` itself calls
 _replaced: list[ModuleType] = []  # its frames are still running

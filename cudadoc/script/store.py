@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from .. import faults, home
-from ..render import to_page, to_text
-from ..render.safe import printable
 from ..report import Report
 from ..report.codec import decode, encode
+from ..report.render import to_page, to_text
+from ..report.render.safe import printable
+from ..support import faults, home
 from .job import Process
 
 GPU, PEER, STOPPED, ERROR = "gpu", "peer", "stopped", "error"

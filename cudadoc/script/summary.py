@@ -6,8 +6,8 @@ import itertools
 import time
 from collections.abc import Iterable
 
-from ..render import headline, to_text
-from ..render.safe import one_line
+from ..report.render import headline, to_text
+from ..report.render.safe import one_line
 from .store import GPU, PEER, STOPPED, Record
 
 _MOST_LINES = 12

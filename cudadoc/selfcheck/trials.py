@@ -9,11 +9,12 @@ from collections.abc import Callable
 
 import torch
 
-from .. import memory, sandbox
+from .. import sandbox
 from ..capture import context
 from ..capture.pages import keep_forever
 from ..capture.watcher import Watcher, recover
 from ..report import Finding
+from ..support import memory
 from .runner import row
 from .shell import Shell
 

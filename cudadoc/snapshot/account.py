@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import faults
-from ..objects.peek import is_a
-from ..render.safe import one_line
+from ..program.objects.peek import is_a
+from ..report.render.safe import one_line
+from ..support import faults
 from . import checkpoints
 from .digest import ATOMS
 from .loading import Loader

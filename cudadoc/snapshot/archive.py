@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .. import home
+from ..support import home
 
 FORMAT = 2
 _MAGIC = b"cudadoc state\n\0\0"

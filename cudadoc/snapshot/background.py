@@ -13,8 +13,9 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import BinaryIO, Generic, NoReturn, TypeVar
 
-from .. import faults, interrupts, memory, sandbox
+from .. import sandbox
 from ..sandbox import forked
+from ..support import faults, interrupts, memory
 from . import state_files
 from .mirror import Mirror
 

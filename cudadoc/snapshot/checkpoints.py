@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals
-from ..adapters import lightning, transformers
-from ..objects.peek import attributes, is_a
+from ..program.adapters import lightning, transformers
+from ..program.objects.peek import attributes, is_a
+from ..support import torch_internals
 
 _LIBRARIES: dict[str, Any] = {"transformers": transformers, "lightning": lightning}
 _FILES_KEPT = 100

@@ -17,10 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import faults, torch_internals
-from ..adapters import pandas, transformers
-from ..objects.peek import attributes, is_a, module_of, package_of, slots
-from ..objects.sizes import CONTAINERS
+from ..program.adapters import pandas, transformers
+from ..program.objects.peek import attributes, is_a, module_of, package_of, slots
+from ..program.objects.sizes import CONTAINERS
+from ..support import faults, torch_internals
 from . import reducers
 from .kinds import CACHED_FUNCTION, Kind, kind_of
 from .memory_blocks import address_of, block_of, host_checksum

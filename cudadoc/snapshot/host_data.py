@@ -12,7 +12,7 @@ from typing import Any
 from torch import UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..objects.sizes import LARGE
+from ..program.objects.sizes import LARGE
 from .digest import ATOMS, Budget, DigestWalk
 from .memory_blocks import host_checksum
 from .references import HOST, CopyPriority, Interest, Stored

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
 
-from ..objects.peek import attributes
+from ..program.objects.peek import attributes
 
 _INSTALLED = re.compile("(site|dist)-packages")
 

@@ -15,8 +15,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from ..adapters import accelerate, pandas
-from ..objects.peek import lineage
+from ..program.adapters import accelerate, pandas
+from ..program.objects.peek import lineage
 
 Way = Literal[
     "plain",  # its attributes and elements are all of its state

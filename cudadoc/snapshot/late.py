@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from .. import faults, torch_internals
-from ..objects.peek import is_a
+from ..program.objects.peek import is_a
+from ..support import faults, torch_internals
 from . import rebuild, reducers
 from .archive import Full, Stopped, Writer
 from .digest import Budget, DigestWalk

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, UntypedStorage
 
-from .. import faults, torch_internals
-from ..objects.sizes import LARGE
-from ..source import frames
-from ..source.cell import Cell
+from ..program.objects.sizes import LARGE
+from ..program.source import frames
+from ..program.source.cell import Cell
+from ..support import faults, torch_internals
 from . import imports, quiet, rebuild
 from .archive import Archive, StateError
 from .memory_blocks import host_bytes, raw

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..objects.peek import is_a
+from ..program.objects.peek import is_a
 from .checksum import checksums
 
 _CRC_BELOW = 2**18

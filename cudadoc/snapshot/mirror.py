@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .. import faults, memory, torch_internals
 from ..capture.context import is_fatal
-from ..objects.sizes import LARGE
+from ..program.objects.sizes import LARGE
+from ..support import faults, memory, torch_internals
 from .checksum import checksums
 from .memory_blocks import raw
 

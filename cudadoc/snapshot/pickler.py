@@ -21,11 +21,11 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils.data import DataLoader, Dataset
 
-from .. import faults, torch_internals
-from ..adapters import pandas
-from ..objects.peek import attributes, is_a
-from ..objects.sizes import LARGE, is_large, weight
-from ..source.usage import globals_of
+from ..program.adapters import pandas
+from ..program.objects.peek import attributes, is_a
+from ..program.objects.sizes import LARGE, is_large, weight
+from ..program.source.usage import globals_of
+from ..support import faults, torch_internals
 from . import rebuild, reducers
 from .digest import Budget, DigestWalk
 from .kinds import Kind, kind_of

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
-from .. import faults
-from ..adapters import lightning
-from ..objects.peek import attributes, is_a
-from ..objects.walk import children, contents
+from ..program.adapters import lightning
+from ..program.objects.peek import attributes, is_a
+from ..program.objects.walk import children, contents
+from ..support import faults
 from .loading import CHANGING, Loader
 from .missing import Inert, Missing, reason_for
 from .variables import NOT_COPIED

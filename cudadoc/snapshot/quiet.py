@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .. import torch_internals
+from ..support import torch_internals
 
 # Threads that run nothing else only serve the kernel, or wait.
 _HOUSEKEEPING = {"IPython", "asyncio", "concurrent", "cudadoc", "debugpy", "ipykernel", "multiprocessing", "queue"}

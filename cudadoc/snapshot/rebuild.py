@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import faults, torch_internals
-from ..adapters import pandas
+from ..program.adapters import pandas
+from ..support import faults, torch_internals
 from .missing import Inert, Missing, MissingError, Remains, reason_for
 
 if TYPE_CHECKING:

@@ -21,10 +21,10 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from .. import torch_internals
-from ..adapters import accelerate
-from ..objects.peek import attributes, is_a, module_of, package_of, slots
-from ..objects.sizes import LARGE
+from ..program.adapters import accelerate
+from ..program.objects.peek import attributes, is_a, module_of, package_of, slots
+from ..program.objects.sizes import LARGE
+from ..support import torch_internals
 from . import kinds, rebuild
 from .memory_blocks import ArrayBlock, host_bytes
 from .randomness import bytes_of

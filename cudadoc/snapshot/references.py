@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .. import torch_internals
+from ..support import torch_internals
 from .memory_blocks import ArrayBlock, host_bytes
 from .mirror import Copy
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ..objects.peek import is_a
-from ..objects.walk import contents
+from ..program.objects.peek import is_a
+from ..program.objects.walk import contents
 from . import account, imports, quiet, state_files
 from .archive import Archive, StateError
 from .loading import Loader

@@ -12,9 +12,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
-from .. import home, memory
-from ..objects.peek import is_a
+from ..program.objects.peek import is_a
 from ..sandbox import forked
+from ..support import home, memory
 from . import quiet, state_files
 from .archive import Archive, StateError, Stopped, Writer
 from .background import Background

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from .. import faults
+from ..program.source import frames
 from ..sandbox import forked
-from ..source import frames
+from ..support import faults
 from . import imports, quiet
 from .archive import Full, Stopped, Writer
 from .late import LateWriter, Progress

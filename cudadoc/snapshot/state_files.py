@@ -21,7 +21,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import psutil
 
-from .. import faults, home, interrupts
+from ..support import faults, home, interrupts
 from .archive import Archive, StateError, write_index
 from .notebooks import Notebook
 

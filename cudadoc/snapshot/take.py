@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 
-from .. import memory, torch_internals
-from ..objects.peek import attributes
-from ..objects.sizes import LARGE
-from ..source import libraries
-from ..source.cell import Cell
-from ..source.usage import dotted_imports
+from ..program.objects.peek import attributes
+from ..program.objects.sizes import LARGE
+from ..program.source import libraries
+from ..program.source.cell import Cell
+from ..program.source.usage import dotted_imports
+from ..support import memory, torch_internals
 from . import quiet, reducers
 from .digest import ATOMS, Budget, DigestWalk
 from .host_data import HostData, Outlines

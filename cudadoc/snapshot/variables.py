@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .. import faults
-from ..objects.peek import is_a
+from ..program.objects.peek import is_a
+from ..support import faults
 from .digest import ATOMS, Budget, DigestWalk
 from .kinds import kind_of
 from .pickler import CONTAINERS, Pickler, TooMuch, bounded_recursion

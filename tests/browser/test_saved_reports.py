@@ -5,9 +5,9 @@ import pytest
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
-from cudadoc.render import headline, to_html
 from cudadoc.report import MIME, Advice, Origin, Step
-from tests.render import samples
+from cudadoc.report.render import headline, to_html
+from tests.report.render import samples
 
 pytestmark = pytest.mark.browser
 MARKUP = "<img src=x onerror=alert(1)><i>$a$</i>"

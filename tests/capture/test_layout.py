@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cudadoc.capture.layout import lay_out
-from cudadoc.rules import Check
+from cudadoc.capture.rules import Check
 from tests.capture.forks import on_gpu
 
 pytestmark = pytest.mark.colab

@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cudadoc import BadValueError, diagnose, faults
+from cudadoc import BadValueError
 from cudadoc.capture import context
 from cudadoc.capture.recorder import Recorder
 from cudadoc.capture.watcher import Watcher
+from cudadoc.explain import diagnose
+from cudadoc.support import faults
 from tests.capture.forks import counter, on_gpu
 from tests.capture.watching import caught, cuda, in_each_mode, recorded, watching
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from cudadoc import torch_internals
 from cudadoc.capture import context, pinned, runtime
 from cudadoc.capture.watcher import Watcher
+from cudadoc.support import torch_internals
 from tests.capture.forks import on_gpu
 from tests.capture.watching import zeros
 
@@ -91,8 +91,8 @@ NEEDED = ("DispatchKey", "_dispatch_keyset_full_after", "_dispatch_has_kernel", 
 @on_gpu
 def test_a_lacking_private_name_costs_at_most_its_feature(path):
     _without(path)
-    from cudadoc import diagnose
     from cudadoc.capture.watcher import Watcher
+    from cudadoc.explain import diagnose
 
     watcher, labels = Watcher("test"), torch.tensor([0, 1], device="cuda")
     for protect in (False, True):

@@ -12,15 +12,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from cudadoc import diagnose, faults
 from cudadoc.capture import callers, context, stops
 from cudadoc.capture.errors import StoppedCallError
+from cudadoc.capture.evidence import findings, probe, violation
 from cudadoc.capture.watcher import Watcher
-from cudadoc.evidence import findings, probe, violation
-from cudadoc.source import frames
+from cudadoc.explain import diagnose
+from cudadoc.program.source import frames
+from cudadoc.support import faults
 from tests.capture.forks import counter, fail_unseen, on_gpu
+from tests.capture.rules.calls import ASSERTED, OTHERS, assert_matches, make
 from tests.capture.watching import caught, cuda, in_each_mode, recorded, stopped, watching, zeros
-from tests.rules.calls import ASSERTED, OTHERS, assert_matches, make
 
 pytestmark = pytest.mark.colab
 simulated = pytest.mark.simulated

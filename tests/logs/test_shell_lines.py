@@ -7,7 +7,7 @@ import pytest
 
 from tests.kernel import LOAD
 from tests.logs.samples import ERROR, LABELS, TRACEBACK
-from tests.render.hostile import Page
+from tests.report.render.hostile import Page
 
 pytestmark = pytest.mark.colab
 MARKUP = "<i>x</i>"

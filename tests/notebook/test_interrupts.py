@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from cudadoc import interrupts
+from cudadoc.support import interrupts
 from tests.kernel import LOAD, LOAD_PROTECTED
 
 pytestmark = pytest.mark.colab

@@ -5,8 +5,8 @@ import types
 
 import pytest
 
+from cudadoc.program.source.cell import Cell
 from cudadoc.rerun.settings import Settings, imports_of
-from cudadoc.source.cell import Cell
 
 LIBRARY = """
 LIMIT, table, hooks, calls = 1, {}, [], []

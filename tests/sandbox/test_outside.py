@@ -139,7 +139,7 @@ def test_when_imported(sandbox):
     sandbox.write("late.py", "value = 1")
     source = """
         import importlib.util
-        from cudadoc.imports import when_imported
+        from cudadoc.support.imports import when_imported
         when_imported("os", lambda module: print("at once"))
         when_imported("late", lambda module: print("then", module.value))
         sys.path.append(".")

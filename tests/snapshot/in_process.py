@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from cudadoc.notebook.options import CudaDoc
 from cudadoc.notebook.state import NotebookState
-from cudadoc.source.cell import Cell
+from cudadoc.program.source.cell import Cell
 
 
 class Kernel:

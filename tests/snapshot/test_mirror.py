@@ -90,13 +90,13 @@ def test_with_no_time_nothing_is_copied_and_the_cell_still_runs(guarded):
 
 
 def test_the_copies_give_way_when_memory_runs_short(guarded):
-    guarded.ok("import time, cudadoc.memory\nlarge = torch.rand(2 * 10**7).cuda()")
+    guarded.ok("import time, cudadoc.support.memory\nlarge = torch.rand(2 * 10**7).cuda()")
     cell = f"""
 len(large)
-before, real, cudadoc.memory.available = {MIRROR}.size, cudadoc.memory.available, lambda: 0
+before, real, cudadoc.support.memory.available = {MIRROR}.size, cudadoc.support.memory.available, lambda: 0
 for _ in range(600):
     time.sleep(0.05 * ({MIRROR}.size > 0))
-cudadoc.memory.available = real
+cudadoc.support.memory.available = real
 """
     guarded.ok(cell)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from cudadoc import home
 from cudadoc.snapshot import state_files
 from cudadoc.snapshot.archive import Archive
+from cudadoc.support import home
 from tests.snapshot.in_process import Kernel
 
 pytestmark = pytest.mark.colab

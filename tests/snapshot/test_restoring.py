@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from cudadoc import home
+from cudadoc.program.source.cell import Cell
 from cudadoc.sandbox import forked
 from cudadoc.snapshot import Stopped, quiet
 from cudadoc.snapshot.archive import Archive
 from cudadoc.snapshot.loading import Loader
-from cudadoc.source.cell import Cell
+from cudadoc.support import home
 from tests.snapshot.in_process import Kernel
 
 pytestmark = pytest.mark.colab

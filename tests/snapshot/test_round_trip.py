@@ -8,13 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cudadoc.program.source.cell import Cell
 from cudadoc.snapshot import Snapshotter, state_files
 from cudadoc.snapshot.archive import Archive, StateError, Writer
 from cudadoc.snapshot.checksum import checksums
 from cudadoc.snapshot.loading import Loader
 from cudadoc.snapshot.missing import Missing
 from cudadoc.snapshot.saving import Saver
-from cudadoc.source.cell import Cell
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import dataclasses
 
 from torch import nn
 
-from cudadoc.objects.walk import children
+from cudadoc.program.objects.walk import children
 
 
 def forbidden(*_):

@@ -12,14 +12,14 @@ from cudadoc.capture import context
 from cudadoc.report import Finding
 from cudadoc.selfcheck.runner import row
 from cudadoc.selfcheck.shell import Shell
-from tests.rules import calls
+from tests.capture.rules import calls
 
 from .forks import first_line, forked, was_stopped
 
 EDGES = Path(__file__).with_name("edges.txt")
 _NAMES = """
 from math import inf, nan
-from tests.rules import calls
+from tests.capture.rules import calls
 t = lambda values, dtype=None: torch.tensor(values, dtype=dtype, device="cuda")
 z = lambda *shape: torch.zeros(shape, device="cuda")
 deterministic = lambda: torch.use_deterministic_algorithms(True)

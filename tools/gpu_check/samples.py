@@ -7,10 +7,10 @@ import warnings
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
-from cudadoc import faults
 from cudadoc.selfcheck.runner import row
 from cudadoc.selfcheck.shell import Shell
-from tests.rules.test_opinfo import MOST_SAMPLES, NAMES, outcome
+from cudadoc.support import faults
+from tests.capture.rules.test_opinfo import MOST_SAMPLES, NAMES, outcome
 
 
 def never_stopped(options: dict[str, bool], deterministic: bool, every: int) -> None:

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ... import faults, torch_internals
-from ...evidence.violation import first_violation
-from ...imports import when_imported
 from ...report import Site
-from ...rules import Check
+from ...support import faults, torch_internals
+from ...support.imports import when_imported
 from .. import context, intercept, runtime
+from ..evidence.violation import first_violation
+from ..rules import Check
 from ..runs import key_of
 from . import eager, stacks
 from .plan import GraphLookup, Plan

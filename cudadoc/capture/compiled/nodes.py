@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ... import torch_internals
+from ...support import torch_internals
 
 # These never change a value, so they are exact for floats too.
 _VIEWS = """

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from ... import torch_internals
-from ...rules import RULES, Check, Rule, gpu
+from ...support import torch_internals
+from ..rules import RULES, Check, Rule, gpu
 from . import nodes
 from .calls import RiskyCall, call_of, is_empty
 from .constants import scatters_made_comparisons

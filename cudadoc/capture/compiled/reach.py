@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 
-from ... import faults, torch_internals
-from ...rules.check import Check, is_bad
+from ...support import faults, torch_internals
+from ..rules.check import Check, is_bad
 from . import nodes
 from .calls import RiskyCall
 from .nodes import example, storages, tensors_in

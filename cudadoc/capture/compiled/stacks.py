@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from ... import torch_internals
+from ...program.source import frames
 from ...report import Site
-from ...source import frames
+from ...support import torch_internals
 
 Stack = tuple[CodeType, ...]  # outermost first
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import torch
 
-from ... import faults, home, interrupts, memory, torch_internals
+from ...support import faults, home, interrupts, memory, torch_internals
 from .. import context
 from ..runs import Key
 from . import cache

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ... import memory, torch_internals
-from ...rules import covered_operators
+from ...support import memory, torch_internals
+from ..rules import covered_operators
 from . import cache
 from .library import TORCH, Library
 

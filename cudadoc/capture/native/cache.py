@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from ... import home
+from ...support import home
 from .library import TORCH
 
 SOURCE = Path(__file__).with_name("check.cpp")

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
-from ... import torch_internals
-from ...imports import when_imported
-from ...rules import Rule, covered_operators
+from ...support import torch_internals
+from ...support.imports import when_imported
 from .. import static_cache
+from ..rules import Rule, covered_operators
 from ..runs import Key
 
 TORCH = Path(torch.__file__).parent

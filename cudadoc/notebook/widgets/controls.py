@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import ipywidgets as widgets
 
-from ... import faults
-from ...render import to_markdown
-from ...render.safe import escape, one_line
-from ...render.style import NO_MATH
 from ...report import Report
+from ...report.render import to_markdown
+from ...report.render.safe import escape, one_line
+from ...report.render.style import NO_MATH
+from ...support import faults
 from .explorer import Explorer
 from .parts import button, close, copy_button, row, set_visible
 

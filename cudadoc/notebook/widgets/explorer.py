@@ -7,11 +7,11 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from ...render.neighbours import plane_at, slice_name
-from ...render.pictures import explored
-from ...render.safe import escape
-from ...render.words import number, position
 from ...report import Finding
+from ...report.render.neighbours import plane_at, slice_name
+from ...report.render.pictures import explored
+from ...report.render.safe import escape
+from ...report.render.words import number, position
 from .parts import button, row, set_visible
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import ipywidgets as widgets
 
-from ...render.safe import escape
+from ...report.render.safe import escape
 
 # Python cannot reach the clipboard, so this one button is HTML. Where the browser refuses, the text stays selected.
 _COPY = (

@@ -12,24 +12,24 @@ from typing import Any, NoReturn
 
 import torch
 
-from ... import cpu_cuda, faults, memory, torch_internals
 from ...capture import errors
-from ...imports import when_imported
-from ...objects.walk import contents
-from ...origin.builder import OriginBuilder
-from ...samples import scan
+from ...explain.samples import scan
+from ...program.objects.walk import contents
+from ...program.source import frames
+from ...program.source.cell import Cell
 from ...sandbox import Sandbox
 from ...snapshot import randomness
 from ...snapshot.archive import Archive
 from ...snapshot.loading import Loader
 from ...snapshot.missing import Inert, Missing, reason_for
-from ...source import frames
-from ...source.cell import Cell
+from ...support import faults, memory, torch_internals
+from ...support.imports import when_imported
 from ..job import LOADERS, LOCAL, SETTING_VALUES, CellTarget, Job, Message, Outcome, Setting, StepTarget
-from . import step
+from . import cpu_cuda, step
 from .cells import Cells
 from .channel import Channel
 from .checker import ReplayChecker
+from .tracing.builder import OriginBuilder
 
 _MAX_REFUSALS = 3
 _MAX_WALKED = 200_000

@@ -10,8 +10,8 @@ import itertools
 import linecache
 from typing import Any
 
-from ...source import frames
-from ...source.cell import Cell
+from ...program.source import frames
+from ...program.source.cell import Cell
 
 # The other magics install, download, plot or configure the notebook, and are skipped as shell lines are.
 _LINE_MAGICS = {"cd", "env", "popd", "prun", "pushd", "pwd", "run", "set_env", "time", "timeit", "xdel"}

@@ -12,20 +12,21 @@ from typing import Any, NoReturn
 
 import torch
 
-from ... import cpu_cuda, faults
-from ...advice import add_limit
 from ...capture import batching, errors, intercept
 from ...capture.callers import locate
+from ...capture.evidence.verdict import Evidence
+from ...capture.evidence.violation import evidence_of, first_violation
 from ...capture.rehearsal import refusal
+from ...capture.rules import Check, Rule, gpu
 from ...capture.runs import Runs, key_of
-from ...evidence.verdict import Evidence
-from ...evidence.violation import evidence_of, first_violation
-from ...origin.builder import OriginBuilder
+from ...explain.advice import add_limit
+from ...program.source import frames
 from ...report import Finding, plain
-from ...rules import Check, Rule, gpu
-from ...source import frames
+from ...support import faults
 from ..job import VALUES, Job, Outcome, StepTarget
 from ..merge import is_same_call
+from . import cpu_cuda
+from .tracing.builder import OriginBuilder
 
 _MAX_VALUES_SENT = 2**22
 

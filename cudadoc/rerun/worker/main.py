@@ -18,7 +18,8 @@ from pathlib import Path
 
 import psutil
 
-from ... import faults, memory, sandbox
+from ... import sandbox
+from ...support import faults, memory
 from ..job import JOB, Job, Message, Outcome
 from .channel import Channel
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ...objects.peek import is_a
-from ...objects.walk import contents
-from ...source import frames
+from ...program.objects.peek import is_a
+from ...program.objects.walk import contents
+from ...program.source import frames
 from ..job import LOCAL, READER, BatchReader, LibraryCall, LoopBody, StepTarget
 from ..library_steps import LIBRARIES
 

@@ -1,0 +1,281 @@
+"""Where a NaN or inf came from. Replacing it by a number would hide that, so no advice does."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+import torch
+
+from ....program.objects import peek
+from ....program.source.document import Statement
+from ....report.render.words import number
+from .. import thresholds
+from ..facts import Facts
+from ..facts.nodes import called, where
+from ..facts.non_finite import float16_autocast, is_risky
+from ..fixes import floats
+from ..fixes.edits import operand, replace
+from ..phrases import at, quoted, some
+from ..proposal import Proposal
+
+_ATTENTION = re.compile(r"attention|transformer_encoder")
+_NORMALISES = re.compile(r"Categorical|logsumexp")
+_NOT_OVERFLOW = re.compile(r"softmax|div|log|sqrt|reciprocal|acos|asin|atanh|std|var")  # these fail in any precision
+_REQUIREMENTS = {
+    "div": (
+        "Its divisor is probably zero, as the total of an empty row or the spread of a constant column is. Find out "
+        "why. Where that is expected, treat the case apart, or add a small epsilon."
+    ),
+    "log": "Its input is probably zero or negative. For probabilities, use `log_softmax` or `logsigmoid`.",
+    "sqrt": "Its input is probably negative, or zero in backward. Add a small epsilon inside it.",
+    "std": (
+        "The spread of a single element is NaN, and that of equal ones is zero. Skip the normalisation in that case."
+    ),
+    "exp": "Its input is too large. Check the scale of the model's inputs, and the learning rate.",
+    "pow": "Its base is probably negative, or the result too large.",
+    "acos": "Its input is probably just outside -1 to 1, from rounding.",
+    "mean": "It is probably taken over no elements.",
+}
+_SAME_REQUIREMENT = {
+    "rsqrt": "sqrt",
+    "var": "std",
+    "asin": "acos",
+    "log2": "log",
+    "log10": "log",
+    "log1p": "log",
+    "reciprocal": "div",
+}
+
+
+def _operator(facts: Facts) -> str:
+    first = facts.non_finite.first
+    return (first.op or "").partition("::")[2].strip("_") if first else ""
+
+
+def _lead(facts: Facts) -> str:
+    return "The bad index is a NaN or inf that was cast to an integer. " if facts.is_cast_nan else ""
+
+
+def tiny_temperature(facts: Facts) -> list[Proposal]:
+    found = facts.non_finite
+    if not found.temperature or facts.role != "sampling_weight" or found.bad_parameters:
+        return []
+    (statement, node), value = found.temperature
+    is_first = _operator(facts) == "div" and found.first_statement is statement
+    if not (is_first if value is None else value <= thresholds.TINY_TEMPERATURE):
+        return []
+    given = "is too close to zero" if value is None else f"is {number(value)}"
+    text = f"The temperature {given}{at(statement)}, and dividing the scores by it makes them infinite. "
+    division = next(
+        (each for each in ast.walk(statement.node) if isinstance(each, ast.BinOp) and each.right is node), None
+    )
+    if division is None or value == 0:
+        text += "To always take the likeliest token, use `argmax`, or `do_sample=False` in `generate`."
+        return [Proposal("tiny_temperature", text, [], "shown")]
+    text += "Take the `argmax` for such a temperature, or divide in float32."
+    return [
+        Proposal(
+            "tiny_temperature",
+            text,
+            [replace(statement, {division.left: f"{operand(statement, division.left)}.float()"})],
+            "shown",
+        )
+    ]
+
+
+def fully_masked_softmax(facts: Facts) -> list[Proposal]:
+    finding, found, operator = facts.finding, facts.non_finite, _operator(facts)
+    is_masked = any(
+        floats.MINUS_INFINITY.search(each.text) or "key_padding_mask" in each.text for each in found.statements
+    )
+    if found.first:
+        # These hold a softmax among other steps, any of which could be at fault.
+        is_composite = _ATTENTION.search(operator) or (operator == "sub" and _NORMALISES.search(found.first.site.code))
+        if "softmax" not in operator and not (is_composite and is_masked):
+            return []
+        text = (
+            f"The first NaN came from a softmax ({found.first.site.where}), so every score in one row was probably -inf"
+        )
+    else:
+        shape, count = finding.tensors[0].shape or [1], finding.bad_count
+        has_softmax = any(re.search(r"(?i)softmax|categorical", each.text) for each in found.statements)
+        is_whole_rows = count is not None and count % shape[-1] == 0
+        has_other_source = (
+            found.bad_parameters or found.bad_input or (count == facts.count and facts.report.context != "alive")
+        )
+        if not (is_whole_rows and is_masked and has_softmax and finding.bad_values == ["nan"]) or has_other_source:
+            return []
+        text = f"Whole rows of {facts.subject('its input')} are NaN, so the mask probably hides every score in them"
+    text += (
+        ", and a softmax over nothing is 0/0. Find out why that row has no choice left, as with an empty sequence or a "
+        "finished game. If it is expected, leave such rows unmasked and discard their results."
+    )
+    return [Proposal("softmax_fully_masked", text, floats.unmasked_rows(facts), "shown" if found.first else "likely")]
+
+
+def in_the_inputs(facts: Facts) -> list[Proposal]:
+    found = facts.non_finite
+    source = found.bad_input
+    if source is None or (found.first and source.operation and not found.bad_parameters):
+        return []
+    text = _lead(facts) + _spoiled_weights(facts)
+    if source.operation:
+        statement, node = source.operation
+        kind = "std" if re.search(r"\.(std|var)\(\)", ast.unparse(node)) else called(node) or "div"
+        if facts.finding.tensors[0].dtype == "float16" or float16_autocast(facts, [statement]):
+            return []
+        text += (
+            f"`{source.name}` holds NaN or inf, probably from {quoted(statement.code(node))}{at(statement)}. "
+            f"{_advice_for(facts, kind, statement)}"
+        )
+        return [Proposal("nan_from_arithmetic", text)]
+    if source.is_computed:
+        if found.first:
+            return []
+        if float16_autocast(facts, found.statements) or facts.finding.tensors[0].dtype == "float16":
+            return []
+        text += (
+            f"`{source.name}`{at(source.statement)} already holds NaN or inf. Check what that line computes it from."
+        )
+        return [Proposal("nan_in_inputs", text)]
+    within = f" in {some(map(quoted, source.columns))}" if source.columns else ""
+    text += f"`{source.name}`{at(source.statement)} already holds NaN or inf{within}"
+    if source.mapping:
+        text += (
+            f". `map`{at(source.mapping)} gives NaN for each value that its table lacks, so look for another "
+            "spelling, case or type, or for a second run of that line."
+        )
+        return [Proposal("nan_in_inputs", text, [], "shown")]
+    may_drop = source.share <= thresholds.FEW_SAMPLES or (facts.is_cast_nan and source.share < 1)
+    text += ", so the fault is in the data. "
+    if not source.columns or source.share == 1:
+        return [
+            Proposal(
+                "nan_in_inputs",
+                f"{text}Find out why those values are missing, and fill them or drop their rows where the data is "
+                "loaded.",
+                [],
+                "shown",
+            )
+        ]
+    text += (
+        "Drop the rows with missing values."
+        if may_drop
+        else f"Up to {source.share:.0%} of the rows lack a value, so fill them in, for instance with the median."
+    )
+    return [Proposal("nan_in_inputs", text, floats.without_gaps(source, may_drop), "shown")]
+
+
+def _spoiled_weights(facts: Facts) -> str:
+    found = facts.non_finite
+    if not (names := found.bad_parameters):
+        return ""
+    step = found.optimizer_step
+    since = f", and were last changed at {where(step)}" if step else ""
+    return (
+        f"The weights hold NaN or inf ({some(f'`{name}`' for name in names)}){since}. They stay so: load a "
+        "checkpoint or build the model again. "
+    )
+
+
+def float16_overflow(facts: Facts) -> list[Proposal]:
+    found, operator = facts.non_finite, _operator(facts)
+    model, autocast = found.half_model, float16_autocast(facts, found.statements)
+    if found.first and not (model and found.bad_parameters):
+        if found.first.dtype != "float16" or _NOT_OVERFLOW.search(operator):
+            return []
+        text = (
+            f"The first inf or NaN came from `{operator}` ({found.first.site.where}) in float16, which ends at 65504, "
+            "so a value probably overflowed. "
+        )
+    elif model or ((autocast or facts.finding.tensors[0].dtype == "float16") and not found.bad_parameters):
+        text = (
+            f"{f'`{model}` runs' if model else 'This runs'} in float16, which ends at 65504, so a likely cause is an "
+            "overflow that turned into NaN. "
+        )
+    else:
+        return []
+    if model and found.bad_parameters and found.optimizer_step:
+        text = (
+            f"{_spoiled_weights(facts)}`{model}` is trained with float16 weights, in which gradients overflow and "
+            "Adam's epsilon rounds to zero. Keep the weights in float32, and use autocast with a `GradScaler`."
+        )
+        return [Proposal("float16_overflow", text, [], "shown")]
+    text += (
+        f"{_spoiled_weights(facts)}bfloat16 has the range of float32 in the same memory. (A T4 or older GPU only "
+        "emulates it, so prefer float32 there.)"
+    )
+    edits = ([] if model else floats.wider_autocast(facts)) or floats.wider_weights(facts, model)
+    return [Proposal("float16_overflow", _lead(facts) + text, edits, "shown" if found.first else "likely")]
+
+
+def in_the_weights(facts: Facts) -> list[Proposal]:
+    found = facts.non_finite
+    if not found.bad_parameters:
+        return []
+    text = _lead(facts) + _spoiled_weights(facts)
+    if not found.optimizer_step:
+        return [
+            Proposal(
+                "nan_in_weights",
+                text + "No training step is in sight, so check the checkpoint that they came from.",
+                [],
+                "shown",
+            )
+        ]
+    optimizers = (value for _, value in facts.namespace.others if peek.is_a(value, torch.optim.Optimizer))
+    rates = [group.get("lr") for each in optimizers for group in peek.attributes(each).get("param_groups", ())]
+    highest = max((rate for rate in rates if type(rate) in (int, float)), default=0)
+    if found.first:
+        text += f"The first came from `{_operator(facts)}` ({found.first.site.where}). "
+    if unscaled := _unscaled(facts):
+        text += f"{unscaled} "
+    elif highest >= thresholds.HIGH_LEARNING_RATE:
+        text += (
+            f"Training has probably diverged: the learning rate is {number(highest)}. Lower it, and scale the inputs. "
+        )
+    else:
+        text += (
+            "Either one step had a NaN in its loss or gradient, from its inputs or from a log, root or division at "
+            "zero, or training diverged. "
+        )
+    text += "A loss that grows before it fails means divergence. Stop at the first bad one to see its batch."
+    return [Proposal("nan_in_weights", text, floats.stop_at_bad_loss(facts), "shown", "check")]
+
+
+def from_arithmetic(facts: Facts) -> list[Proposal]:
+    found = facts.non_finite
+    if found.first and (operator := _operator(facts)):
+        text = (
+            f"The first NaN or inf came from `{operator}` ({found.first.site.where}). "
+            f"{_advice_for(facts, operator, found.first_statement)}"
+        )
+        return [Proposal("nan_from_arithmetic", _lead(facts) + text.strip(), [], "shown")]
+    risky = [hop for hop in found.flow if is_risky(hop.node) and isinstance(hop.node, ast.expr)]
+    if len({hop.statement for hop in risky}) != 1:
+        return []
+    hop = risky[0]
+    text = (
+        f"On its way, {quoted(hop.statement.code(hop.node))}{at(hop.statement)} can give NaN or inf. "
+        f"{_advice_for(facts, called(hop.node) or 'div', hop.statement)}"
+    )
+    return [Proposal("nan_from_arithmetic", _lead(facts) + text, [], "open")]
+
+
+def _advice_for(facts: Facts, operator: str, statement: Statement | None) -> str:
+    operator = _SAME_REQUIREMENT.get(operator, operator)
+    if operator == "exp" and statement and re.search(r"/.*sum\(|log\(.*sum\(|sum\(.*\.log\(", statement.text):
+        return "Its input is too large. As the result is normalised by its sum, use `softmax` or `logsumexp`."
+    if operator not in ("div", "log", "sqrt", "std", "acos", "mean") and (unscaled := _unscaled(facts)):
+        return unscaled
+    return _REQUIREMENTS.get(operator, "Look at the size of its inputs.")
+
+
+def _unscaled(facts: Facts) -> str:
+    if not (found := facts.non_finite.unscaled_input):
+        return ""
+    return (
+        f"The model's input {quoted(found[0])} reaches {found[1]:,.0f}, so it is probably not scaled. Normalise the "
+        "inputs to about 1."
+    )

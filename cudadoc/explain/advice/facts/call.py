@@ -1,0 +1,105 @@
+"""Finds the failing call in its statement, and the expression that the user passed as the bad argument."""
+
+from __future__ import annotations
+
+import ast
+import re
+from dataclasses import dataclass
+
+from ....program.source import frames
+from ....program.source.document import Statement
+from ....program.source.usage import nodes_in
+from ....report import Finding
+from .nodes import argument, calls_in, receiver
+
+THIN_WRAPPER = re.compile(r"torch[/\\]nn[/\\](functional|modules[/\\](loss|sparse))\.py$")
+_LOSS = r"(?i).*(loss|crit|entropy|bce|cost|objective|ctc).*|ce"
+_INDEX_METHODS = ("gather", "index_select", "scatter", "index_add", "index_copy", "index_fill", "index_reduce")
+
+
+@dataclass
+class Call:
+    statement: Statement
+    node: ast.expr | None  # a call or a subscript
+    direct: bool  # the user's line passed the bad argument to the operator itself, not to a library's model
+    bad: ast.expr | None = None  # the checked argument, or the one that a library made it from
+    other: ast.expr | None = None  # the one that sets the limit
+
+    @property
+    def callee(self) -> str:
+        return self.statement.code(self.node.func) if isinstance(self.node, ast.Call) else ""
+
+
+def read_call(finding: Finding) -> Call | None:
+    first = frames.statement_at(finding.site)
+    if first is None:
+        return None
+    statement, node = _marked(finding, first) or (first, _guessed(finding, first))
+    if finding.backward and "backward" in statement.text:
+        node = None
+    call = Call(statement, node, all(THIN_WRAPPER.search(frame.file or "") for frame in finding.frames))
+    if isinstance(node, ast.Subscript):
+        call.bad, call.other = _subscript(finding, node.slice), node.value
+    elif isinstance(node, ast.Call) and call.direct:
+        call.bad, call.other = _arguments(finding, node)
+    return call
+
+
+def _marked(finding: Finding, first: Statement) -> tuple[Statement, ast.expr] | None:
+    """The smallest call or subscript around the columns that Python gave."""
+    site, document = finding.site, first.document
+    typed = document.lines[site.line - 1]
+    if not site.columns or typed != document.python_lines[site.line - 1]:
+        return None
+    indent = len(typed) - len(typed.lstrip())
+    start, end = ((site.line, len(typed[: indent + column].encode())) for column in site.columns)
+    around = [
+        (statement, node)
+        for statement in document.statements
+        if statement.line == first.line
+        for node in nodes_in(statement.node)
+        if isinstance(node, (ast.Call, ast.Subscript))
+        and (node.lineno, node.col_offset) <= start
+        and end <= (node.end_lineno or 0, node.end_col_offset or 0)
+    ]
+    return min(around, key=lambda each: len(each[0].code(each[1])), default=None)
+
+
+def _guessed(finding: Finding, statement: Statement) -> ast.expr | None:
+    """Without columns, as on Python 3.10, the call is known only if no other in the statement could be it."""
+    calls = calls_in(statement, ".*")
+    options: list[ast.expr]
+    if finding.call in ("index", "index_put") and not finding.frames:
+        options = [node for node in nodes_in(statement.node) if isinstance(node, ast.Subscript)]
+    elif not (options := [*calls_in(statement, re.escape(finding.call))]):
+        is_loss = "loss" in finding.op or "entropy" in finding.op
+        losses = [call for call in calls if len(call.args) >= 2 and re.fullmatch(_LOSS, ast.unparse(call.func))]
+        outermost = [call for call in calls if call is getattr(statement.node, "value", None) and finding.frames]
+        options = [*(losses if is_loss and losses else outermost or calls)]
+    return options[0] if len(options) == 1 else None
+
+
+def _subscript(finding: Finding, index: ast.expr) -> ast.expr | None:
+    if not isinstance(index, ast.Tuple):
+        return index
+    dim = finding.tensors[-1].limit_dim
+    # A number, None or ... shifts the dimensions before the operator sees them.
+    if any(isinstance(each, ast.Constant) for each in index.elts):
+        tensors = [each for each in index.elts if not isinstance(each, (ast.Constant, ast.Slice))]
+        return tensors[0] if len(tensors) == 1 else None
+    return index.elts[dim] if dim is not None and dim < len(index.elts) else None
+
+
+def _arguments(finding: Finding, node: ast.Call) -> tuple[ast.expr | None, ast.expr | None]:
+    owner, first = receiver(node), argument(node, 0, "input", "tensor", "log_probs")
+    if finding.call.startswith(_INDEX_METHODS):
+        return argument(node, 1 if owner else 2, "index"), owner or first
+    if finding.call in ("take", "take_along_dim"):
+        return argument(node, 0 if owner else 1, "index", "indices"), owner or first
+    if finding.call in ("multinomial", "bernoulli", "poisson"):
+        return owner or first, None
+    if finding.tensors[0].name in ("target", "std"):
+        return argument(node, 1, "target", "targets", "std"), first
+    if finding.call in ("embedding", "embedding_bag", "one_hot", "binary_cross_entropy"):
+        return first, argument(node, 1, "weight") if finding.valid.kind == "token" and not owner else None
+    return None, None

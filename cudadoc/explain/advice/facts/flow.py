@@ -1,0 +1,273 @@
+"""Follows a value back through the source: from the failing call, through the loop and the loader, to the data.
+
+Unlike a slice of statements, it keeps to the parts of each expression that carry the value. In
+`loss(scores[:, :T - 1], y.view(B * T))`, only `y` is on the way of the labels.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import deque
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from torch import nn
+
+from ....program.objects import peek
+from ....program.source.document import Statement
+from .bindings import Bindings
+from .nodes import ancestors, argument, base_name, called, class_of, function_of, last_name, loop_of, name_of, receiver
+
+_MAX_HOPS = 250
+_MAX_KEYS = 3
+_MAX_ELEMENTS = 8
+_SAME_VALUES = {"values", "data", "T", "iloc", "loc", "codes", "cat", "indices", "dataset"}
+_SIZES = {"len", "size", "numel", "nunique", "shape", "device", "dtype", "ndim"}
+_FRESH = re.compile(r"(zeros|ones|full|empty|rand|randn|randint)(_like)?|new_\w+|arange|randperm|range|linspace")
+_DATA_KEYWORDS = ("dataset", "train_dataset", "eval_dataset", "train_dataloaders", "data", "tensors", "input")
+_COLLATE_KEYWORDS = ("collate_fn", "data_collator")
+_ADDS_VALUES = ("append", "extend", "insert", "update", "copy_", "push", "add")
+
+Stage = Literal["loop", "collator", "transform", "data"]
+
+
+class TableColumn(NamedTuple):
+    """The key of `x[:, n]` and `x[..., n]`."""
+
+    number: int | None
+
+
+Key = str | int | TableColumn
+
+
+class Hop(NamedTuple):
+    statement: Statement
+    node: ast.expr | ast.stmt  # an expression that carries the value, or a whole statement that writes into it
+    keys: tuple[Key, ...] = ()  # the items of the node's value that lead to the value
+    stage: Stage = "loop"
+
+
+class Flow:
+    """With `wide`, every input of an operation counts, as any of them can bring a NaN."""
+
+    def __init__(self, bindings: Bindings, wide: bool = False) -> None:
+        self._bindings, self._wide = bindings, wide
+        self._entered_from: dict[Statement, tuple[Statement, ast.Call]] = {}
+
+    def behind(self, *starts: Hop) -> list[Hop]:
+        """Nearest to the starts first."""
+        found: dict[tuple[int, tuple[Key, ...]], Hop] = {}
+        waiting = deque(starts)
+        while waiting and len(found) < _MAX_HOPS:
+            hop = waiting.popleft()
+            if (id(hop.node), hop.keys) not in found and len(hop.keys) <= _MAX_KEYS:
+                found[id(hop.node), hop.keys] = hop
+                waiting += self._inputs(hop)
+        return list(found.values())
+
+    def _inputs(self, hop: Hop) -> Iterator[Hop]:
+        node, keys = hop.node, hop.keys
+        parts: list[ast.expr] = []
+        match node:
+            case ast.Name(name):
+                yield from self._name(hop, name)
+            case ast.Attribute(ast.Name("self"), name) if owner := class_of(hop.statement):
+                for statement in self._bindings.of_attribute(name, owner):
+                    stage = "data" if name_of(function_of(statement)) == "__init__" else hop.stage
+                    yield from self._written(statement, f"self.{name}", keys, stage)
+            case ast.Attribute(owner, name) if name not in _SIZES:
+                yield hop._replace(node=owner, keys=keys if name in _SAME_VALUES else (name, *keys))
+            case ast.Subscript(owner, index):
+                yield hop._replace(node=owner, keys=(*self._key(index, hop.statement), *keys))
+            case ast.Call():
+                yield from self._call(hop, node)
+            case ast.Dict(names, values):
+                named = [v for k, v in zip(names, values, strict=True) if keys and _constant(k) == keys[0]]
+                yield from (hop._replace(node=value, keys=keys[1:]) for value in named)
+                is_record = bool(keys) and type(keys[0]) is str
+                rest = [v for k, v in zip(names, values, strict=True) if not is_record or _constant(k) is None]
+                parts = [] if named else rest[:_MAX_ELEMENTS]
+            case ast.Tuple(elements) if keys and type(keys[0]) is int and -len(elements) <= keys[0] < len(elements):
+                yield hop._replace(node=elements[keys[0]], keys=keys[1:])
+            case ast.Tuple(elements) | ast.List(elements):
+                parts = elements[:_MAX_ELEMENTS]
+            case ast.BinOp(left, op, right):
+                is_repeat = isinstance(op, ast.Mult) and isinstance(left, ast.List)
+                is_folded = isinstance(op, (ast.Mod, ast.FloorDiv)) and not self._wide  # its inputs have another range
+                parts = [] if is_folded else [left] if is_repeat else [left, right]
+            case ast.IfExp(_, first, second):
+                parts = [first, second]
+            case ast.ListComp(part) | ast.GeneratorExp(part) | ast.DictComp(_, part) | ast.Lambda(_, part):
+                parts = [part]
+            case ast.Starred(part) | ast.UnaryOp(_, part) | ast.NamedExpr(_, part) | ast.AugAssign(_, _, part):
+                parts = [part]
+        yield from (hop._replace(node=part) for part in parts)
+
+    def _key(self, index: ast.expr, at: Statement) -> tuple[Key, ...]:
+        if type(constant := _constant(index)) in (str, int):
+            return (constant,)  # type: ignore[return-value]
+        if isinstance(index, ast.Name) and not loop_of(at) and type(name := self._bindings.value(index, at)) is str:
+            return (name,)
+        if isinstance(index, ast.Tuple):
+            *rows, column = index.elts
+            if type(constant := _constant(column)) is str:
+                return (constant,)
+            takes_all_rows = all(isinstance(each, ast.Slice) or _constant(each) is ... for each in rows)
+            if takes_all_rows and not isinstance(column, ast.Slice) and ast.unparse(column) not in ("None", "..."):
+                number = self._bindings.value(column, at)
+                return (TableColumn(number if type(number) is int else None),)
+        return ()
+
+    def _name(self, hop: Hop, name: str) -> Iterator[Hop]:
+        at, bindings = hop.statement, self._bindings
+        for loop in (node for node in ast.walk(at.node) if isinstance(node, ast.comprehension)):
+            is_own = loop.iter.lineno <= at.line + at.text.count("\n") and hop.node not in ast.walk(loop.iter)
+            if is_own and (path := _path_to(name, loop.target)) is not None:
+                yield _iterated(hop._replace(node=loop.iter, keys=(*path, *hop.keys)))
+                return
+        statements = bindings.of_name(name, at)
+        for statement in statements:
+            yield from self._written(statement, name, hop.keys, "data" if self._is_over(statement, at) else hop.stage)
+            if hop.keys and _replaces_item(statement, name, hop.keys[0]):
+                return
+        if not any(isinstance(each.node, ast.For) for each in statements):
+            for statement in bindings.later_in_loop(name, at):
+                yield from self._written(statement, name, hop.keys, hop.stage)
+        function = bindings.scope.owner(name, at)
+        if function and name != "self" and not any(bindings.rebinds(each, name) for each in statements):
+            entered = self._entered_from.get(function)
+            callers = [entered] if entered else bindings.callers(function)
+            for statement, node in bindings.passed(name, function, callers):
+                yield hop._replace(statement=statement, node=node)
+            for statement, call in callers:
+                unpacked = (keyword.value for keyword in call.keywords if keyword.arg is None)
+                yield from (Hop(statement, node, (name, *hop.keys), hop.stage) for node in unpacked)
+            if not callers and hop.stage == "loop":  # a trainer calls it, with a batch from one of the loaders
+                keys = (name, *hop.keys) if name_of(function) == "forward" else hop.keys
+                makers = [each for each in bindings.calls if re.search("DataLoader|Trainer", called(each[1]))]
+                yield from (Hop(statement, call, keys, "data") for statement, call in makers[:3])
+
+    def _is_over(self, statement: Statement, at: Statement) -> bool:
+        """Whether it is a top-level statement outside the loop that is running."""
+        around = [each for each in ancestors(statement) if isinstance(each.node, (ast.For, ast.While))]
+        running = {each for current in [at, *self._bindings.scope.running] for each in ancestors(current)}
+        return not statement.definition and not running.intersection(around)
+
+    def _written(self, statement: Statement, name: str, keys: tuple[Key, ...], stage: Stage) -> Iterator[Hop]:
+        """What a statement puts into the variable or attribute `name`."""
+        node = statement.node
+        whole = Hop(statement, node, keys, stage)
+        if isinstance(node, ast.For) and (path := _path_to(name, node.target)) is not None:
+            yield _iterated(Hop(statement, node.iter, (*path, *keys), "data"))
+        elif isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
+            if ast.unparse(call.func).startswith(f"{name}."):
+                yield whole
+                if called(call) in _ADDS_VALUES:
+                    yield from (whole._replace(node=each) for each in call.args)
+        elif isinstance(node, (ast.Assign, ast.AnnAssign, ast.AugAssign)) and node.value:
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                if (path := _path_to(name, target)) is not None:
+                    is_update = isinstance(node, ast.AugAssign)
+                    yield whole if is_update else whole._replace(node=node.value, keys=(*path, *keys))
+                elif re.match(rf"{re.escape(name)}[.\[]", ast.unparse(target)):
+                    item = _item_name(target)
+                    if item is None or not keys or type(keys[0]) is not str or item == keys[0]:
+                        rest = keys[1:] if keys and item == keys[0] else keys
+                        yield whole._replace(keys=rest)
+                        yield whole._replace(node=node.value, keys=rest)
+
+    def _call(self, hop: Hop, call: ast.Call) -> Iterator[Hop]:
+        name, at, keys, bindings = called(call), hop.statement, hop.keys, self._bindings
+        position = keys[0] if keys and type(keys[0]) is int else None
+        owner = receiver(call)
+        own_class = bindings.program.definitions.get(name)
+        if name in _SIZES or _FRESH.fullmatch(name):
+            return
+        if function := bindings.function_behind(call.func, at):
+            self._entered_from.setdefault(function, (at, call))
+            yield from self._returned(function, hop)
+        elif own_class and (function := bindings.method(own_class, "__getitem__")):
+            if constructor := bindings.method(own_class, "__init__"):
+                self._entered_from.setdefault(constructor, (at, call))
+            yield from self._returned(function, hop._replace(stage="transform"))
+        elif name in ("TensorDataset", "zip") and position is not None and 0 <= position < len(call.args):
+            yield hop._replace(node=call.args[position], keys=keys[1:])
+        elif name == "train_test_split" and position is not None and position // 2 < len(call.args):
+            yield hop._replace(node=call.args[position // 2], keys=keys[1:])
+        elif name in ("random_split", "next", "iter") and call.args:
+            yield hop._replace(node=call.args[0], keys=keys[1:] if name == "random_split" else keys)
+        elif name == "where" and len(call.args) > 1 and not self._wide:
+            yield from (hop._replace(node=each) for each in [owner, *call.args[1:]] if each)
+        elif self._wide or not peek.is_a(bindings.value(call.func, at), nn.Module):
+            yield from self._library_call(hop, call, owner)
+
+    def _library_call(self, hop: Hop, call: ast.Call, owner: ast.expr | None) -> Iterator[Hop]:
+        at, name = hop.statement, called(call)
+        given: list[tuple[ast.expr | None, Stage]] = [(argument(call, None, *_COLLATE_KEYWORDS), "collator")]
+        if name in ("map", "apply", "with_transform", "set_transform"):
+            given.append((argument(call, 0, "function"), "transform"))
+        given.append((argument(call, None, "target_transform"), "transform"))
+        for node, stage in given:
+            if node and (function := self._bindings.function_behind(node, at)):
+                yield from self._returned(function, hop._replace(stage=stage))
+            elif node and stage == "transform":
+                yield hop._replace(node=node, stage=stage, keys=hop.keys if name == "map" else ())
+        if hop.keys and type(hop.keys[0]) is str and (field := argument(call, None, hop.keys[0])):
+            yield hop._replace(node=field, keys=hop.keys[1:])
+            return
+        parts = [owner, *(keyword.value for keyword in call.keywords if keyword.arg in _DATA_KEYWORDS)]
+        is_tool = owner is not None and re.fullmatch(r"(fit_)?transform|encode|from_\w+|open|fromarray|prepare", name)
+        if self._wide:
+            parts += [*call.args, *(keyword.value for keyword in call.keywords)]
+        elif owner is None or is_tool or base_name(owner) in self._bindings.program.imported:
+            parts += call.args[:1]
+        if hop.stage == "transform" and isinstance(call.func, (ast.Name, ast.Attribute)) and "transf" in name.lower():
+            parts += [call.func, *call.args[:1]]
+        yield from (hop._replace(node=part) for part in parts if part)
+
+    def _returned(self, function: Statement, hop: Hop) -> Iterator[Hop]:
+        for statement in function.document.statements:
+            if statement.definition is function:
+                match statement.node:
+                    case ast.Return(ast.expr() as value) | ast.Expr(ast.Yield(ast.expr() as value)):
+                        yield hop._replace(statement=statement, node=value)
+
+
+def _constant(node: ast.AST | None) -> object:
+    return node.value if isinstance(node, ast.Constant) else None
+
+
+def _path_to(name: str, target: ast.expr) -> tuple[int, ...] | None:
+    """The positions within `a, (b, c)` that lead to a name."""
+    if isinstance(target, (ast.Tuple, ast.List)):
+        paths = ((position, _path_to(name, part)) for position, part in enumerate(target.elts))
+        return next(((position, *path) for position, path in paths if path is not None), None)
+    return () if ast.unparse(target) == name else None
+
+
+def _item_name(target: ast.expr) -> str | None:
+    """The `label` of `df["label"]`, `df.label` and `df.loc[rows, "label"]`."""
+    if isinstance(target, ast.Subscript):
+        key = _constant(target.slice.elts[-1] if isinstance(target.slice, ast.Tuple) else target.slice)
+        return key if isinstance(key, str) else None
+    return last_name(target) or None
+
+
+def _replaces_item(statement: Statement, name: str, key: Key) -> bool:
+    targets = statement.node.targets if isinstance(statement.node, ast.Assign) else []
+    return any(ast.unparse(target) in (f"{name}[{key!r}]", f"{name}.{key}") for target in targets)
+
+
+def _iterated(hop: Hop) -> Hop:
+    """Looks through `enumerate`, `tqdm` and `.items()`."""
+    node = hop.node
+    if isinstance(node, ast.Call) and called(node) == "enumerate" and node.args and hop.keys[:1] == (1,):
+        return _iterated(hop._replace(node=node.args[0], keys=hop.keys[1:]))
+    if isinstance(node, ast.Call) and called(node) == "tqdm" and node.args:
+        return _iterated(hop._replace(node=node.args[0]))
+    if isinstance(node, ast.Call) and called(node) == "items" and (owner := receiver(node)):
+        return hop._replace(node=owner, keys=hop.keys[1:])
+    if called(node) == "enumerate":  # the counter, which has no source
+        return hop._replace(node=ast.Pass())
+    return hop

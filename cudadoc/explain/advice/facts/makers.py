@@ -1,0 +1,144 @@
+"""Who made the bad value: the operations on its way that account for it, checked against the values themselves."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from ....program.source.document import Statement
+from .flow import Hop, Stage
+from .nodes import argument, called, last_name, receiver, where
+
+if TYPE_CHECKING:
+    from . import Facts
+
+Operation = Literal[
+    "write",  # x[chosen] = -100
+    "pad",  # pad_sequence(..., padding_value=-1)
+    "fill",  # torch.full(..., 1000)
+    "default",  # vocab.get(word, -1), fillna(-1)
+    "draw",  # randint, randperm, arange
+    "shift",  # y - 1
+    "encode",  # cat.codes, factorize, fit_transform
+    "bucket",  # bucketize, searchsorted
+    "empty",
+    "narrow",  # a cast to an integer type that is too small
+]
+
+_FILLS = {"full": 1, "full_like": 1, "new_full": 1, "fill_": 0, "fill": 0}
+_PADDING_KEYWORDS = ("padding_value", "constant_values", "fill", "fillcolor", "label_pad_token_id", "pad_token_id")
+_NARROW_TYPES = {"int8": 2**7, "char": 2**7, "int16": 2**15, "short": 2**15}
+
+
+@dataclass
+class Maker:
+    operation: Operation
+    statement: Statement
+    node: ast.expr | ast.stmt  # the operation
+    stage: Stage
+    operand: ast.expr | None = None  # the constant written, the end of the draw, the amount added or the boundaries
+    amount: int = 0  # what a shift adds, the largest value of a draw, or the number of boundaries
+
+    @property
+    def where(self) -> str:
+        return where(self.statement)
+
+
+def find_makers(facts: Facts) -> list[Maker]:
+    """Nearest to the failing call first. What the samples are known to hold, or not to hold, rules some out."""
+    found = {id(maker.node): maker for hop in facts.flow for maker in _makers(facts, hop)}
+    made_by, makers = facts.origin.made_by, list(found.values())
+    if made_by in ("data", "transform", "sample") and not facts.origin.conversion:
+        return [maker for maker in makers if maker.stage in ("data", "transform")]
+    return makers
+
+
+def _makers(facts: Facts, hop: Hop) -> Iterator[Maker]:
+    node, at = hop.node, hop.statement
+    for operation, constant in _constants(node):
+        if constant is not None and facts.bindings.number(constant, at) in facts.numbers:
+            yield Maker(operation, at, node, hop.stage, constant)
+    if isinstance(node, (ast.BinOp, ast.AugAssign)) and isinstance(node.op, (ast.Add, ast.Sub)):
+        operand = node.right if isinstance(node, ast.BinOp) else node.value
+        if type(amount := facts.bindings.number(operand, at)) is int:
+            amount = amount if isinstance(node.op, ast.Add) else -amount
+            is_size = isinstance(node, ast.BinOp) and facts.bindings.number(node.left, at) is not None
+            if amount and not is_size and _could_have_added(facts, amount):
+                yield Maker("shift", at, node, hop.stage, operand, amount)
+    if isinstance(node, ast.Attribute) and node.attr == "codes":
+        yield Maker("encode", at, node, hop.stage)
+    if isinstance(node, ast.Call):
+        yield from _called_makers(facts, hop, node)
+
+
+def _could_have_added(facts: Facts, amount: int) -> bool:
+    """Whether the bad values would be valid without it."""
+    return all(0 <= value - amount < facts.bound for value in facts.numbers)
+
+
+def _constants(node: ast.AST) -> Iterator[tuple[Operation, ast.expr | None]]:
+    """The constants that this puts among the values."""
+    match node:
+        case ast.Assign([ast.Subscript()], value):
+            yield "write", value
+        case ast.BinOp(ast.List([value]), ast.Mult()):
+            yield "pad", value
+        case ast.BinOp(left, ast.Add(), right):
+            yield from (("pad", each.elts[0]) for each in (left, right) if isinstance(each, ast.List) and each.elts)
+        case ast.BinOp(left, ast.Mult(), right) if called(left) in ("ones", "ones_like"):
+            yield "fill", right
+        case ast.IfExp(_, first, second):
+            yield from (("default", each) for each in (first, second) if not isinstance(each, ast.Subscript))
+        case ast.Call():
+            name, skipped = called(node), 0 if receiver(node) else 1
+            yield "pad", argument(node, None, *_PADDING_KEYWORDS)
+            if name in _FILLS:
+                yield "fill", argument(node, _FILLS[name], "fill_value")
+            elif name in ("pad", "pad_sequence"):
+                yield "pad", argument(node, 3 if name == "pad" else 2, "value")
+            elif name.startswith("masked_fill"):
+                yield "write", argument(node, 1 + skipped, "value")
+            elif name == "where":
+                yield from (("write", each) for each in node.args[1:])
+            elif name in ("get", "fillna"):
+                yield "default", argument(node, 1 if name == "get" else 0, "value")
+
+
+def _called_makers(facts: Facts, hop: Hop, call: ast.Call) -> Iterator[Maker]:
+    name, at = called(call), hop.statement
+    if (end := _end_of_draw(call)) is not None and type(stop := facts.bindings.number(end, at)) is int:
+        is_inclusive = ast.unparse(call.func) == "random.randint"
+        if facts.bound <= facts.largest <= (highest := stop if is_inclusive else stop - 1):
+            yield Maker("draw", at, call, hop.stage, end, highest)
+    elif name in ("factorize", "fit_transform", "ngroup") or argument(call, None, "return_inverse"):
+        yield Maker("encode", at, call, hop.stage)
+    elif name in ("bucketize", "digitize", "searchsorted") and facts.numbers[0] >= facts.bound:
+        edges = argument(call, 0 if name == "searchsorted" else 1, "boundaries", "bins", "sorted_sequence")
+        count = facts.bindings.value(ast.Call(ast.Name("len"), [edges], []), at) if edges else None
+        yield Maker("bucket", at, call, hop.stage, edges, count or 0)
+    elif name in ("empty", "empty_like", "new_empty"):
+        yield Maker("empty", at, call, hop.stage)
+    kinds = [name, *(last_name(each) or str(getattr(each, "value", "")) for each in _cast_targets(call))]
+    limit = next((_NARROW_TYPES[kind] for kind in kinds if kind in _NARROW_TYPES), None)
+    if limit and -limit <= facts.numbers[0] < -1 and facts.numbers[0] + 2 * limit < facts.bound:
+        yield Maker("narrow", at, call, hop.stage, amount=limit - 1)
+
+
+def _end_of_draw(call: ast.Call) -> ast.expr | None:
+    name = called(call)
+    numbers = [each for each in call.args if not isinstance(each, (ast.Tuple, ast.List))]
+    if name == "randint" and ast.unparse(call.func) == "torch.randint" and not argument(call, None, "size"):
+        numbers = call.args[:-1]
+    if name in ("randint", "integers", "randrange", "arange", "range", "random_"):
+        return argument(call, None, "high", "end") or (numbers[:2][-1] if numbers else None)
+    if name == "randint_like":
+        return argument(call, None, "high") or (call.args[-1] if len(call.args) > 1 else None)
+    return argument(call, 0) if re.fullmatch("randperm|permutation|choice", name) else None
+
+
+def _cast_targets(call: ast.Call) -> list[ast.expr]:
+    given = call.args if called(call) in ("astype", "to", "type") else []
+    return [*given, *(keyword.value for keyword in call.keywords if keyword.arg == "dtype")]

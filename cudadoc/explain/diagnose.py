@@ -1,0 +1,208 @@
+"""Turns what the watcher saw into a Report, for notebooks and scripts alike.
+
+The finding is proven and quick, so it comes first. The origin and the advice take time, and are added to copies.
+"""
+
+from __future__ import annotations
+
+import copy
+import os
+import socket
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Literal
+
+from ..capture import compiled, context, errors
+from ..capture.evidence.verdict import Evidence
+from ..capture.stops import Found, stop_error
+from ..capture.watcher import Watcher, recover
+from ..program.adapters import lightning
+from ..program.source import frames
+from ..report import Error, Report
+from ..report.render.words import finding_headline
+from ..support import faults, torch_internals
+from ..support.interrupts import Deferral
+from .advice import enrich, tables_of_size
+from .origin import locate
+from .samples import tracking
+
+_MAX_ERROR_TEXT = 4000
+_MAX_SITES = 5
+
+
+@dataclass
+class Diagnosis:
+    """A report with its bare finding, and what `additions` needs to add the rest."""
+
+    report: Report
+    evidence: Evidence | None = None
+    stack: Sequence[FrameType] = ()  # of the failing call, outermost first
+
+
+def lost(
+    watcher: Watcher,
+    fatal: BaseException,
+    raised: BaseException | None,
+    variables: Mapping[str, object],
+    kernel_text: Callable[[], str | None] = lambda: None,
+) -> Diagnosis:
+    """Diagnoses a context that has died with `fatal`. The user's code `raised` something, or nothing."""
+    report = _new_report(_error_of(raised or fatal), "lost")
+    if raised is not None and not context.is_fatal(raised):
+        report.error.text += f"\n\nWaiting for the GPU then gave: {fatal}"[:_MAX_ERROR_TEXT]
+    verdict = watcher.verdict(fatal)
+    if verdict and verdict.evidence:
+        report.finding = verdict.evidence.finding
+        return Diagnosis(report, verdict.evidence)
+    if text := kernel_text():
+        from ..logs import explain_text
+
+        explanation = explain_text(text)
+        report.error.kernel_text = explanation.assertion
+        report.notes += filter(None, [explanation.summary])
+        if explanation.bound:
+            with faults.optional("naming the tables that fit"):
+                report.notes += _what_fits(explanation.bound, variables)
+    if verdict is None:
+        report.notes.append("The recorder was off, so the values that the GPU received are not known.")
+        return Diagnosis(report)
+    if watcher.missed:
+        report.notes.append(f"The GPU was so far behind that {watcher.missed:,} calls went unrecorded.")
+    if watcher.problem:
+        report.notes.append(f"At least one call could not be checked ({watcher.problem[:300]}).")
+    report.notes.append(
+        "No indexing, loss or sampling call that cudadoc checked had a bad value. That leaves what it cannot see: "
+        "indices computed inside torch.compile, Triton kernels, C++ extensions, replayed CUDA graphs, sparse tensors, "
+        "scaled grouped matmul and the alignment of grouped matmul."
+    )
+    if (last := verdict.last_passed) and last.site.code:
+        report.notes.append(f"The last checked call that the GPU reached was {last.call}, at {last.site.where}.")
+    report.suggestions += [
+        "If you use torch.compile, run the code under the guard (%%cudadebug in a notebook), which runs it eagerly "
+        "and checks each call. If you use CUDA graphs, turn them off.",
+        "Set CUDA_LAUNCH_BLOCKING=1 before CUDA starts, so that the traceback points at the failing kernel.",
+    ]
+    return Diagnosis(report)
+
+
+def _what_fits(bound: int, variables: Mapping[str, object]) -> Iterator[str]:
+    """Inductor's assertion text gives the size of what was indexed, and nothing else."""
+    if tables := tables_of_size(bound, variables):
+        yield f"Tables and layers of size {bound:,} in this notebook: {', '.join(tables)}."
+    if sites := compiled.unchecked_sites(bound):
+        places = "; ".join(f"{site.where} ({site.code})" for site in sites[:_MAX_SITES])
+        yield f"Compiled code indexes something of that size, with values that it computes itself, at {places}."
+
+
+def loaded_late(fatal: BaseException, raised: BaseException | None) -> Diagnosis:
+    """Diagnoses a context that had died with `fatal` before cudadoc was loaded."""
+    report = _new_report(_error_of(raised or fatal), "lost")
+    report.notes.append("The GPU had already failed when cudadoc was loaded, so nothing was recorded.")
+    return Diagnosis(report)
+
+
+def alive(watcher: Watcher, raised: BaseException | None) -> list[Diagnosis]:
+    """Diagnoses a cell that left the GPU usable: a warning, a stop, both in that order, or none."""
+    found, diagnoses = watcher.stops.take(), []
+    if found.warning:
+        report = _new_report(Error("Warning", "A call went on with values that the GPU does not check"), "alive")
+        diagnoses.append(Diagnosis(replace(report, finding=found.warning.finding), found.warning))
+    if diagnosis := stopped(found, raised):
+        diagnoses.append(diagnosis)
+        notes, escaped = diagnosis.report.notes, found.in_traceback(raised) is not None
+        if found.stopped_earlier:
+            notes.append("This call was stopped before this cell began, in another thread or a callback.")
+        elif not escaped:
+            notes.append("The error did not end the cell: something caught it, or it was in another thread.")
+        if found.stop_count > 1:
+            which = "the one in the traceback" if escaped else "the last of them"
+            notes.append(f"{found.stop_count:,} calls were stopped. This is {which}.")
+        notes += filter(None, [lightning.how_to_resume_fit(_frames_of(raised))])
+    return diagnoses
+
+
+def stopped(found: Found, raised: BaseException | None) -> Diagnosis | None:
+    """Diagnoses the stop that `raised` comes from, or else the last one. None if no call was stopped."""
+    error, evidence = found.in_traceback(raised) or (None, found.stopped)
+    if evidence is None:
+        return None
+    if error is not None and errors.is_stop(error):
+        tracking.rewind_to(error)
+    else:
+        error = stop_error(finding_headline(evidence.finding), evidence.finding.evidence)
+    report = _new_report(_error_of(error), "alive")
+    return Diagnosis(replace(report, finding=evidence.finding), evidence, _frames_of(error))
+
+
+def _frames_of(raised: BaseException | None) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(raised.__traceback__ if raised else None)]
+
+
+def recovered(key: str) -> Diagnosis | None:
+    """Diagnoses the failure that a dead process of this notebook or script could not report."""
+    found = recover(key)
+    if found is None:
+        return None
+    when, evidence = found
+    report = _new_report(Error("Aborted", "The process ended before it could report the error"), "ended")
+    return Diagnosis(replace(report, finding=evidence.finding, time=when, recovered=True), evidence)
+
+
+def additions(diagnosis: Diagnosis, variables: Mapping[str, object], deferral: Deferral) -> Iterator[Report]:
+    """Yields the report with its origin, and then with its advice too. An interrupt costs one of the two."""
+    report, evidence = diagnosis.report, diagnosis.evidence
+    if evidence is None:
+        return
+
+    def extended(add: Callable[[Report, Evidence], None], sought: str, skip: bool = False) -> Report:
+        draft = copy.deepcopy(report)
+        assert draft.finding
+        of_draft = replace(evidence, finding=draft.finding)
+        if not skip and deferral.attempt(lambda: add(draft, of_draft)):
+            return draft
+        return replace(report, notes=[*report.notes, f"The search for {sought} was interrupted."])
+
+    def add_origin(draft: Report, of_draft: Evidence) -> None:
+        with faults.optional("the origin"):
+            locate.add_origin(of_draft, variables, alive=draft.context == "alive")
+
+    if not report.recovered:  # the batches that this process remembers are not those of a dead one
+        # It may read a slow dataset, so it is left out for a user who has asked for the kernel back.
+        yield (report := extended(add_origin, "the value's origin", skip=deferral.interrupted))
+    yield extended(lambda draft, of_draft: add_advice(draft, of_draft, variables, diagnosis.stack), "a fix")
+
+
+def complete(diagnosis: Diagnosis, variables: Mapping[str, object], deferral: Deferral) -> Report:
+    """The report with all its additions, for a place that can show it only once."""
+    return [diagnosis.report, *additions(diagnosis, variables, deferral)][-1]
+
+
+def add_advice(
+    report: Report, evidence: Evidence | None, variables: Mapping[str, object], stack: Sequence[FrameType] = ()
+) -> None:
+    with faults.optional("the advice"), torch_internals.DisableTorchFunction():  # the finding stands without it
+        enrich(report, evidence, variables, stack)
+
+
+def _error_of(raised: BaseException) -> Error:
+    text = _text_of(raised)[:_MAX_ERROR_TEXT]
+    return Error(type(raised).__name__, text.partition("\n")[0], text, frames.traceback_site(raised.__traceback__))
+
+
+def _new_report(error: Error, state: Literal["lost", "alive", "ended"]) -> Report:
+    rank = os.environ.get("RANK", "")
+    report = Report(error, context=state, time=time.time())
+    if rank.isdecimal():
+        report.rank, report.host = int(rank), socket.gethostname()
+    return report
+
+
+def _text_of(error: BaseException) -> str:
+    try:
+        return str(error).strip()
+    except Exception as unprintable:  # its message may hold a tensor, which can no longer be printed
+        faults.note("the text of an error", unprintable)
+        return type(error).__name__

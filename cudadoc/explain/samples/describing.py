@@ -1,0 +1,217 @@
+"""Shows a sample as its owner knows it: its text, id and label, its row in their table, and a thumbnail."""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+import re
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...program.adapters import datasets, fastai, pandas, transformers
+from ...program.objects.peek import attributes, inherits, is_a
+from ...report.origin import Link, Sample
+from ...support import faults
+from . import files
+from .fields import as_tensor, is_image, leaves
+from .lookups import Lookup
+from .source import named
+from .watching import Reading
+
+_MAX_PARTS = 8
+_MAX_NAME = 40
+_MAX_TEXT = 160
+_MAX_NUMBERS = 8
+_THUMBNAIL_SIDE = 64
+_THUMBNAIL_COLOURS = 128  # which keeps the PNG under 5 KB
+_MIN_IMAGE_SIDE = 8
+_MIN_SEARCHED_TEXT = 4
+_MIN_COMPARED_LABELS = 4
+_FILE_NAME = re.compile(r"\S{1,200}\.[A-Za-z]\w{1,4}")
+_FILLERS = re.compile("attention_mask|token_type_ids|special_tokens_mask|^__")
+
+
+def own_file(dataset: Any, index: Any, reading: Reading, field: Tensor, link: Link) -> str | None:
+    """For a label or a length, the sample's only file tells which sample it is. For a mask it would mislead.
+
+    Where it opens none, that is the one file that the dataset lists for it.
+    """
+    if field.squeeze().dim() > 1 and link.test == "range":
+        return None
+    entries = {} if reading.files else _stored_entries(dataset, index, reading.lookups)
+    paths = {str(value) for value in entries.values() if isinstance(value, (str, os.PathLike))}
+    names = reading.files or [path for path in paths if _FILE_NAME.fullmatch(os.path.basename(path))]
+    return names[0] if len(names) == 1 else None
+
+
+def _stored_entries(dataset: Any, index: Any, lookups: list[Lookup]) -> dict[str, Any]:
+    """What the dataset keeps for this sample, by the name of the attribute or the column."""
+    found: dict[str, Any] = {}
+    with faults.may_fail("a dataset's entries"):
+        if datasets.is_arrow_dataset(dataset):
+            found |= datasets.stored_row(dataset, index)[1]
+        if (items := fastai.items_of(dataset)) is not None:
+            found |= pandas.row_at(items, index)[1] if pandas.is_table(items) else {"item": items[index]}
+        by_position = [each for each in lookups if _is_position(each.key) and isinstance(each.container, Sized)]
+        for lookup in by_position:
+            if pandas.is_table(lookup.container):
+                found |= pandas.row_at(lookup.container, lookup.key)[1]
+            elif isinstance(lookup.owner, Sized) and len(lookup.container) >= len(lookup.owner):
+                found[lookup.name] = lookup.container[lookup.key]
+        for owner in {id(each.owner): each.owner for each in by_position if isinstance(each.owner, Sized)}.values():
+            found = found | _parallel_entries(owner, by_position) | found
+    return {f"{name}{path}": leaf for name, entry in found.items() for path, leaf in leaves(entry)}
+
+
+def _parallel_entries(dataset: Any, lookups: list[Lookup]) -> dict[str, Any]:
+    """A list as long as the dataset is in step with those that it read, unless it read them at several places."""
+    keys = {int(each.key) for each in lookups if each.owner is dataset and len(each.container) == len(dataset)}
+    lists = {
+        name: value
+        for name, value in attributes(dataset).items()
+        if (is_a(value, list) or inherits(value, "numpy", "ndarray")) and "class" not in name
+    }
+    return {name: value[min(keys)] for name, value in lists.items() if len(keys) == 1 and len(value) == len(dataset)}
+
+
+def _is_position(key: object) -> bool:
+    return type(key) is int or inherits(key, "numpy", "integer")
+
+
+def describe(
+    shown: Sample, dataset: Any, index: Any, reading: Reading, path: str, variables: Mapping[str, Any]
+) -> None:
+    """`index` is the sample's in `dataset`, and `path` is that of the bad field."""
+    entries = _stored_entries(dataset, index, reading.lookups)
+    own = {_label(at): leaf for at, leaf in leaves(reading.result)}
+    with faults.may_fail("finding a sample's row"):
+        entries = _add_row(shown, dataset, index, reading.lookups, own | entries, variables) | entries
+    if not any(isinstance(value, str) for value in (entries | own).values()):
+        with faults.may_fail("decoding a sample"):
+            entries = _decoded(own, dataset, variables) | entries
+    shown.parts = _parts(entries, own, _label(path), [*shown.files, shown.file or ""])
+    with faults.may_fail("a thumbnail"):
+        shown.thumbnail = _thumbnail(reading, shown.file, path)
+
+
+def _parts(entries: dict[str, Any], own: dict[str, Any], bad_name: str, paths: list[str]) -> dict[str, str]:
+    """Words come first. A value that is only known by its place in a tuple is not given twice."""
+    values = entries | own
+    parts: dict[str, str] = {}
+    for name in sorted(values, key=lambda name: (not isinstance(values[name], str), "[" in name, name != bad_name)):
+        text = _text(values[name])
+        if text and not _FILLERS.search(name):
+            is_path = isinstance(values[name], (str, os.PathLike)) and any(
+                os.path.basename(text) == os.path.basename(path) for path in paths
+            )
+            if not is_path and not ("[" in name and text in parts.values()):
+                parts[name[:_MAX_NAME]] = text
+    return dict(list(parts.items())[:_MAX_PARTS])
+
+
+def _label(path: str) -> str:
+    return key[1] if (key := re.fullmatch(r"\['([^']*)'\]", path)) else path or "value"
+
+
+def _text(value: Any) -> str | None:
+    if isinstance(value, (str, os.PathLike)):
+        text = " ".join(str(value)[: 4 * _MAX_TEXT].split())
+        return text if len(text) <= _MAX_TEXT else text[: _MAX_TEXT - 1] + "…"
+    tensor = None if is_image(value) else as_tensor(value)
+    if tensor is None or not 0 < tensor.numel() <= _MAX_NUMBERS or tensor.squeeze().dim() > 1:
+        return None
+    numbers = [
+        f"{number:.4g}" if isinstance(number, float) and not number.is_integer() else str(int(number))
+        for number in tensor.reshape(-1).tolist()
+    ]
+    return f"[{', '.join(numbers)}]" if tensor.dim() else numbers[0]
+
+
+def _tables(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in list(variables.items()):
+        if not name.startswith("_"):
+            splits = {f"{name}[{key!r}]": part for key, part in datasets.splits_of(value).items()}
+            for expression, table in (splits or {name: value}).items():
+                if pandas.is_table(table) or datasets.is_in_stored_order(table):
+                    yield expression, table
+
+
+def _add_row(
+    shown: Sample, dataset: Any, index: Any, lookups: list[Lookup], known: dict[str, Any], variables: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the row's cells. The largest table that holds the sample's text is nearest to the user's own file."""
+    texts = sorted({text for text in known.values() if type(text) is str and len(text) >= _MIN_SEARCHED_TEXT}, key=len)
+    for name, table in sorted(_tables(variables), key=lambda pair: -len(pair[1])):
+        is_frame = pandas.is_table(table)
+        search = pandas.positions_with_text if is_frame else datasets.rows_with_text
+        for text in texts[:-3:-1] if len(table) >= len(dataset) else ():
+            if len(rows := search(table, text)) == 1:
+                label, cells = (pandas.row_at if is_frame else datasets.stored_row)(table, rows[0])
+                shown.table, shown.row = name, str(label)
+                return cells
+    read = [(found.container, found.key) for found in lookups if _is_position(found.key)]
+    for table, position in [*read, (fastai.items_of(dataset), index)]:
+        if pandas.is_table(table):
+            shown.table, shown.row = named(table, variables)[0], pandas.row_at(table, position)[0]
+            return {}
+    if datasets.is_arrow_dataset(dataset) and not datasets.is_in_stored_order(dataset):
+        shown.row = str(datasets.stored_row(dataset, index)[0])
+    return {}
+
+
+def add_rows_by_labels(shown: list[Sample], size: int, labels: dict[int, float], variables: Mapping[str, Any]) -> None:
+    """For tensors that were made from a table: one as long as the dataset, with a column that has these labels."""
+    if len(labels) < _MIN_COMPARED_LABELS or len(set(labels.values())) < 2:
+        return
+    frames = [(name, table) for name, table in _tables(variables) if pandas.is_table(table)]
+    for name, table in sorted(frames, key=lambda pair: -pair[1].size):
+        columns = pandas.numeric_columns(table) if len(table) == size else ()
+        if any(column[list(labels)].tolist() == list(labels.values()) for _, column in columns):
+            for sample in shown:
+                sample.table, (sample.row, cells) = name, pandas.row_at(table, sample.index)
+                sample.parts = _parts(cells, {}, "", []) if len(cells) > 1 else sample.parts
+            return
+
+
+def _decoded(own: dict[str, Any], dataset: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
+    ids = as_tensor(own.get("input_ids"))
+    if ids is None:
+        return {}
+    candidates = [*attributes(dataset).values(), *variables.values()]
+    text = transformers.decoded_text(ids.reshape(-1)[:_MAX_TEXT].tolist(), candidates)
+    return {"input_ids, decoded": text} if text else {}
+
+
+def _thumbnail(reading: Reading, holder: str | None, path: str) -> str | None:
+    """The picture and not its mask, from the file if there is one, since a tensor may have been normalised."""
+    for file in sorted(reading.files, key=lambda file: file == holder):
+        with faults.may_fail("opening an image"):
+            return _png(files.image_in(file))
+    for _, leaf in sorted(leaves(reading.result), key=lambda pair: pair[0] == path):
+        if is_image(leaf):
+            return _png(leaf)
+        tensor = as_tensor(leaf)
+        if tensor is not None and tensor.dim() == 3:
+            pixels = tensor.permute(1, 2, 0) if len(tensor) in (1, 3) else tensor
+            if pixels.shape[2] in (1, 3) and min(pixels.shape[:2]) >= _MIN_IMAGE_SIDE:
+                return _png(_stretched(pixels))
+    return None
+
+
+def _stretched(pixels: Tensor) -> Any:
+    from PIL import Image
+
+    pixels = pixels.float().nan_to_num(0, 0, 0)
+    pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-12) * 255
+    return Image.fromarray(pixels.expand(-1, -1, 3).to(torch.uint8).contiguous().numpy())
+
+
+def _png(image: Any) -> str:
+    small = image.convert("RGB")
+    small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    small.quantize(_THUMBNAIL_COLOURS).save(encoded := io.BytesIO(), "PNG", icc_profile=None)
+    return base64.b64encode(encoded.getvalue()).decode()

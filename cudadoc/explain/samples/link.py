@@ -1,0 +1,332 @@
+"""Decides by the values alone whether a field of a batch became the bad argument, and how."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...capture.rules.check import is_bad
+from ...program.adapters import torch_geometric
+from ...report import Finding, Valid
+from ...report.origin import Link
+from .fields import fields, joined
+
+# The rules that judge each element by itself.
+KINDS = ("index", "token", "label", "probability", "weight", "nonnegative")
+_NEAR = 2**16  # a cast NaN or inf is an end of its integer type, give or take what was added since
+_MAX_WINDOWS = 512
+_PIXEL_SCALE = 255
+_MAX_LENGTH_SHIFT = 2  # tokens that a loop or a model adds or drops, as for teacher forcing
+_SHARED_VALUES = 0.9  # the share of an argument's valid values that the field must hold too
+_UNCHANGED_ELEMENTS = 0.6  # the share that must be equal, for the argument to be the field with some overwritten
+_MIN_OVERWRITTEN_SIZE = 8
+
+
+class Certainty(enum.IntEnum):
+    OVERWRITTEN = 1  # it is the argument, but not where the bad values are
+    SAME_VALUES = 2  # it holds the same bad values and nearly all the valid ones
+    DERIVED = 3  # the argument follows from it: by a scale and an offset, from its length, or from its NaN
+    SAME_ELEMENTS = 4
+
+
+class Match(NamedTuple):
+    certainty: Certainty
+    link: Link
+
+
+class Argument:
+    """The bad argument, of which the recorder may know only a few elements."""
+
+    def __init__(self, finding: Finding, values: Tensor | None) -> None:
+        self.finding, self.valid = finding, finding.valid
+        self.shape = tuple(finding.tensors[0].shape)
+        self.size = math.prod(self.shape)
+        self.dtype: torch.dtype = getattr(torch, finding.tensors[0].dtype)
+        self.values = None if values is None else self.cast(values.detach()).reshape(-1)
+        if self.values is not None:
+            self.bad_places = is_bad(self.values, self.valid).nonzero()[:, 0]
+            self.bad = self.values[self.bad_places]
+        else:
+            strides = [math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape))]
+            places = [sum(map(math.prod, zip(at, strides, strict=False))) for at in finding.bad_positions]
+            self.bad_places = torch.tensor(places, dtype=torch.long)
+            self.bad = self.cast(torch.tensor([float(value) for value in finding.position_values], dtype=torch.float64))
+
+    @property
+    def is_non_finite(self) -> bool:
+        return bool(non_finite(self.bad).any() if self.bad.is_floating_point() else is_cast_of_non_finite(self.finding))
+
+    def cast(self, field: Tensor) -> Tensor:
+        return field.to(self.dtype).double() if self.dtype.is_floating_point else field.long()
+
+    def bad_rows(self, count: int) -> set[int] | None:
+        """Which of `count` samples the bad values lie with, if the first dimension can be the batch's."""
+        if self.shape[:1] != (count,):
+            return None
+        return set((self.bad_places // (self.size // count)).unique().tolist())
+
+    def converted(self, field: Tensor, link: Link) -> Tensor:
+        """The field as the loop would hand it to the operator."""
+        field = windowed(field, link)
+        if (link.scale, link.offset) == (1, 0):
+            return self.cast(field)
+        wide = field if field.is_floating_point() else field.long()
+        return self.cast(wide * link.scale + link.offset)
+
+    def bad_in(self, field: Tensor, link: Link, sample: Any = None) -> Tensor:
+        """The bad values that one sample's field gives. For a length, it is the length."""
+        if link.test == "length":
+            length = windowed_length(field, link)
+            return torch.tensor([length] if length > (link.length_limit or 0) else [], dtype=torch.long)
+        if link.test == "non_finite":
+            return (part := windowed(field, link))[non_finite(part)]
+        nodes = torch_geometric.node_count(sample, link.path)
+        values = self.converted(field, link)
+        return values[is_bad(values, self.valid if nodes is None else Valid("index", 0, nodes - 1))]
+
+
+def is_cast_of_non_finite(finding: Finding) -> bool:
+    numbers = [value for value in finding.bad_values if type(value) is int]
+    return any(abs(abs(number) - 2**63) <= _NEAR or abs(number + 2**31) <= 1 for number in numbers)
+
+
+def non_finite(values: Tensor) -> Tensor:
+    """Leaves out -inf, which masks hold on purpose."""
+    return values.isnan() | values.isposinf()
+
+
+def windowed(field: Tensor, link: Link) -> Tensor:
+    if link.window is None or link.test == "length" or field.dim() < -link.window[0]:
+        return field
+    dim, start, stop = link.window
+    return field.movedim(dim, -1)[..., start:stop].movedim(-1, dim)
+
+
+def windowed_length(field: Tensor, link: Link) -> int:
+    dim = link.window[0] if link.window else -1
+    return field.shape[dim] if field.dim() >= -dim else 1
+
+
+def full_path(link: Link, dims: int) -> str:
+    """With the window as a subscript, for a field of `dims` dimensions."""
+    if link.window is None or link.test == "length":
+        return link.path
+    dim, start, stop = link.window
+    subscript = [":"] * max(0, dims + dim) + [str(start) if stop == start + 1 else f"{start}:{stop}"]
+    return f"{link.path}[{', '.join(subscript)}]"
+
+
+def conversion(link: Link) -> str | None:
+    scale = [] if link.scale == 1 else [f"* {link.scale:g}" if abs(link.scale) > 1 else f"/ {1 / link.scale:g}"]
+    offset = [f"{'+' if link.offset > 0 else '-'} {abs(link.offset):g}"] if link.offset else []
+    return " ".join(scale + offset) or None
+
+
+def best_match(argument: Argument, batch: dict[str, Tensor], count: int) -> Match | None:
+    """`batch` holds the fields of a batch of `count` samples."""
+    matches = [match for path, field in batch.items() if (match := _match(argument, path, field, count))]
+    # An id, a mask or a length is a likelier coincidence than the field that has the argument's own shape.
+    return max(
+        matches, key=lambda match: (match.certainty, batch[match.link.path].shape == argument.shape), default=None
+    )
+
+
+def _match(argument: Argument, path: str, field: Tensor, count: int) -> Match | None:
+    if argument.is_non_finite:
+        return _match_non_finite(argument, path, field, count)
+    if window := _length_window(argument, field):
+        return Match(Certainty.DERIVED, Link(path, "length", window[0], length_limit=window[1]))
+    plain = Link(path, scale=_PIXEL_SCALE if _is_scaled_down(argument, field) else 1)
+    can_be_cast = argument.dtype.is_floating_point or plain.scale != 1 or _has_whole_numbers(field)
+    values = argument.converted(field, plain) if can_be_cast else None
+    if values is not None and _has_same_elements(argument, values):
+        return Match(Certainty.SAME_ELEMENTS, plain)
+    for link in _windows(argument, path, field):
+        if _is_equal(argument, argument.converted(field, link)):
+            return Match(Certainty.SAME_ELEMENTS, link if _are_columns(argument, link, field, count) else Link(path))
+    if linear := _linear(argument, path, field):
+        return Match(Certainty.DERIVED, linear)
+    if values is not None and _has_same_values(argument, values, count):
+        return Match(Certainty.SAME_VALUES, plain)
+    return Match(Certainty.OVERWRITTEN, plain) if values is not None and _is_overwritten(argument, values) else None
+
+
+def _is_scaled_down(argument: Argument, field: Tensor) -> bool:
+    """Whether it could be the argument after `ToTensor`."""
+    if argument.dtype.is_floating_point or not field.is_floating_point() or field.numel() != argument.size:
+        return False
+    scaled = field * _PIXEL_SCALE
+    return bool(
+        0 <= field.min() < field.max() <= 1 and (argument.bad > 1).all() and torch.allclose(scaled, scaled.round())
+    )
+
+
+def _are_columns(argument: Argument, link: Link, field: Tensor, count: int) -> bool:
+    """As against part of the batch, or a sequence less a token, which say nothing of other batches."""
+    assert link.window
+    dim, start, stop = link.window
+    if dim == -field.dim() and len(field) == count:
+        return False
+    is_shift = stop - start > _MAX_LENGTH_SHIFT >= field.shape[dim] - (stop - start)
+    return not is_shift or not _same_set(argument.bad_in(field, Link(link.path)), argument.bad)
+
+
+def _has_whole_numbers(field: Tensor) -> bool:
+    return not field.is_floating_point() or all(
+        torch.equal(part, part.round()) for part in (field.reshape(-1)[:4096], field)
+    )
+
+
+def _is_equal(argument: Argument, values: Tensor) -> bool:
+    if values.numel() != argument.size or not len(argument.bad):
+        return False
+    flat = values.reshape(-1)
+    return torch.equal(flat[argument.bad_places], argument.bad) and (
+        argument.values is None or torch.equal(flat, argument.values)
+    )
+
+
+def _has_same_elements(argument: Argument, values: Tensor) -> bool:
+    """In the same order, transposed, or shifted by one as a language model's labels are."""
+    if _is_equal(argument, values):
+        return True
+    if values.numel() != argument.size or argument.values is None or values.dim() < 2:
+        return False
+    if _is_equal(argument, values.transpose(0, 1)):
+        return True
+    shifted = argument.values.view(values.shape)[..., :-1]
+    return torch.equal(values[..., 1:], shifted) and bool(is_bad(shifted, argument.valid).any())
+
+
+def _windows(argument: Argument, path: str, field: Tensor) -> Iterator[Link]:
+    """Each run of columns that has as many elements as the argument."""
+    for dim in range(-1, -field.dim() - 1, -1):
+        size = field.shape[dim]
+        width, remainder = divmod(argument.size, field.numel() // size)
+        if width and not remainder and 0 < size - width <= _MAX_WINDOWS and argument.size > 1:
+            links = (Link(path, window=[dim, start, start + width]) for start in range(size - width + 1))
+            yield from (
+                link for link in links if argument.dtype.is_floating_point or _has_whole_numbers(windowed(field, link))
+            )
+
+
+def _linear(argument: Argument, path: str, field: Tensor) -> Link | None:
+    """Two distinct values fit any line, so they count only for the usual conversions."""
+    if argument.values is None or field.numel() != argument.size:
+        return None
+    flat, values = field.reshape(-1), argument.values
+    low, high = int(flat.argmin()), int(flat.argmax())
+    if not float(flat[low]) < float(flat[high]) < math.inf:
+        return None
+    scale = (float(values[high]) - float(values[low])) / (float(flat[high]) - float(flat[low]))
+    scale = round(scale) if abs(scale) >= 0.99 and abs(scale - round(scale)) < 0.01 * abs(scale) else scale
+    offset = round(float(values[low]) - scale * float(flat[low]), 3)
+    link = Link(path, scale=scale, offset=offset)
+    is_usual = (scale, offset) in ((1, 1), (1, -1), (_PIXEL_SCALE, 0), (2, -1)) and argument.size >= 4
+    if not scale or not (is_usual or (argument.size >= 8 and len(flat.unique()) > 2)):
+        return None
+    converted = argument.converted(flat, link)
+    return link if torch.allclose(converted.double(), values.double(), rtol=1e-4, atol=1e-4) else None
+
+
+def _has_same_values(argument: Argument, values: Tensor, count: int) -> bool:
+    """For an argument that was picked or reordered from the field, or a field that is drawn at random."""
+    bad, known = is_bad(values, argument.valid), argument.values
+    if values.numel() == argument.size == count:  # so few values agree by chance, unless each occurs equally often
+        return known is not None and torch.equal(values.reshape(-1).sort().values, known.sort().values)
+    rows = argument.bad_rows(count)
+    if rows is not None and values.shape[:1] == (count,) and not any(bad[row].any() for row in rows):
+        return False
+    if known is None:
+        return values.numel() == argument.size and bool(bad.any() and torch.isin(argument.bad, values[bad]).all())
+    return argument.size > 1 and _same_set(values[bad], argument.bad) and _covers(values, known, argument.valid)
+
+
+def _same_set(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first.unique(), second.unique())
+
+
+def _covers(whole: Tensor, part: Tensor, valid: Valid) -> bool:
+    """Whether `whole` holds the valid values of `part`, apart from those that serve as padding."""
+    wanted = part.unique()
+    wanted = wanted[~is_bad(wanted, valid) & (wanted != 0) & (wanted != (valid.ignore or 0))]
+    return int(torch.isin(wanted, whole).sum()) >= _SHARED_VALUES * len(wanted)
+
+
+def _is_overwritten(argument: Argument, values: Tensor) -> bool:
+    if argument.values is None or values.numel() != argument.size or argument.size < _MIN_OVERWRITTEN_SIZE:
+        return False
+    same = values.reshape(-1) == argument.values
+    kept = argument.values[same]
+    needed = max(_UNCHANGED_ELEMENTS * (argument.size - len(argument.bad)), _MIN_OVERWRITTEN_SIZE / 2)
+    return len(kept) >= needed and len(kept.unique()) > 1 and not bool(same[argument.bad_places].any())
+
+
+def _length_window(argument: Argument, field: Tensor) -> tuple[list[int], int] | None:
+    """Where the argument counts a field's positions: the dimension that it counts, and the longest that fits."""
+    if argument.values is None or argument.valid.high is None or argument.dtype.is_floating_point or field.dim() < 2:
+        return None
+    length = argument.shape[-1] if argument.shape else 0
+    rows = argument.values.view(-1, max(length, 1))
+    counting = rows[(rows.diff() == 1).all(1)]
+    if length < 4 or not len(counting) or int(counting.max()) != int(argument.bad.max()):
+        return None
+    dims = [dim for dim in range(1 - field.dim(), 0) if abs(field.shape[dim] - length) <= _MAX_LENGTH_SHIFT]
+    if len(dims) != 1 or (field.numel() == argument.size and torch.equal(field.reshape(-1).long(), argument.values)):
+        return None
+    size = field.shape[dims[0]]
+    return [dims[0], 0, size], size - (int(counting.max()) - int(argument.valid.high))
+
+
+def _match_non_finite(argument: Argument, path: str, field: Tensor, count: int) -> Match | None:
+    """A NaN spreads within its sample, and from there to the whole batch through a norm or a mean."""
+    if not field.is_floating_point() or not (wrong := non_finite(field)).any():
+        return None
+    rows = set(wrong.reshape(count, -1).any(1).nonzero()[:, 0].tolist()) if field.shape[:1] == (count,) else set()
+    if argument.values is not None and rows == argument.bad_rows(count):
+        return Match(Certainty.DERIVED, Link(path, "non_finite"))
+    is_everywhere = len(argument.bad) == argument.size
+    return Match(Certainty.SAME_VALUES, Link(path, "non_finite")) if is_everywhere else None
+
+
+def is_shifted_by_collating(sample: Any, link: Link) -> bool:
+    return torch_geometric.node_count(sample, link.path) is not None
+
+
+def within_samples(argument: Argument, link: Link, field: Tensor, samples: list[Any]) -> Link | None:
+    """The field of the samples, read alone, that a batch's `field` was collated from. None if none holds the value."""
+    by_path: dict[str, list[tuple[Any, Tensor]]] = {}
+    for sample in samples:
+        for path, part in fields(sample).items():
+            by_path.setdefault(path, []).append((sample, part))
+    window = None if is_shifted_by_collating(samples[0], link) else link.window  # both ends of an edge must be nodes
+    candidates = [dataclasses.replace(link, path=path, window=window) for path in by_path]
+    head, _, last = link.path.rpartition("[")
+    if head in by_path and last[:-1].isdecimal():  # collating turns a list of numbers into one field for each
+        candidates.insert(0, dataclasses.replace(link, path=head, window=[-1, int(last[:-1]), int(last[:-1]) + 1]))
+    scores = [_fit(argument, candidate, by_path[candidate.path], link, field) for candidate in candidates]
+    return candidates[scores.index(max(scores))] if any(scores) else None
+
+
+def _fit(argument: Argument, candidate: Link, parts: list[tuple[Any, Tensor]], link: Link, field: Tensor) -> float:
+    """How well the samples' `parts` account for the batch's `field`. Zero is not at all."""
+    bad = joined([argument.bad_in(part, candidate, sample) for sample, part in parts])
+    score = 2 if candidate.path == link.path else 1
+    if not len(bad) or (link.test == "length" and int(bad.max()) != windowed_length(field, link)):
+        return 0
+    if link.test != "range" or is_shifted_by_collating(parts[0][0], candidate):
+        return score
+    values, collated = (
+        joined([argument.converted(part, candidate) for _, part in parts]),
+        argument.converted(field, link),
+    )
+    shared = float(torch.isin(values.unique(), collated).double().mean())
+    was_cut = _covers(values, collated, argument.valid) and _same_set(bad, argument.bad)
+    is_source = candidate.path == link.path or shared >= _SHARED_VALUES or was_cut
+    return score + shared if is_source and torch.isin(bad, collated).any() else 0

@@ -1,0 +1,165 @@
+"""Reads samples as a DataLoader does, and says where they lie beneath Subset and ConcatDataset."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset, default_collate, default_convert
+
+from ...program.adapters import datasets, fastai
+from ...program.objects.peek import attributes, is_a
+from ...program.objects.walk import UNWRITABLE, children
+from ...report.origin import Link
+from ...sandbox import forked
+from ...support import faults, torch_internals
+from .fields import fields, leaves
+
+_MAX_NAMED = 20_000  # objects looked at in the search for a name
+_MAX_CHILDREN = 100
+_MAX_DEPTH = 4
+_STREAM_START = 8
+_PASSING = (".callback_handler", ".accelerator", ".dl")  # what these hold changes as training goes on
+
+
+class Source(NamedTuple):
+    """What it takes to read a loader's samples again. Its methods run the user's code."""
+
+    dataset: Any
+    collate: Callable[[Any], Any] | None  # None if it no longer exists
+    batched: bool = True  # False under `batch_size=None`
+    loader: Any = None
+
+    @property
+    def is_stream(self) -> bool:
+        return is_a(self.dataset, IterableDataset)
+
+    def read(self, index: Any) -> Any:
+        """Reads one sample. A stream has no indices, and gives a list of its first few."""
+        with torch_internals.EnableTorchFunction():
+            if self.is_stream and index is None:
+                return list(itertools.islice(self.dataset, _STREAM_START))
+            if fastai.is_loader(self.loader):
+                return fastai.read_item(self.loader, index)
+            if self.batched and (read_several := getattr(self.dataset, "__getitems__", None)):
+                found = read_several([index])
+                return found[0] if type(found) is list and len(found) == 1 else self.dataset[index]
+            return self.dataset[index]
+
+    def batch(self, samples: list[Any]) -> Any:
+        """Collates the samples, and leaves them as they are."""
+        return self.collated(copied(samples) if self.has_own_collator else samples)
+
+    def collated(self, samples: list[Any]) -> Any:
+        with torch_internals.EnableTorchFunction():
+            if fastai.is_loader(self.loader):
+                return fastai.collate_items(self.loader, samples)
+            if self.batched:
+                return (self.collate or default_collate)(samples)
+            return self.collate(samples[0]) if self.collate else samples[0]
+
+    def field_of(self, sample: Any, link: Link) -> Tensor | None:
+        if not link.collated:
+            return fields(sample, only=link.path).get(link.path)
+        with faults.may_fail("collating one sample"):
+            return fields(self.batch([sample]), only=link.path).get(link.path)
+        return None
+
+    @property
+    def has_own_collator(self) -> bool:
+        return self.collate not in (None, default_collate, default_convert)
+
+    def beneath_plain_subsets(self) -> Source:
+        """A subclass that reads in its own way stays."""
+        dataset = self.dataset
+        while is_a(dataset, Subset) and self.loader_is_torchs and _reads_as_subset(type(dataset)):
+            dataset = dataset.dataset
+        return self._replace(dataset=dataset)
+
+    @property
+    def loader_is_torchs(self) -> bool:
+        return not fastai.is_loader(self.loader)
+
+    def is_read_in_kernel(self, alive: bool) -> bool:
+        """Says whether it is plain tensors, which run no user's code, that no fork can read. `alive` is of the GPU."""
+        tensors = _plain_tensors(self.dataset) if self.collate is default_collate and self.loader_is_torchs else []
+        return bool(tensors) and (alive if any(tensor.is_cuda for tensor in tensors) else not forked.can_contain())
+
+
+def copied(samples: list[Any]) -> list[Any]:
+    """Copies the samples. Tensors are cloned, since a deep copy of a view copies all behind it."""
+    with faults.may_fail("copying samples"):
+        tensors = [leaf for sample in samples for _, leaf in leaves(sample) if is_a(leaf, Tensor)]
+        return copy.deepcopy(samples, {id(tensor): tensor.clone() for tensor in tensors})
+    return samples
+
+
+def _reads_as_subset(kind: type[Subset[Any]]) -> bool:
+    return kind.__getitem__ is Subset.__getitem__ and kind.__getitems__ is Subset.__getitems__
+
+
+def _plain_tensors(dataset: Any) -> list[Tensor]:
+    if type(dataset) is Subset and type(dataset.indices) in (list, range, Tensor):
+        return _plain_tensors(dataset.dataset)
+    tensors = list(dataset.tensors) if type(dataset) is TensorDataset else [dataset]
+    return tensors if all(type(tensor) is Tensor for tensor in tensors) else []
+
+
+def spread(size: int) -> Iterator[int]:
+    """Yields each index once, in steps of the golden ratio, which are evenly spread wherever one stops."""
+    step = next(step for step in itertools.count(int(size * 0.618)) if math.gcd(step, size) == 1)
+    return (count * step % size for count in range(size))
+
+
+def beneath(dataset: Any, index: Any, concatenations: bool = True) -> tuple[Any, Any]:
+    """The dataset that really holds this sample, and its index there."""
+    while True:
+        if is_a(dataset, Subset):
+            dataset, index = dataset.dataset, int(dataset.indices[index])
+        elif concatenations and is_a(dataset, ConcatDataset):
+            part = bisect.bisect_right(dataset.cumulative_sizes, index)
+            dataset, index = dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0)
+        else:
+            return dataset, index
+
+
+def outermost_beneath_subsets(dataset: Any) -> Any:
+    while is_a(dataset, Subset):
+        dataset = attributes(dataset).get("dataset")
+    return dataset
+
+
+def named(target: object, variables: Mapping[str, Any]) -> tuple[str | None, Any]:
+    """The user's shortest way to write it, or else the dataset that it is a copy of, with that object."""
+    waiting = collections.deque((name, value, 1) for name, value in list(variables.items()) if _is_users_name(name))
+    seen: set[int] = set()
+    arrow_datasets = []
+    while waiting and len(seen) < _MAX_NAMED:
+        name, value, depth = waiting.popleft()
+        if value is target:
+            return name, value
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if datasets.is_arrow_dataset(value):
+            arrow_datasets.append((name, value))
+        elif depth < _MAX_DEPTH and not is_a(value, Tensor, torch.optim.Optimizer):
+            parts = children(value, _MAX_CHILDREN)
+            waiting += [(name + step, part, depth + 1) for step, part in parts if _is_public(step)]
+    originals = (found for found in arrow_datasets if datasets.has_same_rows(found[1], target))
+    return next(originals, (None, target))
+
+
+def _is_users_name(name: object) -> bool:
+    return type(name) is str and name.isidentifier() and name[0] != "_" and name not in ("In", "Out", "exit", "quit")
+
+
+def _is_public(step: str) -> bool:
+    return step != UNWRITABLE and not step.startswith("._") and step not in _PASSING

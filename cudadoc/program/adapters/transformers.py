@@ -1,0 +1,143 @@
+"""What cudadoc knows of transformers, and of the tokenizers and peft packages that go with it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...report import Site
+from ..objects import peek
+
+POSITION_SETTINGS = ["n_positions", "max_position_embeddings", "max_target_positions", "max_source_positions"]
+_SPECIAL_IDS = ("pad_token_id", "decoder_start_token_id", "bos_token_id", "eos_token_id", "forced_bos_token_id")
+
+
+class TokenLookup(NamedTuple):
+    size_code: str  # an expression, with {} for the tokenizer, for the number of rows that its ids need
+    base_size: int  # before any tokens were added
+    text: Callable[[int], object]  # None for an id that it lacks
+
+
+def is_tokenizer(value: object) -> bool:
+    return peek.inherits(value, "transformers", "PreTrainedTokenizerBase")
+
+
+def decoded_text(ids: list[int], candidates: Iterable[Any]) -> str | None:
+    """None unless exactly one of the candidates is a tokenizer, and it knows all these ids."""
+    tokenizers = list({id(value): value for value in candidates if is_tokenizer(value)}.values())
+    if len(tokenizers) != 1 or not all(0 <= token < len(tokenizers[0]) for token in ids):
+        return None
+    return str(tokenizers[0].decode(ids, skip_special_tokens=True))
+
+
+def is_pretrained_model(value: object) -> bool:
+    return peek.inherits(value, "transformers", "PreTrainedModel")
+
+
+def is_peft_model(value: object) -> bool:
+    return peek.inherits(value, "peft", "PeftModel")
+
+
+def is_pipeline(value: object) -> bool:
+    return peek.inherits(value, "transformers", "Pipeline")
+
+
+def runs_logits_processor(frames: list[Site]) -> bool:
+    """A processor's own `__call__` may be missing from the frames, which then end in the loop of `generate`."""
+    return bool(frames) and bool(re.search(r"generation[/\\](logits_process|utils)\.py$", frames[-1].file or ""))
+
+
+def runs_cache_update(frames: list[Site]) -> bool:
+    return any((frame.file or "").endswith("cache_utils.py") for frame in frames)
+
+
+def config_size(config: object, key: str) -> int | None:
+    labels = peek.attribute(config, "id2label")  # num_labels is computed from this
+    return len(labels) if key == "num_labels" and type(labels) is dict else peek.integer(config, key)
+
+
+def checkpoint_name(model: object) -> str:
+    name = peek.attribute(peek.attribute(model, "config"), "_name_or_path")
+    return name if type(name) is str else ""
+
+
+def checkpoint_has_head(model: object) -> bool:
+    """Whether loading it with another number of labels meets a stored head of the old size."""
+    return peek.class_name(model) in (peek.attribute(peek.attribute(model, "config"), "architectures") or ())
+
+
+def special_id_settings(model: object, number: int) -> list[str]:
+    """The settings that have this id, such as "config.pad_token_id"."""
+    return [
+        f"{owner}.{key}"
+        for owner in ("config", "generation_config")
+        for key in _SPECIAL_IDS
+        if peek.integer(peek.attribute(model, owner), key) == number
+    ]
+
+
+def token_lookup(value: Any) -> TokenLookup | None:
+    """Asks only for the text of an id. Even `len(tokenizer)` can take too long here."""
+    size_code = "{}.get_vocab_size()"
+    if is_tokenizer(value):
+        size_code = "len({})"
+        if (backend := peek.attribute(value, "_tokenizer")) is not None:
+            value = backend
+        elif peek.package_of(type(value)) == "transformers":
+            return _python_lookup(value)
+    if peek.class_name(value) != "Tokenizer" or peek.package_of(type(value)) != "tokenizers":
+        return None
+
+    def text(number: int) -> object:
+        return value.id_to_token(number) and (value.decode([number], skip_special_tokens=False) or " ")
+
+    return TokenLookup(size_code, value.get_vocab_size(with_added_tokens=False), text)
+
+
+def _python_lookup(tokenizer: Any) -> TokenLookup:
+    size, added = tokenizer.vocab_size, peek.attribute(tokenizer, "_added_tokens_decoder") or {}
+
+    def text(number: int) -> object:
+        if number >= size and number not in added:  # it would answer with the unknown token
+            return None
+        return tokenizer.convert_tokens_to_string([tokenizer.convert_ids_to_tokens(number)]) or " "
+
+    return TokenLookup("len({})", size, text)
+
+
+def is_trainer_step(owner: object, method: str) -> bool:
+    return method in ("training_step", "prediction_step") and peek.inherits(owner, "transformers", "Trainer")
+
+
+def repeat_trainer_step(trainer: Any, method: str, args: list[Any], kwargs: dict[str, Any], batch: Any) -> None:
+    """`batch`, unless it is None, comes straight from the loader. The step moves it to the GPU itself."""
+    if batch is not None:
+        args[1] = batch
+    getattr(trainer, method)(*args, **kwargs)
+
+
+def checkpoint_folders(value: object) -> list[Any]:
+    return (
+        [peek.attributes(peek.attributes(value).get("args")).get("output_dir")]
+        if peek.inherits(value, "transformers", "Trainer")
+        else []
+    )
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    return [path.parent for path in folder.glob("checkpoint-*/trainer_state.json")]
+
+
+def resuming_call(checkpoint: str) -> str:
+    return f"train(resume_from_checkpoint={checkpoint!r})"
+
+
+def tokenizer_stamp(value: Any) -> int | None:
+    """A number that changes when tokens are added to a tokenizer that is written in Rust. None for anything else."""
+    return (
+        int(value.get_vocab_size())
+        if type(value).__module__ == "tokenizers" and peek.inherits(value, "tokenizers", "Tokenizer")
+        else None
+    )

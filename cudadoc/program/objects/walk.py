@@ -1,0 +1,107 @@
+"""Lists what an object holds, without running any of its code."""
+
+from __future__ import annotations
+
+import collections
+import gc
+import itertools
+import keyword
+import sys
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ...support import torch_internals
+from .peek import MODULE_STORES, attributes, is_a, package_of, slots
+
+_LEAVES = (str, bytes, int, float, types.ModuleType, types.CodeType, types.FrameType, types.BuiltinFunctionType)
+_SEQUENCES: tuple[Any, ...] = (list, tuple, collections.deque)
+_MODULE_MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"}
+UNWRITABLE = "[...]"  # the step to a child that no plain expression reaches
+
+
+def children(value: object, limit: int = sys.maxsize) -> list[tuple[str, Any]]:
+    """The first `limit` things that `value` holds directly, each with the step to it: `.name`, `[0]` or `['key']`.
+
+    Elements come first, then a module's children, parameters and buffers, then attributes and slots. Classes,
+    functions and Python modules have none, and the numbers in an array or a tensor are not children.
+    """
+    if is_a(value, *_LEAVES, type, types.FunctionType):
+        return []
+    return list(itertools.islice(itertools.chain(_elements(value, limit), _named(value)), limit))
+
+
+def _elements(value: Any, limit: int) -> list[tuple[str, Any]]:
+    if is_a(value, dict):
+        kind = collections.OrderedDict if is_a(value, collections.OrderedDict) and _has_plain_keys(value) else dict
+        return [(_key_step(key), part) for key, part in list(itertools.islice(kind.items(value), limit))]
+    for base in _SEQUENCES:
+        if is_a(value, base):
+            return [(f"[{n}]", part) for n, part in enumerate(list(itertools.islice(base.__iter__(value), limit)))]
+    for base in (set, frozenset):
+        if is_a(value, base):
+            return [(UNWRITABLE, part) for part in list(itertools.islice(base.__iter__(value), limit))]
+    return []
+
+
+def _has_plain_keys(mapping: Any) -> bool:
+    """An OrderedDict hashes each key as it is iterated over, which could run the key's code."""
+    return set(map(type, dict.keys(mapping))) <= {str, int}
+
+
+def _named(value: object) -> Iterator[tuple[str, Any]]:
+    own = attributes(value) | slots(value)
+    if is_a(value, torch.nn.Module):
+        indexed = is_a(value, torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ParameterList)
+        for store in MODULE_STORES:
+            for name, part in list(dict.items(own[store])) if is_a(own.get(store), dict) else ():
+                if part is not None and type(name) is str:
+                    yield (f"[{name}]" if indexed and name.isdecimal() else _name_step(name)), part
+        own = {name: part for name, part in own.items() if name not in _MODULE_MACHINERY}
+    yield from ((_name_step(name), part) for name, part in own.items() if type(name) is str)
+
+
+def _name_step(name: str) -> str:
+    return f".{name}" if name.isidentifier() and not keyword.iskeyword(name) else f"[{name!r}]"
+
+
+def _key_step(key: object) -> str:
+    parts = key if type(key) is tuple else (key,)
+    plain = all(type(part) in (str, int, bool, float, bytes, type(None)) for part in parts)
+    return f"[{key!r}]" if plain else UNWRITABLE
+
+
+def contents(
+    value: object, namespace: dict[str, Any], limit: int = sys.maxsize, known: Mapping[int, Sequence[Any]] | None = None
+) -> Iterator[Any]:
+    """Everything that `value` keeps alive, nearest first, but not the globals of its functions or library classes.
+
+    Unlike `children`, this also enters closures, bound methods and objects written in C, to which no path leads.
+    `known` gives, by id(), what to take as an object's parts.
+    """
+    seen = {id(value), id(namespace)}
+    waiting = collections.deque([value])
+    while waiting and len(seen) < limit:
+        holder = waiting.popleft()
+        yield holder
+        for part in known[id(holder)] if known and id(holder) in known else _referents(holder, limit):
+            if id(part) not in seen and not issubclass(type(part), _LEAVES):
+                seen.add(id(part))
+                waiting.append(part)
+
+
+def _referents(value: Any, limit: int) -> list[Any]:
+    kind = type(value)
+    if issubclass(kind, _LEAVES) or (issubclass(kind, type) and package_of(value) != "__main__"):
+        return []
+    if kind is types.FunctionType:
+        return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
+    if issubclass(kind, torch.Tensor):
+        is_sparse = value.layout == torch.sparse_coo
+        sparse = [torch_internals.sparse_indices(value), torch_internals.sparse_values(value)] if is_sparse else []
+        return [*attributes(value).values(), *sparse, *torch_internals.hooks_of(value)]
+    if kind in (list, tuple, dict, set) and len(value) > limit // 4:
+        return []
+    return gc.get_referents(value)

@@ -1,0 +1,128 @@
+"""Tells the user's frames from libraries', and turns a frame into a Site."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import linecache
+import re
+from types import CodeType, FrameType, TracebackType
+
+from ...report import Site
+from . import document, libraries
+from .cell import Cell
+
+_RESUMED = re.compile(r"^(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+$")  # a function after a graph break
+_TIMED = {"<timed exec>", "<timed eval>", "<magic-timeit>"}  # what %time and %timeit compile has no source
+
+# The file name that IPython compiled a cell under -> the cell. Oldest first.
+cells: dict[str, Cell] = {}
+library_files: set[str] = set()  # the installed files met so far: a short cut for those who walk the stack often
+
+
+def register(filename: str, cell: Cell) -> None:
+    cells.pop(filename, None)  # identical text gets the same name, and the newest run counts
+    cells[filename] = cell
+
+
+def is_own(code: CodeType) -> bool:
+    """Whether this is cudadoc's code."""
+    return code.co_filename.startswith(libraries.OWN_FOLDER)
+
+
+def is_users(frame: FrameType) -> bool:
+    filename = frame.f_code.co_filename
+    if filename in cells:
+        return True
+    if filename in _TIMED:
+        return _timed_cell(frame.f_code) is not None
+    return _is_users_file(filename, str(frame.f_globals.get("__name__")))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users_file(filename: str, module: str) -> bool:
+    if filename.startswith("<"):
+        return False
+    if libraries.holds(filename):
+        library_files.add(filename)
+        return False
+    return not libraries.owns(module)
+
+
+def document_of(site: Site) -> document.Document | None:
+    if site.file:
+        return document.file(site.file)
+    same = (cell for cell in reversed(cells.values()) if cell.count == site.cell)
+    return next((cell for cell in same if cell.site(site.line).code == site.code), None)
+
+
+def statement_at(site: Site) -> document.Statement | None:
+    """The statement that holds the site's line, or None if its source is gone or has changed."""
+    found = document_of(site)
+    return found.statement_at(site.line) if found and found.site(site.line).code == site.code else None
+
+
+def _timed_cell(code: CodeType) -> Cell | None:
+    """The cell whose %%time body holds this code. For a %time line there is none: its caller is the site."""
+    timed = [cell for cell in reversed(cells.values()) if {"time", "timeit"} & set(cell.magics)]
+    if code.co_name.startswith("<") or (code.co_filename == "<magic-timeit>" and code.co_name == "inner"):
+        newest = next(reversed(cells.values()), None)
+        return newest if timed and timed[0] is newest else None
+    for cell in timed:
+        first = cell.editor_line(code.co_firstlineno) - 1
+        if any(f" {code.co_name}" in line for line in cell.lines[first : first + 4]):  # decorators come first
+            return cell
+    return None
+
+
+def user_frame(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame of the user's own code, from this one outwards."""
+    while frame is not None and not is_users(frame):
+        frame = frame.f_back
+    return frame
+
+
+def site_of(frame: FrameType) -> Site:
+    return site_at(frame.f_code, frame.f_lasti, frame.f_lineno)
+
+
+def site_at(code: CodeType, instruction: int, line: int) -> Site:
+    function = None if code.co_name.startswith("<") else _RESUMED.sub(r"\1", code.co_name)
+    cell = _timed_cell(code) if code.co_filename in _TIMED else cells.get(code.co_filename)
+    if cell is None:
+        typed = linecache.getline(code.co_filename, line)
+        site = Site(typed.strip(), line, file=code.co_filename, function=function)
+    else:
+        site = cell.site(cell.editor_line(line), function)
+        typed = cell.lines[site.line - 1] if site.code else ""
+    if not site.code.startswith(("%", "!")):
+        site.columns = _columns(code, instruction, line, typed)
+    return site
+
+
+def traceback_site(traceback: TracebackType | None) -> Site | None:
+    """The innermost line of the user's own code in a traceback."""
+    site = None
+    while traceback is not None:
+        if is_users(traceback.tb_frame) and not calls_compiled_graph(traceback.tb_frame.f_code, traceback.tb_lineno):
+            site = site_at(traceback.tb_frame.f_code, traceback.tb_lasti, traceback.tb_lineno)
+        traceback = traceback.tb_next
+    return site
+
+
+def calls_compiled_graph(code: CodeType, line: int) -> bool:
+    """Dynamo's rewritten code has no line of its own for a call of a graph, and gives the function's first."""
+    graphs = ("__compiled_fn", "__resume_at")
+    return line == code.co_firstlineno and any(name.startswith(graphs) for name in code.co_names)
+
+
+def _columns(code: CodeType, instruction: int, line: int, typed: str) -> list[int] | None:
+    if not hasattr(code, "co_positions") or instruction < 0:  # Python 3.10 keeps no columns
+        return None
+    first, last, start, end = next(itertools.islice(code.co_positions(), instruction // 2, None), (None,) * 4)
+    if first != line or start is None or end is None:
+        return None
+    encoded, indent, width = typed.encode(errors="replace"), len(typed) - len(typed.lstrip()), len(typed.strip())
+    start, end = (len(encoded[:offset].decode(errors="ignore")) - indent for offset in (start, end))
+    end = end if last == line else width
+    return [start, end] if 0 <= start < end <= width else None

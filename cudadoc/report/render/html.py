@@ -1,0 +1,214 @@
+"""A report as HTML. It needs no script and no style sheet, and stays readable with every style removed."""
+
+from __future__ import annotations
+
+from .. import Report, Site
+from .blocks import (
+    Arguments,
+    Block,
+    Card,
+    Cards,
+    Figure,
+    Line,
+    Marked,
+    Name,
+    Phrase,
+    Place,
+    Say,
+    Section,
+    Snippet,
+    Table,
+    split_code,
+    with_names,
+)
+from .image import data_uri
+from .markdown import to_markdown
+from .outline import is_warning, outline
+from .pictures import figure
+from .safe import clip, escape, one_line
+from .style import AMBER, BLUE, GREY, MONO, NO_MATH, QUIET, RED, ROW, RULE, SMALL, TABLE, element, tint
+from .words import headline
+
+_CODE = f"{MONO};font-size:0.92em;color:inherit;white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere"
+_PRE = f"{_CODE};margin:2px 0 0 0;padding:6px 10px;border-radius:4px;line-height:1.5;{tint(GREY, 0.1)}"
+_THUMBNAILS_PER_CARD = 3
+_THUMBNAIL_BYTES = 48_000  # of base64, for all the cards of a block
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>{title}</title>
+</head>
+<body style="font-family:system-ui,sans-serif;max-width:920px;margin:24px auto;padding:0 12px">
+{body}
+</body>
+</html>
+"""
+
+
+def to_html(report: Report) -> str:
+    markdown = Section("markdown", "As Markdown, for a bug report", [Snippet(clip(to_markdown(report), 16_000))], True)
+    is_failure = report.finding is not None and not is_warning(report)
+    return sections_html(headline(report), [*outline(report), markdown], RED if is_failure else AMBER)
+
+
+def to_page(report: Report) -> str:
+    """A file that any browser opens."""
+    return _PAGE.format(title=escape(headline(report)), body=to_html(report))
+
+
+def sections_html(title: str, sections: list[Section], accent: str = BLUE) -> str:
+    content = ""
+    if title:
+        style = "font-size:16px;line-height:1.35;margin-bottom:8px"
+        fact, joint, aside = map(escape, title.partition(" (valid: "))
+        aside = element("span", f"font-size:14px;{QUIET}", joint + aside) if joint else ""
+        content = element("div", style, f"<strong>{fact}</strong>{aside}", 'class="cudadoc-headline"')
+    content += "".join(_section(section) for section in sections if not section.folded)
+    if folded := "".join(_folded(section) for section in sections if section.folded):
+        content += element("div", "margin-top:8px", folded)
+    style = (
+        f"border:{RULE};border-left:4px solid rgb({accent});border-radius:6px;padding:12px 16px;margin:6px 0;"
+        "max-width:880px;font-size:13px;line-height:1.5;text-align:left;white-space:normal;overflow-wrap:break-word"
+    )
+    return element("div", style, content, f'class="cudadoc-report {NO_MATH}"')
+
+
+def _section(section: Section) -> str:
+    in_trail = section.name == "origin"
+    content = "".join(_step(part) if in_trail and isinstance(part, Line) else _block(part) for part in section.blocks)
+    if section.title:
+        content = element("div", "margin-bottom:2px", f"<strong>{section.title}</strong>") + content
+    style = "margin-top:14px"
+    if section.name == "failure":
+        style = "margin-top:0"
+    elif section.name == "advice":
+        style += f";padding:8px 12px;border-radius:6px;{tint(BLUE, 0.12)}"
+    elif section.name == "status":
+        style += f";padding-top:6px;border-top:{RULE}"
+    return element("div", style, content, f'class="cudadoc-{section.name}"')
+
+
+def _folded(section: Section) -> str:
+    summary = element("summary", f"{SMALL};{QUIET};cursor:pointer;display:list-item;padding:1px 0", section.title)
+    content = element("div", "margin:2px 0 8px 14px", "".join(map(_block, section.blocks)))
+    return f'<details class="cudadoc-{section.name}">{summary}{content}</details>'
+
+
+def _block(block: Block) -> str:
+    match block:
+        case Say():
+            return element("div", f"margin:4px 0;{QUIET}" if block.quiet else "margin:4px 0", _phrase(block.phrase))
+        case Line():
+            return _line(block)
+        case Snippet():
+            return element("pre", f"{_PRE};margin-bottom:6px", escape(block.text))
+        case Arguments():
+            return _arguments(block)
+        case Table():
+            return _table(block)
+        case Cards():
+            return _cards(block)
+        case Figure():
+            return element("div", "margin-bottom:8px", figure(block.finding))
+
+
+def _phrase(phrase: Phrase, marked: str = "") -> str:
+    html = ""
+    for piece in (piece for part in phrase for piece in with_names(part)):
+        if isinstance(piece, Name):
+            html += element("code", f"{_CODE};padding:1px 3px;border-radius:3px;{tint(GREY, 0.14)}", escape(piece))
+        elif isinstance(piece, Place):
+            html += _location(piece.site, piece, style="")
+        elif isinstance(piece, Marked):
+            html += element("strong", marked, escape(piece)) if marked else f"<strong>{escape(piece)}</strong>"
+        else:
+            html += escape(piece)
+    return html
+
+
+def _line(line: Line) -> str:
+    label = _location(line.site) + (f" &middot; {_phrase(line.note)}" if line.note else "")
+    before, call, after = map(escape, split_code(line.site))
+    if line.fails:
+        if not call:
+            before, call = "", before
+        look = f"color:inherit;font-weight:bold;border-radius:2px;{tint(RED, 0.18)};border-bottom:2px solid rgb({RED})"
+        call = element("mark", look, call)
+    code = element("pre", _PRE, before + call + after) if line.site.code else ""
+    return element("div", "margin:5px 0", element("div", SMALL, label) + code)
+
+
+def _step(line: Line) -> str:
+    """A row of the trail, in the colour that marks its line in the editor."""
+    code = element(
+        "div", f"{_CODE};flex:1 1 400px;min-width:0;margin-right:12px", escape("".join(split_code(line.site)))
+    )
+    label = _location(line.site) + (f" &middot; {_phrase(line.note)}" if line.note else "")
+    style = (
+        "display:flex;flex-wrap:wrap;align-items:baseline;margin:2px 0;padding:4px 8px;"
+        f"border-left:3px solid rgb({AMBER});{tint(AMBER, 0.09)}"
+    )
+    return element("div", style, code + element("div", SMALL, label))
+
+
+def _location(site: Site, words: str = "", style: str = QUIET) -> str:
+    # The JupyterLab extension makes these clickable. Only classes survive in untrusted notebooks, so they say where.
+    in_cell = site.file is None and (site.cell is not None or site.cell_id is not None)
+    target = f'class="cudadoc-location cudadoc-at-{int(site.cell or 0)}-{int(site.line)}"' if in_cell else ""
+    return element("span", style, escape(one_line(words or site.where, 300)), target)
+
+
+def _table(table: Table) -> str:
+    style = "padding:2px 16px 2px 0;text-align:left;vertical-align:top;border:none;max-width:none"
+    rows = [] if table.obvious else ["".join(element("th", f"{style};{QUIET}", title) for title in table.header)]
+    for first, *others in table.rows:
+        cells = element("td", f"{style};white-space:nowrap", _phrase(first))
+        rows.append(cells + "".join(element("td", style, _phrase(cell)) for cell in others))
+    content = element("table", TABLE, "".join(element("tr", ROW, row) for row in rows))
+    return element("div", "margin:8px 0 4px 0;overflow-x:auto", content)
+
+
+def _cards(block: Cards) -> str:
+    room, cards = _THUMBNAIL_BYTES, ""
+    for card in block.shown:
+        thumbnails = []
+        for caption, data in card.images[:_THUMBNAILS_PER_CARD]:
+            if len(data) <= room and (uri := data_uri(data)):
+                room -= len(data)
+                thumbnails.append(_thumbnail(caption, uri))
+        cards += _card(card, "".join(thumbnails))
+    return element("div", "display:flex;flex-wrap:wrap;align-items:flex-start;margin:2px 0", cards)
+
+
+def _card(card: Card, thumbnails: str) -> str:
+    facts = f"<div>{_phrase(card.title)}</div>"
+    for name, value in card.shown_fields:
+        label = element("span", QUIET, f"{escape(name)}: ")
+        facts += element("div", SMALL, label + element("span", _CODE, escape(value)))
+    facts = element("div", "flex:1 1 auto;min-width:0;overflow-wrap:anywhere", facts)
+    style = f"display:flex;flex-wrap:wrap;margin:4px 8px 4px 0;padding:6px 10px;border:{RULE};border-radius:6px"
+    return element("div", f"{style};min-width:0", thumbnails + facts, 'class="cudadoc-sample"')
+
+
+def _thumbnail(caption: str, uri: str) -> str:
+    caption = escape(one_line(caption, 60))
+    image = f'<img src="{uri}" alt="{caption}" height="96" style="height:96px;max-width:192px;margin:0;display:block">'
+    return element("div", "margin:2px 10px 0 0", image + element("div", f"{SMALL};{QUIET}", caption))
+
+
+def _arguments(table: Arguments) -> str:
+    """Columns like a table's, but in a narrow window each note moves beneath its argument."""
+    limit = f"border-radius:2px;{tint(BLUE, 0.25)};border-bottom:2px solid rgb({BLUE})"
+    texts = [[one_line("".join(cell), 200) for cell in row[:-1]] for row in table.rows]
+    widths = [max(map(len, column)) + 2 for column in zip(*texts, strict=True)]
+    lines = ""
+    for (name, dtype, _), (*_, shape, note) in zip(texts, table.rows, strict=True):
+        facts = escape(name.ljust(widths[0])) + element("span", QUIET, escape(dtype.ljust(widths[1])))
+        facts += _phrase(shape, limit) + " " * (widths[2] - len("".join(shape)))
+        cells = element("span", _CODE, facts) + element("span", "flex:1 1 240px;min-width:0", _phrase(note))
+        lines += element("div", "display:flex;flex-wrap:wrap;align-items:baseline;margin:3px 0", cells)
+    return element("div", "margin:8px 0 4px 0", lines)

@@ -1,0 +1,59 @@
+"""Reads a picture: which elements surround a position, and which slice holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..picture import BAD_MARK, Picture, Plane, Window
+from .words import number, position
+
+
+class Element(NamedTuple):
+    position: list[int]
+    text: str
+    bad: bool
+    token: str | None
+
+
+def place(picture: Picture, at: Sequence[int]) -> tuple[int, int]:
+    """The row and the column of a position within its slice."""
+    row, column = [0, 0, *(at[dim] for dim in picture.axes if 0 <= dim < len(at))][-2:]
+    return row, column
+
+
+def slice_name(picture: Picture, at: Sequence[int]) -> str:
+    """The slice that holds a position, as in "[2, :, :]"."""
+    return position([":" if dim in picture.axes else index for dim, index in enumerate(at)])
+
+
+def plane_at(picture: Picture, at: Sequence[int]) -> Plane | None:
+    name = slice_name(picture, at)
+    return next((plane for plane in picture.planes if slice_name(picture, plane.corner) == name), None)
+
+
+def around(picture: Picture, at: Sequence[int]) -> list[list[Element]]:
+    """The rows of elements around a bad position. Empty if they were not kept."""
+    name, (row, column) = slice_name(picture, at), place(picture, at)
+
+    def distance(window: Window) -> float:
+        top, left = place(picture, window.corner)
+        height, width = len(window.rows), len(window.rows[0].split()) if window.rows else 0
+        if slice_name(picture, window.corner) != name or not (0 <= row - top < height and 0 <= column - left < width):
+            return float("inf")
+        return abs(row - top - height // 2) + abs(column - left - width // 2)
+
+    window = min(picture.windows, key=distance, default=None)
+    if window is None or distance(window) == float("inf"):
+        return []
+    return [
+        [_element(picture, window, (down, across), cell) for across, cell in enumerate(line.split())]
+        for down, line in enumerate(window.rows)
+    ]
+
+
+def _element(picture: Picture, window: Window, offset: tuple[int, int], cell: str) -> Element:
+    moves = dict(zip(reversed(picture.axes), reversed(offset), strict=False))
+    value = cell.removeprefix(BAD_MARK)
+    at = [index + moves.get(dim, 0) for dim, index in enumerate(window.corner)]
+    return Element(at, number(value), value != cell, picture.tokens.get(value))

@@ -1,0 +1,200 @@
+"""What a report says of where the value came from: its samples, its trail and the scan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .. import Finding, Origin, Scan, Step
+from ..origin import Sample
+from .blocks import (
+    SHOWN_ITEMS,
+    SHOWN_NAMES,
+    Block,
+    Card,
+    Cards,
+    Line,
+    Marked,
+    Name,
+    Phrase,
+    Table,
+    is_same_line,
+    name_list,
+    say,
+)
+from .words import counted, listed, number
+
+_SHOWN_OFFENDERS = 10
+_FOLDED_OFFENDERS = 50
+_SCAN = {
+    "running": "The scan is running.",
+    "timed_out": "The scan ran out of time, so there may be more.",
+    "cancelled": "The scan was stopped, so there may be more.",
+    "failed": "The scan could not finish.",
+}
+
+
+def origin_blocks(origin: Origin, finding: Finding) -> Iterator[Block]:
+    yield from _sample_blocks(origin)
+    if origin.from_non_finite:
+        yield say("This index was computed from a NaN or inf, so that is the fault to look for.")
+    if names := origin.non_finite_parameters:
+        noun, verb = ("parameter", "holds") if len(names) == 1 else ("parameters", "hold")
+        yield say(f"The {noun} ", *name_list(names), f" already {verb} NaN or inf.")
+        if origin.parameters_changed_at:
+            yield Line(origin.parameters_changed_at, ("the last line that changed the weights (inferred)",))
+    if origin.variable:
+        yield say(Name(origin.variable), " already held the value when the cell began.")
+    first = origin.first_non_finite
+    if first and not any(_is_same_step(step, first) for step in origin.trail):
+        yield _step(first, first)
+    for step in origin.trail[-SHOWN_ITEMS:]:
+        yield _step(step, first)
+    if origin.forward_site:
+        node = Name(finding.backward) if finding.backward else "the failing node"
+        yield Line(origin.forward_site, ("the forward call that made ", node))
+    if origin.index_changed:
+        yield say("The index was changed between the forward call and the backward pass.")
+
+
+def _sample_blocks(origin: Origin) -> Iterator[Block]:
+    if statement := _statement(origin):
+        yield say(*statement)
+    if origin.changes_when_read:
+        dataset = Name(origin.dataset) if origin.dataset else "The dataset"
+        unknown = "" if origin.link else " So no sample can be named."
+        yield say(dataset, f" changes as it is read: loading a sample again gives other values.{unknown}")
+    if origin.came_with:
+        yield say("It came with ", *_samples(origin.came_with, origin), ".")
+    if cards := [card for card in map(_card, origin.shown_samples) if card.fields or card.images or card.title[1:]]:
+        yield Cards(cards)
+    shown = {sample.index for sample in origin.shown_samples}
+    files = dict(zip(origin.samples, origin.sample_files, strict=False))
+    rows: list[list[Phrase]] = [[(str(n),), (Name(file),)] for n, file in files.items() if file and n not in shown]
+    if rows:
+        yield Table(rows[:SHOWN_NAMES], ["Sample", "File"], obvious=not shown)
+
+
+def _samples(numbers: list[int], origin: Origin) -> Phrase:
+    dataset = Name(origin.dataset) if origin.dataset else "the dataset"
+    noun = "sample " if len(numbers) == 1 else "samples "
+    return (noun, *name_list(list(map(str, numbers)), plain=True), " of ", dataset)
+
+
+def _statement(origin: Origin) -> Phrase:
+    samples = _samples(origin.samples, origin)
+    in_sample = (", in field ", Name(origin.sample_field)) if origin.sample_field else ()
+    in_batch = ("field ", Name(origin.batch_field), " of the batch") if origin.batch_field else ("the batch",)
+    converted = (", which is then converted as ", Name(f"x {origin.conversion}")) if origin.conversion else ()
+    if origin.length_limit is not None:
+        limit = f": at most {origin.length_limit:,} elements fit."
+        if not origin.samples:
+            return ("These are positions in ", *in_batch, ", which is too long", limit)
+        return (
+            "In this batch, ",
+            *samples,
+            " is" if len(origin.samples) == 1 else " are",
+            " too long",
+            *in_sample,
+            limit,
+        )
+    if origin.samples:
+        lead = "Preprocessing put the value into " if origin.made_by == "transform" else "The value was already in "
+        if origin.link and origin.link.test == "non_finite":
+            lead = "A NaN or inf was already in "
+        return (lead, *samples, *in_sample, *converted, ".")
+    if origin.made_by == "collator":
+        return ("The collator put the value into ", *in_batch, ". No sample holds it.")
+    if converted:
+        return ("The argument comes from ", *in_batch, *converted, ".")
+    if origin.link and not origin.link.is_certain and not origin.came_with:
+        return ("The value was written after loading: ", *in_batch, " does not hold it.")
+    return ()
+
+
+def _card(sample: Sample) -> Card:
+    title: Phrase = (f"Sample {sample.index}",)
+    table = Name(sample.table) if sample.table else "its table"
+    if sample.row is not None:
+        title += (" is row ", sample.row if sample.row.isdecimal() else Name(sample.row), " of ", table)
+    others = ", ".join(file for file in sample.files if file != sample.file)
+    fields = [
+        ("the value is in" if sample.file_holds_value else "file", sample.file),
+        ("it also reads" if sample.file else "it reads", others),
+        ("length", None if sample.length is None else f"{sample.length:,}"),
+        *sample.parts.items(),
+    ]
+    images = [("", sample.thumbnail)] if sample.thumbnail else []
+    return Card(title, [(name, value) for name, value in fields if value], images)
+
+
+def _is_same_step(step: Step, other: Step) -> bool:
+    return is_same_line(step.site, other.site) and step.op == other.op
+
+
+def _step(step: Step, first_non_finite: Step | None) -> Line:
+    note: Phrase = (step.note,) if step.note else ()
+    if first_non_finite and _is_same_step(step, first_non_finite):
+        step = first_non_finite
+        note = (Marked("first NaN or inf"), *((", made by ", Name(step.op.removeprefix("aten::"))) if step.op else ()))
+    if step.module:
+        note += (" in " if note else "in ", Name(step.module))
+    if step.step:
+        note += (
+            ", " if note else "",
+            f"on run {step.step + 1:,} of this line",
+        )
+    if step.inferred:
+        note += (" (inferred)" if note else "(inferred)",)
+    return Line(step.site, note)
+
+
+def scan_blocks(scan: Scan) -> Iterator[Block]:
+    if scan.state == "not_run":
+        return
+    if scan.scanned or (scan.state == "done" and scan.conclusive):
+        whole = scan.total is None or scan.total <= scan.scanned
+        extent = counted(scan.scanned, "sample") if whole else f"the first {scan.scanned:,} of {scan.total:,} samples"
+        where: Phrase = (extent, *((" in ", Name(scan.dataset)) if scan.dataset else ()))
+        field = (" in field ", Name(scan.field_name)) if scan.field_name else ()
+        if scan.offender_count or scan.conclusive:
+            holds, is_ = ("hold", "are") if scan.offender_count > 1 else ("holds", "is")
+            fault = (
+                f" {holds} a bad value" if scan.length_limit is None else f" {is_} longer than {scan.length_limit:,}"
+            )
+            count = Marked(f"{scan.offender_count:,}") if scan.offender_count else "None"
+            yield say(
+                count, " of ", *where, fault, *field, f": {_tally(scan.value_counts)}." if scan.value_counts else "."
+            )
+        else:
+            yield say("The scan read ", *where, " and did not meet the value.")
+    if scan.offenders:
+        yield _offenders(scan, 0, _SHOWN_OFFENDERS)
+    if ending := " ".join(filter(None, [_SCAN.get(scan.state), scan.detail])):
+        yield say(ending)
+
+
+def more_offender_blocks(scan: Scan) -> Iterator[Block]:
+    if len(scan.offenders) > _SHOWN_OFFENDERS:
+        yield _offenders(scan, _SHOWN_OFFENDERS, _FOLDED_OFFENDERS)
+    if len(scan.offenders) > _FOLDED_OFFENDERS:
+        yield say(f"The report's field `scan.offenders` lists {len(scan.offenders):,}.", quiet=True)
+
+
+def _offenders(scan: Scan, start: int, end: int) -> Table:
+    columns = 3 if any(offender.file for offender in scan.offenders) else 2
+    rows: list[list[Phrase]] = [
+        [
+            (str(offender.index), *((", which is ", Name(offender.within)) if offender.within else ())),
+            (_tally(offender.values) if offender.length is None else f"{offender.length:,}",),
+            (Name(offender.file),) if offender.file else (),
+        ]
+        for offender in scan.offenders[start:end]
+    ]
+    header = ["Sample", "Bad values" if scan.length_limit is None else "Length", "File"]
+    return Table([row[:columns] for row in rows], header[:columns])
+
+
+def _tally(counts: dict[str, int]) -> str:
+    commonest = sorted(counts.items(), key=lambda item: -item[1])[:4]
+    texts = [number(value) + (f" ({count:,} times)" if count > 1 else "") for value, count in commonest]
+    return listed([*texts, "others"] if len(counts) > len(texts) else texts)

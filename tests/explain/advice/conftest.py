@@ -1,0 +1,27 @@
+import pytest
+
+from tests import gpu
+from tests.explain.advice.example import START_AFRESH
+from tests.kernel import LOAD, Notebook
+
+SETUP = [
+    LOAD,
+    "%config CudaDoc.guard = True",
+    "_folder = __import__('os').getcwd(); _own = {*globals(), '_own', '_name'}",
+]
+
+
+@pytest.fixture(scope="package")
+def shared_kernel():
+    if gpu.kind() == "none":
+        pytest.skip("needs a GPU, or a CUDA build of torch and g++ for the simulated one")
+    with Notebook(USE_HUB_KERNELS="NO") as notebook:
+        notebook.ok(*SETUP)
+        yield notebook
+
+
+@pytest.fixture
+def guarded(shared_kernel):
+    """A kernel under the guard, with no variables, cells or files left from other tests."""
+    shared_kernel.ok(START_AFRESH)
+    return shared_kernel

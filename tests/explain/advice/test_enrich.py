@@ -1,0 +1,162 @@
+"""What `enrich` promises whatever the cause: harmless, bounded, and safe to call again."""
+
+import pytest
+
+from tests.explain.advice.example import EXAMPLES, PREAMBLE
+
+pytestmark = pytest.mark.kernel
+
+AGAIN = """
+from cudadoc import last_report
+from cudadoc.explain.advice import enrich
+from cudadoc.report import Origin, Site, Step
+report = last_report()
+"""
+
+
+def again(notebook, changes="", variables="globals()"):
+    """Calls it as after a replay, with no evidence."""
+    notebook.ok(f"{AGAIN}{changes}\nenrich(report, None, {variables})")
+    return notebook.value("report.to_dict()")
+
+
+def with_first_nan(op, dtype):
+    return f"report.finding.origin = Origin(first_non_finite=Step(report.finding.site, op={op!r}, dtype={dtype!r}))"
+
+
+@pytest.mark.parametrize(
+    "name", ["word_added_to_a_dict", "generation_outgrows_a_hand_written_model", "void_255", "one_based_timesteps"]
+)
+def test_a_second_call_without_evidence_changes_nothing(guarded, name):
+    first = EXAMPLES[name].fail(guarded)
+    second = again(guarded)
+    assert first["advice"]
+    assert (second["advice"], second["finding"]) == (first["advice"], first["finding"])
+
+
+def test_limit_and_tokens_survive_a_call_that_cannot_see_the_variables(guarded):
+    first = EXAMPLES["word_added_to_a_dict"].fail(guarded)["finding"]
+    assert first["picture"]["tokens"] == {"0": "the", "1": "kettle", "4": "<pad>"}
+    assert again(guarded, variables="{}")["finding"] == first
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "dtype", "causes"),
+    [
+        ("overflow_under_autocast", "aten::mm", "float16", ["float16_overflow"]),
+        ("overflow_under_autocast", "aten::div", "float16", ["nan_from_arithmetic"]),
+        ("overflow_under_autocast", "aten::exp", "float32", ["nan_from_arithmetic"]),
+        ("overflow_under_autocast", "aten::mm", "bfloat16", ["nan_from_arithmetic"]),
+        ("overflow_under_autocast", "aten::_softmax", "float16", ["softmax_fully_masked"]),
+        ("no_legal_move", "aten::log", "float32", ["nan_from_arithmetic"]),
+        ("overflow_under_autocast", "aten::scaled_dot_product_attention", "float16", ["float16_overflow"]),
+    ],
+)
+def test_the_first_nan_overrules_the_earlier_guess(guarded, name, op, dtype, causes):
+    EXAMPLES[name].fail(guarded)
+    assert [advice["cause"] for advice in again(guarded, with_first_nan(op, dtype))["advice"]] == causes
+
+
+def test_without_columns_the_failing_one_of_three_lookups_is_marked(guarded):
+    EXAMPLES["generation_outgrows_a_hand_written_model"].fail(guarded)
+    finding = again(guarded, "report.finding.site.columns = None")["finding"]
+    assert finding["site"]["code"][slice(*finding["site"]["columns"])].startswith("self.pos(")
+    assert finding["limit"] == {
+        "variable": "lm",
+        "module": "pos",
+        "setting": "lm.pos.num_embeddings",
+        "inferred": False,
+    }
+
+
+@pytest.mark.parametrize("name", ["void_255", "one_based_on_the_gpu", "logits_into_the_function"])
+def test_the_fix_is_the_same_without_columns(guarded, name):
+    first = EXAMPLES[name].fail(guarded)
+    assert again(guarded, "report.finding.site.columns = None")["advice"] == first["advice"]
+
+
+def test_two_models_that_could_have_set_the_limit_name_neither(guarded):
+    guarded.ok(PREAMBLE, "teacher, student = nn.Linear(4, 3), nn.Linear(4, 3)")
+    (report,) = guarded.run("F.cross_entropy(torch.randn(1, 3), torch.tensor([9]))").reports
+    assert report["finding"]["limit"] is None
+
+
+def test_it_runs_no_code_of_the_users_and_keeps_nothing_alive(guarded):
+    guarded.ok(
+        PREAMBLE,
+        """
+import gc, weakref
+calls = []
+
+class Watched(type):
+    def __getattribute__(cls, name):
+        calls.append(name)
+        return super().__getattribute__(name)
+
+class Lazy(metaclass=Watched):
+    __dict__ = __class__ = property(lambda self: calls.append("property"))
+    __getattribute__ = __len__ = __iter__ = __eq__ = __hash__ = lambda *_: calls.append("method")
+
+class Table(dict):
+    items = keys = get = __len__ = __iter__ = lambda *_: calls.append("dict")
+
+class Net(nn.Module):
+    config = num_labels = property(lambda self: calls.append("setting"))
+
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(3, 2)
+
+    def named_modules(self, *_, **__):
+        calls.append("named_modules")
+
+lazy, vocab, net, stream = Lazy(), Table(a=0, b=1, c=2, d=3), Net(), iter(range(5))
+held = [lazy, {"tokenizer": lazy}]
+labels = [1, 2, lazy]
+""",
+    )
+    guarded.run("net.words(torch.tensor([0, 3]))")
+    guarded.ok(
+        AGAIN + "report.finding.limit = None\n"
+        "other = {'net': Net(), 'ids': torch.tensor([0, 1, 3]), 'lazy': lazy, 'held': held, 'labels': labels,\n"
+        "         'vocab': vocab, 'stream': stream}\n"
+        "alive = [weakref.ref(other[name]) for name in ('net', 'ids')]\n"
+        "state = torch.get_rng_state()\n"
+        "gc.disable(); calls.clear(); enrich(report, None, other); made = list(calls); del other\n"
+        "left = [ref() is not None for ref in alive]; gc.enable()"
+    )
+    assert guarded.value("[report.finding.limit.module, report.advice[0].cause]") == ["words", "tokens_added"]
+    assert guarded.value("[made, left, next(stream), state.equal(torch.get_rng_state())]") == [
+        [],
+        [False, False],
+        0,
+        True,
+    ]
+
+
+def test_its_work_stops_growing_with_the_users_variables(guarded):
+    EXAMPLES["one_based_on_the_gpu"].fail(guarded)
+    guarded.ok(
+        AGAIN
+        + """
+import sys
+
+def steps(size):
+    leaves = [nn.Identity() for _ in range(size)]
+    variables = {
+        "net": net,
+        "rows": [{"n": [n]} for n in range(size)],
+        "deep": nn.Sequential(*(nn.Sequential(*leaves[n : n + 20]) for n in range(0, size, 20))),
+        **{f"part{n}": [n, [n]] for n in range(size)},
+    }
+    counted = []
+    sys.setprofile(lambda *_: counted.append(1))
+    enrich(report, None, variables)
+    sys.setprofile(None)
+    return len(counted)
+
+small, large = steps(6_000), steps(18_000)
+"""
+    )
+    assert guarded.value("large") < 1.2 * guarded.value("small")
+    assert guarded.value("report.advice[0].cause") == "labels_one_based"

@@ -1,0 +1,39 @@
+"""Advice after a real assert, when no GPU tensor can be read."""
+
+import pytest
+
+from tests.explain.advice.example import EXAMPLES, Example
+from tests.kernel import LOAD
+
+LARGE_MASK = Example(
+    """too_large_to_record_whole: labels_one_based
+# says: reaches exactly 3
+# says: the size must be 4 instead
+# limit: net.out_channels
+net = nn.Conv2d(1, 3, 1).to(device)
+trimap = torch.randint(1, 4, (2, 128, 128), device=device)
+F.cross_entropy(net(torch.randn(2, 1, 128, 128, device=device)), trimap).item()
+"""
+)
+
+
+@pytest.mark.parametrize(
+    "example", [EXAMPLES["word_added_to_a_dict"], EXAMPLES["a_hundred_classes_in_a_small_batch"], LARGE_MASK], ids=str
+)
+def test_advice_needs_nothing_from_the_dead_gpu(notebook, example):
+    notebook.ok(LOAD)
+    report = example.fail(notebook)
+    assert (report["finding"]["evidence"], report["context"]) == ("recorded", "lost")
+    example.check(report)
+
+
+def test_advice_without_code_is_a_whole_sentence(guarded):
+    library = guarded.folder / "site-packages"
+    library.mkdir()
+    (library / "losses.py").write_text("import torch\ndef dice(y):\n    return torch.nn.functional.one_hot(y, 3)\n")
+    guarded.ok(f"import sys, torch\nsys.path.append({str(library)!r})\nimport losses")
+
+    [advice] = guarded.run("losses.dice(torch.tensor([0, 2, 255]).cuda())").reports[0]["advice"]
+
+    assert (advice["cause"], advice["fix"]) == ("ignore_index", None)
+    assert "pass 255" in advice["text"] and advice["text"].endswith("out of both its arguments.")

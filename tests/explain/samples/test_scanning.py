@@ -1,0 +1,134 @@
+"""A scan reads the data as it is now, through the handles that are open, and changes none of it."""
+
+import pytest
+
+from cudadoc.sandbox import forked
+
+pytestmark = pytest.mark.skipif(not forked.AVAILABLE, reason="needs Linux")
+
+TRAIN = "for y in loader:\n    classify(y)"
+DATA = """
+labels = [7 if n == 40 else n % 3 for n in range(64)]
+class Data(Dataset):
+    def __init__(self, read):
+        self.read = read
+    def __len__(self):
+        return 64
+    def __getitem__(self, n):
+        return self.read(n)
+"""
+SCAN = """
+import threading, time, cudadoc
+from cudadoc.explain.samples import live, targets, tracking
+def scan(stop=None, seconds=120, **options):
+    finding = cudadoc.last_report().finding
+    found = targets.sources(tracking.latest()[:1], globals(), finding.origin)
+    if not live.can_scan_here(found, True):
+        return {"state": "not_run"}
+    *_, last = live.scan_now(found, finding, True, time.monotonic() + seconds, stop or threading.Event(), [], **options)
+    return vars(last) | {"offenders": [offender.index for offender in last.offenders]}
+def scan_in_a_thread():
+    from concurrent.futures import ThreadPoolExecutor
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(scan).result()
+"""
+SQLITE = """
+import sqlite3
+db = sqlite3.connect("y.db")
+db.execute("pragma journal_mode = {}")
+db.execute("create table t(n, y)"), db.executemany("insert into t values(?, ?)", enumerate(labels)), db.commit()
+read = lambda n: db.execute("select y from t where n = ?", [n]).fetchone()[0]
+write = lambda n, y: db.execute("update t set y = ? where n = ?", [y, n]) and db.commit()
+"""
+HANDLES = {
+    "sqlite": SQLITE.format("delete"),
+    "sqlite with a log": SQLITE.format("wal"),
+    "lmdb": """
+import lmdb
+db = lmdb.open("y", max_readers=8)
+def read(n):
+    with db.begin() as transaction:
+        return transaction.get(b"%d" % n)[0]
+def write(n, y):
+    with db.begin(write=True) as transaction:
+        transaction.put(b"%d" % n, bytes([y]))
+for n, y in enumerate(labels):
+    write(n, y)
+""",
+    "h5py": """
+import h5py
+with h5py.File("y.h5", "w") as db:
+    db.create_dataset("y", data=labels, chunks=(4,))
+db = h5py.File("y.h5", "r+", rdcc_nbytes=64)  # so that reading has to write what is cached
+table = db["y"]
+read, write = table.__getitem__, table.__setitem__
+""",
+    "memmap": """
+db = np.memmap("y", np.int64, "w+", shape=2**18)
+db[:64], write = labels, db.__setitem__
+def read(n):
+    db[-1] += 1
+    return db[n]
+""",
+}
+FILES = "{str(path): path.read_bytes().hex() for path in __import__('pathlib').Path().rglob('*') if path.is_file()}"
+
+
+@pytest.mark.colab
+@pytest.mark.parametrize("kind", HANDLES)
+def test_open_handles_are_read_as_they_are_now_and_left_alone(protected, origin_of, kind):
+    if kind in ("lmdb", "h5py"):
+        pytest.importorskip(kind)
+    assert origin_of(SCAN, DATA, HANDLES[kind], "loader = DataLoader(Data(read), 8)", TRAIN)["samples"] == [40]
+    protected.ok("write(40, 1), write(3, 5)")
+    before = protected.value(f"hash(str({FILES}))")
+
+    scan = protected.value("scan_in_a_thread()")
+
+    assert (scan["state"], scan["offenders"], scan["conclusive"]) == ("done", [3], True), scan["detail"]
+    assert protected.value(f"hash(str({FILES}))") == before
+    assert protected.value("[write(3, 2), int(read(3))][1]") == 2
+
+
+def offenders(scan):
+    return [offender["index"] for offender in scan["offenders"]]
+
+
+def test_a_name_that_was_assigned_anew_is_followed(protected, origin_of, scan_of):
+    origin_of(DATA, "ds = Data(labels.__getitem__)\nloader = DataLoader(ds, 8)", TRAIN)
+
+    protected.ok("ds = Data(lambda n: 5 * (n == 9))")
+    scan = scan_of()
+    assert (scan["dataset"], offenders(scan)) == ("loader.dataset", [40]) and "the earlier one" in scan["detail"]
+
+    protected.ok("loader = DataLoader(ds, 8)")
+    scan = scan_of()
+    assert (scan["dataset"], offenders(scan)) == ("ds", [9]) and "`loader` has been assigned anew" in scan["detail"]
+
+
+def test_a_scan_that_does_not_finish_says_why(protected, origin_of):
+    origin_of(SCAN, DATA, "ds = Data(labels.__getitem__)\nloader = DataLoader(ds, 8)", TRAIN)
+
+    def ending(read, options=""):
+        protected.ok(f"ds.read = lambda n: {read}")
+        scan = protected.value(f"scan({options})")
+        return f"{scan['state']}: {scan.get('detail')}"
+
+    assert "ZeroDivisionError" in ending("1 / 0")
+    assert "run `ls`" in ending("__import__('subprocess').run(['ls'])")
+    assert ending("os.abort()").startswith("failed: Its process")
+    assert "replay_mb" in ending("[b'x' * 10**8, time.sleep(600)]", "most_bytes=5e7")
+    assert ending("time.sleep(600)", "seconds=0.1").startswith("timed_out")
+    stop = "stop=[stop := threading.Event(), threading.Timer(0.1, stop.set).start()][0]"
+    assert ending("time.sleep(600)", stop).startswith("cancelled")
+    assert ending("torch.tensor(1).cuda()").startswith("not_run")
+    protected.ok("on_gpu = torch.ones(64).long().cuda()")
+    assert ending("on_gpu[n]").startswith("not_run")
+
+
+@pytest.mark.parametrize("dataset", ["data", "Data(lambda n: data[n])"])
+def test_data_on_the_gpu_is_scanned_as_it_is_now(protected, origin_of, scan_of, dataset):
+    origin_of(DATA, f"data = torch.tensor(labels).cuda()\nloader = DataLoader({dataset}, 8)", TRAIN)
+    protected.ok("data[3] = 5")
+
+    assert offenders(scan_of()) == [3, 40]

@@ -1,0 +1,216 @@
+"""The report's outputs and its controls, on ipywidgets 7 and 8."""
+
+import json
+import sys
+import threading
+from types import SimpleNamespace
+
+import ipywidgets
+import pytest
+
+from cudadoc.notebook.view import ReportView
+from cudadoc.report import MIME, Origin, Replay, Scan
+from cudadoc.report.render import headline, to_markdown
+from tests.report.render import samples
+from tests.report.render.hostile import Page
+
+pytestmark = pytest.mark.colab
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def live_widgets():
+    return getattr(ipywidgets.widgets.widget, "_instances", None) or getattr(ipywidgets.Widget, "widgets", {})
+
+
+class Screen:
+    """What a front end would show of one view."""
+
+    def __init__(self, report, **actions):
+        self.outputs, self.clicks = {}, []
+        self.request = {"header": {"msg_id": "the cell's"}, "metadata": {"cellId": "c7"}}
+        self.shell = SimpleNamespace(kernel=object(), get_parent=lambda: self.request, display_pub=self)
+        handlers = {f"on_{name}": lambda name=name: self.clicks.append(name) for name in ("replay", "scan", "stop")}
+        self.view = ReportView(self.shell, report, **handlers | actions)
+        self.view.show()
+
+    def publish(self, data, metadata, transient, update):
+        assert update == (transient["display_id"] in self.outputs)
+        self.outputs[transient["display_id"]] = {"data": data, "metadata": metadata}
+
+    @property
+    def bundles(self):
+        return [output["data"] for output in self.outputs.values()]
+
+    def visible(self, kind, widget=None):
+        widget = widget or live_widgets()[self.bundles[1][WIDGET]["model_id"]]
+        if widget.layout.display == "none":
+            return []
+        inner = [found for child in getattr(widget, "children", ()) for found in self.visible(kind, child)]
+        return [widget, *inner] if isinstance(widget, kind) else inner
+
+    @property
+    def buttons(self):
+        return {button.description: button for button in self.visible(ipywidgets.Button)}
+
+    @property
+    def html(self):
+        return "".join(part.value for part in self.visible(ipywidgets.HTML) if "<textarea" not in part.value)
+
+    @property
+    def text(self):
+        return Page(self.html).text
+
+
+def test_the_report_and_its_controls_are_separate_outputs():
+    report = samples.mask()
+    screen = Screen(report)
+    first, second = screen.outputs.values()
+    assert set(first["data"]) == {"text/plain", "text/html", MIME} and first["data"][MIME] == report.to_dict()
+    assert first["metadata"][MIME]["headline"] == headline(report)
+    assert [(one["metadata"][MIME]["display"], one["metadata"][MIME]["cell_id"]) for one in (first, second)] == [
+        (display_id, "c7") for display_id in screen.outputs
+    ]
+    assert set(second["data"]) == {WIDGET, "text/plain"}
+    assert {part._model_module for part in screen.visible(ipywidgets.Widget)} == {"@jupyter-widgets/controls"}
+
+
+def test_an_update_from_a_thread_replaces_the_report():
+    report = samples.labels()
+    screen = Screen(report)
+    report.replay = Replay("reproduced")
+    thread = threading.Thread(target=screen.view.update, args=[report])
+    thread.start()
+    thread.join()
+    assert len(screen.outputs) == 2 and screen.bundles[0][MIME]["replay"]["state"] == "reproduced"
+
+
+def test_buttons_appear_only_where_they_can_work():
+    report = samples.needle()
+    assert not Screen(report, on_replay=None).buttons
+    screen = Screen(report)
+    assert list(screen.buttons) == ["Replay on CPU"]
+    report.scan = Scan()
+    screen.view.update(report)
+    for button in screen.buttons.values():
+        button.click()
+    assert screen.clicks == ["replay", "scan"]
+
+
+def test_a_running_replay_can_be_stopped_but_not_started_again():
+    screen = Screen(samples.labels())
+    screen.view.busy("Replaying <b>now</b>", stoppable=True)
+    assert "Replaying <b>now</b>" in screen.text and screen.buttons["Replay on CPU"].disabled
+    screen.buttons["Replay on CPU"].click()
+    screen.buttons["Stop"].click()
+    assert screen.clicks == ["stop"]
+    screen.view.idle()
+    assert "Stop" not in screen.buttons and "Replaying" not in screen.text
+    assert not screen.buttons["Replay on CPU"].disabled
+
+
+def test_a_blocking_replay_says_how_to_stop_it():
+    screen = Screen(samples.labels())
+    screen.view.busy("Replaying.", stoppable=False)
+    assert "Stop" not in screen.buttons and "Interrupting the kernel stops it" in screen.text
+
+
+@pytest.mark.parametrize("started_by", ["its cell", "a click", "another request"])
+def test_the_widget_shows_what_was_found_after_the_cell_ended(started_by):
+    report = samples.labels()
+    screen = Screen(report)
+    if started_by == "a click":
+        screen.buttons["Replay on CPU"].click()
+    elif started_by == "another request":
+        screen.request = {"header": {"msg_id": "a later one"}}
+    report.finding.origin = Origin(variable="labels")
+    screen.view.update(report)
+    assert ("labels already held the value" in screen.text) == (started_by != "its cell")
+
+
+def test_stepping_visits_every_bad_position_and_wraps_around():
+    report = samples.tokens()
+    screen = Screen(report)
+    positions = report.finding.bad_positions
+    for at in [*positions[1:], positions[0]]:
+        screen.buttons["Next"].click()
+        assert f"Around indices{at}" in screen.text
+    assert "Bad value 1 of 11: 10 at [1, 7]" in screen.text and "<new>" in screen.text
+    screen.buttons["Previous"].click()
+    screen.view.update(report)
+    assert "Bad value 11 of 11: 9 at [5, 39]" in screen.text
+
+
+def test_the_slice_and_the_position_follow_each_other():
+    values = samples.randint(10, 3, 16, 16)
+    values[0, 1, 2] = values[2, 3, 4] = 255
+    screen = Screen(samples.report_on(values))
+    (slices,) = screen.visible(ipywidgets.Dropdown)
+    screen.buttons["Next"].click()
+    assert slices.label == "Slice [2, :, :]: 1 bad"
+    slices.label = "Slice [1, :, :]: valid"
+    assert "target[1, :, :]: all valid" in screen.text and "Bad value" not in screen.text
+    slices.label = "Slice [0, :, :]: 1 bad"
+    assert "Bad value 1 of 2: 255 at [0, 1, 2]" in screen.text
+
+
+def test_a_finding_that_arrives_late_brings_its_controls():
+    screen = Screen(samples.unexplained())
+    assert "Next" not in screen.buttons
+    screen.view.update(samples.mask())
+    assert "Next" in screen.buttons and screen.visible(ipywidgets.Dropdown)
+    screen.view.update(samples.needle())
+    assert "Next" not in screen.buttons and not screen.visible(ipywidgets.Dropdown)
+
+
+def test_a_picture_that_is_added_in_place_brings_its_controls():
+    report, whole = samples.mask(), samples.mask().finding
+    report.finding.picture, report.finding.bad_positions = None, []
+    screen = Screen(report)
+    report.finding.picture, report.finding.bad_positions = whole.picture, whole.bad_positions
+    screen.view.update(report)
+    assert "Next" in screen.buttons and screen.visible(ipywidgets.Dropdown)
+
+
+def test_the_copy_button_holds_the_markdown_as_text():
+    report = samples.labels()
+    report.finding.site = samples.site("x = '</textarea><script>'")
+    (copy,) = [Page(part.value) for part in Screen(report).visible(ipywidgets.HTML) if "<textarea" in part.value]
+    assert copy.tags == {"button", "textarea"} and copy.text.endswith(to_markdown(report))
+
+
+def test_closing_frees_every_widget_and_leaves_the_report():
+    before = set(live_widgets())
+    screen = Screen(samples.scanned())
+    screen.view.close()
+    screen.view.busy("Too late", stoppable=True)
+    screen.view.update(samples.mask())
+    assert set(live_widgets()) == before
+    assert MIME in screen.bundles[0] and WIDGET not in screen.bundles[1]
+
+
+def test_the_report_needs_no_widgets(monkeypatch, take_faults):
+    monkeypatch.setitem(sys.modules, "cudadoc.notebook.widgets.controls", None)
+    screen = Screen(samples.labels())
+    screen.view.update(samples.mask())
+    (bundle,) = screen.bundles
+    assert bundle[MIME]["finding"]["bad_values"] == [30]
+    assert "the buttons" in take_faults()
+
+
+def test_a_pasted_tensor_does_not_bloat_the_output():
+    report = samples.labels()
+    report.finding.site = report.error.site = samples.site(f"table[{list(range(100_000))}]")
+    assert len(json.dumps(Screen(report).outputs)) < 50_000
+
+
+def test_a_terminal_gets_the_text_and_then_only_the_changes(capsys):
+    report = samples.labels()
+    view = ReportView(SimpleNamespace(), report, on_replay=print, on_scan=None, on_stop=print)
+    view.show()
+    assert "Run %cudadoc replay" in capsys.readouterr().out
+    view.busy("Replaying: 1 s", stoppable=False)
+    view.busy("Replaying: 2 s", stoppable=False)
+    report.replay = Replay("reproduced")
+    view.update(report)
+    expected = "Replaying: 1 s (Ctrl-C stops it)\n\n  The replay on CPU reproduced the failure.\n"
+    assert capsys.readouterr().out == expected
