@@ -12,7 +12,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
@@ -21,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ..program.source import frames
-from ..support import faults, interrupts, torch_internals
+from ..support import faults, interrupts, torch_internals, warning_filter
 from ..support.torch_internals import DisableTorchFunction, DispatchKey, DispatchKeySet, OpOverload
 from . import context
 from .rules import Check, Rule, covered_operators
@@ -135,8 +134,7 @@ class Interceptor:
 def _register_kernels() -> torch.library.Library:
     """Returns the library, so that the cache keeps it alive."""
     library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warning_filter.ignoring():
         for operator, rule in covered_operators():
             for key, kernel in _kernels_of(operator, rule):
                 library.impl(operator, uncompiled(kernel), key, with_keyset=True)

@@ -6,8 +6,6 @@ The child gives up what it shares with its parent, and is then contained as a re
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import faulthandler
 import gc
 import logging
 import os
@@ -18,14 +16,13 @@ import sys
 import tempfile
 import threading
 import time
-import warnings
 from collections.abc import Callable, Collection, Generator, Iterable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
-from ..support import faults, interrupts, memory
+from ..support import children, faults, interrupts, memory, warning_filter
 from . import handles
 from .containment import Sandbox, install
 from .enforcement import dismiss, is_enforced
@@ -37,7 +34,6 @@ T = TypeVar("T")
 
 AVAILABLE = sys.platform == "linux"
 _TICK_SECONDS = 0.05
-_SET_PARENT_DEATH_SIGNAL = 1  # for prctl
 
 
 @dataclass
@@ -95,16 +91,13 @@ def stream(work: Callable[[Sandbox], Iterable[T]], terms: Terms) -> Generator[T,
 
 def fork() -> int:
     """Forks without warnings about threads. The child never gets an interrupt, which would make it a second kernel."""
-    filters: Any = warnings.filters  # `catch_warnings` would make warnings that were already shown show again
-    silence = ("ignore", None, DeprecationWarning, None, 0)
     parent, tokenizers_warn = os.getpid(), "TOKENIZERS_PARALLELISM" not in os.environ
     try:
         # An interrupt inside the handlers of a fork would leave their locks held, such as logging's.
         with interrupts.deferred(), contextlib.ExitStack() as in_parent:
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
             in_parent.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-            filters.insert(0, silence)
-            in_parent.callback(filters.remove, silence)
+            in_parent.enter_context(warning_filter.ignoring(DeprecationWarning))
             if tokenizers_warn:
                 os.environ["TOKENIZERS_PARALLELISM"] = "false"
                 in_parent.callback(os.environ.pop, "TOKENIZERS_PARALLELISM", None)
@@ -130,13 +123,13 @@ class _Child:
         receiver, sender = Pipe(duplex=False)
         self._cleanup.enter_context(receiver)
         with sender:
-            threads = set(sys._current_frames())
+            parent, threads = os.getpid(), set(sys._current_frames())
             try:
                 self._pid = fork()
             except OSError as error:
                 raise CutShort("failed", f"The kernel could not be forked: {error.strerror}.") from None
             if not self._pid:
-                _be_child(work, sender, scratch, terms, threads)
+                _be_child(work, sender, scratch, terms, parent, threads)
         self._cleanup.callback(self._kill)
         return receiver
 
@@ -197,7 +190,12 @@ def _receive(receiver: Connection) -> tuple[str | None, Any]:
 
 
 def _be_child(
-    work: Callable[[Sandbox], Iterable[object]], sender: Connection, scratch: Path, terms: Terms, threads: set[int]
+    work: Callable[[Sandbox], Iterable[object]],
+    sender: Connection,
+    scratch: Path,
+    terms: Terms,
+    parent: int,
+    threads: set[int],
 ) -> NoReturn:
     def send(kind: str, value: object = None) -> None:
         sender.send_bytes(pickle.dumps((kind, value)))
@@ -205,16 +203,14 @@ def _be_child(
     try:
         faults.forward = lambda fault: send("fault", fault)
         with faults.optional("a forked child"):
-            gc.disable()
-            parent = os.getppid()
-            os.setsid()
-            _make_expendable()
-            _end_with_parent(terms.deadline)
+            children.detach_fork()
+            children.make_expendable()
+            children.end_with(parent)
             handles.detach([sender.fileno(), *terms.keep], scratch, terms.copied_bytes)
             sys.stdout = sys.stderr = open(os.devnull, "w", errors="replace")  # noqa: SIM115
             logging.disable()  # handlers hold the notebook's own streams
             sandbox = install(scratch, terms.allow)
-            _end_with_parent(terms.deadline)  # `install` may have forked
+            children.end_after(max(0, terms.deadline - time.monotonic()) + 2)
             handles.take_over_connections(threads)
             handles.take_over_environments(parent, scratch)
             gc.freeze()  # the parent's garbage must not be finalised here, nor its pages copied by a collection
@@ -226,20 +222,3 @@ def _be_child(
             send("end")
     finally:
         os._exit(1)
-
-
-def _make_expendable() -> None:
-    """Has this process go first when memory runs out, and leave no core file."""
-    import resource
-
-    signal.set_wakeup_fd(-1)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    faulthandler.disable()
-    memory.make_expendable()
-
-
-def _end_with_parent(deadline: float) -> None:
-    """Has this process killed when its parent dies. The alarm is for a parent that is dead already."""
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(int(min(max(0, deadline - time.monotonic()) + 2, 2**30)))

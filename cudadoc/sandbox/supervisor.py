@@ -17,13 +17,13 @@ import threading
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..support import faults
+from ..support import children, faults
 from . import calls, seccomp
 from .judge import Judge
 from .seccomp import libc
 
 # From linux/prctl.h and linux/seccomp.h.
-_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE = 1, 4
+_PR_SET_DUMPABLE = 4
 _RECEIVE, _SEND, _GO_ON = 0xC0502100, 0xC0182101, 1
 _REQUEST = struct.Struct("QI4xi12x6Q")  # its id, the thread, the call's number, and its arguments
 _ANSWER = struct.Struct("Q8xiI")  # the request's id, a negative error number, and flags
@@ -62,9 +62,7 @@ def start(folders: list[str]) -> None:
                 _Supervisor(child, folders).run(ours)
             finally:
                 os._exit(1)
-        libc("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-        if os.getppid() != supervisor:
-            os._exit(1)
+        children.end_with(supervisor)
         _restart_interrupted_calls()
         with open(seccomp.listen(calls.CHANGING.values()), "rb", buffering=0) as listener:
             socket.send_fds(theirs, [b"listener"], [listener.fileno()])

@@ -7,13 +7,13 @@ those on would deliver them twice. So a third, idle process is a probe: what rea
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import signal
 import sys
 from typing import NoReturn
 
-_PR_SET_PDEATHSIG = 1
+from ..support import children
+
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGABRT", "SIGXCPU")
 _PROBE_SECONDS = 0.1  # a scheduler signals a job's processes one after another
 
@@ -49,7 +49,7 @@ def fork() -> Supervisor | None:
     try:
         if script := os.fork():
             return Supervisor(script, probe)
-        _die_with(supervisor)
+        children.end_with(supervisor)
     except OSError:
         probe.dismiss()
     probe.close()
@@ -79,7 +79,7 @@ class _SignalProbe:
             self._pid = -1
         if self._pid == 0:
             try:
-                _die_with(supervisor)
+                children.end_with(supervisor)
                 while numbers := os.read(questions, 1):
                     os.write(answer, b"y" if signal.sigtimedwait(numbers, _PROBE_SECONDS) else b"n")
             finally:
@@ -106,10 +106,3 @@ class _SignalProbe:
 
 def _awaited() -> set[int]:
     return {signal.SIGCHLD, *(getattr(signal, name) for name in _PASSED_ON)}
-
-
-def _die_with(parent: int) -> None:
-    """SIGKILL cannot be passed on."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != parent:
-        os.kill(os.getpid(), signal.SIGKILL)

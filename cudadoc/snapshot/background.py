@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import pickle
 import signal
@@ -15,7 +14,7 @@ from typing import BinaryIO, Generic, NoReturn, TypeVar
 
 from .. import sandbox
 from ..sandbox import forked
-from ..support import faults, interrupts, memory
+from ..support import children, faults, interrupts
 from . import state_files
 from .mirror import Mirror
 
@@ -104,16 +103,13 @@ class Background(Generic[T]):
             met: list[str] = []
             faults.forward, result, scratch = met.append, None, state_files.Scratch()
             with faults.optional("saving the variables"):
-                gc.disable()  # the kernel's garbage must not be finalised here
-                os.setsid()
-                signal.set_wakeup_fd(-1)
+                children.detach_fork()
                 if expendable:
-                    memory.make_expendable()
+                    children.make_expendable()
                 forked.detach_descriptors([sender.fileno(), reading.fileno(), self._file.fileno()])
                 if forked.fork():
                     os._exit(0)
-                signal.signal(signal.SIGALRM, signal.SIG_DFL)
-                signal.alarm(_MAX_SECONDS)
+                children.end_after(_MAX_SECONDS)
                 assert self._work
                 result = self._work(let_go)
             sender.send_bytes(pickle.dumps((result, met)))

@@ -19,8 +19,8 @@ from torch import Tensor, UntypedStorage
 from ..program.objects.sizes import LARGE
 from ..program.source import frames
 from ..program.source.cell import Cell
-from ..support import faults, torch_internals
-from . import imports, quiet, rebuild
+from ..support import faults, torch_internals, warning_filter
+from . import imports, rebuild
 from .archive import Archive, StateError
 from .memory_blocks import host_bytes, raw
 from .missing import Missing
@@ -86,7 +86,7 @@ class Loader:
 
     def variables(self, stream: str) -> dict[str, Any]:
         if stream not in self._streams:
-            with quiet.without_warnings(), imports.found_at(self.index.get("modules", {})):
+            with warning_filter.ignoring(), imports.found_at(self.index.get("modules", {})):
                 self._streams[stream] = self._load_stream(stream)
         return self._streams[stream]
 

@@ -7,7 +7,6 @@ import gc
 import sys
 import threading
 import traceback
-import warnings
 from collections.abc import Iterator
 
 import torch
@@ -34,18 +33,6 @@ def unnoticed(uses_gpu: bool = True) -> Iterator[None]:
             stack.callback(gc.enable)
             gc.disable()
         yield
-
-
-@contextlib.contextmanager
-def without_warnings() -> Iterator[None]:
-    """`catch_warnings` can lose another thread's filter, and makes Python repeat warnings that it has shown."""
-    filters: list[object] = warnings.filters  # type: ignore[assignment]
-    filters.insert(0, silence := ("ignore", None, Warning, None, 0))
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ValueError):  # the filters have been reset
-            filters.remove(silence)
 
 
 def threads_at_work() -> bool:

@@ -15,7 +15,7 @@ import torch
 
 from ..program.source import frames
 from ..sandbox import forked
-from ..support import faults
+from ..support import faults, warning_filter
 from . import imports, quiet
 from .archive import Full, Stopped, Writer
 from .late import LateWriter, Progress
@@ -117,7 +117,7 @@ class Saver:
         def work() -> Iterator[Progress]:
             key = first_key + attempt * _KEYS_FOR_EACH_ATTEMPT
             late = LateWriter(self.snapshot, self.namespace, variables, key, hooks=contained)
-            with quiet.unnoticed(uses_gpu=False), quiet.without_warnings():
+            with quiet.unnoticed(uses_gpu=False), warning_filter.ignoring():
                 try:
                     yield from late.write(writer, deadline, written, reached_only, extra)
                 except (OSError, Full, TooMuch) as error:  # the disk is full, or the time is up. What is written stays

@@ -36,12 +36,6 @@ def overuse(used: int, limit: float | None) -> str | None:
     return None
 
 
-def make_expendable() -> None:
-    """Has Linux end this process before any other when memory runs out."""
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
-
-
 def room(folder: Path, files: tuple[str, str, str]) -> int:
     """What one control group has left. Cached files count as free, since the system drops them first."""
     limit, usage, prefix = files

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import fcntl
 import subprocess
-import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from ...support import memory, torch_internals
+from ...support import children, torch_internals, warning_filter
 from ..rules import covered_operators
 from . import cache
 from .library import TORCH, Library
@@ -20,7 +19,7 @@ _COMPILE_SECONDS = 1800
 
 
 def main() -> None:
-    memory.make_expendable()
+    children.make_expendable()
     library = cache.library_path()
     with library.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # another kernel may be at it
@@ -72,8 +71,7 @@ def _try(path: Path) -> None:
     library.shared.paused = False
     _require(all(torch.equal(call(), result) for call, result in zip(results(0), expected, strict=True)), "good calls")
     _require(all(map(_reaches_python, results(1))), "bad calls")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warning_filter.ignoring():
         torch_internals.set_sync_debug_mode(1)
         _require(_reaches_python(results(0)[0]), "set_sync_debug_mode")
         torch_internals.set_sync_debug_mode(0)

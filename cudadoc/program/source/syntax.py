@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import re
-import warnings
 from typing import Any, NamedTuple
 
+from ...support import warning_filter
+
 _FILENAME = "<read by cudadoc>"
-_SILENCE = ("ignore", None, Warning, re.compile(re.escape(_FILENAME)), 0)
 _SHELL_CALL = "get_ipython()."
 _RUNS_ITS_LINE = {"prun", "time", "timeit"}
 _OPTIONS = re.compile(r"\s*(?:-[a-z]\s*\d*\s+)*")
@@ -22,17 +21,12 @@ class Translation(NamedTuple):
 
 
 def parse(source: str) -> ast.Module | None:
-    """None if it is not Python. A bad escape sequence gives no warning, since Python gives one when the code runs."""
-    filters: list[object] = warnings.filters  # type: ignore[assignment]
-    # catch_warnings is not safe in a thread, and makes Python show again the warnings that it has shown once.
-    filters.insert(0, _SILENCE)
+    """Returns the syntax tree, or None if it is not Python. Python's own warnings are left for when the code runs."""
     try:
-        return ast.parse(source, _FILENAME)
+        with warning_filter.ignoring(module=_FILENAME):
+            return ast.parse(source, _FILENAME)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
-    finally:
-        with contextlib.suppress(ValueError):  # another thread has reset the filters
-            filters.remove(_SILENCE)
 
 
 def translate(typed: list[str]) -> Translation:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import io
 import os
 import pickle
-import signal
 import sys
 import threading
 import time
@@ -19,11 +17,9 @@ from pathlib import Path
 import psutil
 
 from ... import sandbox
-from ...support import faults, memory
+from ...support import children, faults
 from ..job import JOB, Job, Message, Outcome
 from .channel import Channel
-
-_PR_SET_PDEATHSIG = 1
 
 
 class _Discarded(io.TextIOWrapper):
@@ -37,7 +33,8 @@ def main(folder: str, kernel_pid: str) -> None:
     channel = Channel(scratch)
     faults.forward = lambda fault: channel.send(Message(fault=fault))
     if sys.platform == "linux":
-        _yield_to(int(kernel_pid))
+        children.end_with(int(kernel_pid))
+        children.make_expendable()
     sys.path[:] = job.path
     with contextlib.suppress(OSError):
         os.chdir(job.folder)
@@ -64,14 +61,6 @@ def main(folder: str, kernel_pid: str) -> None:
         where = traceback.extract_tb(error.__traceback__)[-1]
         detail = f"cudadoc met a fault of its own: {error!r:.300} ({os.path.basename(where.filename)}:{where.lineno})."
         channel.finish(Outcome("error", detail=detail))
-
-
-def _yield_to(kernel: int) -> None:
-    """Has Linux end this process first when memory runs out, and with the kernel even if it is stuck in C."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != kernel:
-        os._exit(1)
-    memory.make_expendable()
 
 
 def _die_with(kernel: int) -> None:

@@ -1,0 +1,44 @@
+"""Sets up cudadoc's own child processes, so that none outlives its purpose or costs the kernel its memory."""
+
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import os
+import signal
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1  # from linux/prctl.h
+
+
+def detach_fork() -> None:
+    """Takes a new fork out of its parent's process group and event loop, and keeps it from leaving a core file.
+
+    It also stops the garbage collector, which would finalise the parent's objects.
+    """
+    import resource  # Windows has none
+
+    gc.disable()
+    os.setsid()
+    signal.set_wakeup_fd(-1)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.disable()
+
+
+def end_with(parent: int) -> None:
+    """Has Linux kill this process when `parent` dies, even if it is stuck in C. A fork does not inherit this."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def end_after(seconds: float) -> None:
+    """Has the system end this process after this long."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(int(min(seconds, 2**30)))
+
+
+def make_expendable() -> None:
+    """Has Linux end this process before any other when memory runs out."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
