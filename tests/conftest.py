@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from cudadoc.support import faults
 from tests import gpu
 from tests.kernel import LOAD, Notebook
 
@@ -37,6 +38,7 @@ def take_faults():
         return text
 
     yield take
+    faults._recent.clear()  # or the reports of later tests would list them
     if left := take():
         pytest.fail(left, pytrace=False)
 

@@ -12,7 +12,7 @@ from typing import Any
 from .advice import Advice, LimitSource
 from .codec import Value, decode, encode, plain
 from .finding import MAX_POSITIONS, MAX_VALUES, Finding, Spread, TensorInfo, Valid
-from .origin import Maker, Offender, Origin, Sample, Scan, ScanState, Step
+from .origin import Offender, Origin, Sample, Scan, ScanState, Stage, Step
 from .picture import Picture
 from .replay import Replay
 from .site import Site
@@ -26,7 +26,6 @@ __all__ = [
     "Error",
     "Finding",
     "LimitSource",
-    "Maker",
     "Offender",
     "Origin",
     "Picture",
@@ -37,6 +36,7 @@ __all__ = [
     "ScanState",
     "Site",
     "Spread",
+    "Stage",
     "Step",
     "TensorInfo",
     "Valid",

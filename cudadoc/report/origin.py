@@ -13,7 +13,7 @@ from .site import Site
 # collator   the batch holds it, and no sample does
 # loop       the user's code computed it after loading, outside any module
 # model      a module's `forward` computed it
-Maker = Literal["data", "transform", "sample", "collator", "loop", "model"]
+Stage = Literal["data", "transform", "sample", "collator", "loop", "model"]
 ScanState = Literal["not_run", "running", "done", "timed_out", "cancelled", "failed"]
 
 
@@ -69,7 +69,7 @@ class Origin:
     forward_site: Site | None = None  # for a failure in backward, the line that made the node
     index_changed: bool | None = None  # between that line and backward
     operators: list[str] = field(default_factory=list)  # the last ones that the value passed through, oldest first
-    made_by: Maker | None = None
+    made_by: Stage | None = None
     made_at: Site | None = None  # the line that computed the value, or that read it from stored data
     came_with: list[int] = field(default_factory=list)  # it lay in these samples' rows, but they do not hold it
     shown_samples: list[Sample] = field(default_factory=list)  # the first few of `samples` or `came_with`

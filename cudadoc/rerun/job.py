@@ -52,7 +52,6 @@ class LoopBody:
 class LibraryCall:
     """A method by which a library's training loop takes one step."""
 
-    library: str  # a key of `library_steps.LIBRARIES`
     method: str
 
 

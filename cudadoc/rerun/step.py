@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ..program.adapters import adapt
 from ..program.objects.peek import attribute, is_a
 from ..program.objects.walk import contents
 from ..program.source import frames
@@ -27,7 +28,6 @@ from ..program.source.usage import DEFINITIONS, blocks_of, reads_and_binds, stat
 from ..support import torch_internals
 from . import step_code
 from .job import LOCAL, READER, BatchReader, LibraryCall, LoopBody
-from .library_steps import LIBRARIES
 
 _LOOPS = (ast.For, ast.While)
 _MODES = re.compile(r"\b(no_grad|enable_grad|set_grad_enabled|inference_mode|autocast)\b")
@@ -91,13 +91,12 @@ def _library_step(frame: FrameType) -> FailingStep | None:
     if code.co_varnames[:1] != ("self",):
         return None
     names, star, double_star, values = inspect.getargvalues(frame)
-    for name, library in LIBRARIES.items():
-        if library.is_step(values.get("self"), code.co_name):
-            args = [values.get(each) for each in names[1 : code.co_argcount]] + list(values.get(star or "", ()))
-            kwargs = {each: values.get(each) for each in names[code.co_argcount :]} | values.get(double_star or "", {})
-            roots = {"self": values["self"], "args": args, "kwargs": kwargs}
-            return FailingStep(LibraryCall(name, code.co_name), {LOCAL + key: value for key, value in roots.items()})
-    return None
+    if code.co_name not in adapt(values.get("self")).step_methods:
+        return None
+    args = [values.get(each) for each in names[1 : code.co_argcount]] + list(values.get(star or "", ()))
+    kwargs = {each: values.get(each) for each in names[code.co_argcount :]} | values.get(double_star or "", {})
+    roots = {"self": values["self"], "args": args, "kwargs": kwargs}
+    return FailingStep(LibraryCall(code.co_name), {LOCAL + key: value for key, value in roots.items()})
 
 
 def _users_step(

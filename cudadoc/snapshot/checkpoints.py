@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from ..program.adapters import lightning, transformers
-from ..program.objects.peek import attributes, is_a
+from ..program.adapters import adapt, lightning, transformers
+from ..program.objects.peek import inherits, is_a
 from ..support import torch_internals
 
-_LIBRARIES: dict[str, Any] = {"transformers": transformers, "lightning": lightning}
 _FILES_KEPT = 100
 
 
@@ -45,20 +44,18 @@ def _is_file(target: object) -> bool:
 
 
 def trainers(variables: Mapping[str, Any]) -> list[list[str]]:
-    """The variable, library and checkpoint folder of each Trainer."""
+    """Lists the variable, library and checkpoint folder of each Trainer."""
     return [
-        [name, library, os.path.abspath(folder)]
+        [name, "transformers" if inherits(value, "transformers", "Trainer") else "lightning", os.path.abspath(folder)]
         for name, value in variables.items()
-        if not name.startswith("_") and attributes(value)
-        for library, adapter in _LIBRARIES.items()
-        for folder in adapter.checkpoint_folders(value)
+        if not name.startswith("_")
+        for folder in adapt(value).checkpoint_folders()
         if is_a(folder, str, PurePath)
     ]
 
 
 def resume_hint(name: str, library: str, folder: str) -> str | None:
-    adapter = _LIBRARIES.get(library, lightning)  # format 1 also says "pytorch_lightning"
-    if not (paths := adapter.checkpoints_in(Path(folder))):
-        return None
-    newest = str(max(paths, key=lambda path: (path.stat().st_mtime_ns, len(path.name), path.name)))
-    return f"To go on from the newest checkpoint: {name}.{adapter.resuming_call(newest)}"
+    """Words the call that resumes a Trainer from the newest checkpoint in its folder."""
+    calls = (transformers if library == "transformers" else lightning).resuming_calls(Path(folder))
+    newest = max(calls, key=lambda path: (path.stat().st_mtime_ns, len(path.name), path.name), default=None)
+    return f"To go on from the newest checkpoint: {name}.{calls[newest]}" if newest else None

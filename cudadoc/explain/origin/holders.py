@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ...program.adapters import datasets, pandas, transformers
+from ...program.adapters import adapt, datasets, pandas, transformers
 from ...program.objects.peek import class_name, is_a
 from ...program.objects.sizes import CONTAINERS
 from ...program.objects.walk import children
@@ -50,7 +50,7 @@ class Holders:
         """Those of the keys that are columns, keys or attributes of this variable, and whether each holds the value."""
         value = self._variables.get(name)
         if pandas.is_table(value):
-            return {key: self._is_in(column) for key, column in pandas.columns_of(value) if key in keys}
+            return {key: self._is_in(adapt(value).column(key)) for key in adapt(value).column_names() if key in keys}
         parts = dict(children(value, _MAX_LOOKED_AT))
         found = {key: parts[step] for key in keys for step in (f"[{key!r}]", f".{key}") if step in parts}
         return {key: _is_opaque(part) or self._is_in(part) for key, part in found.items()}
@@ -76,7 +76,7 @@ class Holders:
             elif numpy and is_a(part, numpy.ndarray):
                 found = (array := numpy.asarray(part)).dtype.kind in "iuf" and self._is_in_array(array)
             elif pandas.is_table(part):
-                found = any(self._is_in_array(column) for _, column in pandas.numeric_columns(part))
+                found = any(self._is_in(adapt(part).column(name)) for name in adapt(part).column_names())
             else:
                 found = False
                 if depth < _MAX_DEPTH and len(waiting) < _MAX_LOOKED_AT:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...program.adapters import datasets, fastai, pandas, transformers
+from ...program.adapters import adapt, datasets, fastai, pandas, transformers
 from ...program.objects.peek import attributes, inherits, is_a
 from ...report.origin import Link, Sample
 from ...support import faults
@@ -53,13 +53,13 @@ def _stored_entries(dataset: Any, index: Any, lookups: list[Lookup]) -> dict[str
     found: dict[str, Any] = {}
     with faults.may_fail("a dataset's entries"):
         if datasets.is_arrow_dataset(dataset):
-            found |= datasets.stored_row(dataset, index)[1]
+            found |= adapt(dataset).row(index)[1]
         if (items := fastai.items_of(dataset)) is not None:
-            found |= pandas.row_at(items, index)[1] if pandas.is_table(items) else {"item": items[index]}
+            found |= adapt(items).row(index)[1] if pandas.is_table(items) else {"item": items[index]}
         by_position = [each for each in lookups if _is_position(each.key) and isinstance(each.container, Sized)]
         for lookup in by_position:
             if pandas.is_table(lookup.container):
-                found |= pandas.row_at(lookup.container, lookup.key)[1]
+                found |= adapt(lookup.container).row(lookup.key)[1]
             elif isinstance(lookup.owner, Sized) and len(lookup.container) >= len(lookup.owner):
                 found[lookup.name] = lookup.container[lookup.key]
         for owner in {id(each.owner): each.owner for each in by_position if isinstance(each.owner, Sized)}.values():
@@ -134,7 +134,7 @@ def _text(value: Any) -> str | None:
 def _tables(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in list(variables.items()):
         if not name.startswith("_"):
-            splits = {f"{name}[{key!r}]": part for key, part in datasets.splits_of(value).items()}
+            splits = {f"{name}[{key!r}]": part for key, part in adapt(value).splits().items()}
             for expression, table in (splits or {name: value}).items():
                 if pandas.is_table(table) or datasets.is_in_stored_order(table):
                     yield expression, table
@@ -146,20 +146,17 @@ def _add_row(
     """Returns the row's cells. The largest table that holds the sample's text is nearest to the user's own file."""
     texts = sorted({text for text in known.values() if type(text) is str and len(text) >= _MIN_SEARCHED_TEXT}, key=len)
     for name, table in sorted(_tables(variables), key=lambda pair: -len(pair[1])):
-        is_frame = pandas.is_table(table)
-        search = pandas.positions_with_text if is_frame else datasets.rows_with_text
         for text in texts[:-3:-1] if len(table) >= len(dataset) else ():
-            if len(rows := search(table, text)) == 1:
-                label, cells = (pandas.row_at if is_frame else datasets.stored_row)(table, rows[0])
-                shown.table, shown.row = name, str(label)
+            if len(rows := adapt(table).rows_with_text(text)) == 1:
+                shown.table, (shown.row, cells) = name, adapt(table).row(rows[0])
                 return cells
     read = [(found.container, found.key) for found in lookups if _is_position(found.key)]
     for table, position in [*read, (fastai.items_of(dataset), index)]:
         if pandas.is_table(table):
-            shown.table, shown.row = named(table, variables)[0], pandas.row_at(table, position)[0]
+            shown.table, shown.row = named(table, variables)[0], adapt(table).row(position)[0]
             return {}
     if datasets.is_arrow_dataset(dataset) and not datasets.is_in_stored_order(dataset):
-        shown.row = str(datasets.stored_row(dataset, index)[0])
+        shown.row = adapt(dataset).row(index)[0]
     return {}
 
 
@@ -169,10 +166,11 @@ def add_rows_by_labels(shown: list[Sample], size: int, labels: dict[int, float],
         return
     frames = [(name, table) for name, table in _tables(variables) if pandas.is_table(table)]
     for name, table in sorted(frames, key=lambda pair: -pair[1].size):
-        columns = pandas.numeric_columns(table) if len(table) == size else ()
-        if any(column[list(labels)].tolist() == list(labels.values()) for _, column in columns):
+        adapter = adapt(table)
+        columns = map(adapter.column, adapter.column_names() if len(table) == size else ())
+        if any(column is not None and column[list(labels)].tolist() == list(labels.values()) for column in columns):
             for sample in shown:
-                sample.table, (sample.row, cells) = name, pandas.row_at(table, sample.index)
+                sample.table, (sample.row, cells) = name, adapter.row(sample.index)
                 sample.parts = _parts(cells, {}, "", []) if len(cells) > 1 else sample.parts
             return
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...program.adapters import pandas, torch_geometric
+from ...program.adapters import adapt, pandas
 from ...program.objects.peek import inherits, is_a
 from ...program.objects.walk import children
 
@@ -85,12 +85,13 @@ def _is_list_of_numbers(value: Any) -> bool:
 def _parts(value: Any) -> list[tuple[str, Any]]:
     if is_a(value, Tensor, torch.nn.Module) or is_image(value) or _is_list_of_numbers(value):
         return []
-    if isinstance(value, Mapping) or (pandas.is_series(value) and value.index.dtype.kind == "O"):
+    if isinstance(value, Mapping):
         return [(f"[{key!r}]", part) for key, part in itertools.islice(value.items(), _MAX_PARTS)]
     if is_a(value, list, tuple):
         return [(f"[{number}]", part) for number, part in enumerate(itertools.islice(value, _MAX_PARTS))]
-    if (graph := torch_geometric.graph_parts(value)) is not None:
-        return graph
+    if (named := adapt(value).fields()) is not None:
+        by_attribute = not pandas.is_series(value)
+        return [(f".{key}" if by_attribute and type(key) is str else f"[{key!r}]", part) for key, part in named.items()]
     if hasattr(type(value), "__getitem__"):  # a dataset, a table or an array
         return []
     own = [(step, part) for step, part in children(value, _MAX_ATTRIBUTES + 1) if not step.startswith("._")]

@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, TensorDataset
 from ...program.adapters import datasets
 from ...program.objects.peek import inherits, is_a
 from ...report import Origin, Step
-from ...report.origin import Maker, Sample
+from ...report.origin import Sample, Stage
 from ...support import faults
 from . import describing, files, link
 from .batches import RANDOM_READS, Batch, changes_by_reading
@@ -108,7 +108,7 @@ class Inquiry:
         is_first = batch.indices is batch.candidate.batches[0] and batch.samples[0] is batch.first_reads[0].sample
         return batch.candidate.has_workers and is_first and found.certainty == Certainty.SAME_ELEMENTS
 
-    def _maker_and_rows(self) -> tuple[Maker | None, list[int]]:
+    def _maker_and_rows(self) -> tuple[Stage | None, list[int]]:
         """Who made the value, and the rows of the batch that it lies in."""
         argument, batch, known = self._argument, self._batch, self._link
         if self._is_overwritten:
@@ -130,7 +130,7 @@ class Inquiry:
         are_few = 2 * len(rows) <= max(2, len(batch.samples))
         return "collator", rows if has_text and are_few and (argument.bad >= 0).all() else []
 
-    def _maker_after_loading(self) -> Maker | None:
+    def _maker_after_loading(self) -> Stage | None:
         """Once a module of the model has the field, either it or the loop may have changed it."""
         finding = self._argument.finding
         sites = [site for site in (finding.site, *finding.frames) if (site.function or "").endswith("forward")]
@@ -223,7 +223,7 @@ def of_changing_dataset(source: Source, variables: Mapping[str, Any]) -> Origin:
     return Origin(dataset=dataset, loader=loader, changes_when_read=True)
 
 
-def _maker_within(dataset: Any, reading: Reading, likeness: Likeness, holder: str | None) -> Maker:
+def _maker_within(dataset: Any, reading: Reading, likeness: Likeness, holder: str | None) -> Stage:
     if holder:
         return "data"
     if reading.is_computed:

@@ -6,8 +6,44 @@ import sys
 from typing import Any
 
 from ..objects import peek
+from .protocol import Adapter
 
 _MAX_LIST_ROWS = 5000
+
+
+class DatasetAdapter(Adapter):
+    is_table = True
+
+    def column_names(self) -> list[Any]:
+        return list(self.value.data.column_names)
+
+    def column(self, name: Any) -> Any:
+        if name not in self.column_names():
+            return None
+        column, order = self.value.data.column(name), self.value._indices
+        kind = str(column.type)
+        is_number = kind.startswith(("int", "uint", "float", "double"))
+        if not is_number and not (kind.startswith("list<item: int") and len(column) <= _MAX_LIST_ROWS):
+            return None
+        column = column if order is None else column.take(order.column(0))
+        return column.to_numpy() if is_number else column.to_pylist()
+
+    def row(self, position: int) -> tuple[str, dict[str, Any]]:
+        """Labels the row by its number before `shuffle`, `select` and `train_test_split`."""
+        order = self.value._indices
+        number = position if order is None else order.column(0)[position].as_py()
+        return str(number), self.value.data.slice(number, 1).to_pylist()[0]
+
+    def rows_with_text(self, text: str) -> list[int]:
+        """Searches the stored table, so the dataset must be in its stored order."""
+        compute = sys.modules["pyarrow.compute"]
+        columns = [column for column in self.value.data.columns if "string" in str(column.type).partition("<")[0]]
+        return sorted({n for each in columns for n in compute.indices_nonzero(compute.equal(each, text)).to_pylist()})
+
+
+class DatasetDictAdapter(Adapter):
+    def splits(self) -> dict[str, Any]:
+        return dict(dict.items(self.value))
 
 
 def is_arrow_dataset(value: object) -> bool:
@@ -16,10 +52,6 @@ def is_arrow_dataset(value: object) -> bool:
 
 def is_dataset_or_splits(value: object) -> bool:
     return peek.inherits(value, "datasets", "Dataset", "DatasetDict", "IterableDataset")
-
-
-def splits_of(value: Any) -> dict[str, Any]:
-    return dict(dict.items(value)) if peek.inherits(value, "datasets", "DatasetDict") else {}
 
 
 def is_stored_as_read(dataset: object) -> bool:
@@ -40,38 +72,8 @@ def has_same_rows(original: Any, copy: Any) -> bool:
     return bool(same_order and all(copy.data.column(name).equals(original.data.column(name)) for name in names))
 
 
-def stored_row(dataset: Any, index: int) -> tuple[int, dict[str, Any]]:
-    """Its number before `shuffle`, `select` and `train_test_split`, and its cells."""
-    number = index if dataset._indices is None else dataset._indices.column(0)[index].as_py()
-    return number, dataset.data.slice(number, 1).to_pylist()[0]
-
-
 def is_in_stored_order(dataset: object) -> bool:
     return is_arrow_dataset(dataset) and peek.attributes(dataset).get("_indices") is None
-
-
-def rows_with_text(dataset: Any, text: str) -> list[int]:
-    compute = sys.modules["pyarrow.compute"]
-    columns = [column for column in dataset.data.columns if "string" in str(column.type).partition("<")[0]]
-    return sorted({n for column in columns for n in compute.indices_nonzero(compute.equal(column, text)).to_pylist()})
-
-
-def is_dataset_dict(value: object) -> bool:
-    return peek.inherits(value, "datasets", "DatasetDict")
-
-
-def stored_column(dataset: Any, name: str, max_rows: int) -> Any:
-    """A NumPy array for a column of numbers, a list for a short one of lists, and otherwise None."""
-    table, order = peek.attribute(dataset, "_data"), peek.attribute(dataset, "_indices")
-    if name not in table.column_names or table.num_rows > max_rows:
-        return None
-    column = table.column(name)
-    kind = str(column.type)
-    is_number = kind.startswith(("int", "uint", "float", "double"))
-    if not is_number and not (kind.startswith("list<item: int") and table.num_rows <= _MAX_LIST_ROWS):
-        return None
-    column = column if order is None else column.take(order.column(0))
-    return column.to_numpy() if is_number else column.to_pylist()
 
 
 def class_label_names(dataset: Any) -> dict[str, list[str]]:

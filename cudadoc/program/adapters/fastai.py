@@ -7,8 +7,18 @@ from typing import Any
 import torch
 
 from ..objects import peek
+from .protocol import Adapter
 
 _ORDER = "_DataLoader__idxs"
+
+
+class LearnerAdapter(Adapter):
+    step_methods = ("one_batch",)
+
+    def repeat_step(self, method: str, args: list[Any], kwargs: dict[str, Any], batch: Any) -> None:
+        """Keeps the step's own batch, since fastai's loaders transform a batch after torch's have made it."""
+        with torch.set_grad_enabled(self.value.training):
+            getattr(self.value, method)(*args, **kwargs)
 
 
 def loader_behind(dataset: object) -> Any:
@@ -47,13 +57,3 @@ def collate_items(loader: Any, items: list[Any]) -> Any:
 def items_of(dataset: Any) -> Any:
     """The list or DataFrame that one of its datasets makes its samples from. None for any other dataset."""
     return dataset.items if peek.inherits(dataset, "fastai", "Datasets", "TfmdLists", "Tabular") else None
-
-
-def is_learner_step(owner: object, method: str) -> bool:
-    return method == "one_batch" and peek.inherits(owner, "fastai", "Learner")
-
-
-def repeat_learner_step(learner: Any, method: str, args: list[Any], kwargs: dict[str, Any], _batch: Any) -> None:
-    """It always takes the batch that the step had, since fastai's loaders transform a batch after torch's made it."""
-    with torch.set_grad_enabled(learner.training):
-        getattr(learner, method)(*args, **kwargs)

@@ -10,31 +10,32 @@ from typing import Any
 import torch
 
 from ..objects import peek
+from .protocol import Adapter
 
 _STAGES = {"training_step": "train", "validation_step": "validate", "test_step": "test", "predict_step": "predict"}
 _TRAINER_MODULES = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
 
-def is_strategy_step(owner: object, method: str) -> bool:
-    return method in _STAGES and any(
-        peek.inherits(owner, name, "Strategy") for name in ("lightning", "pytorch_lightning")
-    )
+class StrategyAdapter(Adapter):
+    step_methods = tuple(_STAGES)
+
+    def repeat_step(self, method: str, args: list[Any], kwargs: dict[str, Any], batch: Any) -> None:
+        """First undoes what the Trainer does after an exception: it moves the model to the CPU and leaves its stage."""
+        strategy, module = self.value, self.value.lightning_module
+        strategy.model_to_device()
+        module.log = module.log_dict = lambda *_, **__: None
+        module.trainer.state.stage = _STAGES[method]
+        if batch is not None:
+            batch = module._on_before_batch_transfer(strategy.precision_plugin.convert_input(batch))
+            args[0] = strategy.batch_to_device(batch)
+        with torch.set_grad_enabled(method == "training_step"):
+            getattr(strategy, method)(*args, **kwargs)
 
 
-def repeat_strategy_step(strategy: Any, method: str, args: list[Any], kwargs: dict[str, Any], batch: Any) -> None:
-    """`batch`, unless it is None, comes straight from the loader.
-
-    After an exception, the Trainer has moved the model to the CPU, and has forgotten which stage it was in.
-    """
-    module = strategy.lightning_module
-    strategy.model_to_device()
-    module.log = module.log_dict = lambda *_, **__: None
-    module.trainer.state.stage = _STAGES[method]
-    if batch is not None:
-        batch = module._on_before_batch_transfer(strategy.precision_plugin.convert_input(batch))
-        args[0] = strategy.batch_to_device(batch)
-    with torch.set_grad_enabled(method == "training_step"):
-        getattr(strategy, method)(*args, **kwargs)
+class TrainerAdapter(Adapter):
+    def checkpoint_folders(self) -> list[Any]:
+        callbacks = peek.attributes(self.value).get("callbacks")
+        return [peek.attributes(callback).get("dirpath") for callback in callbacks] if type(callbacks) is list else []
 
 
 def how_to_resume_fit(frames: Iterable[FrameType]) -> str | None:
@@ -53,19 +54,11 @@ def _is(value: object, *names: str) -> bool:
     return peek.inherits(value, "lightning", *names) or peek.inherits(value, "pytorch_lightning", *names)
 
 
-def checkpoint_folders(value: object) -> list[Any]:
-    callbacks = peek.attributes(value).get("callbacks") if _is(value, "Trainer") else None
-    return [peek.attributes(callback).get("dirpath") for callback in callbacks] if type(callbacks) is list else []
-
-
-def checkpoints_in(folder: Path) -> list[Path]:
-    return list(folder.glob("*.ckpt"))
-
-
-def resuming_call(checkpoint: str) -> str:
-    return f"fit(..., ckpt_path={checkpoint!r})"
-
-
 def link_to_trainer(value: object) -> str | None:
     """The attribute by which a module or a data module knows its last Trainer. `fit` sets it anew."""
     return "_trainer" if _is(value, "LightningModule") else "trainer" if _is(value, "LightningDataModule") else None
+
+
+def resuming_calls(folder: Path) -> dict[Path, str]:
+    """Returns each checkpoint in a Trainer's folder, with the call that goes on from it."""
+    return {path: f"fit(..., ckpt_path={str(path)!r})" for path in folder.glob("*.ckpt")}

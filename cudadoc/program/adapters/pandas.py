@@ -3,17 +3,47 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from ..objects import peek
+from .protocol import Adapter
 
-_MAX_COLUMNS = 200
 _INDEXES = ("Index", "RangeIndex", "DatetimeIndex", "TimedeltaIndex", "CategoricalIndex", "IntervalIndex")
 # These are written in Cython, and their own recipes only read.
 IMMUTABLE_VALUES = ("NAType", "NaTType", "Timestamp", "Timedelta", "Period", "Interval", "BaseOffset")
 ARRAY_WRAPPERS = ("NDArrayBacked",)
 CACHES = ("_cache",)  # attributes that change when a table is only read
+
+
+class TableAdapter(Adapter):
+    """A DataFrame, or a Series as a table of one column."""
+
+    is_table = True
+
+    def fields(self) -> dict[Any, Any] | None:
+        """Takes a Series with named entries for one row of a DataFrame."""
+        return dict(self.value.items()) if is_series(self.value) and self.value.index.dtype.kind == "O" else None
+
+    def column_names(self) -> list[Any]:
+        return [self.value.name or "value"] if is_series(self.value) else list(self.value.columns)
+
+    def column(self, name: Any) -> Any:
+        if name not in self.column_names():
+            return None
+        column = self.value if is_series(self.value) else self.value[name]  # several columns can have one name
+        is_plain = is_series(column) and peek.package_of(type(column.dtype)) == "numpy"
+        return column.to_numpy() if is_plain and column.dtype.kind in "iuf" else None
+
+    def row(self, position: int) -> tuple[str, dict[str, Any]]:
+        return str(self.value.index[position]), {str(name): column.iloc[position] for name, column in self._columns()}
+
+    def rows_with_text(self, text: str) -> list[int]:
+        matches = ((column == text).fillna(False) for _, column in self._columns() if column.dtype.kind in "OU")
+        return sorted({int(position) for match in matches for position in match.to_numpy(bool).nonzero()[0]})
+
+    def _columns(self) -> Iterable[tuple[Any, Any]]:
+        return [(self.column_names()[0], self.value)] if is_series(self.value) else self.value.items()
 
 
 def is_table(value: object) -> bool:
@@ -24,57 +54,9 @@ def is_series(value: object) -> bool:
     return peek.inherits(value, "pandas", "Series")
 
 
-def columns_of(table: Any) -> Iterator[tuple[Any, Any]]:
-    return iter([(table.name or "value", table)] if is_series(table) else table.items())
-
-
 def position_of_label(table: Any, label: Any) -> int | None:
     position = table.index.get_loc(label)
     return position if isinstance(position, int) else None
-
-
-def row_at(table: Any, position: int) -> tuple[str, dict[str, Any]]:
-    """The row's label and its cells."""
-    return str(table.index[position]), {str(name): column.iloc[position] for name, column in columns_of(table)}
-
-
-def positions_with_text(table: Any, text: str) -> list[int]:
-    matches = ((column == text).fillna(False) for _, column in columns_of(table) if column.dtype.kind in "OU")
-    return sorted({int(position) for match in matches for position in match.to_numpy(bool).nonzero()[0]})
-
-
-def numeric_columns(table: Any) -> Iterator[tuple[Any, Any]]:
-    """Each as a NumPy array."""
-    return ((name, column.to_numpy()) for name, column in columns_of(table) if column.dtype.kind in "iuf")
-
-
-def is_data_frame(value: object) -> bool:
-    return peek.package_of(type(value)) == "pandas" and peek.class_name(value) == "DataFrame"
-
-
-def numeric_column_names(frame: Any) -> list[str]:
-    if frame.shape[1] > _MAX_COLUMNS or not frame.columns.is_unique:
-        return []
-    columns = zip(frame.columns, frame.dtypes, strict=True)
-    return [name for name, dtype in columns if type(name) is str and _is_numeric(dtype)]
-
-
-def series_numbers(series: Any) -> Any:
-    """A NumPy array, or None unless it holds plain numbers."""
-    return series.to_numpy() if _is_numeric(series.dtype) else None
-
-
-def share_missing(frame: Any) -> dict[str, float]:
-    """For each numeric column that holds NaN."""
-    return {name: float(frame[name].isna().mean()) for name in numeric_column_names(frame) if frame[name].hasnans}
-
-
-def row_labels(table: Any, rows: list[int]) -> list[str]:
-    return [str(label) for label in table.index[rows]]
-
-
-def _is_numeric(dtype: Any) -> bool:
-    return peek.package_of(type(dtype)) == "numpy" and dtype.kind in "iuf"
 
 
 def is_table_class(module: str, name: str) -> bool:

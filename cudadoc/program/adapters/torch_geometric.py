@@ -7,13 +7,15 @@ from typing import Any
 
 from ...report import Site
 from ..objects import peek
+from .protocol import Adapter
 
 
-def graph_parts(value: Any) -> list[tuple[str, Any]] | None:
-    """A graph's attributes, each with the step to it. None for anything else."""
-    if not peek.inherits(value, "torch_geometric", "BaseData"):
-        return None
-    return [(f".{key}" if type(key) is str else f"[{key!r}]", part) for key, part in value.to_dict().items()]
+class GraphAdapter(Adapter):
+    def fields(self) -> dict[Any, Any]:
+        """Returns a graph's attributes. One with several types of nodes and edges has a dict of them for each type."""
+        if not peek.inherits(self.value, "torch_geometric", "Data"):
+            return dict(self.value.to_dict())
+        return dict(peek.attributes(peek.attribute(self.value, "_store")).get("_mapping", {}))
 
 
 def node_count(sample: Any, path: str) -> int | None:
@@ -21,13 +23,6 @@ def node_count(sample: Any, path: str) -> int | None:
     if peek.inherits(sample, "torch_geometric", "Data") and ("index" in path or path == ".face"):
         return int(sample.num_nodes)
     return None
-
-
-def graph_fields(value: object) -> dict[str, Any] | None:
-    """The attributes of a graph, or None for anything else."""
-    if not peek.inherits(value, "torch_geometric", "Data"):
-        return None
-    return dict(peek.attributes(peek.attribute(value, "_store")).get("_mapping", {}))
 
 
 def runs_graph_code(frames: list[Site]) -> bool:

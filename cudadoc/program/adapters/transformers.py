@@ -9,9 +9,22 @@ from typing import Any, NamedTuple
 
 from ...report import Site
 from ..objects import peek
+from .protocol import Adapter
 
 POSITION_SETTINGS = ["n_positions", "max_position_embeddings", "max_target_positions", "max_source_positions"]
 _SPECIAL_IDS = ("pad_token_id", "decoder_start_token_id", "bos_token_id", "eos_token_id", "forced_bos_token_id")
+
+
+class TrainerAdapter(Adapter):
+    step_methods = ("training_step", "prediction_step")
+
+    def repeat_step(self, method: str, args: list[Any], kwargs: dict[str, Any], batch: Any) -> None:
+        if batch is not None:
+            args[1] = batch  # the step moves it to the GPU itself
+        getattr(self.value, method)(*args, **kwargs)
+
+    def checkpoint_folders(self) -> list[Any]:
+        return [peek.attribute(peek.attribute(self.value, "args"), "output_dir")]
 
 
 class TokenLookup(NamedTuple):
@@ -107,33 +120,6 @@ def _python_lookup(tokenizer: Any) -> TokenLookup:
     return TokenLookup("len({})", size, text)
 
 
-def is_trainer_step(owner: object, method: str) -> bool:
-    return method in ("training_step", "prediction_step") and peek.inherits(owner, "transformers", "Trainer")
-
-
-def repeat_trainer_step(trainer: Any, method: str, args: list[Any], kwargs: dict[str, Any], batch: Any) -> None:
-    """`batch`, unless it is None, comes straight from the loader. The step moves it to the GPU itself."""
-    if batch is not None:
-        args[1] = batch
-    getattr(trainer, method)(*args, **kwargs)
-
-
-def checkpoint_folders(value: object) -> list[Any]:
-    return (
-        [peek.attributes(peek.attributes(value).get("args")).get("output_dir")]
-        if peek.inherits(value, "transformers", "Trainer")
-        else []
-    )
-
-
-def checkpoints_in(folder: Path) -> list[Path]:
-    return [path.parent for path in folder.glob("checkpoint-*/trainer_state.json")]
-
-
-def resuming_call(checkpoint: str) -> str:
-    return f"train(resume_from_checkpoint={checkpoint!r})"
-
-
 def tokenizer_stamp(value: Any) -> int | None:
     """A number that changes when tokens are added to a tokenizer that is written in Rust. None for anything else."""
     return (
@@ -141,3 +127,9 @@ def tokenizer_stamp(value: Any) -> int | None:
         if type(value).__module__ == "tokenizers" and peek.inherits(value, "tokenizers", "Tokenizer")
         else None
     )
+
+
+def resuming_calls(folder: Path) -> dict[Path, str]:
+    """Returns each checkpoint in a Trainer's folder, with the call that goes on from it."""
+    found = (path.parent for path in folder.glob("checkpoint-*/trainer_state.json"))
+    return {path: f"train(resume_from_checkpoint={str(path)!r})" for path in found}

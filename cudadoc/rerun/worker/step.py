@@ -11,11 +11,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ...program.adapters import adapt
 from ...program.objects.peek import is_a
 from ...program.objects.walk import contents
 from ...program.source import frames
 from ..job import LOCAL, READER, BatchReader, LibraryCall, LoopBody, StepTarget
-from ..library_steps import LIBRARIES
 
 Try = Callable[[dict[str, Any]], None]  # it takes the saved variables, freshly loaded
 _MAX_WALKED = 5000
@@ -38,7 +38,7 @@ def tries(target: StepTarget, namespace: dict[str, Any]) -> list[Try]:
 def _call(step: LibraryCall, indices: list[Any] | None, saved: dict[str, Any]) -> None:
     owner, args, kwargs = (saved[LOCAL + name] for name in ("self", "args", "kwargs"))
     batch = next(_read_again(saved[READER], indices)) if indices else None
-    LIBRARIES[step.library].repeat_step(owner, step.method, args, kwargs, batch)
+    adapt(owner).repeat_step(step.method, args, kwargs, batch)
 
 
 def _run(step: LoopBody, code: bytes, indices: list[Any], namespace: dict[str, Any], saved: dict[str, Any]) -> None:

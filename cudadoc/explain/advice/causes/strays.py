@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ....program.adapters import pandas
+from ....program.adapters import adapt
 from ..facts import Facts
 from ..fixes import samples
 from ..phrases import at, capitalised, how_many, quoted, some, the_size
@@ -48,9 +48,8 @@ def _which(facts: Facts, known: list[int]) -> str:
             f"{', '.join(named)}{', ...' if len(files) > _MAX_FILES else ''})"
         )
     if column and rows and column.container in ("frame", "series"):
-        return (
-            f" (row{'s' if len(rows) > 1 else ''} {some(pandas.row_labels(column.value, rows))} of `{column.holder}`)"
-        )
+        labels = [adapt(column.value).row(position)[0] for position in rows]
+        return f" (row{'s' if len(rows) > 1 else ''} {some(labels)} of `{column.holder}`)"
     if known:
         return f" (sample{'s' if len(known) > 1 else ''} {some(known)})"
     return f" (row{'s' if len(rows) > 1 else ''} {some(rows)} of `{column.holder}`)" if column and rows else ""

@@ -23,8 +23,8 @@ from ....program.source import frames
 from ....program.source.document import Statement
 from ....report import Finding, Origin, Report
 from ....report.usual_causes import Role
+from ...stored_numbers import Reader, whole_counts
 from .. import thresholds
-from .arrays import Reader, tally
 from .bindings import Bindings
 from .call import Call, read_call
 from .columns import LABEL_WORDS, Column, find_column, other_splits
@@ -139,7 +139,7 @@ class Facts:
         options = [*node.args, *(keyword.value for keyword in node.keywords if keyword.arg)]
         for option in options:
             numbers = self.reader.numbers(self.bindings.value(bare(option), call.statement))
-            if numbers and set(self.numbers) <= tally(numbers.values).keys():
+            if numbers and set(self.numbers) <= whole_counts(numbers.values).keys():
                 return Hop(call.statement, option)
         named = [each for each in options if self._field == "labels" and LABEL_WORDS.search(ast.unparse(bare(each)))]
         named += [each for each in options if "edge" in last_name(each) and self.finding.valid.kind == "index"]
@@ -218,7 +218,7 @@ class Facts:
         """How often each value but the ignored one occurs in the bad argument. Empty if it was not seen whole."""
         values, picture = self.values, self.finding.picture
         if values is not None and not values.is_floating_point():
-            counts = tally(values.long())
+            counts = whole_counts(values.long())
         elif picture and self.numbers and all(bar.low == bar.high for bar in picture.bars):
             counts = {int(bar.low): bar.count for bar in picture.bars if bar.low.lstrip("-").isdecimal()}
         else:

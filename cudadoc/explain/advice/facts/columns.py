@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from ....program.adapters import datasets, pandas
+from ....program.adapters import adapt, datasets, pandas
 from ....program.objects import peek
 from ....program.source.document import Statement
+from ...stored_numbers import MAX_ELEMENTS, MAX_LIST, Numbers, is_array, whole_counts
 from .. import thresholds
-from .arrays import MAX_ELEMENTS, MAX_LIST, Numbers, is_array, tally
 from .flow import Flow, Hop, Key, TableColumn
 from .nodes import base_name, without_split, words
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 LABEL_WORDS = words("y|yb|ys|labels?|lbls?|targets?|class|classes|masks?|tags?|gt|seg")
 _MAX_CANDIDATES = 24
+_MAX_COLUMNS = 200
 _MAX_SPLITS = 6
 
 Container = Literal["tensor", "array", "series", "frame", "list", "records", "arrow", "other"]
@@ -56,7 +57,7 @@ class Column:
 
     @cached_property
     def counts(self) -> dict[int, int]:
-        return tally(self.numbers.values)
+        return whole_counts(self.numbers.values)
 
 
 def find_column(facts: Facts) -> Column | None:
@@ -143,7 +144,7 @@ def _by_name(facts: Facts) -> Iterator[Column]:
         return
     looked = 0
     for path, value in [*facts.namespace.tensors, *facts.namespace.others]:
-        keys = _column_names(value) if pandas.is_data_frame(value) else []
+        keys = _column_names(value) if _is_frame(value) else []
         keys += ["label", "labels"] if datasets.is_arrow_dataset(value) else []
         options: list[tuple[Key, ...]] = [(key,) for key in keys if LABEL_WORDS.search(key)]
         for option in options or ([()] if LABEL_WORDS.search(path.rpartition(".")[2]) else []):
@@ -158,16 +159,16 @@ def _columns(facts: Facts, path: str, value: Any, keys: tuple[Key, ...]) -> Iter
     key: Key | None = names[-1] if names else None
     container: Container
     options: list[tuple[Key | None, Any]]
-    if datasets.is_dataset_dict(value):
-        for split, part in list(dict.items(value))[:1] if len(names) < 2 else [(names[0], dict.get(value, names[0]))]:
+    if splits := adapt(value).splits():
+        for split, part in list(splits.items())[:1] if len(names) < 2 else [(names[0], splits.get(names[0]))]:
             yield from _columns(facts, f"{path}[{split!r}]", part, keys[-1:])
         return
-    if pandas.is_data_frame(value):
+    if _is_frame(value):
         container, present = "frame", _column_names(value)
         options = [(name, value[name]) for name in ([key] if key in present else [] if key else present)]
     elif datasets.is_arrow_dataset(value):
         wanted = ["labels", "label"] if key == "labels" else [key] if isinstance(key, str) else []
-        container, options = "arrow", [(n, datasets.stored_column(value, n, MAX_ELEMENTS)) for n in wanted]
+        container, options = "arrow", [(n, adapt(value).column(n)) for n in wanted if len(value) <= MAX_ELEMENTS]
     elif type(value) is list and 0 < len(value) <= MAX_LIST and type(value[0]) in (dict, tuple) and keys:
         container, options = "records", [(keys[0], [_field(row, keys[0]) for row in value])]
     elif peek.is_a(value, Tensor) or is_array(value):
@@ -214,8 +215,14 @@ def _field(row: Any, key: Key) -> object:
     return row.get(key) if type(row) is dict else None
 
 
+def _is_frame(value: object) -> bool:
+    return pandas.is_table(value) and not pandas.is_series(value)
+
+
 def _column_names(frame: Any) -> list[str]:
-    return pandas.numeric_column_names(frame) if len(frame) <= MAX_ELEMENTS else []
+    table = adapt(frame)
+    names = table.column_names() if len(frame) <= MAX_ELEMENTS and frame.shape[1] <= _MAX_COLUMNS else []
+    return [name for name in names if type(name) is str and table.column(name) is not None]
 
 
 def _holds_batch(facts: Facts, column: Column) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ....program.adapters import torch_geometric, transformers
+from ....program.adapters import adapt, transformers
 from ....program.objects import peek, walk
 
 _MAX_OBJECTS = 700
@@ -137,7 +137,7 @@ def _parts(path: str, value: Any) -> list[tuple[str, Any]]:
         return _closure(value) if value.__module__ == "__main__" else []
     if peek.package_of(type(value)) in _CLOSED_PACKAGES or transformers.is_tokenizer(value):
         return []
-    if (graph := torch_geometric.graph_fields(value)) is not None:
+    if (graph := adapt(value).fields()) is not None:
         return [(f"{path}.{name}", part) for name, part in graph.items()]
     is_container = peek.is_a(value, list, tuple, dict, deque)
     parts = walk.children(value, _MAX_ITEMS + 1 if is_container else _MAX_FIELDS)

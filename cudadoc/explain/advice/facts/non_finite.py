@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ....program.adapters import pandas
+from ....program.adapters import adapt, pandas
 from ....program.objects import peek
 from ....program.source import frames
 from ....program.source.document import Statement
@@ -115,7 +115,7 @@ class NonFinite:
             if value is None or id(value) in seen or len(seen) == _MAX_INPUTS or not isinstance(hop.node, ast.Name):
                 continue
             seen.add(id(value))
-            is_table = pandas.is_data_frame(value) and (found or facts.is_cast_nan)
+            is_table = pandas.is_table(value) and not pandas.is_series(value) and (found or facts.is_cast_nan)
             if is_table and (table := self._table_with_gaps(hop, hop.node.id, value, hops)):
                 return table
             if facts.reader.has_non_finite(value) and not self._comes_from_a_model(hop):
@@ -129,7 +129,10 @@ class NonFinite:
 
     def _table_with_gaps(self, start: Hop, name: str, frame: Any, hops: list[Hop]) -> Input | None:
         """Only the columns that the code picks count, if it picks any."""
-        bindings, gaps = self._facts.bindings, pandas.share_missing(frame)
+        bindings, table = self._facts.bindings, adapt(frame)
+        stored = {name: table.column(name) for name in table.column_names() if type(name) is str}
+        is_missing = {name: column != column for name, column in stored.items() if column is not None}
+        gaps = {name: float(flags.mean()) for name, flags in is_missing.items() if flags.any()}
         picked = {key for hop in hops for key in hop.keys}
         for hop in hops:
             if isinstance(hop.node, ast.Subscript):

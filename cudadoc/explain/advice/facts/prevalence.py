@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from ....capture.rules.check import is_bad
+from ...stored_numbers import Numbers
 from .. import thresholds
-from .arrays import Numbers
 
 if TYPE_CHECKING:
     from . import Facts

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from ....program.adapters import torch_geometric
+from ....program.adapters import adapt
 from ....program.objects import peek
 from ....program.source import frames
 from ....program.source.document import Statement
@@ -79,7 +79,7 @@ def evaluate(node: ast.AST | None, lookup: Callable[[ast.expr], Any]) -> Any:
             return peek.shape(evaluate(owner, lookup))
         case ast.Attribute(owner, name):
             held = evaluate(owner, lookup)
-            graph = torch_geometric.graph_fields(held)
+            graph = adapt(held).fields()
             found = graph.get(name) if graph else peek.attribute(held, name)
             return lookup(node) if found is None else found
         case ast.Subscript(owner, key):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from typing import NamedTuple
 
-from ....program.adapters import datasets
+from ....program.adapters import adapt
 from ....program.objects import peek
 from ....program.source.document import Statement
 from ..facts import Facts
@@ -146,7 +146,7 @@ def _assignment(facts: Facts, how: Recode, column: Column) -> str | None:
     if column.container == "records" and type(key) is str:
         return f"{holder} = [{{**row, {changed}}} for row in {holder}]"
     if column.container == "arrow":
-        is_split = datasets.is_dataset_dict(facts.scope.variables.get(column.variable))
+        is_split = bool(adapt(facts.scope.variables.get(column.variable)).splits())
         holder = column.variable if is_split else holder
         return f"{holder} = {holder}.map(lambda row: {{{changed}}})"
     return None

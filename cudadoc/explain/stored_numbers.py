@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ....program.adapters import pandas
-from ....program.objects import peek
+from ..program.adapters import adapt, pandas
+from ..program.objects import peek
+from .census import tally
 
 MAX_ELEMENTS = 2_000_000  # of one column
 MAX_LIST = 200_000
@@ -47,7 +48,7 @@ class Reader:
     def numbers(self, value: Any) -> Numbers | None:
         """None unless it holds whole numbers only."""
         if pandas.is_series(value):
-            value = pandas.series_numbers(value)
+            value = (series := adapt(value)).column(series.column_names()[0])
         if type(value) in (list, tuple):
             return self._from_list(value)
         if is_array(value) and value.ndim and self._spend(value.size):
@@ -97,15 +98,9 @@ def is_array(value: Any) -> bool:
     return bool(is_numpy and value.dtype.kind in "iuf")
 
 
-def tally(values: Tensor) -> dict[int, int]:
-    """How often each value occurs, from the lowest."""
-    low, high = (int(end) for end in torch.aminmax(values))
-    if high - low < min(values.numel(), MAX_LIST):  # counting is much faster than sorting
-        every = (values.reshape(-1) - low).bincount()
-        present, counts = every.nonzero()[:, 0] + low, every[every > 0]
-    else:
-        present, counts = values.unique(return_counts=True)
-    return dict(zip(present.tolist(), counts.tolist(), strict=True))
+def whole_counts(values: Tensor) -> dict[int, int]:
+    """Counts how often each value occurs in a tensor of integers, from the lowest."""
+    return {int(value): count for value, count in tally(values).items()}
 
 
 def _is_numpy_integer(kind: type) -> bool:

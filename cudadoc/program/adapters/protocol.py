@@ -1,0 +1,44 @@
+"""The questions that cudadoc asks of a library's objects."""
+
+from typing import Any
+
+
+class Adapter:
+    """One object of a library's. A subclass answers the questions that apply to it."""
+
+    is_table = False  # it has `column_names`, `column`, `row` and `rows_with_text`
+    step_methods: tuple[str, ...] = ()  # by which its training loop takes one step. It has `repeat_step` for them
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def fields(self) -> dict[Any, Any] | None:
+        """Returns the named parts of a record, such as a graph. None if it is no record."""
+        return None
+
+    def splits(self) -> dict[str, Any]:
+        """Returns the datasets that it holds, by the names of their splits."""
+        return {}
+
+    def column_names(self) -> list[Any]:
+        return []
+
+    def column(self, name: Any) -> Any:
+        """Returns a column's stored numbers, as a NumPy array or a list of lists. None if it holds anything else."""
+        return None
+
+    def row(self, position: int) -> tuple[str, dict[str, Any]]:
+        """Returns the label by which the table's owner knows a row, and the row's stored cells."""
+        raise TypeError("it is not a table")
+
+    def rows_with_text(self, text: str) -> list[int]:
+        """Lists the positions of the rows in which some cell is this text."""
+        return []
+
+    def repeat_step(self, method: str, args: list[Any], kwargs: dict[str, Any], batch: Any) -> None:
+        """Takes a step again. `batch`, unless it is None, comes straight from the loader and replaces the step's."""
+        raise TypeError("it takes no steps")
+
+    def checkpoint_folders(self) -> list[Any]:
+        """Lists the folders into which a trainer writes its checkpoints."""
+        return []
