@@ -17,6 +17,7 @@ from ..capture.watcher import Watcher
 from ..explain import diagnose
 from ..explain.diagnose import Diagnosis
 from ..explain.samples import tracking
+from ..program.source import history
 from ..program.source.cell import Cell
 from ..report import Report, latest
 from ..report.render import reminder
@@ -25,7 +26,7 @@ from ..report.render.safe import one_line
 from ..support import faults, interrupts, torch_internals
 from ..support.interrupts import Deferral
 from .failure import Failure
-from .history import History
+from .history import HistoryFeed
 from .kernel_text import KernelText
 from .options import CudaDoc
 from .state import NotebookState
@@ -41,7 +42,7 @@ class Session:
         self.lost = self._guard_this_cell = False
         self._told_fault = False
         self._began = 0.0
-        self._history = History(shell)
+        self._history = HistoryFeed(shell)
         self._kernel_text = KernelText()
         self._watcher = Watcher(self.state.key, self.options.record, self.options.guard)
         tracking.install(self._watcher)
@@ -93,7 +94,7 @@ class Session:
                 raised, cell = self._history.last_error()
                 if not _is_from_dead_gpu(raised):
                     raised, cell = None, None
-                earlier = [each for each in self._history.cells[:-1] if each.usage.reads]
+                earlier = [each for each in history.typed()[:-1] if each.usage.reads]
                 self.lost = True
                 known = latest.report  # from before %reload_ext
                 found = Diagnosis(known) if known and known.context == "lost" else diagnose.loaded_late(fatal, raised)
@@ -101,8 +102,8 @@ class Session:
                 return
             if recovered := diagnose.recovered(self.state.key):
                 self._report([recovered], None, deferral)
-            if in_a_cell and self._history.cells:  # the rest of this cell may fail
-                cell = self._history.running = self._history.cells[-1]
+            if in_a_cell and history.typed():  # the rest of this cell may fail
+                cell = self._history.running = history.typed()[-1]
                 self._began, self._guard_this_cell = time.monotonic(), "cudadebug" in cell.magics
                 self._switch()
 
@@ -204,8 +205,8 @@ class Session:
         if not is_warning(diagnoses[-1].report):
             with faults.optional("saving the variables"):
                 saved = self.state.save(cell, self.lost)
-        history = self._history.before(cell) if cell else []
-        failures = [Failure(self._shell, self.options, self.state, each.report, cell, history) for each in diagnoses]
+        before = history.before(cell) if cell else []
+        failures = [Failure(self._shell, self.options, self.state, each.report, cell, before) for each in diagnoses]
         self.failure = failure = failures[-1]
         latest.report = failure.report
         for each in failures:

@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..program.source import frames
+from ..program.source import history
 from ..report import MIME, Report
 from ..report.render import headline, to_html, to_text
 from ..report.render.changes import changes_html, changes_text
@@ -156,7 +156,7 @@ class ReportView:
 
 def _checksums(counts: set[int]) -> dict[str, int]:
     """Of each cell's text as it ran, by its execution count. The extension marks no cell that was edited since."""
-    texts = {cell.count: cell.text for cell in list(frames.cells.values()) if cell.count in counts}
+    texts = {cell.count: cell.text for cell in list(history.runs) if cell.count in counts}
     return {str(count): zlib.crc32(text.strip().encode(errors="replace")) for count, text in texts.items()}
 
 

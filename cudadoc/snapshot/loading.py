@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..program.objects.sizes import LARGE
-from ..program.source import frames
+from ..program.source import history
 from ..program.source.cell import Cell
 from ..support import faults, torch_internals, warning_filter
 from . import imports, rebuild
@@ -121,8 +121,9 @@ class Loader:
     def register_cells(self, counts: bool) -> None:
         """Lets tracebacks and reports show the lines of functions that were defined in cells."""
         for filename, (text, count, cell_id) in self.index["cells"].items():
-            if filename not in frames.cells:
-                frames.cells[filename] = cell = Cell(text, count if counts else None, cell_id)
+            if filename not in history.by_filename:
+                cell = Cell(text, count if counts else None, cell_id, is_typed=False)
+                history.register(filename, cell)
                 linecache.cache[filename] = (len(text), None, cell.body.splitlines(keepends=True), filename)
 
     def takes_state(self, made: object) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..program.source import frames
+from ..program.source import history
 from ..sandbox import forked
 from ..support import faults, warning_filter
 from . import imports, quiet
@@ -62,7 +62,7 @@ class Saver:
         index = {
             "time": snapshot.time,
             "python": sys.implementation.cache_tag,
-            "cells": {name: [cell.text, cell.count, cell.id] for name, cell in list(frames.cells.items())},
+            "cells": {name: [cell.text, cell.count, cell.id] for name, cell in list(history.by_filename.items())},
             "folder": snapshot.folder,
             "modules": imports.locations(),
             "streams": snapshot.streams,

@@ -14,7 +14,8 @@ from ...program.source.usage import DEFINITIONS, changed_by, reads_and_binds
 from ...report import Finding, Origin, Site, Step
 from . import mapped
 from .holders import Holders
-from .trail import MAX_STEPS
+
+MAX_STEPS = 8  # of a trail
 
 _READING = ("__getitem__", "__call__", "forward")  # as against a function given to `.map`, which ran earlier
 

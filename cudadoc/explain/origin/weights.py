@@ -21,7 +21,6 @@ from ...program.source.usage import nodes_in, reads_and_binds
 from ...report import Finding, Origin
 from ..samples.link import is_cast_of_non_finite
 from .inference import statements_run, variable_of
-from .trail import extent_of
 
 _MAX_NAMED = 8
 _MAX_WALKED = 20_000
@@ -61,7 +60,10 @@ def _parameters(path: str, value: Any, seen: set[int], depth: int = 1) -> Iterat
 def _is_non_finite(parameter: Tensor) -> bool:
     if type(parameter) is not torch.nn.Parameter or not parameter.is_floating_point() or parameter.is_meta:
         return False
-    return not extent_of(parameter).high < math.inf
+    try:
+        return bool(parameter.numel()) and not parameter.detach().max().item() < math.inf
+    except (RuntimeError, TypeError):  # 8-bit floats and the like
+        return False
 
 
 def add_last_change(finding: Finding, origin: Origin, program: Program, variables: Mapping[str, Any]) -> None:

@@ -23,6 +23,7 @@ class Cell(Document):
     id: str | None = None
     failed: bool = False
     random_state: bytes | None = None  # as the cell began; only recent cells keep theirs
+    is_typed: bool = True  # False if another cell ran it, or if it is known only from saved state
 
     def __post_init__(self) -> None:
         self.lines = re.split(r"\r?\n", self.text)

@@ -9,20 +9,13 @@ import re
 from types import CodeType, FrameType, TracebackType
 
 from ...report import Site
-from . import document, libraries
+from . import document, history, libraries
 from .cell import Cell
 
 _RESUMED = re.compile(r"^(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+$")  # a function after a graph break
 _TIMED = {"<timed exec>", "<timed eval>", "<magic-timeit>"}  # what %time and %timeit compile has no source
 
-# The file name that IPython compiled a cell under -> the cell. Oldest first.
-cells: dict[str, Cell] = {}
 library_files: set[str] = set()  # the installed files met so far: a short cut for those who walk the stack often
-
-
-def register(filename: str, cell: Cell) -> None:
-    cells.pop(filename, None)  # identical text gets the same name, and the newest run counts
-    cells[filename] = cell
 
 
 def is_own(code: CodeType) -> bool:
@@ -32,7 +25,7 @@ def is_own(code: CodeType) -> bool:
 
 def is_users(frame: FrameType) -> bool:
     filename = frame.f_code.co_filename
-    if filename in cells:
+    if filename in history.by_filename:
         return True
     if filename in _TIMED:
         return _timed_cell(frame.f_code) is not None
@@ -52,7 +45,7 @@ def _is_users_file(filename: str, module: str) -> bool:
 def document_of(site: Site) -> document.Document | None:
     if site.file:
         return document.file(site.file)
-    same = (cell for cell in reversed(cells.values()) if cell.count == site.cell)
+    same = (cell for cell in reversed(history.runs) if cell.count == site.cell)
     return next((cell for cell in same if cell.site(site.line).code == site.code), None)
 
 
@@ -64,9 +57,9 @@ def statement_at(site: Site) -> document.Statement | None:
 
 def _timed_cell(code: CodeType) -> Cell | None:
     """The cell whose %%time body holds this code. For a %time line there is none: its caller is the site."""
-    timed = [cell for cell in reversed(cells.values()) if {"time", "timeit"} & set(cell.magics)]
+    timed = [cell for cell in reversed(history.runs) if {"time", "timeit"} & set(cell.magics)]
     if code.co_name.startswith("<") or (code.co_filename == "<magic-timeit>" and code.co_name == "inner"):
-        newest = next(reversed(cells.values()), None)
+        newest = next(reversed(history.runs), None)
         return newest if timed and timed[0] is newest else None
     for cell in timed:
         first = cell.editor_line(code.co_firstlineno) - 1
@@ -88,7 +81,7 @@ def site_of(frame: FrameType) -> Site:
 
 def site_at(code: CodeType, instruction: int, line: int) -> Site:
     function = None if code.co_name.startswith("<") else _RESUMED.sub(r"\1", code.co_name)
-    cell = _timed_cell(code) if code.co_filename in _TIMED else cells.get(code.co_filename)
+    cell = _timed_cell(code) if code.co_filename in _TIMED else history.by_filename.get(code.co_filename)
     if cell is None:
         typed = linecache.getline(code.co_filename, line)
         site = Site(typed.strip(), line, file=code.co_filename, function=function)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ...report import Site
-from . import frames
+from . import frames, history
 from .cell import Cell
 from .document import Document, Statement
 from .usage import DEFINITIONS, changed_by, nodes_in, reads_and_binds, statements_in, usage
@@ -61,7 +61,8 @@ class Program:
     def around(cls, site: Site) -> Program:
         """The cells that this process has run, and the site's own file if it is in one."""
         own = frames.document_of(site) if site.file else None
-        return cls([*{id(cell): cell for cell in frames.cells.values()}.values(), *filter(None, [own])])
+        newest = set(map(id, history.by_filename.values()))
+        return cls([*(cell for cell in history.runs if id(cell) in newest), *filter(None, [own])])
 
     def behind(
         self,

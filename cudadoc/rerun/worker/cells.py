@@ -10,7 +10,7 @@ import itertools
 import linecache
 from typing import Any
 
-from ...program.source import frames
+from ...program.source import history
 from ...program.source.cell import Cell
 
 # The other magics install, download, plot or configure the notebook, and are skipped as shell lines are.
@@ -27,7 +27,7 @@ class Cells:
 
     def run(self, cell: Cell) -> None:
         filename = f"<replayed cell {next(self._numbers)}>"
-        frames.register(filename, cell)
+        history.register(filename, cell)
         source = cell.body if cell.is_python else self._shell().transform_cell(cell.text)
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
         code = compile(source, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)

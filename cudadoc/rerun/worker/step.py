@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from ...program.adapters import adapt
 from ...program.objects.peek import is_a
 from ...program.objects.walk import contents
-from ...program.source import frames
+from ...program.source import history
 from ..job import LOCAL, READER, BatchReader, LibraryCall, LoopBody, StepTarget
 
 Try = Callable[[dict[str, Any]], None]  # it takes the saved variables, freshly loaded
@@ -28,7 +28,7 @@ def tries(target: StepTarget, namespace: dict[str, Any]) -> list[Try]:
     if isinstance(step, LibraryCall):
         return [functools.partial(_call, step, indices) for indices in (*target.batches, None)]
     if step.document:
-        frames.register(step.filename, step.document)
+        history.register(step.filename, step.document)
     first, *later = step.tries
     batches = target.batches or [[]]
     pairs = [*((first, indices) for indices in batches), *((code, batches[0]) for code in later)]

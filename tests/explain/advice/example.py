@@ -23,7 +23,7 @@ torch.manual_seed(0)
 device = "cuda"
 """
 START_AFRESH = """for _name in set(globals()) - _own: del globals()[_name]
-__import__("cudadoc.program.source.frames").program.source.frames.cells.clear()
+__import__("cudadoc.program.source.history").program.source.history.runs.clear()
 __import__("os").chdir(__import__("tempfile").mkdtemp(dir=_folder))"""
 _HIDES_BUGS = r"clamp|clip\(|nan_to_num"
 

@@ -15,18 +15,6 @@ from ....capture.evidence.verdict import DTYPE_NAMES
 from ....explain.origin import weights
 from ....explain.origin.inference import variable_of
 from ....explain.origin.merging import joined_steps
-from ....explain.origin.trail import (
-    CodePlace,
-    Root,
-    Seen,
-    StorageHistory,
-    Trail,
-    extent_of,
-    history_of,
-    is_traceable,
-    root_of,
-    set_history,
-)
 from ....explain.samples import tracking
 from ....explain.samples.fields import leaves
 from ....explain.samples.identify import identify
@@ -38,6 +26,18 @@ from ....report import Finding, Origin, Site, Step
 from ....support import faults, torch_internals
 from ..cpu_cuda import redirect
 from .tracer import Tracer
+from .trail import (
+    CodePlace,
+    Root,
+    Seen,
+    StorageHistory,
+    Trail,
+    extent_of,
+    history_of,
+    is_traceable,
+    root_of,
+    set_history,
+)
 
 _FIRST_RUN_BUDGET = 1200  # operators other than views; a longer cell gets its trail from a second run
 _MAX_WALKED = 20_000

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ....explain.origin.trail import Extent, Root, Seen, StorageHistory, Trail
 from ....support import torch_internals
+from .trail import Extent, Root, Seen, StorageHistory, Trail
 
 _FROM_FIRST = """_to_copy _unique _unique2 _unsafe_index amax amin clone constant_pad_nd embedding flip gather index
 index_select masked_select max min repeat repeat_interleave roll sort take topk tril triu unique_consecutive

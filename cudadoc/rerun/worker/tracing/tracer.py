@@ -13,7 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....explain.origin.trail import (
+from ....program.source import frames
+from ....support import torch_internals
+from ....support.torch_internals import TorchDispatchMode
+from ..cpu_cuda import precision
+from .flow import Operator, OperatorInput, operator_of, result_history
+from .trail import (
     CodePlace,
     Extent,
     Seen,
@@ -24,11 +29,6 @@ from ....explain.origin.trail import (
     is_whole,
     set_history,
 )
-from ....program.source import frames
-from ....support import torch_internals
-from ....support.torch_internals import TorchDispatchMode
-from ..cpu_cuda import precision
-from .flow import Operator, OperatorInput, operator_of, result_history
 
 _MAX_NODES = 100_000
 _MAX_REREAD = 2**22  # bytes of a storage that are read again after a write to part of it

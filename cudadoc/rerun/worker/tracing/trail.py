@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ...support import torch_internals
+from ....support import torch_internals
 
 MAX_STEPS = 8
 _MAX_OPERATORS = 16
