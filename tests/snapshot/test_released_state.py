@@ -1,25 +1,33 @@
 """State that a released cudadoc saved still opens. tests/fixtures/write_state.py says how it was written."""
 
 import fractions
+import json
 import os
 import pickletools
 import random
+import re
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from cudadoc.snapshot import state_files
+import cudadoc
+from cudadoc.snapshot import rebuild, state_files
 from cudadoc.snapshot.archive import Archive
 from cudadoc.support import home
 from tests.snapshot.in_process import Kernel
 
 pytestmark = pytest.mark.colab
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-CALLABLES = """Workers attribute cached call cell earlier file finish fresh function generator inert instance late
-missing module saved_tensor set_attributes set_cell set_function set_shared_state set_state set_tensor shell
-sparse tensor"""
+IN_BOTH = """Workers attribute cached call cell file finish fresh function generator inert instance late missing module
+saved_tensor set_attributes set_cell set_function set_shared_state set_state shell"""
+CALLABLES = {
+    1: f"{IN_BOTH} earlier set_tensor sparse tensor",
+    2: f"""{IN_BOTH} array container dead_reference listed_tensor mapped_array object_array set_container set_layer
+    set_objects set_optimizer set_tensor_extras simple_layer sparse_tensor table""",
+}
+FOLDER = "/notebooks"  # where the kernel that wrote format 2 had started
 
 
 def install(fixture, name):
@@ -30,11 +38,10 @@ def install(fixture, name):
     return path
 
 
-@pytest.fixture
-def path(tmp_path):
-    """The fixture for this Python if there is one, since functions are saved as bytecode."""
-    own = FIXTURES / f"format-1-{sys.implementation.cache_tag}.state"
-    return install(own if own.exists() else FIXTURES / "format-1-cpython-311.state", tmp_path)
+def install_format(number):
+    """Installs the fixture for this Python if there is one, since functions are saved as bytecode."""
+    own = FIXTURES / f"format-{number}-{sys.implementation.cache_tag}.state"
+    return install(own if own.exists() else FIXTURES / f"format-{number}-cpython-311.state", FOLDER)
 
 
 def test_a_model_and_its_optimizer_come_back_under_the_notebooks_name(tmp_path, monkeypatch):
@@ -54,25 +61,27 @@ def test_a_model_and_its_optimizer_come_back_under_the_notebooks_name(tmp_path, 
         assert "compiled for cpython-311" in told
 
 
-def test_the_fixture_names_every_callable_of_format_1(path):
-    archive = Archive(path)
+@pytest.mark.parametrize("number", [1, 2])
+def test_the_fixture_names_every_callable_of_its_format(number):
+    archive = Archive(install_format(number))
     texts = set()
-    for stream in ("reached", "others"):
-        data = bytes(archive.blob(stream, verify=True))
+    for name in archive.index["blobs"]:
+        data = b"" if "storage" in name or "buffer" in name else bytes(archive.blob(name, verify=True))
         while data:
             steps = list(pickletools.genops(data))
             texts |= {argument for _, argument, _ in steps if isinstance(argument, str)}
             data = data[steps[-1][2] + 1 :]
 
-    assert len(CALLABLES.split()) == 26
-    assert set(CALLABLES.split()) <= texts
+    assert archive.index["format"] == number
+    assert set(CALLABLES[number].split()) <= texts & vars(rebuild).keys()
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR", "ignore:.*quantized")
-def test_every_kind_of_variable_comes_back(path, tmp_path):
-    namespace = {"get_ipython": lambda: "the shell"}
+@pytest.mark.parametrize("number", [1, 2])
+def test_every_kind_of_variable_comes_back(number):
+    path, namespace = install_format(number), {"get_ipython": lambda: "the shell"}
 
-    told = Kernel(tmp_path, namespace).restore()
+    told = Kernel(FOLDER, namespace).restore()
 
     got = type("Variables", (), {name: staticmethod(value) for name, value in namespace.items() if name[0] != "_"})
     assert (got.layer.weight.tolist(), got.layer.weight.grad.tolist()) == ([[1.0, 2.0]], [[3.0, 4.0]])
@@ -87,7 +96,7 @@ def test_every_kind_of_variable_comes_back(path, tmp_path):
     assert got.lock.acquire(blocking=False)
     assert [batch.tolist() for batch in got.loader] == [[1, 2, 3]]
     assert [widget.log("anything") is widget for widget in got.tracked] == [True, True]
-    assert got.report.error.message == "assert"
+    assert got.report.error.message.endswith(("assert", "assert triggered"))
     assert "stream" not in namespace
     assert "stream" in told
     if Archive(path).index["python"] == sys.implementation.cache_tag:
@@ -95,3 +104,33 @@ def test_every_kind_of_variable_comes_back(path, tmp_path):
         assert (got.shared.level, type(got.shared)().level) == (3, 3)
     else:
         assert "compiled for cpython-311" in told
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR", "ignore:.*quantized")
+def test_format_2_opens_whole(tmp_path, monkeypatch):
+    """It also names cudadoc's public classes and functions, so those must stay importable from where they were."""
+    monkeypatch.chdir(tmp_path)
+    Path("mapped.dat").write_bytes(bytes([1, 2, 3, 4]))
+    index = Archive(install_format(2)).index
+    kernel = Kernel(FOLDER, {"get_ipython": lambda: "the shell"})
+
+    told = kernel.restore()
+
+    facts = [
+        "network(torch.ones(1)).shape == (1,) and noted.note == 'mine' and noted.requires_grad",
+        "queue.maxlen == 3 and dead() is None and mixed.tolist() == ['a', None]",
+        "view.tolist() == [5, 3, 1] and over.data_ptr() == array.ctypes.data",
+        "mapped.tolist() == [1, 2, 3, 4] and frame.values.tolist() == [[1, 0.5], [2, 1.5]]",
+        "changed[:2] == [-1, 1]",
+        "[type(error) for error in errors] == [cudadoc.StoppedCallError, cudadoc.BadValueError]",
+        "'nll_loss' in str(explanation) and watch is cudadoc.watch",
+    ]
+    if index["python"] == sys.implementation.cache_tag:
+        facts.append("type(deck) is Deck and deck == [1, 2] and reducing.names is names and stateful.kept == 1")
+        assert {*index["streams"]["others"]["imports"], *state_files.variables_in(index)} - {*kernel.variables} == {
+            "stream"
+        }
+    assert [fact for fact in facts if not kernel.value(fact)] == [], told
+    assert re.search("As they were when the cell failed, not when it began: .*changed", told)
+    stored = cudadoc.Report.from_dict(json.loads((FIXTURES / "format-1.json").read_text()))
+    assert (kernel.value("report"), kernel.value("str(report)")) == (stored, str(stored))
