@@ -36,13 +36,15 @@ def last_report() -> Report | None:
 
 
 def replay() -> Report | None:
-    """Runs the failing cell again on CPU, waits, and returns the updated report. None if nothing has failed."""
+    """Runs the failing cell again on CPU, waits, and returns the updated report, or None if nothing has failed."""
     extension = _extension()
-    return extension.session.replay() if extension and extension.session else last_report()
+    if extension and extension.session and extension.session.failure:
+        extension.session.failure.replay()
+    return last_report()
 
 
 def status() -> str:
-    """One of "off", "watching", "guarding" and "lost"."""
+    """Returns one of "off", "watching", "guarding" and "lost"."""
     if extension := _extension():
         return extension.status
     if scripts := sys.modules.get(f"{__name__}.script"):

@@ -19,28 +19,22 @@ _TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\][^\x07\x1b\n
 _BARE_COLOUR = re.compile(r"\[[0-9][0-9;]{0,24}m")
 _PASTED_COLOUR = re.compile(r"(?:[\ufffd\u241b]|\^\[|#033)?" + _BARE_COLOUR.pattern)
 _EDITOR_LINK = re.compile(r"\[([^\[\]\n]{1,300})\]\((?:vscode-|file:|https?:)[^()\s]{0,600}\)")
-_INVISIBLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
-_LOOKALIKES = {
-    "\t": " ",
-    "\xa0": " ",
-    "\u202f": " ",
-    "\u3000": " ",
-    "\u2028": "\n",
-    "\u2018": "'",
-    "\u2019": "'",
-    "\u201c": '"',
-    "\u201d": '"',
-    "\u2013": "-",
-    "\u2011": "-",
-    "\uff08": "(",
-    "\uff09": ")",
-    "\uff0c": ",",
-    "\uff1a": ":",
+_INVISIBLE = re.compile(r"[\0-\t\v-\x1f\x7f-\x9f\xad\u061c\u200b-\u200f\u2029-\u202e\u2060-\u2069\ud800-\udfff\ufeff]")
+_LOOKALIKES = {  # each plain character, and those that editors and keyboards put in its place
+    " ": "\t\xa0\u202f\u3000",
+    "\n": "\u2028\r",  # a progress bar redraws after a bare carriage return, and an error may follow on its line
+    "'": "\u2018\u2019",
+    '"': "\u201c\u201d",
+    "-": "\u2013\u2011",
+    "(": "\uff08",
+    ")": "\uff09",
+    ",": "\uff0c",
+    ":": "\uff1a",
 }
 
 
 def clean(chunks: Iterable[str]) -> Iterator[str]:
-    """Plain text whose only control character is the line feed, in pieces of bounded size."""
+    """Yields pieces of bounded size that are safe to print: their only control character is the line feed."""
     rest = ""
     for chunk in chunks:
         rest += chunk.replace("\0", "")  # first, since PowerShell's >> leaves one after each letter
@@ -72,8 +66,8 @@ def _clean(text: str) -> str:
         text = _PASTED_COLOUR.sub("", text)
     if "](" in text:
         text = _EDITOR_LINK.sub(r"\1", text)
-    # A progress bar redraws after a bare carriage return, and an error may follow it on the same line.
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    for lookalike, plain in _LOOKALIKES.items():
-        text = text.replace(lookalike, plain)
+    text = text.replace("\r\n", "\n")
+    for plain, lookalikes in _LOOKALIKES.items():
+        for lookalike in lookalikes:
+            text = text.replace(lookalike, plain)
     return _INVISIBLE.sub("", text)

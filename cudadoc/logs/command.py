@@ -1,4 +1,4 @@
-"""`cudadoc explain [--json] [LOG]`."""
+"""The command `cudadoc explain [--json] [LOG]`."""
 
 from __future__ import annotations
 
@@ -11,14 +11,13 @@ from . import Explanation, explain_stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "log", nargs="?", default="-", metavar="LOG", help="a log, .gz, .xz or .ipynb (default: standard input)"
-    )
+    formats = "a log, .gz, .xz or .ipynb (default: standard input)"
+    parser.add_argument("log", nargs="?", default="-", metavar="LOG", help=formats)
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Returns 0 if the log shows a CUDA error, 1 if it shows none, and 2 if it cannot be read."""
+    """Prints the explanation. Returns 0 if the log shows a CUDA error, 1 if it shows none, 2 if it cannot be read."""
     try:
         explanation = _read(arguments.log)
     except OSError as error:

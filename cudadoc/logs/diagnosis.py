@@ -1,4 +1,4 @@
-"""Says what the evidence shows, and no more. Only a kernel's own line can name an operator."""
+"""Explains a log's facts, and claims no more than they show. Only a kernel's own line can name an operator."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import re
 
 from ..report.render.words import counted
 from . import errors
-from .errors import Cause
-from .evidence import LogFacts, Raised, Repeated, weight
-from .explanation import Explanation, Status, name_ranks
+from .errors import CudaErrorKind
+from .evidence import CountedFailure, LogFacts, RaisedError
+from .explanation import Explanation, name_ranks
 from .kernels import KernelFailure
 from .table import COMPILED, call_of
-from .tracebacks import Stack
+from .tracebacks import PrintedTraceback
 
 _BACKWARD_KERNEL = re.compile(r"(?i)backward|_bwd|updateGradInput|accGradParameters|compute_grad")
 _FORWARD_KERNEL = re.compile(r"(?i)forward|updateOutput")
@@ -26,78 +26,65 @@ _RESTART = (
     "Restart the notebook's kernel, put `%load_ext cudadoc` first, and run the cells again for the line and values."
 )
 RERUN_STEPS = (_RUN, _RESTART)
+_FOREIGN_KERNEL = "It is not one of PyTorch's own kernels, so the log does not show which call or input is at fault."
 _BLOCKING = "Run it again with {}=1 set before Python starts, so that the traceback stops at the launch."
-_SANITIZE = "To name the kernel, run `PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python SCRIPT`."
-_STEPS = {
-    "memory": [_SANITIZE],
-    "timeout": ["Use smaller inputs, or a GPU that drives no display."],
-    "library": [
-        "Call torch.cuda.synchronize() after the error: if a kernel failed earlier, that raises the true error."
-    ],
-    "stopped": ["Fix that value and run the cell again. The kernel needs no restart."],
-    "other": ["Follow the error's own message."],
-}
 
 
-def nothing_found(status: Status, headline: str) -> Explanation:
-    step = "Give the failed run's output as text, with its standard error: `python train.py > train.log 2>&1`."
-    return Explanation(status, headline, next_steps=[step])
-
-
-def diagnose(evidence: LogFacts) -> Explanation | None:
-    cause = next((cause for cause in errors.CAUSES if cause in evidence.causes), None)
-    failures = _readable(evidence)
+def diagnose(facts: LogFacts) -> Explanation | None:
+    """Returns the explanation, or None if the log shows no CUDA error."""
+    kind = next((kind for kind in errors.KINDS if kind in facts.error_kinds), None)
+    failures = _readable(facts)
     first = failures[0] if failures else None
-    raised = _first_error(evidence, first)
-    stack = raised.stack if raised else None
     if first:
         result = _about_kernel(first)
-        if first.failure.kind == "fault" and cause:
-            result.status = cause.status
-    elif cause:
-        result = _without_kernel(cause)
+        if first.failure.kind == "fault" and kind:
+            result.status = kind.status
+    elif kind:
+        unknown = "" if kind in errors.SURVIVABLE else " The operator cannot be told from this log."
+        result = Explanation(kind.status, f"{kind.headline}.{unknown}", notes=[kind.meaning])
     else:
         return None
 
+    raised = _first_error(facts, first)
+    stack = raised.stack if raised else None
     if raised:
         result.error = raised.message
-        if first and raised.cause is errors.LIBRARY:
+        if first and raised.kind is errors.LIBRARY:
             result.notes.append("The cuBLAS or cuDNN error is a consequence: every GPU call fails after a kernel has.")
     if stack:
         result.site = stack.users or stack.innermost
         result.raised_in_backward = stack.in_backward
     if result.status not in ("other", "stopped"):
         _judge_backward(result, first, raised)
-    if stack and result.status not in ("other", "stopped", "library"):
-        result.notes.append(_judge_traceback(result, stack))
-    if not first and cause not in errors.SURVIVABLE:
-        ranks = sorted(one.rank for one in evidence.raised.values() if one.rank is not None and weight(one)[0])
-        if ranks:
-            result.notes.append(f"The error was raised on {name_ranks(ranks)}.")
+        if stack and result.status != "library":
+            result.notes.append(_judge_traceback(result, stack))
+    ranks = [one.rank for one in facts.raised.values() if one.rank is not None and one.kind not in errors.SURVIVABLE]
+    if ranks and not first:
+        result.notes.append(f"The error was raised on {name_ranks(ranks)}.")
     result.notes += [_also(other) for other in failures[1:4]]
     if len(failures) > 4:
         result.notes.append("Still more kernels failed after those.")
-    if evidence.aborted and result.status != "other":
+    if facts.aborted and result.status != "other":
         result.notes.append("The process then aborted, as it does when C++ code meets the error while cleaning up.")
-    result.next_steps += _next_steps(result, first, cause, stack)
+    result.next_steps = _next_steps(result, first, kind, stack)
     return result
 
 
-def _readable(evidence: LogFacts) -> list[Repeated]:
-    """The distinct failures in the log's order, with damaged copies of a line folded into the intact one."""
-    kept: list[Repeated] = []
-    found = list(evidence.failures.values())
-    if not found and errors.ASSERT in evidence.causes:  # the error shows that a kernel asserted, and these are all
-        found = list(evidence.abridged.values())
+def _readable(facts: LogFacts) -> list[CountedFailure]:
+    """Returns the distinct failures in the log's order, with damaged copies of a line folded into the intact one."""
+    kept: list[CountedFailure] = []
+    found = list(facts.failures.values())
+    if not found and errors.ASSERT in facts.error_kinds:  # the error shows that a kernel asserted, and these are all
+        found = list(facts.abridged.values())
     for one in sorted(found, key=lambda one: _damage(one.failure)):
-        twin = next((other for other in kept if _same(other.failure, one.failure)), None)
+        twin = next((other for other in kept if _is_copy(other.failure, one.failure)), None)
         if twin:
             twin.count += one.count
             twin.ranks |= one.ranks
         elif one.failure.whole or not kept:
             kept.append(one)
-    if not kept and evidence.dispatched and evidence.causes & {errors.ROCM, errors.MEMORY}:
-        return [evidence.dispatched]
+    if not kept and facts.dispatched and facts.error_kinds & {errors.ROCM, errors.MEMORY}:
+        return [facts.dispatched]
     return sorted(kept, key=found.index)
 
 
@@ -105,7 +92,7 @@ def _damage(failure: KernelFailure) -> tuple[bool, ...]:
     return not failure.whole, not failure.recognised, not failure.file, not failure.kernel
 
 
-def _same(intact: KernelFailure, other: KernelFailure) -> bool:
+def _is_copy(intact: KernelFailure, other: KernelFailure) -> bool:
     if intact.kind != other.kind:
         return False
     if other.file and (intact.file, intact.line) == (other.file, other.line):
@@ -114,21 +101,13 @@ def _same(intact: KernelFailure, other: KernelFailure) -> bool:
     return intact.check is not None and intact.check is other.check and same_name
 
 
-def _first_error(evidence: LogFacts, first: Repeated | None) -> Raised | None:
+def _first_error(facts: LogFacts, first: CountedFailure | None) -> RaisedError | None:
     ranks = first.ranks if first else set()
-    raised = max(evidence.raised.values(), key=lambda one: (weight(one), one.rank in ranks), default=None)
-    return None if first and raised and raised.cause in errors.SURVIVABLE else raised
+    raised = max(facts.raised.values(), key=lambda one: (one.weight, one.rank in ranks), default=None)
+    return None if first and raised and raised.kind in errors.SURVIVABLE else raised
 
 
-def _without_kernel(cause: Cause) -> Explanation:
-    if cause in errors.SURVIVABLE:
-        return Explanation(cause.status, f"{cause.headline}.", notes=[cause.meaning])
-    return Explanation(
-        cause.status, f"{cause.headline}. The operator cannot be told from this log.", notes=[cause.meaning]
-    )
-
-
-def _about_kernel(first: Repeated) -> Explanation:
+def _about_kernel(first: CountedFailure) -> Explanation:
     failure, check = first.failure, first.failure.check
     result = Explanation(failure.kind, "", kernel=failure.kernel, count=first.count, ranks=sorted(first.ranks))
     result.source = failure.file and f"{failure.file}:{failure.line}"
@@ -143,21 +122,21 @@ def _about_kernel(first: Repeated) -> Explanation:
         result.bound = int(bound[1])
         result.condition = f"an index is outside 0 to {result.bound - 1:,} in code that torch.compile generated"
 
-    subject = _subject(failure)
-    if failure.kind == "assert":
-        quoted = f"the assertion `{failure.text}`" if failure.text else "an assertion"
-        fact = (
-            f"{subject} failed an assertion: {result.condition}" if result.condition else f"{subject} failed {quoted}"
-        )
+    if failure.kind != "assert":
+        fact = f"{_subject(failure)} {result.condition or 'was aborted'}"
+    elif result.condition:
+        fact = f"{_subject(failure)} failed an assertion: {result.condition}"
     else:
-        fact = f"{subject} {result.condition or 'was aborted'}"
+        fact = f"{_subject(failure)} failed " + (f"the assertion `{failure.text}`" if failure.text else "an assertion")
     result.headline = f"{fact}."
     if failure.recognised and result.condition:
         result.headline = f"{result.condition[0].upper()}{result.condition[1:]}."
-    origin = _origin(failure, result.calls)
-    result.summary = f"{fact}. {origin}".strip()
-    if not result.calls and origin:
+    if result.calls:
+        origin = f"It is reached by {', '.join(result.calls)}."
+    else:
+        origin = _FOREIGN_KERNEL if failure.in_pytorch is False else "The log does not show which call launched it."
         result.notes.append(origin)
+    result.summary = f"{fact}. {origin}"
     if not failure.on_device:
         result.notes.append("The assertion lacks its block and thread. It is taken to be the kernel's, abridged.")
     if check is COMPILED:
@@ -184,15 +163,8 @@ def _condition(failure: KernelFailure) -> str | None:
     return "ran an illegal instruction" if failure.text else None
 
 
-def _origin(failure: KernelFailure, calls: list[str]) -> str:
-    if calls:
-        return f"It is reached by {', '.join(calls)}."
-    if failure.in_pytorch is False:
-        return "It is not one of PyTorch's own kernels, so the log does not show which call or input is at fault."
-    return "The log does not show which call launched it."
-
-
-def _judge_backward(result: Explanation, first: Repeated | None, raised: Raised | None) -> None:
+def _judge_backward(result: Explanation, first: CountedFailure | None, raised: RaisedError | None) -> None:
+    """Sets `result.backward` where the log shows in which pass the kernel ran, and adds a note on that."""
     kernel = result.kernel or ""
     stem = first.failure.file.partition(".")[0] if first and first.failure.file else None
     if first and first.in_backward:
@@ -215,7 +187,7 @@ def _judge_backward(result: Explanation, first: Repeated | None, raised: Raised 
     result.notes.append(note)
 
 
-def _judge_traceback(result: Explanation, stack: Stack) -> str:
+def _judge_traceback(result: Explanation, stack: PrintedTraceback) -> str:
     """Says how far the traceback can be trusted, and moves a candidate that it ends in to the front."""
     code = stack.innermost.code if stack.innermost else ""
     if result.calls:
@@ -242,21 +214,21 @@ def _judge_traceback(result: Explanation, stack: Stack) -> str:
     return f"The traceback's line is probably innocent: {reason}"
 
 
-def _also(other: Repeated) -> str:
+def _also(other: CountedFailure) -> str:
     failure = other.failure
     what = _condition(failure) or f"`{failure.text}`"
     ranks = f" on {name_ranks(other.ranks)}" if other.ranks else ""
     return f"{_subject(failure)} failed too{ranks}, later in the log: {what}."
 
 
-def _next_steps(result: Explanation, first: Repeated | None, cause: Cause | None, stack: Stack | None) -> list[str]:
+def _next_steps(
+    result: Explanation, first: CountedFailure | None, kind: CudaErrorKind | None, stack: PrintedTraceback | None
+) -> list[str]:
     rerun = _RESTART if stack and stack.in_notebook else _RUN
-    on_rocm = cause is errors.ROCM or ".hip:" in (result.source or "")
+    on_rocm = kind is errors.ROCM or ".hip:" in (result.source or "")
     blocking = _BLOCKING.format("HIP_LAUNCH_BLOCKING" if on_rocm else "CUDA_LAUNCH_BLOCKING")
     if first is None:
-        if cause in (errors.ASSERT, errors.ROCM):
-            return [rerun]
-        return [*_STEPS.get(result.status, [blocking])]
+        return [rerun if kind in (errors.ASSERT, errors.ROCM) else (kind and kind.next_step) or blocking]
     failure = first.failure
     if failure.check is None:
         place = f"Read the check at {result.source}, or report it" if result.source else "Report it"

@@ -1,16 +1,17 @@
-"""Folds a log's marks into the few facts that they repeat. Every collection here has a fixed limit."""
+"""Gathers a log's distinct kernel failures, errors and tracebacks. Every collection here has a fixed limit."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from . import errors, kernels
-from .errors import Cause
+from .cleaning import clean
+from .errors import CudaErrorKind
 from .kernels import KernelFailure
-from .marks import Mark
-from .symbols import names
-from .tracebacks import Stack
+from .marks import Mark, find_marks
+from .tracebacks import PrintedTraceback
 
 _MOST_FAILURES = 32
 _MOST_RANKS = 1024
@@ -24,9 +25,11 @@ _AVERTED = re.compile(r"couldendin\W*CUDAerror:$")  # the message of a stopped c
 _PYTEST_LISTING = re.compile(r"\n> {3}.*\n(?:[ ^~]+\n)?E {3,}[\w.]*$")
 _BOILERPLATE = re.compile(r"\n|(?:CUDA|HIP) kernel errors|Search for `|Compile with `|frame #0| /\S+:[0-9]+: ")
 
+_ExceptionLine = tuple[str, PrintedTraceback | None]  # its start, such as "RuntimeError: ", and the traceback above
+
 
 @dataclass
-class Repeated:
+class CountedFailure:
     failure: KernelFailure
     printed: str  # its first line
     count: int = 0
@@ -36,43 +39,52 @@ class Repeated:
 
 
 @dataclass
-class Raised:
-    cause: Cause
+class RaisedError:
+    kind: CudaErrorKind
     message: str
     rank: int | None
-    stack: Stack | None
+    stack: PrintedTraceback | None
+
+    @property
+    def weight(self) -> tuple[bool, bool]:
+        """Ranks the errors: a fatal one outweighs one that a program can survive, and then a traceback decides."""
+        return self.kind not in errors.SURVIVABLE, self.stack is not None
 
 
 class LogFacts:
     def __init__(self) -> None:
-        self.failures: dict[KernelFailure, Repeated] = {}
-        self.abridged: dict[KernelFailure, Repeated] = {}  # assertions that do not show whether a kernel made them
-        self.dispatched: Repeated | None = None  # the kernel that ROCm named
-        self.causes: set[Cause] = set()
-        self.raised: dict[int | None, Raised] = {}  # each rank's first error that has a traceback, if any has
+        self.failures: dict[KernelFailure, CountedFailure] = {}
+        self.abridged: dict[KernelFailure, CountedFailure] = {}  # assertions that may be a kernel's or the host's
+        self.dispatched: CountedFailure | None = None  # the kernel that ROCm named
+        self.error_kinds: set[CudaErrorKind] = set()
+        self.raised: dict[int | None, RaisedError] = {}  # each rank's first error that has a traceback, if any has
         self.aborted = False
         self._rank: int | None = None
-        self._stacks: dict[int | None, Stack] = {}  # ranks print their tracebacks through each other
-        self._exception: tuple[str, Stack | None] | None = None  # the previous mark, if it named an exception
-        self._launch: Repeated | None = None  # the report that the next host frames belong to
+        self._stacks: dict[int | None, PrintedTraceback] = {}  # ranks print their tracebacks through each other
+        self._exception: _ExceptionLine | None = None  # set if the previous mark named an exception
+        self._launch: CountedFailure | None = None  # the report that the next host frames belong to
 
-    def add(self, mark: Mark) -> None:
+    def read(self, chunks: Iterable[str]) -> None:
+        for mark in find_marks(clean(chunks)):
+            self._add(mark)
+
+    def _add(self, mark: Mark) -> None:
         self._follow_rank(mark.before)
         exception, self._exception = self._exception, None
         if mark.kind == "assertion":
             if read := kernels.read_assertion(mark):
                 self._count(*read)
         elif mark.kind == "fault":
-            repeated = self._count(kernels.read_fault(mark), mark.text)
-            self._launch = repeated if repeated and repeated.count == 1 else None
+            counted = self._count(kernels.read_fault(mark), mark.text)
+            self._launch = counted if counted and counted.count == 1 else None
         elif mark.kind == "host_frame":
             self._host_frame(mark)
         elif mark.kind == "dispatch":
             if self.dispatched is None and "VGPU=" in mark.after:
-                self.dispatched = Repeated(kernels.read_dispatch(mark), "", 1)
+                self.dispatched = CountedFailure(kernels.read_dispatch(mark), "", 1)
         elif mark.kind == "exception":
             self._end_traceback(mark)
-        elif mark.kind == "error":
+        elif mark.kind in errors.BY_PHRASE:
             self._error(mark, exception)
         elif mark.kind == "native":
             if _OTHER_ERROR.match(mark.after):
@@ -82,7 +94,7 @@ class LogFacts:
         elif mark.kind == "traceback":
             self._stacks.pop(self._rank, None)
         elif self._rank in self._stacks or len(self._stacks) < _MOST_RANKS:
-            self._stacks.setdefault(self._rank, Stack()).add(mark)
+            self._stacks.setdefault(self._rank, PrintedTraceback()).add(mark)
 
     def _follow_rank(self, before: str) -> None:
         _, newline, line = before.rpartition("\n")
@@ -91,24 +103,24 @@ class LogFacts:
         elif newline:
             self._rank = None
 
-    def _count(self, failure: KernelFailure, printed: str) -> Repeated | None:
+    def _count(self, failure: KernelFailure, printed: str) -> CountedFailure | None:
         known = self.failures if failure.on_device else self.abridged
-        repeated = known.get(failure)
-        if repeated is None:
+        counted = known.get(failure)
+        if counted is None:
             # Lines garbled by several writers must not use up the room of one that can be read.
             if len(known) >= _MOST_FAILURES * (2 if failure.recognised and failure.whole else 1):
                 return None
-            repeated = known[failure] = Repeated(failure, printed)
-        repeated.count += 1
-        if self._rank is not None and len(repeated.ranks) < _MOST_RANKS:
-            repeated.ranks.add(self._rank)
-        return repeated
+            counted = known[failure] = CountedFailure(failure, printed)
+        counted.count += 1
+        if self._rank is not None and len(counted.ranks) < _MOST_RANKS:
+            counted.ranks.add(self._rank)
+        return counted
 
     def _host_frame(self, mark: Mark) -> None:
         if self._launch is None:
             return
         frame, *rest = re.split(r"===+ *\n", mark.after, maxsplit=1)
-        words = names(frame.replace("\n", ""))
+        words = kernels.identifiers(frame.replace("\n", ""))
         if "autograd" in words:
             node = next((word for word in words if re.fullmatch(r"[A-Z]\w+Backward[0-9]*", word)), None)
             if node or "evaluate_function" in words:
@@ -130,37 +142,28 @@ class LogFacts:
         if _OTHER_ERROR.match(mark.after):
             self._raise(errors.OTHER, heading + _BOILERPLATE.split(mark.after, 1)[0], stack)
 
-    def _error(self, mark: Mark, exception: tuple[str, Stack | None] | None) -> None:
+    def _error(self, mark: Mark, exception: _ExceptionLine | None) -> None:
         if re.match(r"""["'] (?:not )?in """, mark.after):  # source code that looks for this error
             return
         if _AVERTED.search("".join(mark.before[-60:].split())):
             return
-        cause = errors.cause_of(mark.text)
-        lead = mark.before.rpartition("\n")[2]
-        if (
-            exception
-            and len(mark.before) < (_LONGEST_MESSAGE if cause is errors.STOPPED else 200)
-            and mark.before.count("\n") <= 1
-        ):
+        kind = errors.BY_PHRASE[mark.kind]
+        longest_lead = _LONGEST_MESSAGE if kind is errors.STOPPED else 200
+        if exception and len(mark.before) < longest_lead and mark.before.count("\n") <= 1:
             lead, stack = exception[0] + mark.before, exception[1]
         else:
-            lead, stack = lead[-160:], None
+            lead, stack = mark.before.rpartition("\n")[2][-160:], None
         # Other software says "misaligned address" too.
-        if mark.text.startswith("mis") and not re.search(r"(?i)cuda|hip|synchronize", lead):
+        if mark.kind == "misaligned address" and not re.search(r"(?i)cuda|hip|synchronize", lead):
             return
-        rest = "." if cause is errors.STOPPED else _BOILERPLATE.split(mark.after, 1)[0]
-        self._raise(cause, lead + mark.text + rest, stack)
+        rest = "." if kind is errors.STOPPED else _BOILERPLATE.split(mark.after, 1)[0]
+        self._raise(kind, lead + mark.text + rest, stack)
 
-    def _raise(self, cause: Cause, message: str, stack: Stack | None) -> None:
-        self.causes.add(cause)
+    def _raise(self, kind: CudaErrorKind, message: str, stack: PrintedTraceback | None) -> None:
+        self.error_kinds.add(kind)
         if stack and stack.innermost is None:
             stack = None
-        new = Raised(cause, " ".join(message[:_LONGEST_MESSAGE].split()), self._rank, stack)
+        new = RaisedError(kind, " ".join(message[:_LONGEST_MESSAGE].split()), self._rank, stack)
         old = self.raised.get(self._rank)
-        if weight(new) > weight(old) if old else len(self.raised) < _MOST_RANKS:
+        if new.weight > old.weight if old else len(self.raised) < _MOST_RANKS:
             self.raised[self._rank] = new
-
-
-def weight(raised: Raised) -> tuple[bool, bool]:
-    """An error that a program can survive counts least. Among the rest, the first with a traceback counts most."""
-    return raised.cause not in errors.SURVIVABLE, raised.stack is not None

@@ -1,4 +1,4 @@
-"""What a log shows, as plain data."""
+"""The explanation of a log, as data and as text. Its strings come from the cleaned log, so they are safe to print."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from ..report import Site
 from ..report.codec import encode
-from ..report.render.safe import printable
 
 _WIDTH = 100
 _SHOWN_RANKS = 8
@@ -46,18 +45,19 @@ class Explanation:
         return self.status not in ("empty", "binary", "unrelated")
 
     def to_dict(self) -> dict[str, Any]:
-        """The explanation as strict JSON data."""
-        return dict(_printable(encode(self)))
+        """Returns the explanation as strict JSON data."""
+        return dict(encode(self))
 
     def rows(self) -> list[tuple[str, str]]:
-        """What was read from the log, as labels and texts."""
+        """Returns what was read from the log, as labels and texts."""
+        place = self.site and _place(self.site)
         rows = [
             ("Kernel", self._kernel_row()),
             ("Printed", self.assertion and _from_assertion(self.assertion)),
             ("Reached by", ", ".join(self.calls)),
             ("Error", self.error),
-            ("Traceback", self.site and _place(self.site)),
-            ("" if self.site and _place(self.site) else "Traceback", self.site and self.site.code),
+            ("Traceback", place),
+            ("" if place else "Traceback", self.site and self.site.code),
         ]
         return [(label, text) for label, text in rows if text]
 
@@ -68,10 +68,9 @@ class Explanation:
             "\n".join(_wrap(note, "  ") for note in self.notes),
             "\n".join(_wrap(step, "  Next: " if n == 0 else " " * 8) for n, step in enumerate(self.next_steps)),
         ]
-        return printable("\n\n".join(block for block in blocks if block))
+        return "\n\n".join(filter(None, blocks))
 
-    def __str__(self) -> str:
-        return self.to_text()
+    __str__ = to_text
 
     def _kernel_row(self) -> str | None:
         if not self.count:
@@ -85,7 +84,7 @@ class Explanation:
 
 
 def name_ranks(ranks: Collection[int]) -> str:
-    """As in "ranks 0, 1"."""
+    """Lists ranks, as in "ranks 0, 1"."""
     noun = "rank" if len(ranks) == 1 else "ranks"
     more = f" and {len(ranks) - _SHOWN_RANKS:,} more" if len(ranks) > _SHOWN_RANKS else ""
     return f"{noun} {', '.join(map(str, sorted(ranks)[:_SHOWN_RANKS]))}{more}"
@@ -106,11 +105,3 @@ def _wrap(text: str, lead: str) -> str:
     return textwrap.fill(
         text, _WIDTH, initial_indent=lead, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
-
-
-def _printable(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _printable(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_printable(item) for item in value]
-    return printable(value) if isinstance(value, str) else value

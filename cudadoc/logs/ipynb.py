@@ -25,7 +25,7 @@ def is_notebook(head: str) -> bool:
 
 
 def outputs(chunks: Iterable[str]) -> Iterator[str]:
-    """The text of every stream, result and traceback, in the file's order."""
+    """Yields the text of every stream, result and traceback, in the file's order."""
     keys: list[str] = []  # for each open object or array, the key that it stands under
     too_deep = 0
     key = string = ""
@@ -63,7 +63,7 @@ def outputs(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def _tokens(chunks: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """JSON's punctuation. A string comes as any number of ("text", part), and then its closing quote."""
+    """Yields JSON's punctuation. A string comes as any number of ("text", part), and then its closing quote."""
     rest, in_string = "", False
     for chunk in chunks:
         rest += chunk

@@ -1,4 +1,4 @@
-"""Reads what a failing kernel, or a tool that watched it, printed."""
+"""Reads what a failing kernel, or a tool that watched it, printed: its C++ signature, its place and its text."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from .checks import KnownAssertion, by_kernel, by_text
 from .marks import Mark, wrappable
-from .symbols import kernel_name, names
+from .table import KnownAssertion, by_kernel, by_text
 
 _TRIPLE = r"\[[0-9, \n]{5,30}\]"
 _POSITION = re.compile(
@@ -27,14 +26,25 @@ _SANITIZER_SOURCE = re.compile(r"([\w.-]{1,80}\.(?:cu|cuh|h|hpp|cpp|py)):([0-9]{
 _HOST_SOURCE = re.compile(r"\.(?:c|cc|cpp|cxx):[0-9]")
 _GLIBC_QUOTES = re.compile(r"\s?`[^`]*'\s{0,2}failed")  # CUDA closes with a backtick
 
-Kind = Literal["assert", "memory", "fault"]  # "fault" when only the kernel's name is known
+_MANGLED = re.compile(r"\b_Z[A-Z0-9]\w+")
+# Literals (Li128E) and back references (S0_, T1_) hold digits that are not the length of a name.
+_MANGLED_PART = re.compile(r"L[a-z]n?[0-9]+E|[STE][0-9A-Z]?_|([1-9][0-9]{0,2})|.")
+_WORD = re.compile(r"[A-Za-z_]\w*")
+_NOT_A_NAME = re.compile(r"\(anonymous namespace\)|\[with .*|__launch_bounds__\([^()]{0,40}\)")
+_NAMELESS = {"operator", "lambda", "auto", "void", "unknown", "block", "thread"}  # the last two if a line is garbled
+_LONGEST_NAME = 160
+# These launch a functor, so the name that tells operators apart is among their template arguments.
+_LAUNCHER = re.compile(r"(\w*elementwise_kernel|kernelPointwiseApply[0-9]|reduce_kernel|gpu_kernel\w*)")
+_WORKER = re.compile(r"(?i)kernel|functor")
+
+FailureKind = Literal["assert", "memory", "fault"]  # "fault" when only the kernel's name is known
 
 
 @dataclass(frozen=True)
 class KernelFailure:
     """One kernel's failure. The lines that its threads print differ only in position, and compare equal."""
 
-    kind: Kind
+    kind: FailureKind
     kernel: str | None
     file: str | None
     line: int | None
@@ -47,7 +57,7 @@ class KernelFailure:
 
 
 def read_assertion(mark: Mark) -> tuple[KernelFailure, str] | None:
-    """The failure and its line as printed, unless this is some other assertion, such as one on the host."""
+    """Returns the failure and its line as printed, or None for another kind of assertion, such as one on the host."""
     head, on_device = mark.before, mark.text[0] != "A"
     position = _POSITION.search(head[-90:])
     if position:
@@ -59,7 +69,8 @@ def read_assertion(mark: Mark) -> tuple[KernelFailure, str] | None:
     line = head[head.rfind("\n") + 1 :]
     if not _SOURCE.search(line) or line[0] not in "/.[" or line[:3] == ".cu":
         line = _unwrapped(head)
-    failure, start = _assertion(_from_source(line), text, whole, on_device)
+    start = _from_source(line)
+    failure = _assertion(start, text, whole, on_device)
     if not (whole or text or failure.check):
         return None
     if not failure.on_device and (not whole or _GLIBC_QUOTES.match(printed) or _HOST_SOURCE.search(line)):
@@ -73,6 +84,7 @@ def _joined(text: str) -> str:
 
 
 def _asserted_text(after: str) -> tuple[str, str, bool]:
+    """Returns the asserted expression, the same as it was printed, and whether its end is in the log."""
     if printf := _PRINTF.match(after):
         return printf[1], printf[0][:600], True
     failed = _FAILED.search(after, 0, 600)
@@ -83,7 +95,7 @@ def _asserted_text(after: str) -> tuple[str, str, bool]:
 
 
 def _unwrapped(head: str) -> str:
-    """The last line, joined to those above it for as long as they can be its beginning."""
+    """Returns the last line, joined to those above it for as long as they can be its beginning."""
     *above, line = head.rsplit("\n", 24)
     for previous in reversed(above):
         source = _SOURCE.search(line)
@@ -96,7 +108,7 @@ def _unwrapped(head: str) -> str:
 
 
 def _from_source(line: str) -> str:
-    """Drops prefixes and progress bars: what is left is the same for every thread, and so can be cached."""
+    """Drops the prefixes and progress bars before the source path. The rest is alike in every thread, so it caches."""
     sources = list(_SOURCE.finditer(line))
     if not sources:
         word = re.search(r"(?:^|\s)((?:\w{1,120}|operator\(\)): ?)$", line[-130:])
@@ -107,7 +119,7 @@ def _from_source(line: str) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _assertion(head: str, text: str, whole: bool, on_device: bool) -> tuple[KernelFailure, str]:
+def _assertion(head: str, text: str, whole: bool, on_device: bool) -> KernelFailure:
     path, line, signature = "", None, head
     if source := _SOURCE.search(head):
         path = head[: source.start(1) - 1].replace("\\", "/")
@@ -122,38 +134,81 @@ def _assertion(head: str, text: str, whole: bool, on_device: bool) -> tuple[Kern
     check = by_text(text, None if generated else file, signature, in_pytorch)
     recognised = check is not None
     if check is None and in_pytorch is not False and not generated:
-        check = by_kernel(" ".join(names(signature)), file)
+        check = by_kernel(" ".join(identifiers(signature)), file)
     # Triton prints "unknown", or whichever Python function happened to load the kernel.
-    kernel = None if generated and "triton" not in signature else kernel_name(signature)
+    kernel = None if generated and "triton" not in signature else _kernel_name(signature)
     if kernel is None and "operator" in signature:
         kernel = f"operator() in {file}" if file else "operator()"
     in_pytorch, on_device = recognised or in_pytorch, recognised or on_device
-    return KernelFailure("assert", kernel, file, line, text, check, recognised, in_pytorch, whole, on_device), head
+    return KernelFailure("assert", kernel, file, line, text, check, recognised, in_pytorch, whole, on_device)
 
 
 def read_fault(mark: Mark) -> KernelFailure:
-    """A report of cuda-memcheck or compute-sanitizer."""
+    """Reads a report of cuda-memcheck or compute-sanitizer."""
     place = _SANITIZER_PLACE.search(mark.after.partition("by thread")[0].partition("\n==== ")[0])
     signature = re.split(r"\n[^\n=]{0,80}===|===", place[1])[0].replace("\n", "") if place else ""
-    kind: Kind = "fault" if "nstruction" in mark.text else "memory"
+    kind: FailureKind = "fault" if "nstruction" in mark.text else "memory"
     return _named(kind, re.sub(r"\+0x[0-9a-f]+", "", signature), mark.text.lstrip("= "))
 
 
 def read_dispatch(mark: Mark) -> KernelFailure:
-    """The kernel that ROCm names as it aborts a queue."""
+    """Reads the kernel that ROCm names as it aborts a queue."""
     return _named("fault", mark.after.partition("\n")[0].partition("VGPU=")[0], "")
 
 
 @functools.lru_cache(maxsize=64)
-def _named(kind: Kind, signature: str, text: str) -> KernelFailure:
+def _named(kind: FailureKind, signature: str, text: str) -> KernelFailure:
     file = line = None
     if source := _SANITIZER_SOURCE.search(signature):
         file, line = source[1], int(source[2])
         # The file stands before the name ("in FILE:LINE:NAME") or after it ("NAME in FILE:LINE").
         signature = signature[source.end() :].strip() or signature[: source.start()].rpartition(" in ")[0]
-    kernel = kernel_name(signature)
+    kernel = _kernel_name(signature)
     in_pytorch = bool(_PYTORCH_SYMBOL.search(signature)) or None
     if (kernel or "").startswith("triton_"):
         return KernelFailure(kind, kernel, file, line, text, by_kernel("triton_", None), False, True)
-    check = by_kernel(" ".join(names(signature)), None) if in_pytorch else None
+    check = by_kernel(" ".join(identifiers(signature)), None) if in_pytorch else None
     return KernelFailure(kind, kernel, file, line, text, check, False, in_pytorch)
+
+
+def identifiers(signature: str) -> list[str]:
+    """Returns every identifier in a signature, mangled or not, in order."""
+    return _WORD.findall(_MANGLED.sub(lambda symbol: " ".join(_demangle(symbol[0])[1]), signature))
+
+
+def _kernel_name(signature: str) -> str | None:
+    """Returns the function's own name, without namespaces, templates or arguments. A lambda has none."""
+    mangled = _MANGLED.search(signature)
+    name = _demangle(mangled[0])[0] if mangled else _declared_name(signature)
+    if name and _LAUNCHER.fullmatch(name):
+        workers = (word for word in identifiers(signature) if _WORKER.search(word) and not _LAUNCHER.fullmatch(word))
+        name = next(workers, name)
+    return name and name[:_LONGEST_NAME]
+
+
+def _declared_name(signature: str) -> str | None:
+    outside, depth = [], 0
+    for part in re.split(r"(->|[<>(])", _NOT_A_NAME.sub("", signature)):
+        if part == "(" and not depth:
+            break
+        if part in ("<", ">"):
+            depth = max(depth + (1 if part == "<" else -1), 0)
+        elif not depth:
+            outside.append(part)
+    return next((word for word in reversed(_WORD.findall(" ".join(outside))) if word not in _NAMELESS), None)
+
+
+def _demangle(symbol: str) -> tuple[str | None, list[str]]:
+    """Returns the function's name and all identifiers. Each follows its length (Itanium ABI), outermost first."""
+    found: list[str] = []
+    name, in_name, position = None, True, 2
+    while part := _MANGLED_PART.match(symbol, position):
+        position = part.end()
+        if part[1]:
+            found.append(symbol[position : position + int(part[1])])
+            position += int(part[1])
+            if in_name:
+                name, in_name = found[-1], symbol.startswith("_ZN")
+        elif found:
+            in_name = False
+    return name or None, found

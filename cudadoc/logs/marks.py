@@ -11,21 +11,21 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from .errors import PHRASES
+from .errors import BY_PHRASE
 
 _REACH = 4096  # templated kernel signatures run to a few thousand characters
 _LONGEST_MARK = 512
 
 
 class Mark(NamedTuple):
-    kind: str
+    kind: str  # a name in _PATTERNS. That of a CUDA error is its phrase
     text: str
     before: str
     after: str
 
 
 def wrappable(phrase: str) -> str:
-    """A pattern for the phrase that survives a terminal's line wrap at any character."""
+    """Returns a pattern for the phrase that survives a terminal's line wrap at any character."""
     return r"\n?".join(r"[ \n] ?" if character == " " else re.escape(character) for character in phrase)
 
 
@@ -54,7 +54,7 @@ _PATTERNS = [
     ("native", r"exception: (?=CUDA error|HIP error)"),  # from NCCL's watchdog
     ("native", r"what\(\): {1,2}(?=CUDA error|HIP error)"),
     ("abort", r"terminate called "),
-    *(("error", wrappable(phrase)) for phrase in PHRASES),
+    *((phrase, wrappable(phrase)) for phrase in BY_PHRASE),
 ]
 _MARK = re.compile("|".join(f"{pattern}()" for _, pattern in _PATTERNS))
 

@@ -1,10 +1,12 @@
-"""Every assertion that a PyTorch program can reach, and the operators behind it.
+"""Lists the assertions that a PyTorch program can reach, with the operators behind each, and looks one up.
 
 The first match counts. Line numbers and folders move between releases, so neither is used.
 """
 
 from __future__ import annotations
 
+import functools
+import re
 from dataclasses import dataclass
 
 from ..report.usual_causes import usual_causes
@@ -18,7 +20,10 @@ class KnownAssertion:
     texts: tuple[str, ...] = ()  # parts of the asserted text, in any release. "" is the empty text; none is any text
     files: tuple[str, ...] = ()  # without their extension
     kernels: str = ""  # a pattern for the kernel's name
-    needs_file: bool = False  # the text alone is too common to tell
+    needs_file: bool = False  # the text is too common to identify the assertion without its file or kernel
+
+    def is_in(self, file: str | None) -> bool:
+        return file is not None and file.partition(".")[0] in self.files
 
 
 def _check(ops: str, condition: str, advice: str, *texts: str, files: str = "", kernels: str = "") -> KnownAssertion:
@@ -41,6 +46,8 @@ _IDS = f"Compare the ids' min() and max() with the table's rows. {usual_causes('
 _INDEXING = f"{_COMPARE} {usual_causes('index', 'position', 'timestep')}"
 _SCATTER = _COMPARE + " Negative indices, such as the ignored label -100, do not count from the end here."
 _PROBABILITIES = f"Check the logits with isfinite(). {usual_causes('sampling_weight')}"
+_CTC_LABELS = f"Check that every label is from 0 to the number of classes - 1. {usual_causes('ctc_target')}"
+_MULTILABEL_TARGETS = "Check that every target is below the number of classes."
 _SPARSE_FILES = "ValidateCompressedIndicesCommon"
 
 COMPILED = _check(
@@ -255,24 +262,13 @@ CHECKS = (
 # fmt: on
 
 # Kernels that only a sanitizer names, because they check nothing or share their assertion with another.
-UNCHECKED = tuple(
-    KnownAssertion((op,), "", advice, kernels=kernels)
-    for op, kernels, advice in (
-        ("index_put", "index_put_kernel|indexing_backward_kernel", _COMPARE),
-        (
-            "ctc_loss",
-            "ctc_loss",
-            f"Check that every label is from 0 to the number of classes - 1. {usual_causes('ctc_target')}",
-        ),
-        (
-            "multilabel_margin_loss",
-            "multilabel_margin",
-            "Check that every target is below the number of classes.",
-        ),
-        ("embedding", "embedding_backward|compute_grad_weight(?!_bags)|sum_and_scatter", _IDS),
-        ("max_pool", r"\bmax_pool\w*backward", "Check the indices that the pooling layer saved."),
-        ("lu_unpack", "unpack_pivots", "Check that the pivots are from 1 to the number of rows."),
-    )
+_UNCHECKED = (
+    _check("index_put", "", _COMPARE, kernels="index_put_kernel|indexing_backward_kernel"),
+    _check("ctc_loss", "", _CTC_LABELS, kernels="ctc_loss"),
+    _check("multilabel_margin_loss", "", _MULTILABEL_TARGETS, kernels="multilabel_margin"),
+    _check("embedding", "", _IDS, kernels="embedding_backward|compute_grad_weight(?!_bags)|sum_and_scatter"),
+    _check("max_pool", "", "Check the indices that the pooling layer saved.", kernels=r"\bmax_pool\w*backward"),
+    _check("lu_unpack", "", "Check that the pivots are from 1 to the number of rows.", kernels="unpack_pivots"),
 )
 
 # What a user writes to reach an operator, where that is not torch.NAME.
@@ -305,3 +301,32 @@ _CALLS = {
 
 def call_of(op: str) -> str:
     return _CALLS.get(op, f"torch.{op}")
+
+
+def by_text(text: str, file: str | None, signature: str, in_pytorch: bool | None) -> KnownAssertion | None:
+    """Returns the assertion that prints this text. Another project's kernel has none, even if it copied the words."""
+    text = _squeezed(text)
+    for check in CHECKS:
+        if check.texts and not any(_squeezed(part) in text if part else not text for part in check.texts):
+            continue
+        in_place = check.is_in(file) or (file is None and check.kernels and re.search(check.kernels, signature))
+        if in_pytorch is False:
+            if check is COMPILED and (file or "").endswith(".py"):  # Inductor's cache can be moved to any folder
+                return check
+        elif in_place or not check.needs_file:
+            return check
+    return None
+
+
+def by_kernel(words: str, file: str | None) -> KnownAssertion | None:
+    """Returns the assertion whose kernel's name is among these words, or else the commonest one in the file."""
+    named = (check for check in (*_UNCHECKED, *CHECKS) if check.kernels and re.search(check.kernels, words))
+    # Loss.cu holds unrelated losses, and TensorCompare.cu asserts on behalf of others.
+    filed = (check for check in CHECKS if check.is_in(file) and not (file or "").startswith(("Loss.", "TensorCo")))
+    return next(named, None) or next(filed, None)
+
+
+@functools.lru_cache(maxsize=256)
+def _squeezed(text: str) -> str:
+    """Drops what pasting may change: Markdown eats backticks and asterisks, and wrapping moves spaces."""
+    return re.sub(r"""[\s`'"*\\]""", "", text)

@@ -13,6 +13,7 @@ _LIBRARY = re.compile(
 )
 _NOTEBOOK_FILE = re.compile(r"ipykernel_[0-9]|ipython-input")
 _AUTOGRAD_FILE = re.compile(r"autograd[\\/](?:__init__|graph|variable)\.py")
+_AUTOGRAD_FUNCTIONS = ("backward", "grad", "_engine_run_backward")
 _BACKWARD_CALL = re.compile(r"\.backward\(|run_backward\(|autograd\.grad\(")
 _FUNCTION = re.compile(r"(?:, line [0-9]+)?,? ?in (<[^<>\n]{1,40}>|[\w.]{1,120})")
 _DIGITS = re.compile(r"[0-9]")
@@ -23,7 +24,7 @@ _LINES_BELOW_ARROW = 12  # at most, before the next frame or the error
 
 
 @dataclass
-class Stack:
+class PrintedTraceback:
     innermost: Site | None = None
     users: Site | None = None  # the innermost frame outside installed packages
     in_backward: bool = False
@@ -32,24 +33,21 @@ class Stack:
     def add(self, mark: Mark) -> None:
         if mark.kind == "arrow":
             self._point_at(mark)
-            return
-        if mark.kind == "here":
+        elif mark.kind == "here":
             self._underline(mark)
-            return
-        site = _READERS[mark.kind](mark)
+        else:
+            self._add_frame(_FRAME_READERS[mark.kind](mark))
+
+    def _add_frame(self, site: Site) -> None:
         self.innermost = site
         if not _LIBRARY.search(site.file or ""):
             self.users = site
         self.in_notebook |= bool(site.file is None or _NOTEBOOK_FILE.search(site.file))
-        self.in_backward |= bool(
-            _BACKWARD_CALL.search(site.code)
-            or (
-                _AUTOGRAD_FILE.search(site.file or "") and site.function in ("backward", "grad", "_engine_run_backward")
-            )
-        )
+        in_autograd = _AUTOGRAD_FILE.search(site.file or "") and site.function in _AUTOGRAD_FUNCTIONS
+        self.in_backward |= bool(in_autograd or _BACKWARD_CALL.search(site.code))
 
     def _point_at(self, mark: Mark) -> None:
-        """IPython and rich list some lines of a frame, with an arrow at the one that was running."""
+        """Takes the frame's line from the arrow that IPython and rich put beside the one that was running."""
         if mark.text[0] == "-" and mark.before[-1:] not in ("", "-", " ", "\n"):
             return
         site = self.innermost
@@ -64,7 +62,7 @@ class Stack:
         self.in_backward |= bool(_BACKWARD_CALL.search(site.code))
 
     def _underline(self, mark: Mark) -> None:
-        """TorchScript lists some lines of a frame, with tildes beneath each line of the call that was running."""
+        """Takes the frame's code from above the tildes that TorchScript puts beneath each line of the call."""
         *lines, tildes = mark.before.split("\n")
         while len(lines) > 2 and lines[-2].rstrip().endswith("~"):
             del lines[-2:]
@@ -73,7 +71,7 @@ class Stack:
         site.code = _code(lines[-1][len(prefix) :]) if lines else ""
 
     def _add_unnamed_frame(self) -> Site:
-        """For a frame whose heading was not pasted. It may be a library's, so a named frame of the user's stays."""
+        """Adds a frame whose heading was not pasted. It may be a library's, so a named frame of the user's stays."""
         site = self.innermost = Site("", 0)
         if self.users is None or (self.users.file is None and self.users.cell is None):
             self.users = site
@@ -81,7 +79,7 @@ class Stack:
 
 
 def _is_listing(arrow: Mark) -> bool:
-    """Whether an arrow under no heading is a traceback's, and not, say, "epoch 2 -> 3 "."""
+    """Says whether an arrow under no heading is a traceback's, and not, say, "epoch 2 -> 3 "."""
     if arrow.after.count("\n") > _LINES_BELOW_ARROW:
         return False
     dashes = len(arrow.before) - len(arrow.before.rstrip("-")) + 1
@@ -101,7 +99,7 @@ def _python_frame(mark: Mark) -> Site:
 
 
 def _below(prefix: str, below: str) -> str:
-    """The source line under a frame's heading, without the rank or the time that a launcher put before both."""
+    """Returns the source line under a frame's heading, without the rank or time that a launcher put before both."""
     # A last line without its line break belongs to the next mark.
     lines = below.split("\n", 6)[:-1]
     prefix = prefix.rstrip()
@@ -143,4 +141,4 @@ def _code(text: str) -> str:
     return text.strip()[:_LONGEST_CODE].rstrip("^~ ")
 
 
-_READERS = {"python_frame": _python_frame, "cell_frame": _cell_frame, "file_frame": _file_frame}
+_FRAME_READERS = {"python_frame": _python_frame, "cell_frame": _cell_frame, "file_frame": _file_frame}

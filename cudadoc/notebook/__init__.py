@@ -1,1 +1,1 @@
-"""What runs inside the notebook's kernel: the hooks, the magics and the widget."""
+"""What runs inside the notebook's kernel: the hooks, the magics and the widgets."""

@@ -1,21 +1,34 @@
-"""`%load_ext cudadoc` and `%unload_ext cudadoc`. This part of the extension needs no torch, and starts the rest."""
+"""What IPython sees of cudadoc: the extension, its two cell events and its magics.
+
+This module needs no torch, since `cudadoc enable` loads it as every kernel starts. It imports the rest when needed.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import re
 import sys
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from IPython.core.error import UsageError
+from IPython.core.magic import no_var_expand
+
+from ..report import latest
 from ..support import faults
 from ..support.imports import when_imported
-from . import commands
-from .magics import Magics
 from .options import CudaDoc
 
 if TYPE_CHECKING:
     from .session import Session
     from .shell_output import ShellOutput
+
+_USAGE = (
+    "Use %cudadoc, %cudadoc replay, %cudadoc scan, %cudadoc restore [--overwrite] [--earlier] [NAME ...] "
+    "or %%cudadoc explain."
+)
+_RUNS_PROGRAM = re.compile(
+    r"^\s*(?:!|%%?(?:bash|sh|shell|script|system|python[23]?)\b)|\bos\.system\(|\bsubprocess\.|\.system\(", re.MULTILINE
+)
+_EXPLAINS_ITSELF = re.compile(r"\bcudadoc\s+(?:explain|show)\b")
 
 loaded: Extension | None = None
 
@@ -24,17 +37,19 @@ class Extension:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self.session: Session | None = None
-        self._shell_output: ShellOutput | None = None
+        self._shell_output: ShellOutput | None = None  # set while a cell runs a program
+        self._program_failure: str | None = None  # what `%cudadoc` says of the newest assert in a program's output
         self._hidden = False  # a front end's own request is running, such as VS Code's for a completion
-        self._guarding = False
         self._options = CudaDoc(parent=shell)
-        self._magics = Magics(shell, self)
         shell.configurables.append(self._options)
+        shell.magics_manager.register_function(self.cudadoc, "line_cell")
+        shell.magics_manager.register_function(self.cudadebug, "cell")
+        shell.input_transformers_cleanup.append(_without_cudadebug)
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
 
     def start(self) -> Session:
-        """Imports torch."""
+        """Returns the session. The first call imports torch and starts it."""
         import torch  # noqa: F401  # first, since its import may itself start the session
 
         from .session import Session
@@ -47,8 +62,10 @@ class Extension:
     def close(self) -> None:
         self._shell.events.unregister("pre_run_cell", self._before_cell)
         self._shell.events.unregister("post_run_cell", self._after_cell)
+        self._shell.input_transformers_cleanup.remove(_without_cudadebug)
+        for kind, name in (("line", "cudadoc"), ("cell", "cudadoc"), ("cell", "cudadebug")):
+            self._shell.magics_manager.magics[kind].pop(name, None)
         self._shell.configurables.remove(self._options)
-        self._magics.remove()
         if self._shell_output:
             self._shell_output.close()
         if self.session:
@@ -60,33 +77,68 @@ class Extension:
             return "lost"
         return "guarding" if self._options.guard else "watching"
 
-    def last_program_failure(self) -> str | None:
-        """What to say of the newest device-side assert in the output of a shell line."""
-        return self._shell_output.describe() if self._shell_output else None
+    @no_var_expand
+    def cudadoc(self, line: str, cell: str | None = None) -> None:
+        """Explains CUDA's device-side asserts.
 
-    @contextlib.contextmanager
-    def guarding(self) -> Iterator[None]:
-        """A cell that is run meanwhile is the user's, although it stays out of IPython's history."""
-        before, self._guarding = self._guarding, True
-        try:
-            with self.start().guarding():
-                yield
-        finally:
-            self._guarding = before
+        %cudadoc                 the status and the last report
+        %cudadoc replay          run the failing cell again on CPU
+        %cudadoc scan            find all bad samples in the dataset
+        %cudadoc restore         after a restart, bring back the variables from before the failing cell
+                                 (name some to get only those; --overwrite replaces ones that exist;
+                                 --earlier takes an earlier state, and each further time an older one)
+        %%cudadoc explain        explain the error output pasted beneath this line
+        """
+        from ..report.render.safe import printable
+
+        match line.partition("#")[0].split(), cell:
+            case ["explain"], str(log):
+                from ..logs import explain_text
+
+                print(explain_text(log))
+            case ["restore", *words], None if all(w in ("--overwrite", "--earlier") or w.isidentifier() for w in words):
+                names = [word for word in words if word.isidentifier()]
+                print(printable(self.start().restore(names, "--overwrite" in words, "--earlier" in words)))
+            case [], None:
+                session = self.start()
+                last = self._program_failure or (None if session.failure else f"Nothing has failed {_since()}.")
+                print(printable("\n".join(filter(None, [*session.describe(), last]))))
+                if session.failure:
+                    session.failure.show()
+            case ["replay" | "scan" as command], None:
+                if failure := self.start().failure:
+                    failure.show()
+                    (failure.replay if command == "replay" else failure.scan)()
+                else:
+                    print(f"cudadoc: {self._program_failure or f'nothing has failed {_since()}.'}")
+            case _:
+                raise UsageError(_USAGE)
+
+    @no_var_expand
+    def cudadebug(self, line: str, cell: str) -> None:
+        """Runs this cell under the guard: a bad index raises at its own line, before it can kill the GPU."""
+        if line.partition("#")[0].strip():
+            raise UsageError("%%cudadebug takes no arguments.")
+        with self.start().guarding():  # only run_cell_magic() gets here; a typed cell is rewritten instead
+            self._shell.run_cell(cell)
 
     def watch_programs(self, cell: str) -> None:
+        """Starts to read the cell's output, if the cell runs a program."""
         with faults.optional("watching a shell line"):
-            if self._shell_output is None and commands.runs_program(cell):
+            if self._shell_output:  # an interrupt kept IPython from saying that the last cell had ended
+                self._shell_output.close()
+            self._shell_output = None
+            if runs_program(cell):
                 from .shell_output import ShellOutput  # it brings the log reader, which few notebooks need
 
-                self._shell_output = ShellOutput(self._shell)
-            if self._shell_output:
-                self._shell_output.begin(cell)
+                self._shell_output = ShellOutput(cell)
 
     def _before_cell(self, info: Any) -> None:
         if _cells_running() > 1:  # %%capture, for one, runs its body as a cell
             return
-        self._hidden = not (info.store_history or self._guarding or "%%cudadebug" in info.raw_cell)
+        # A guarded cell is the user's, even if it stays out of IPython's history.
+        guarded = "%%cudadebug" in info.raw_cell or (self.session and self.session.guards_this_cell)
+        self._hidden = not (info.store_history or guarded)
         if not self._hidden:
             self.watch_programs(info.raw_cell)
             if self.session:
@@ -96,9 +148,10 @@ class Extension:
         if _cells_running():
             return
         hidden, self._hidden = self._hidden, False
-        if self._shell_output:
+        output, self._shell_output = self._shell_output, None
+        if output:
             with faults.optional("explaining a shell line's output"):
-                self._shell_output.end()
+                self._program_failure = output.finish(self._shell) or self._program_failure
         if self.session and not (hidden and getattr(result, "error_in_exec", None) is None):
             self.session.after_cell(result)
 
@@ -113,7 +166,7 @@ def load(shell: Any) -> None:
 
 
 def load_at_startup(shell: Any) -> None:
-    """Waits for the kernel to import torch. The file that `cudadoc enable` writes calls this, so keep its name."""
+    """Loads the extension, which starts once torch is imported. The file of `cudadoc enable` calls it by name."""
     global loaded
     extension = loaded = loaded or Extension(shell)
     shell.extension_manager.loaded.add("cudadoc")
@@ -133,9 +186,32 @@ def unload() -> None:
     loaded = None
 
 
+def runs_program(cell: str) -> bool:
+    """Says whether a cell runs a program whose output may need explaining."""
+    return bool(_RUNS_PROGRAM.search(cell)) and not _EXPLAINS_ITSELF.search(cell)
+
+
+def _since() -> str:
+    return "since cudadoc was loaded" if latest.report else "in this kernel"
+
+
 def _cells_running() -> int:
+    """Counts the cells that IPython is running beneath the caller."""
     frame: Any = sys._getframe()
     count = 0
     while frame := frame.f_back:
         count += frame.f_code.co_name == "run_cell_async" and "IPython" in frame.f_code.co_filename
     return count
+
+
+def _without_cudadebug(lines: list[str]) -> list[str]:
+    """Turns `%%cudadebug` into a comment, so that line numbers, `await` and Run All's stop work as in any cell.
+
+    The session sees the magic in the text as typed.
+    """
+    if not lines or lines[0].partition("#")[0].strip() != "%%cudadebug":
+        return lines
+    following = next((n for n, line in enumerate(lines) if n and line.strip()), 0)
+    if following and lines[following].startswith("%%"):  # another cell magic, which must come first
+        return lines[following:]
+    return ["# %%cudadebug\n", *lines[1:]]

@@ -1,4 +1,4 @@
-"""Which front end the kernel serves."""
+"""Tells which front end the kernel serves."""
 
 from __future__ import annotations
 
@@ -6,5 +6,5 @@ from IPython.core.getipython import get_ipython
 
 
 def in_colab() -> bool:
-    """Asks the shell's class, because Kaggle's image has Colab's package and variables too."""
+    """Says whether this is Colab, by the shell's class: Kaggle's image has Colab's package and variables too."""
     return any(kind.__module__.startswith("google.colab") for kind in type(get_ipython()).__mro__)

@@ -1,4 +1,4 @@
-"""The hook: takes a snapshot before each cell, and looks at the GPU after it."""
+"""The session: takes a snapshot before each cell, and looks at the GPU after it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ..explain.diagnose import Diagnosis
 from ..explain.samples import tracking
 from ..program.source import history
 from ..program.source.cell import Cell
-from ..report import Report, latest
+from ..report import latest
 from ..report.render import reminder
 from ..report.render.outline import is_warning
 from ..report.render.safe import one_line
@@ -27,11 +27,11 @@ from ..support import faults, interrupts, torch_internals
 from ..support.interrupts import Deferral
 from .failure import Failure
 from .history import HistoryFeed
-from .kernel_text import KernelText
 from .options import CudaDoc
 from .state import NotebookState
+from .stream_tap import KernelText
 
-_SAVE_SECONDS, _SAVE_AFTER_INTERRUPT = 120, 1  # that a cell waits, so that its report can say what was saved
+_SAVE_SECONDS, _SAVE_AFTER_INTERRUPT = 120, 1  # how long a cell waits, so that its report can say what was saved
 
 
 class Session:
@@ -39,7 +39,7 @@ class Session:
         self._shell, self.options = shell, options
         self.failure: Failure | None = None
         self.state = NotebookState(shell, options)
-        self.lost = self._guard_this_cell = False
+        self.lost = self.guards_this_cell = False
         self._told_fault = False
         self._began = 0.0
         self._history = HistoryFeed(shell)
@@ -67,11 +67,6 @@ class Session:
             lines.append(f"Some features are off, since torch {torch.__version__} lacks {', '.join(lacking)}.")
         return lines + [f"cudadoc met a fault of its own in {fault}" for fault in faults.recent()]
 
-    def replay(self) -> Report | None:
-        if self.failure:
-            self.failure.replay()
-        return latest.report
-
     def restore(self, names: list[str], overwrite: bool, earlier: bool) -> str:
         if self.lost:
             return "cudadoc: the GPU is still unusable. Restart the kernel, then run %load_ext cudadoc and this again."
@@ -79,12 +74,12 @@ class Session:
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
-        before, self._guard_this_cell = self._guard_this_cell, True
+        before, self.guards_this_cell = self.guards_this_cell, True
         self._switch()
         try:
             yield
         finally:
-            self._guard_this_cell = before
+            self.guards_this_cell = before
             self._switch()
 
     def look_back(self, in_a_cell: bool) -> None:
@@ -104,12 +99,12 @@ class Session:
                 self._report([recovered], None, deferral)
             if in_a_cell and history.typed():  # the rest of this cell may fail
                 cell = self._history.running = history.typed()[-1]
-                self._began, self._guard_this_cell = time.monotonic(), "cudadebug" in cell.magics
+                self._began, self.guards_this_cell = time.monotonic(), "cudadebug" in cell.magics
                 self._switch()
 
     def _switch(self, _: object = None) -> None:
         self._watcher.native.allowed = self.options.native
-        self._watcher.switch(self.options.record, self.options.guard or self._guard_this_cell, self.options.protect)
+        self._watcher.switch(self.options.record, self.options.guard or self.guards_this_cell, self.options.protect)
         if self._watcher.unsupported and not self._told_unsupported:
             self._told_unsupported = True
             print(f"cudadoc: {self._watcher.limitations[0]} It can still notice a failure.", file=sys.stderr)
@@ -120,12 +115,11 @@ class Session:
         try:
             with interrupts.deferred() as deferral, self._harmless():
                 cell = self._history.begin(info.raw_cell, getattr(info, "cell_id", None))
-                self._guard_this_cell = "cudadebug" in cell.magics
+                self.guards_this_cell = "cudadebug" in cell.magics
                 self._switch()
                 self._watcher.begin()
-                self._kernel_text.clear()
-                self._kernel_text.listen()
-                guarded = self._guard_this_cell or self.options.guard
+                self._kernel_text.listen(afresh=True)
+                guarded = self.guards_this_cell or self.options.guard
                 if not self.lost and not deferral.interrupted:
                     deferral.attempt(lambda: self.state.before_cell(cell, guarded))
             deferral.raise_if_interrupted()
@@ -147,10 +141,10 @@ class Session:
     def _finish_cell(self, raised: BaseException | None, deferral: Deferral) -> None:
         seconds, cell, shown = time.monotonic() - self._began, self._history.running, self._history.shown_error()
         self._shell.ast_transformers[:] = [t for t in self._shell.ast_transformers if not isinstance(t, _Interrupt)]
-        self._history.running, self._guard_this_cell = None, False
+        self._history.running, self.guards_this_cell = None, False
         with self._harmless():
             self._switch()
-            self._kernel_text.listen()
+            self._kernel_text.listen(afresh=False)
             if cell:
                 cell.failed = raised is not None
             if not self.lost:
@@ -169,7 +163,7 @@ class Session:
         seconds: float,
         deferral: Deferral,
     ) -> None:
-        """Reports what failed in the cell. A magic such as %run may have `shown` an error and raised none."""
+        """Reports what failed in the cell. `shown` is an error that a magic such as %run showed and did not raise."""
         error = raised or shown
         if isinstance(error, KeyboardInterrupt):
             error = error.__context__
@@ -184,7 +178,9 @@ class Session:
             deferral.interrupted |= any(isinstance(each, KeyboardInterrupt) for each in (raised, shown))
             failure = self._report(diagnoses, cell, deferral, raised, seconds)
             is_short = cell is not None and seconds <= self.options.auto_replay_seconds
-            ended_the_cell = self.lost or (raised is not None and _is_protected_stop(failure.report))
+            finding = failure.report.finding
+            was_stopped = finding and finding.evidence == "protected" and not finding.unchecked
+            ended_the_cell = self.lost or (raised is not None and was_stopped)
             if self.options.auto_replay and is_short and ended_the_cell and not deferral.interrupted:
                 deferral.attempt(failure.replay_if_it_helps)
         elif raised is not None and self._watcher.forked and (found := diagnose.recovered(self.state.key)):
@@ -198,7 +194,7 @@ class Session:
         raised: BaseException | None = None,
         seconds: float = 0,
     ) -> Failure:
-        """Stores the state and shows each bare finding, and only then adds what takes time. Returns the last."""
+        """Stores the state and shows each bare finding, then adds what takes time. Returns the last failure."""
         earlier, saved = self.failure, None
         if earlier:
             earlier.stop()
@@ -227,7 +223,7 @@ class Session:
 
     @contextlib.contextmanager
     def _harmless(self) -> Iterator[None]:
-        """A fault of cudadoc's must neither stop the user's cell nor bury their error under its own traceback."""
+        """Records any fault of cudadoc's, which must neither stop the user's cell nor bury their error."""
         try:
             with torch_internals.DisableTorchFunction(), torch_internals.DisableTorchDispatch():
                 yield
@@ -241,12 +237,10 @@ class Session:
 
 
 class _Interrupt(ast.NodeTransformer):
+    """Replaces the code of a cell that was interrupted before it began."""
+
     def visit_Module(self, node: ast.Module) -> ast.Module:
         return ast.parse("raise KeyboardInterrupt")
-
-
-def _is_protected_stop(report: Report) -> bool:
-    return bool(report.finding and report.finding.evidence == "protected" and not report.finding.unchecked)
 
 
 def _is_from_dead_gpu(raised: BaseException | None) -> bool:

@@ -8,77 +8,62 @@ import threading
 from pathlib import PurePath
 from typing import Any
 
+from ..logs import Explanation, LiveLog
 from ..logs.diagnosis import RERUN_STEPS
-from ..logs.explanation import Explanation
-from ..logs.live import LiveLog
-from ..report.render.blocks import Block, Name, Phrase, Section, Snippet, Table, say
+from ..report.render.blocks import Block, Name, Section, Snippet, Table, say
 from ..report.render.html import sections_html
 from ..report.render.safe import clip, one_line, printable
 from ..report.render.style import AMBER
 from ..report.render.text import sections_text
-from . import commands
-from .stream_tap import StreamTap, tap_of
+from . import stream_tap
 
 _SHOWN_COMMANDS = 3
-_OWN_COMMAND = re.compile(r"\bcudadoc\s+(?:explain|show)\b")
-_OWN_REPORT = re.compile(r"^(?:\[\w+\]: ?)?cudadoc: ", re.MULTILINE)  # of `cudadoc run` or `cudadoc.watch`
+_SHELL_CELL = re.compile(r"%%(?:bash|sh|shell|script\s+(?:\S*/)?(?:ba|z|da)?sh)\b")
+_SHELL_LINE = re.compile(r"\s*(?:!|%shell\s)\s*(.*)", re.DOTALL)
+_LOGICAL_LINE = re.compile(r"(?:.*\\\r?\n)*.+")
+_GAP = r"(?:[ \t]|\\\r?\n)+"
+# What may come before a program's name: the start, an operator or a wrapper, then variables.
+_BEFORE = rf"(?:^|[;&|(]|\b(?:do|then|time|nohup|env){_GAP})(?:{_GAP})?(?:\w+=\S*{_GAP})*"
+_PYTHON = r"(?:\S*/)?python[0-9.]*|\{sys\.executable\}"
+_TARGET = rf"(?=(?:-m{_GAP})?(?P<target>\"[^\"]+\"|'[^']+'|[^\s\\'\"-]\S*))"
+_LAUNCHER = rf"torchrun|accelerate{_GAP}launch|(?:{_PYTHON}){_GAP}-m{_GAP}torch\.distributed\.run"
+_LAUNCHED = re.compile(rf"{_BEFORE}(?:{_LAUNCHER}){_GAP}(?:[^\s;&|]+{_GAP})*?(?=(?P<target>[^\s=;&|]+\.py)(?:\s|$))")
+_DIRECT = re.compile(rf"{_BEFORE}(?P<python>{_PYTHON}){_GAP}(?P<options>(?:-[uBO]+{_GAP})*){_TARGET}")
+_NOT_TRAINING = ("pip", "venv", "cudadoc", "torch.distributed.launch", "torch.distributed.run")
 
 
 class ShellOutput:
-    """It looks at the output only of cells that run a program."""
+    """Reads the output of one cell that runs a program."""
 
-    def __init__(self, shell: Any) -> None:
-        self._shell = shell
-        self._cell = ""
-        self._log: LiveLog | None = None
-        self._taps: list[StreamTap] = []
-        self._lock = threading.RLock()
-        self._has_report = False
-        self._last_words = ""  # output comes in pieces, which may split the start of a report
-        self._summary: str | None = None
-
-    def begin(self, cell: str) -> None:
-        self.close()
-        if commands.runs_program(cell) and not _OWN_COMMAND.search(cell):
-            self._cell, self._log, self._has_report, self._last_words = cell, LiveLog(), False, ""
-            self._taps = [tap for stream in (sys.stdout, sys.stderr) if (tap := tap_of(stream))]
-            for tap in self._taps:
-                tap.add(self._take)
-
-    def end(self) -> None:
-        log = self._log
-        self.close()
-        if log is None or not (explanation := log.explain()) or _kernel_has_failed():
-            return
-        if self._has_report:
-            self._summary = "A program that a cell ran failed on the GPU. To see its report again: !cudadoc show"
-            return
-        title, sections = one_line(explanation.headline), _sections(explanation, self._cell)
-        text = sections_text(title, sections)
-        self._summary = f"The output of a program that a cell ran showed a device-side assert:\n\n{text}"
-        self._shell.display_pub.publish({"text/plain": text, "text/html": sections_html(title, sections, AMBER)})
-
-    def describe(self) -> str | None:
-        """The newest assert, for `%cudadoc`."""
-        return self._summary
+    def __init__(self, cell: str) -> None:
+        self._cell, self._log = cell, LiveLog()
+        self._lock = threading.RLock()  # %%bash prints from another thread
+        stream_tap.listen(self._take, sys.stdout, sys.stderr)
 
     def close(self) -> None:
-        for tap in self._taps:
-            tap.remove(self._take)
+        stream_tap.stop_listening(self._take)
+
+    def finish(self, shell: Any) -> str | None:
+        """Shows the explanation if the output held an assert, and returns what `%cudadoc` is to say of it."""
+        self.close()
         with self._lock:
-            self._log, self._taps = None, []
+            explanation = self._log.explain()
+        if explanation is None or _kernel_has_failed():
+            return None
+        if self._log.has_report:
+            return "A program that a cell ran failed on the GPU. To see its report again: !cudadoc show"
+        title, sections = one_line(explanation.headline), _sections(explanation, self._cell)
+        text = sections_text(title, sections)
+        shell.display_pub.publish({"text/plain": text, "text/html": sections_html(title, sections, AMBER)})
+        return f"The output of a program that a cell ran showed a device-side assert:\n\n{text}"
 
     def _take(self, text: str) -> None:
-        with self._lock:  # %%bash prints from another thread
-            if self._log:
-                self._log.write(text)
-                joined = self._last_words + text
-                self._has_report |= "cudadoc: " in joined and bool(_OWN_REPORT.search(joined))
-                self._last_words = joined[-32:]
+        with self._lock:
+            self._log.write(text)
 
 
 def _kernel_has_failed() -> bool:
-    """Then the assertion in the output is this kernel's own, which gets a full report."""
+    """Says whether this kernel's own GPU is dead. The assertion is then its own, and gets a full report."""
     if "torch" not in sys.modules:
         return False
     from ..capture import context
@@ -87,23 +72,19 @@ def _kernel_has_failed() -> bool:
 
 
 def _sections(explanation: Explanation, cell: str) -> list[Section]:
-    rows: list[list[Phrase]] = [[(label,), (Name(text),)] for label, text in explanation.rows()]
-    facts: list[Block] = [Table(rows, ["", ""], obvious=True)]
-    facts += [say(note, quiet=True) for note in explanation.notes]
-    steps: list[Block] = [say(step) for step in explanation.next_steps if step not in RERUN_STEPS]
-    status = say("It failed in a process of its own, so this notebook needs no restart.")
+    facts = Table([[(label,), (Name(text),)] for label, text in explanation.rows()], ["", ""], obvious=True)
+    steps = [say(step) for step in explanation.next_steps if step not in RERUN_STEPS]
     return [
-        Section("failure", "", facts),
-        Section("advice", "What to do", steps + _rerun(explanation, cell)),
-        Section("status", "", [status]),
+        Section("failure", "", [facts, *(say(note, quiet=True) for note in explanation.notes)]),
+        Section("advice", "What to do", [*steps, *_how_to_rerun(explanation, cell)]),
+        Section("status", "", [say("It failed in a process of its own, so this notebook needs no restart.")]),
     ]
 
 
-def _rerun(explanation: Explanation, cell: str) -> list[Block]:
-    found = commands.python_commands(cell)
+def _how_to_rerun(explanation: Explanation, cell: str) -> list[Block]:
+    found = lines_with_cudadoc(cell)
     file = PurePath(explanation.site.file or "").name if explanation.site else None
-    named = [command for command in found if PurePath(command.target).name == file]
-    lines = list(dict.fromkeys(command.with_cudadoc for command in named or found))
+    lines = [line for line, script in found.items() if PurePath(script).name == file] or list(found)
     if not lines:
         lead, lines = "start the script in this way", ["!cudadoc run SCRIPT [ARG ...]"]
     elif len(lines) > 1:
@@ -112,3 +93,29 @@ def _rerun(explanation: Explanation, cell: str) -> list[Block]:
         lead = "run it in this way" if lines[0].startswith("!") else "change that line of the cell to"
     code = "\n".join(clip(printable(line), 4000) for line in lines[:_SHOWN_COMMANDS])
     return [say(f"The output does not hold the bad value. To get it and its line, {lead}:"), Snippet(code)]
+
+
+def lines_with_cudadoc(cell: str) -> dict[str, str]:
+    """Puts `cudadoc run` into each shell line that runs Python. Maps the new lines to their scripts or modules.
+
+    The rest of a line stays as typed, `{name}` and `$name` too.
+    """
+    lines = _LOGICAL_LINE.findall(cell.lstrip())
+    if lines and _SHELL_CELL.match(lines[0]):
+        # The line may need the ones before it, for a folder or a variable, so it is to stay in its cell.
+        found = [(line.strip(), "" if len(lines) > 2 else "!") for line in lines[1:]]
+    else:
+        found = [(shell_line[1].strip(), "!") for line in lines if (shell_line := _SHELL_LINE.match(line))]
+    return dict(filter(None, (_with_cudadoc(line, mark) for line, mark in found if not line.startswith("#"))))
+
+
+def _with_cudadoc(line: str, mark: str) -> tuple[str, str] | None:
+    if launched := _LAUNCHED.search(line):
+        return f"{mark}{line[: launched.end()]}-m cudadoc run {line[launched.end() :]}", launched["target"]
+    for direct in _DIRECT.finditer(line):
+        if direct["target"] not in _NOT_TRAINING:
+            # `cudadoc` runs in the kernel's Python, and takes none of Python's options.
+            is_plain = direct["python"] in ("python", "python3") and not direct["options"]
+            start = line[: direct.start("python")] if is_plain else f"{line[: direct.end()]}-m "
+            return f"{mark}{start}cudadoc run {line[direct.end() :]}", direct["target"].strip("'\"")
+    return None

@@ -18,12 +18,14 @@ from typing import TYPE_CHECKING, Any
 from ..program.source import history
 from ..report import MIME, Report
 from ..report.render import headline, to_html, to_text
-from ..report.render.changes import changes_html, changes_text
+from ..report.render.html import sections_html
+from ..report.render.outline import changes
 from ..report.render.safe import clip, one_line
+from ..report.render.text import sections_text
 from ..support import faults, interrupts
 
 if TYPE_CHECKING:
-    from .widgets.controls import Controls
+    from .widgets import Controls
 
 _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 _MAX_CODE = 2000
@@ -36,7 +38,7 @@ _HIDE_DEAD_CONTROLS = (
 
 
 class ReportView:
-    """`update`, `busy`, `idle` and `close` may be called from any thread, and no interrupt cuts one short."""
+    """The outputs of one report. Any thread may update or close them, and no interrupt cuts that short."""
 
     def __init__(
         self,
@@ -55,9 +57,8 @@ class ReportView:
         self._display_id = f"cudadoc-{uuid.uuid4().hex}"
         self._controls: Controls | None = None
         self._request: dict[str, Any] = {}  # the message that ran the cell in which the report is shown
-        self._clicked = False
         self._version = 0  # counts what has been published
-        self._announced = False
+        self._announced = False  # a terminal has been told of the running work
         self._lock = threading.RLock()
 
     def show(self) -> None:
@@ -77,17 +78,20 @@ class ReportView:
         with interrupts.deferred(), self._lock:
             self._report = report
             if self._in_terminal:
-                if changes := changes_text(self._seen, report):
-                    print(f"\n{changes}", flush=True)
+                title, sections = changes(self._seen, report)
+                if text := sections_text(title, [section for section in sections if not section.folded]):
+                    print(f"\n{text}", flush=True)
                 self._seen = copy.deepcopy(report)
                 return
             version_class = self._publish_report(update=True)
             if self._controls is None:
                 return
             self._controls.show(report)
-            if not self._clicked and self._shell.get_parent() == self._request:  # that cell is still running
+            if (
+                not self._controls.was_clicked and self._shell.get_parent() == self._request
+            ):  # that cell is still running
                 self._seen = copy.deepcopy(report)
-            self._controls.show_changes(changes_html(self._seen, report), unless_on_page=version_class)
+            self._controls.show_changes(sections_html(*changes(self._seen, report)), unless_on_page=version_class)
 
     def busy(self, text: str, stoppable: bool) -> None:
         with interrupts.deferred(), self._lock:
@@ -117,37 +121,29 @@ class ReportView:
                 controls.close()
 
     def _show_controls(self) -> None:
-        from .widgets.controls import Controls  # importing ipywidgets takes a while, so the report goes first
+        from .widgets import Controls  # importing ipywidgets takes a while, so the report goes first
 
         self.close()
-        self._controls = Controls(self._on_click(self._on_replay), self._on_click(self._on_scan), self._on_stop)
+        self._controls = Controls(self._on_replay, self._on_scan, self._on_stop)
         self._controls.show(self._report)
         # ipywidgets 7 and 8 display themselves in different ways, but both understand this.
         widget = {"version_major": 2, "version_minor": 0, "model_id": self._controls.widget.model_id}
         self._publish({_WIDGET_MIME: widget, "text/plain": ""}, f"{self._display_id}-controls")
 
-    def _on_click(self, action: Callable[[], None] | None) -> Callable[[], None] | None:
-        if action is None:
-            return None
-
-        def clicked() -> None:
-            self._clicked = True
-            action()
-
-        return clicked
-
     def _publish_report(self, update: bool = False) -> str:
-        """Returns a class name that only this version of the report's HTML has."""
+        """Shows or updates the report, and returns a class name that only this version of its HTML has."""
         report, version_class = self._report, f"{self._display_id}-v{self._version}"
         html = f'<div class="{version_class}">{to_html(report)}{_HIDE_DEAD_CONTROLS}</div>'
         stored = report.to_dict()
-        data = {"text/plain": to_text(report), "text/html": html, MIME: _shortened(stored)}
-        sources = _checksums(set(_cell_counts(stored)))
+        for site in _sites(stored):  # a line can hold a whole pasted tensor, which need not be stored for each site
+            site["code"] = clip(site["code"], _MAX_CODE)
+        data = {"text/plain": to_text(report), "text/html": html, MIME: stored}
+        sources = _checksums({site["cell"] for site in _sites(stored)} - {None})
         self._publish(data, self._display_id, update, headline=headline(report), sources=sources)
         return version_class
 
     def _publish(self, data: dict[str, Any], display_id: str, update: bool = False, **about: Any) -> None:
-        """The metadata is for the JupyterLab extension. Unlike a display id, it is saved with the notebook."""
+        """Sends an output with metadata for the JupyterLab extension, which, unlike a display id, is saved."""
         self._version += 1
         cell_id = self._request.get("metadata", {}).get("cellId")
         metadata = {MIME: {"display": display_id, "version": self._version, "cell_id": cell_id, **about}}
@@ -155,26 +151,15 @@ class ReportView:
 
 
 def _checksums(counts: set[int]) -> dict[str, int]:
-    """Of each cell's text as it ran, by its execution count. The extension marks no cell that was edited since."""
+    """Returns a checksum of each cell's text as it ran, so that the extension marks no cell that was edited since."""
     texts = {cell.count: cell.text for cell in list(history.runs) if cell.count in counts}
     return {str(count): zlib.crc32(text.strip().encode(errors="replace")) for count, text in texts.items()}
 
 
-def _cell_counts(data: Any) -> Iterator[int]:
-    """The cells that a report's sites lie in."""
-    if isinstance(data, dict):
-        if isinstance(data.get("cell"), int):
-            yield data["cell"]
-        data = list(data.values())
-    if isinstance(data, list):
-        for item in data:
-            yield from _cell_counts(item)
-
-
-def _shortened(data: Any, name: str = "") -> Any:
-    """A line of code can hold a whole pasted tensor, which the notebook need not store again for each site."""
-    if isinstance(data, dict):
-        return {key: _shortened(item, key) for key, item in data.items()}
-    if isinstance(data, list):
-        return [_shortened(item) for item in data]
-    return clip(data, _MAX_CODE) if name == "code" and isinstance(data, str) else data
+def _sites(data: Any) -> Iterator[dict[str, Any]]:
+    """Yields each site within a report's JSON data."""
+    if isinstance(data, dict) and data.keys() >= {"code", "cell", "cell_id"}:
+        yield data
+    elif isinstance(data, (dict, list)):
+        for item in data.values() if isinstance(data, dict) else data:
+            yield from _sites(item)

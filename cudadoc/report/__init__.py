@@ -3,6 +3,8 @@
 Stored reports must open in every later release: add fields with defaults, and never rename or remove one.
 """
 
+# ruff: noqa: F401  The other rooms import the report's types from here.
+
 from __future__ import annotations
 
 import json
@@ -17,33 +19,6 @@ from .picture import Picture
 from .replay import Replay
 from .site import Site
 
-__all__ = [
-    "FORMAT",
-    "MAX_POSITIONS",
-    "MAX_VALUES",
-    "MIME",
-    "Advice",
-    "Error",
-    "Finding",
-    "LimitSource",
-    "Offender",
-    "Origin",
-    "Picture",
-    "Replay",
-    "Report",
-    "Sample",
-    "Scan",
-    "ScanState",
-    "Site",
-    "Spread",
-    "Stage",
-    "Step",
-    "TensorInfo",
-    "Valid",
-    "Value",
-    "plain",
-]
-
 FORMAT = 1
 MIME = "application/vnd.cudadoc.report+json"
 
@@ -52,7 +27,7 @@ MIME = "application/vnd.cudadoc.report+json"
 class Error:
     type: str
     message: str  # the first line
-    text: str = ""  # all of it
+    text: str = ""  # the whole message
     site: Site | None = None  # the user's line that the traceback points at, if there was one
     kernel_text: str | None = None  # what the failing kernel printed
 
@@ -66,7 +41,7 @@ class Report:
     rank: int | None = None
     host: str | None = None
     time: float | None = None  # seconds since the epoch
-    # lost: the CUDA context is dead. alive: the guard stopped the call. ended: the process is gone, or is a script.
+    # lost: the CUDA context is dead. alive: the GPU is usable, as after a stop. ended: the process is gone or a script.
     context: str = "lost"
     recovered: bool = False  # read from the recorder of a process that died before it could report
     notes: list[str] = field(default_factory=list)  # what is known or was ruled out, a sentence each
@@ -77,7 +52,7 @@ class Report:
     faults: list[str] = field(default_factory=list)  # cudadoc's own, with their tracebacks, for a bug report
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as strict JSON data."""
+        """Returns the report as strict JSON data."""
         return dict(encode(self))
 
     def to_json(self) -> str:
@@ -85,7 +60,7 @@ class Report:
 
     @classmethod
     def from_dict(cls, data: Any) -> Report:
-        """The inverse of `to_dict`. Raises ValueError for anything that is not a report."""
+        """Builds a report from what `to_dict` gave. Raises ValueError for anything that is not a report."""
         if not isinstance(data, dict) or type(data.get("format")) is not int:
             raise ValueError("this is not a cudadoc report")
         if data["format"] > FORMAT:

@@ -16,7 +16,7 @@ Value = int | float | str
 
 
 def plain(number: float) -> Value:
-    """A number as a report stores it."""
+    """Returns a number in the form that a report stores."""
     if isinstance(number, float) and not math.isfinite(number):
         return str(number)
     return int(number) if isinstance(number, bool) else number

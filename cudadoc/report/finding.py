@@ -14,20 +14,21 @@ from .site import Site
 MAX_VALUES = 32
 MAX_POSITIONS = 100
 
+# The quantity that must lie in the valid range.
 ValidKind = Literal[
-    "index",
-    "token",
-    "label",
-    "probability",
-    "weight",
-    "nonnegative",
-    "offset",
-    "step",
-    "row_total",
-    "row_sum",
-    "mask_total",
-    "total",
-    "assertion",
+    "index",  # each element, a position in a dimension
+    "token",  # each element, a row of an embedding table
+    "label",  # each element, a class
+    "probability",  # each element
+    "weight",  # each element, a sampling weight, which must also be finite
+    "nonnegative",  # each element: a rate, a standard deviation, a repeat count or a length
+    "offset",  # each element, a position in the input at which a group starts
+    "step",  # each element minus the one before it; the position is that of the later one
+    "row_total",  # the largest weight of each row, which must be above zero; positions name rows
+    "row_sum",  # the sum of each row of weights, in their own dtype; positions name rows
+    "mask_total",  # the number of True elements; there is no position
+    "total",  # the sum of the elements; there is no position
+    "assertion",  # the one element, which must not be zero
 ]
 # Who saw the values: the recorder, the replay on CPU, the guard, or protection.
 EvidenceSource = Literal["recorded", "replayed", "guarded", "protected"]
@@ -43,23 +44,7 @@ class TensorInfo:
 
 @dataclass
 class Valid:
-    """What the operator requires of the checked argument. Both ends are inclusive; None is no limit.
-
-    kind         what must lie in the range
-    index        each element, a position in a dimension
-    token        each element, a row of an embedding table
-    label        each element, a class
-    probability  each element
-    weight       each element, a sampling weight, which must also be finite
-    nonnegative  each element: a rate, a standard deviation, a repeat count or a length
-    offset       each element, a position in the input at which a group starts
-    step         each element minus the one before it; the position is that of the later one
-    row_total    the largest weight of each row, which must be above zero; positions name rows
-    row_sum      the sum of each row of weights, in their own dtype; positions name rows
-    mask_total   the number of True elements; there is no position
-    total        the sum of the elements; there is no position
-    assertion    the one element, which must not be zero
-    """
+    """What the operator requires of the checked argument. Both ends are inclusive; None is no limit."""
 
     kind: ValidKind = "index"
     low: int | float | None = None
@@ -69,7 +54,7 @@ class Valid:
 
 @dataclass
 class Spread:
-    """All the argument's finite values, apart from the ignored one."""
+    """The range of the argument's finite values, apart from the ignored one."""
 
     minimum: int | float | None = None
     maximum: int | float | None = None

@@ -36,10 +36,10 @@ class Sample:
     parts: dict[str, str] = field(default_factory=dict)  # path or column -> short text, such as its id, label and text
     table: str | None = None  # the user's name for the DataFrame or table that it came from
     row: str | None = None  # its label or row number there
-    file: str | None = None  # the one that holds the bad value, or else the sample's only file
+    file: str | None = None  # the file that holds the bad value, or else the sample's only file
     file_holds_value: bool = False
-    files: list[str] = field(default_factory=list)  # all that reading it opens
-    length: int | None = None  # where its length is the cause
+    files: list[str] = field(default_factory=list)  # every file that reading the sample opens
+    length: int | None = None  # set where the sample's length is the cause
     thumbnail: str | None = None  # a PNG, in base64
 
 
@@ -60,18 +60,18 @@ class Link:
 @dataclass
 class Origin:
     trail: list[Step] = field(default_factory=list)  # at most 8, oldest first
-    variable: str | None = None  # it held the bad value when the cell began
+    variable: str | None = None  # the variable that held the bad value when the cell began
     first_non_finite: Step | None = None  # the operator that turned finite inputs into NaN or inf
-    # Those of the failing batch that hold the value, or are too long, when read alone. They index `dataset`.
+    # The samples of the failing batch that hold the value, or are too long, when read alone. They index `dataset`.
     samples: list[int] = field(default_factory=list)
     sample_files: list[str | None] = field(default_factory=list)  # one for each sample, or empty
-    dataset: str | None = None  # the user's name for it; it lies beneath any Subset or ConcatDataset
+    dataset: str | None = None  # the user's name for the dataset beneath any Subset or ConcatDataset
     forward_site: Site | None = None  # for a failure in backward, the line that made the node
     index_changed: bool | None = None  # between that line and backward
-    operators: list[str] = field(default_factory=list)  # the last ones that the value passed through, oldest first
+    operators: list[str] = field(default_factory=list)  # the last operators that the value passed, oldest first
     made_by: Stage | None = None
     made_at: Site | None = None  # the line that computed the value, or that read it from stored data
-    came_with: list[int] = field(default_factory=list)  # it lay in these samples' rows, but they do not hold it
+    came_with: list[int] = field(default_factory=list)  # samples in whose rows the value lay, but which lack it
     shown_samples: list[Sample] = field(default_factory=list)  # the first few of `samples` or `came_with`
     loader: str | None = None  # the user's name for the DataLoader
     batch_field: str | None = None  # the argument's path within a batch, such as "[1]" or "['labels']"
@@ -83,7 +83,7 @@ class Origin:
     surveyed: int = 0
     affected: int = 0
     non_finite_parameters: list[str] = field(default_factory=list)  # such as "policy.weight"; at most 8
-    parameters_changed_at: Site | None = None  # the line that last changed them
+    parameters_changed_at: Site | None = None  # the line that last changed those parameters
     from_non_finite: bool = False  # the bad index is a NaN or inf that was cast to an integer
     link: Link | None = None
     # Reading or collating a sample of `dataset` changes what the next read gives, so nothing rests on a second read.
@@ -95,7 +95,7 @@ class Offender:
     index: int
     values: dict[str, int] = field(default_factory=dict)  # bad value -> how many elements of this sample hold it
     file: str | None = None
-    length: int | None = None  # where its length is the cause
+    length: int | None = None  # set where the sample's length is the cause
     within: str | None = None  # for a ConcatDataset, its place in the part that holds it, such as "extra[3]"
 
 
@@ -114,5 +114,5 @@ class Scan:
     value_counts: dict[str, int] = field(default_factory=dict)  # bad value -> how many elements hold it
     # False where no field is known to be the argument, so that finding nothing does not clear the dataset.
     conclusive: bool = True
-    valid_counts: dict[str, int] = field(default_factory=dict)  # the same for valid integers, if there are at most 200
+    valid_counts: dict[str, int] = field(default_factory=dict)  # the same for up to 200 distinct valid integers
     length_limit: int | None = None  # set where the offenders are the samples longer than this

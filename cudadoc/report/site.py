@@ -21,3 +21,6 @@ class Site:
     def where(self) -> str:
         place = self.file or ("a cell" if self.cell is None else f"In [{self.cell}]")
         return f"{place}, line {self.line}" + (f", in {self.function}" if self.function else "")
+
+    def is_same_line(self, other: Site) -> bool:
+        return (self.cell, self.file, self.line) == (other.cell, other.file, other.line)

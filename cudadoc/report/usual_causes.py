@@ -74,7 +74,7 @@ _CAUSES: dict[Role, tuple[str, ...]] = {
 
 
 def usual_causes(*roles: Role) -> str:
-    """One sentence, or nothing for roles of which nothing is known."""
+    """Returns a sentence that lists the usual causes for these roles, or "" if none is known."""
     causes = list(dict.fromkeys(cause for role in roles for cause in _CAUSES.get(role, ())))
     if len(causes) < 2:
         return f"The usual cause is {causes[0]}." if causes else ""

@@ -4,8 +4,9 @@ import tracemalloc
 
 import pytest
 
-from cudadoc.logs.live import LiveLog
-from cudadoc.notebook.commands import python_commands, runs_program
+from cudadoc.logs import LiveLog
+from cudadoc.notebook.extension import runs_program
+from cudadoc.notebook.shell_output import lines_with_cudadoc
 from tests.logs.samples import ERROR, LABELS, TRACEBACK
 
 LINES = {
@@ -35,11 +36,12 @@ LINES = {
 @pytest.mark.parametrize("cell", LINES)
 def test_the_line_to_run(cell):
     assert runs_program(cell)
-    assert [command.with_cudadoc for command in python_commands(cell)] == list(filter(None, [LINES[cell]]))
+    assert list(lines_with_cudadoc(cell)) == list(filter(None, [LINES[cell]]))
 
 
 def test_an_ordinary_cell_runs_no_program():
     assert not runs_program("%%time\nif a != b:\n    print('python a.py!')")
+    assert not runs_program("!cudadoc explain train.log")
 
 
 def explained(text, piece):
@@ -71,3 +73,13 @@ def test_output_is_not_hoarded():
 )
 def test_other_output_is_no_assert(text):
     assert explained(text, 7) is None
+
+
+@pytest.mark.parametrize("report", ["cudadoc: embedding got id 9", "step 1\n[rank3]: cudadoc: embedding got id 9"])
+def test_a_programs_own_report_is_noticed_however_the_output_is_split(report):
+    log = LiveLog()
+    for letter in report:
+        log.write(letter)
+    log.write("\n" + "step 1: loss 0.3\n" * 80_000)
+    log.explain()
+    assert log.has_report

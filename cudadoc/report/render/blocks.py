@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .. import Finding, Picture, Site
 from .safe import one_line
-
-SHOWN_NAMES = 6
-SHOWN_ITEMS = 12  # of notes, suggestions, advice and frames
+from .words import SHOWN_NAMES
 
 
 class Name(str):
@@ -21,28 +19,34 @@ class Marked(str):
     """The part of a shape or a sentence that matters most."""
 
 
-class Place(str):
+class SiteLink(str):
     """Words within a sentence that name a line of the user's code."""
 
     site: Site
 
 
-Phrase = tuple[str, ...]  # plain text, Names, Marked parts and Places, to be joined without spaces
+Phrase = tuple[str, ...]  # plain text, Names, Marked parts and SiteLinks, to be joined without spaces
 
 
 @dataclass
-class Say:
+class Paragraph:
     phrase: Phrase
     quiet: bool = False
 
 
 @dataclass
-class Line:
-    """A line of the user's code."""
-
+class CodeLine:
     site: Site
     note: Phrase = ()
     fails: bool = False
+
+    def split(self) -> tuple[str, str, str]:
+        """Returns the code before the call, the call, and the code after. The call is "" if its place is unknown."""
+        code, columns = self.site.code, self.site.columns
+        start, end = columns if columns and len(columns) == 2 else (0, 0)
+        if not 0 <= start < end <= len(code):
+            return one_line(code, 400), "", ""
+        return one_line(code[:start], 160), one_line(code[start:end], 240), one_line(code[end:], 160)
 
 
 @dataclass
@@ -59,7 +63,7 @@ class Table:
 
 
 class Arguments(Table):
-    """A row for each tensor: its name, type and shape, and a note."""
+    """A table with a row for each tensor: its name, type and shape, and a note."""
 
 
 @dataclass
@@ -73,57 +77,44 @@ class Card:
     """One sample of a dataset."""
 
     title: Phrase
-    fields: list[tuple[str, str]] = field(default_factory=list)  # names and values, both the user's text
-    images: list[tuple[str, str]] = field(default_factory=list)  # captions, and PNG or JPEG files in base64
-
-    @property
-    def shown_fields(self) -> list[tuple[str, str]]:
-        return [(one_line(name, 60), one_line(value, 400)) for name, value in self.fields[:SHOWN_ITEMS]]
+    fields: list[tuple[str, str]]  # names and values, each on one line
+    thumbnail: str | None  # a PNG in base64
 
 
 @dataclass
 class Cards:
     cards: list[Card]
 
-    @property
-    def shown(self) -> list[Card]:
-        return self.cards[:SHOWN_NAMES]
 
-
-Block = Say | Line | Snippet | Table | Figure | Cards
+Block = Paragraph | CodeLine | Snippet | Table | Figure | Cards
 
 
 @dataclass
 class Section:
     name: str
-    title: str = ""
-    blocks: list[Block] = field(default_factory=list)
+    title: str
+    blocks: list[Block]
     folded: bool = False
 
 
-def say(*parts: str, quiet: bool = False) -> Say:
-    return Say(parts, quiet)
+def say(*parts: str, quiet: bool = False) -> Paragraph:
+    return Paragraph(parts, quiet)
 
 
-def with_names(part: str) -> list[str]:
-    """A part of a phrase on one line, with what plain text puts between backticks as Names."""
-    if isinstance(part, Place):
-        return [part]
-    if isinstance(part, (Name, Marked)):
-        return [type(part)(one_line(part, 200))]
-    pieces = re.split(r"`([^`]+)`", one_line(part, 1200))
-    return [Name(piece) if number % 2 else piece for number, piece in enumerate(pieces) if piece]
-
-
-def split_code(site: Site) -> tuple[str, str, str]:
-    """What comes before the call, the call, and what follows. The call is empty when its place is unknown."""
-    start, end = site.columns if site.columns and len(site.columns) == 2 else (0, 0)
-    if not 0 <= start < end <= len(site.code):
-        return one_line(site.code, 400), "", ""
-    return one_line(site.code[:start], 160), one_line(site.code[start:end], 240), one_line(site.code[end:], 160)
+def pieces(phrase: Phrase) -> Iterator[str]:
+    """Yields a phrase's parts, each on one line. What plain text puts between backticks becomes a Name."""
+    for part in phrase:
+        if isinstance(part, SiteLink):
+            yield part
+        elif isinstance(part, (Name, Marked)):
+            yield type(part)(one_line(part, 200))
+        else:
+            split = re.split(r"`([^`]+)`", one_line(part, 1200))
+            yield from (Name(piece) if number % 2 else piece for number, piece in enumerate(split) if piece)
 
 
 def name_list(names: Sequence[str], plain: bool = False) -> Phrase:
+    """Lists the first few names, as in "a, b and 3 more"."""
     shown = [name if plain else Name(name) for name in names[:SHOWN_NAMES]]
     if len(names) > len(shown):
         shown.append(f"{len(names) - len(shown):,} more")
@@ -131,7 +122,3 @@ def name_list(names: Sequence[str], plain: bool = False) -> Phrase:
     if len(parts) > 1:
         parts[-2] = " and "
     return tuple(parts)
-
-
-def is_same_line(site: Site, other: Site) -> bool:
-    return (site.cell, site.file, site.line) == (other.cell, other.file, other.line)

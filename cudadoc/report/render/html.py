@@ -1,27 +1,11 @@
-"""A report as HTML. It needs no script and no style sheet, and stays readable with every style removed."""
+"""Shows a report as HTML that needs no script or style sheet, and stays readable with every style removed."""
 
 from __future__ import annotations
 
+import re
+
 from .. import Report, Site
-from .blocks import (
-    Arguments,
-    Block,
-    Card,
-    Cards,
-    Figure,
-    Line,
-    Marked,
-    Name,
-    Phrase,
-    Place,
-    Say,
-    Section,
-    Snippet,
-    Table,
-    split_code,
-    with_names,
-)
-from .image import data_uri
+from . import blocks
 from .markdown import to_markdown
 from .outline import is_warning, outline
 from .pictures import figure
@@ -31,7 +15,7 @@ from .words import headline
 
 _CODE = f"{MONO};font-size:0.92em;color:inherit;white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere"
 _PRE = f"{_CODE};margin:2px 0 0 0;padding:6px 10px;border-radius:4px;line-height:1.5;{tint(GREY, 0.1)}"
-_THUMBNAILS_PER_CARD = 3
+_PNG = re.compile(r"iVBORw0KGgo[A-Za-z0-9+/]*={0,2}")  # in base64. A stored report may hold any text in its place
 _THUMBNAIL_BYTES = 48_000  # of base64, for all the cards of a block
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -50,17 +34,20 @@ _PAGE = """<!doctype html>
 
 
 def to_html(report: Report) -> str:
-    markdown = Section("markdown", "As Markdown, for a bug report", [Snippet(clip(to_markdown(report), 16_000))], True)
+    snippet = blocks.Snippet(clip(to_markdown(report), 16_000))
+    markdown = blocks.Section("markdown", "As Markdown, for a bug report", [snippet], folded=True)
     is_failure = report.finding is not None and not is_warning(report)
     return sections_html(headline(report), [*outline(report), markdown], RED if is_failure else AMBER)
 
 
 def to_page(report: Report) -> str:
-    """A file that any browser opens."""
+    """Returns the report as a whole page, for a file."""
     return _PAGE.format(title=escape(headline(report)), body=to_html(report))
 
 
-def sections_html(title: str, sections: list[Section], accent: str = BLUE) -> str:
+def sections_html(title: str, sections: list[blocks.Section], accent: str = BLUE) -> str:
+    if not (title or sections):
+        return ""
     content = ""
     if title:
         style = "font-size:16px;line-height:1.35;margin-bottom:8px"
@@ -77,9 +64,8 @@ def sections_html(title: str, sections: list[Section], accent: str = BLUE) -> st
     return element("div", style, content, f'class="cudadoc-report {NO_MATH}"')
 
 
-def _section(section: Section) -> str:
-    in_trail = section.name == "origin"
-    content = "".join(_step(part) if in_trail and isinstance(part, Line) else _block(part) for part in section.blocks)
+def _section(section: blocks.Section) -> str:
+    content = "".join(_block(block, in_trail=section.name == "origin") for block in section.blocks)
     if section.title:
         content = element("div", "margin-bottom:2px", f"<strong>{section.title}</strong>") + content
     style = "margin-top:14px"
@@ -92,67 +78,67 @@ def _section(section: Section) -> str:
     return element("div", style, content, f'class="cudadoc-{section.name}"')
 
 
-def _folded(section: Section) -> str:
+def _folded(section: blocks.Section) -> str:
     summary = element("summary", f"{SMALL};{QUIET};cursor:pointer;display:list-item;padding:1px 0", section.title)
     content = element("div", "margin:2px 0 8px 14px", "".join(map(_block, section.blocks)))
     return f'<details class="cudadoc-{section.name}">{summary}{content}</details>'
 
 
-def _block(block: Block) -> str:
+def _block(block: blocks.Block, in_trail: bool = False) -> str:
     match block:
-        case Say():
+        case blocks.Paragraph():
             return element("div", f"margin:4px 0;{QUIET}" if block.quiet else "margin:4px 0", _phrase(block.phrase))
-        case Line():
-            return _line(block)
-        case Snippet():
+        case blocks.CodeLine():
+            return _step(block) if in_trail else _line(block)
+        case blocks.Snippet():
             return element("pre", f"{_PRE};margin-bottom:6px", escape(block.text))
-        case Arguments():
+        case blocks.Arguments():
             return _arguments(block)
-        case Table():
+        case blocks.Table():
             return _table(block)
-        case Cards():
-            return _cards(block)
-        case Figure():
-            return element("div", "margin-bottom:8px", figure(block.finding))
+        case blocks.Cards():
+            return _cards(block.cards)
+        case blocks.Figure():
+            return element("div", "margin-bottom:8px", figure(block.finding, block.picture))
 
 
-def _phrase(phrase: Phrase, marked: str = "") -> str:
+def _phrase(phrase: blocks.Phrase, marked: str = "") -> str:
     html = ""
-    for piece in (piece for part in phrase for piece in with_names(part)):
-        if isinstance(piece, Name):
+    for piece in blocks.pieces(phrase):
+        if isinstance(piece, blocks.Name):
             html += element("code", f"{_CODE};padding:1px 3px;border-radius:3px;{tint(GREY, 0.14)}", escape(piece))
-        elif isinstance(piece, Place):
+        elif isinstance(piece, blocks.SiteLink):
             html += _location(piece.site, piece, style="")
-        elif isinstance(piece, Marked):
+        elif isinstance(piece, blocks.Marked):
             html += element("strong", marked, escape(piece)) if marked else f"<strong>{escape(piece)}</strong>"
         else:
             html += escape(piece)
     return html
 
 
-def _line(line: Line) -> str:
-    label = _location(line.site) + (f" &middot; {_phrase(line.note)}" if line.note else "")
-    before, call, after = map(escape, split_code(line.site))
+def _line(line: blocks.CodeLine) -> str:
+    before, call, after = map(escape, line.split())
     if line.fails:
         if not call:
             before, call = "", before
         look = f"color:inherit;font-weight:bold;border-radius:2px;{tint(RED, 0.18)};border-bottom:2px solid rgb({RED})"
         call = element("mark", look, call)
     code = element("pre", _PRE, before + call + after) if line.site.code else ""
-    return element("div", "margin:5px 0", element("div", SMALL, label) + code)
+    return element("div", "margin:5px 0", _label(line) + code)
 
 
-def _step(line: Line) -> str:
-    """A row of the trail, in the colour that marks its line in the editor."""
-    code = element(
-        "div", f"{_CODE};flex:1 1 400px;min-width:0;margin-right:12px", escape("".join(split_code(line.site)))
-    )
-    label = _location(line.site) + (f" &middot; {_phrase(line.note)}" if line.note else "")
+def _step(line: blocks.CodeLine) -> str:
+    """Draws a row of the trail, in the colour that marks its line in the editor."""
+    code = element("div", f"{_CODE};flex:1 1 400px;min-width:0;margin-right:12px", escape("".join(line.split())))
     style = (
         "display:flex;flex-wrap:wrap;align-items:baseline;margin:2px 0;padding:4px 8px;"
         f"border-left:3px solid rgb({AMBER});{tint(AMBER, 0.09)}"
     )
-    return element("div", style, code + element("div", SMALL, label))
+    return element("div", style, code + _label(line))
+
+
+def _label(line: blocks.CodeLine) -> str:
+    return element("div", SMALL, _location(line.site) + (f" &middot; {_phrase(line.note)}" if line.note else ""))
 
 
 def _location(site: Site, words: str = "", style: str = QUIET) -> str:
@@ -162,7 +148,7 @@ def _location(site: Site, words: str = "", style: str = QUIET) -> str:
     return element("span", style, escape(one_line(words or site.where, 300)), target)
 
 
-def _table(table: Table) -> str:
+def _table(table: blocks.Table) -> str:
     style = "padding:2px 16px 2px 0;text-align:left;vertical-align:top;border:none;max-width:none"
     rows = [] if table.obvious else ["".join(element("th", f"{style};{QUIET}", title) for title in table.header)]
     for first, *others in table.rows:
@@ -172,36 +158,34 @@ def _table(table: Table) -> str:
     return element("div", "margin:8px 0 4px 0;overflow-x:auto", content)
 
 
-def _cards(block: Cards) -> str:
-    room, cards = _THUMBNAIL_BYTES, ""
-    for card in block.shown:
-        thumbnails = []
-        for caption, data in card.images[:_THUMBNAILS_PER_CARD]:
-            if len(data) <= room and (uri := data_uri(data)):
-                room -= len(data)
-                thumbnails.append(_thumbnail(caption, uri))
-        cards += _card(card, "".join(thumbnails))
-    return element("div", "display:flex;flex-wrap:wrap;align-items:flex-start;margin:2px 0", cards)
+def _cards(cards: list[blocks.Card]) -> str:
+    room, content = _THUMBNAIL_BYTES, ""
+    for card in cards:
+        png = card.thumbnail or ""
+        is_shown = len(png) <= room and _PNG.fullmatch(png)
+        room -= len(png) if is_shown else 0
+        content += _card(card, _thumbnail(png) if is_shown else "")
+    return element("div", "display:flex;flex-wrap:wrap;align-items:flex-start;margin:2px 0", content)
 
 
-def _card(card: Card, thumbnails: str) -> str:
+def _card(card: blocks.Card, thumbnail: str) -> str:
     facts = f"<div>{_phrase(card.title)}</div>"
-    for name, value in card.shown_fields:
+    for name, value in card.fields:
         label = element("span", QUIET, f"{escape(name)}: ")
         facts += element("div", SMALL, label + element("span", _CODE, escape(value)))
     facts = element("div", "flex:1 1 auto;min-width:0;overflow-wrap:anywhere", facts)
     style = f"display:flex;flex-wrap:wrap;margin:4px 8px 4px 0;padding:6px 10px;border:{RULE};border-radius:6px"
-    return element("div", f"{style};min-width:0", thumbnails + facts, 'class="cudadoc-sample"')
+    return element("div", f"{style};min-width:0", thumbnail + facts, 'class="cudadoc-sample"')
 
 
-def _thumbnail(caption: str, uri: str) -> str:
-    caption = escape(one_line(caption, 60))
-    image = f'<img src="{uri}" alt="{caption}" height="96" style="height:96px;max-width:192px;margin:0;display:block">'
-    return element("div", "margin:2px 10px 0 0", image + element("div", f"{SMALL};{QUIET}", caption))
+def _thumbnail(png: str) -> str:
+    style = "height:96px;max-width:192px;margin:0;display:block"
+    image = f'<img src="data:image/png;base64,{png}" alt="" height="96" style="{style}">'
+    return element("div", "margin:2px 10px 0 0", image + element("div", f"{SMALL};{QUIET}"))
 
 
-def _arguments(table: Arguments) -> str:
-    """Columns like a table's, but in a narrow window each note moves beneath its argument."""
+def _arguments(table: blocks.Arguments) -> str:
+    """Draws columns like a table's, but in a narrow window each note moves beneath its argument."""
     limit = f"border-radius:2px;{tint(BLUE, 0.25)};border-bottom:2px solid rgb({BLUE})"
     texts = [[one_line("".join(cell), 200) for cell in row[:-1]] for row in table.rows]
     widths = [max(map(len, column)) + 2 for column in zip(*texts, strict=True)]

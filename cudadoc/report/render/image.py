@@ -3,40 +3,34 @@
 from __future__ import annotations
 
 import base64
-import re
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from ..picture import BAD, SHADES, Plane
 
-_HATCH, _RING, _CURSOR = BAD + 1, BAD + 2, BAD + 3
+_HATCH, _RING, _CURSOR, _CLEAR = range(BAD + 1, BAD + 5)
 _PALETTE = [
     *((84, 132, 196, 40 + shade * 160 // (SHADES - 1)) for shade in range(SHADES)),
     (128, 128, 128, 12),  # ignored
     (235, 45, 40, 255),  # bad
     (255, 205, 200, 255),  # stripes across the bad cells, which set them apart without colour
-    (235, 45, 40, 255),
-    (255, 176, 0, 255),
+    (235, 45, 40, 255),  # a ring around a few bad cells
+    (255, 176, 0, 255),  # the cursor
+    (0, 0, 0, 0),  # clear
 ]
 _TO_CELLS = bytes(min(byte, BAD) for byte in range(256))
 _TO_HATCH = bytes(_HATCH if byte == BAD else byte for byte in range(256))
 _MAX_SIDE = 512
 _MAX_RINGS = 24
 _MARGIN = 5  # room for a ring around a cell at the edge
-_CLEAR = len(_PALETTE)
-_TRUE_COLOUR, _INDEXED = 2, 3  # PNG's colour types
-_SIGNATURES = {"iVBORw0KGgo": "png", "/9j/": "jpeg"}  # in base64
 
 
-class Image(NamedTuple):
-    uri: str
-    width: int
+def draw(plane: Plane, width: int, height: int, cursor: tuple[int, int] | None = None) -> tuple[str, int] | None:
+    """Returns a data URI of about `width` by `height` pixels and its true width, or None if the plane is damaged.
 
-
-def draw(plane: Plane, width: int, height: int, cursor: tuple[int, int] | None = None) -> Image | None:
-    """About `width` by `height` pixels, with a frame around the cell at `cursor`. None if the plane is damaged."""
+    The cell at `cursor` gets a frame.
+    """
     if not (0 < plane.width <= _MAX_SIDE and 0 < plane.height <= _MAX_SIDE):
         return None
     try:
@@ -52,25 +46,12 @@ def draw(plane: Plane, width: int, height: int, cursor: tuple[int, int] | None =
     if min(across, down) < 8 and cells.count(BAD) <= _MAX_RINGS:
         for top, left, tall, wide in _clusters(cells, plane.width):
             _frame(rows, left * across, top * down, wide * across, tall * down, _RING)
+    else:
+        for y, row in enumerate(rows):
+            row[-y % 6 :: 6] = row[-y % 6 :: 6].translate(_TO_HATCH)
     if cursor and cursor[0] < plane.height and cursor[1] < plane.width and min(cursor) >= 0:
         _frame(rows, cursor[1] * across, cursor[0] * down, across, down, _CURSOR)
-    palette = [*_PALETTE, (0, 0, 0, 0)]
-    colours = {
-        b"PLTE": bytes(channel for colour in palette for channel in colour[:3]),
-        b"tRNS": bytes(colour[3] for colour in palette),
-    }
-    return Image("data:image/png;base64," + _png(rows, len(rows[0]), _INDEXED, colours), len(rows[0]))
-
-
-def data_uri(data: str) -> str | None:
-    """For a PNG or JPEG file in base64. None for anything else, since a stored report may hold any text."""
-    kind = next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), None)
-    return f"data:image/{kind};base64,{data}" if kind and re.fullmatch(r"[A-Za-z0-9+/]+={0,2}", data) else None
-
-
-def png(rows: Sequence[bytes], width: int) -> str:
-    """Rows of red, green and blue bytes as a PNG file in base64."""
-    return _png(rows, width, _TRUE_COLOUR, {})
+    return "data:image/png;base64," + base64.b64encode(_png(rows)).decode(), len(rows[0])
 
 
 def _enlarge(cells: bytes, width: int, across: int, down: int) -> list[bytearray]:
@@ -81,14 +62,11 @@ def _enlarge(cells: bytes, width: int, across: int, down: int) -> list[bytearray
         for offset in range(across):
             line[_MARGIN + offset : -_MARGIN : across] = cells[start : start + width]
         rows += [line.copy() for _ in range(down)]
-    if cells.count(BAD) > _MAX_RINGS or min(across, down) >= 8:
-        for y, row in enumerate(rows):
-            row[-y % 6 :: 6] = row[-y % 6 :: 6].translate(_TO_HATCH)
     return rows + [bytearray(blank) for _ in range(_MARGIN)]
 
 
 def _clusters(cells: bytes, width: int) -> Iterator[tuple[int, int, int, int]]:
-    """The top, left, height and width of each group of bad cells that touch."""
+    """Yields the top, left, height and width of each group of bad cells that touch."""
     left_over = [divmod(index, width) for index, cell in enumerate(cells) if cell == BAD]
     while left_over:
         group = [left_over.pop()]
@@ -108,15 +86,16 @@ def _frame(rows: list[bytearray], x: int, y: int, width: int, height: int, colou
             row[x : x + width] = bytes([colour]) * width
 
 
-def _png(rows: Sequence[bytes | bytearray], width: int, colour_type: int, colours: dict[bytes, bytes]) -> str:
+def _png(rows: list[bytearray]) -> bytes:
+    """Encodes rows of indices into the palette as a PNG file."""
     chunks = {
-        b"IHDR": struct.pack(">IIBBBBB", width, len(rows), 8, colour_type, 0, 0, 0),
-        **colours,
+        b"IHDR": struct.pack(">IIBBBBB", len(rows[0]), len(rows), 8, 3, 0, 0, 0),  # 8 bits, colour type 3 (indexed)
+        b"PLTE": bytes(channel for colour in _PALETTE for channel in colour[:3]),
+        b"tRNS": bytes(colour[3] for colour in _PALETTE),
         b"IDAT": zlib.compress(b"".join(b"\0" + row for row in rows), 4),
         b"IEND": b"",
     }
-    file = b"\x89PNG\r\n\x1a\n" + b"".join(
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
         struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
         for kind, data in chunks.items()
     )
-    return base64.b64encode(file).decode()

@@ -1,11 +1,11 @@
-"""A report as Markdown, for a bug report."""
+"""Shows a report as Markdown, for a bug report."""
 
 from __future__ import annotations
 
 import re
 
 from .. import Report
-from .blocks import Block, Card, Cards, Figure, Line, Marked, Name, Phrase, Say, Snippet, Table, with_names
+from .blocks import Block, Card, Cards, CodeLine, Figure, Marked, Name, Paragraph, Phrase, Snippet, Table, pieces
 from .outline import outline
 from .safe import one_line, printable
 from .text import code_lines, neighbours_lines
@@ -32,9 +32,9 @@ def to_markdown(report: Report) -> str:
 
 def _block(block: Block) -> str:
     match block:
-        case Say():
+        case Paragraph():
             return _LIST_MARKER.sub(r"\1\\\2", _phrase(block.phrase).strip())
-        case Line():
+        case CodeLine():
             label = _code(one_line(block.site.where, 300)) + (f": {_phrase(block.note)}" if block.note else "")
             return f"{label}\n\n" + _fence("\n".join(code_lines(block)), "python") if block.site.code else label
         case Snippet():
@@ -43,20 +43,20 @@ def _block(block: Block) -> str:
             rows = [[_phrase(cell, in_table=True) for cell in row] for row in block.rows]
             return "\n".join(f"| {' | '.join(row)} |" for row in [block.header, ["---"] * len(block.header), *rows])
         case Cards():
-            return "\n\n".join(map(_card, block.shown))
+            return "\n\n".join(map(_card, block.cards))
         case Figure():
             return "".join(_fence(line, "text") for line in neighbours_lines(block.finding))
 
 
 def _card(card: Card) -> str:
-    title = _block(Say(card.title))
-    fields = "\n".join(f"{name}: {value}" for name, value in card.shown_fields)
+    title = _block(Paragraph(card.title))
+    fields = "\n".join(f"{name}: {value}" for name, value in card.fields)
     return f"{title}\n\n{_fence(fields, 'text')}" if fields else title
 
 
 def _phrase(phrase: Phrase, in_table: bool = False) -> str:
     text = ""
-    for piece in (piece for part in phrase for piece in with_names(part) if piece):
+    for piece in filter(None, pieces(phrase)):
         if isinstance(piece, Name):
             text += _code(piece.replace("|", r"\|") if in_table else piece)
         else:

@@ -17,13 +17,13 @@ class Element(NamedTuple):
 
 
 def place(picture: Picture, at: Sequence[int]) -> tuple[int, int]:
-    """The row and the column of a position within its slice."""
+    """Returns the row and the column of a position within its slice."""
     row, column = [0, 0, *(at[dim] for dim in picture.axes if 0 <= dim < len(at))][-2:]
     return row, column
 
 
 def slice_name(picture: Picture, at: Sequence[int]) -> str:
-    """The slice that holds a position, as in "[2, :, :]"."""
+    """Names the slice that holds a position, as in "[2, :, :]"."""
     return position([":" if dim in picture.axes else index for dim, index in enumerate(at)])
 
 
@@ -33,7 +33,7 @@ def plane_at(picture: Picture, at: Sequence[int]) -> Plane | None:
 
 
 def around(picture: Picture, at: Sequence[int]) -> list[list[Element]]:
-    """The rows of elements around a bad position. Empty if they were not kept."""
+    """Returns the rows of elements around a bad position, or no rows if they were not kept."""
     name, (row, column) = slice_name(picture, at), place(picture, at)
 
     def distance(window: Window) -> float:

@@ -4,24 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from .. import Finding, Origin, Scan, Step
-from ..origin import Sample
-from .blocks import (
-    SHOWN_ITEMS,
-    SHOWN_NAMES,
-    Block,
-    Card,
-    Cards,
-    Line,
-    Marked,
-    Name,
-    Phrase,
-    Table,
-    is_same_line,
-    name_list,
-    say,
-)
-from .words import counted, listed, number
+from .. import Finding, Origin, Sample, Scan, Step
+from .blocks import Block, Card, Cards, CodeLine, Marked, Name, Phrase, Table, name_list, say
+from .safe import one_line
+from .words import SHOWN_ITEMS, SHOWN_NAMES, counted, listed, number
 
 _SHOWN_OFFENDERS = 10
 _FOLDED_OFFENDERS = 50
@@ -33,7 +19,8 @@ _SCAN = {
 }
 
 
-def origin_blocks(origin: Origin, finding: Finding) -> Iterator[Block]:
+def origin_blocks(finding: Finding) -> Iterator[Block]:
+    origin = finding.origin or Origin()
     yield from _sample_blocks(origin)
     if origin.from_non_finite:
         yield say("This index was computed from a NaN or inf, so that is the fault to look for.")
@@ -41,7 +28,7 @@ def origin_blocks(origin: Origin, finding: Finding) -> Iterator[Block]:
         noun, verb = ("parameter", "holds") if len(names) == 1 else ("parameters", "hold")
         yield say(f"The {noun} ", *name_list(names), f" already {verb} NaN or inf.")
         if origin.parameters_changed_at:
-            yield Line(origin.parameters_changed_at, ("the last line that changed the weights (inferred)",))
+            yield CodeLine(origin.parameters_changed_at, ("the last line that changed the weights (inferred)",))
     if origin.variable:
         yield say(Name(origin.variable), " already held the value when the cell began.")
     first = origin.first_non_finite
@@ -51,7 +38,7 @@ def origin_blocks(origin: Origin, finding: Finding) -> Iterator[Block]:
         yield _step(step, first)
     if origin.forward_site:
         node = Name(finding.backward) if finding.backward else "the failing node"
-        yield Line(origin.forward_site, ("the forward call that made ", node))
+        yield CodeLine(origin.forward_site, ("the forward call that made ", node))
     if origin.index_changed:
         yield say("The index was changed between the forward call and the backward pass.")
 
@@ -65,8 +52,8 @@ def _sample_blocks(origin: Origin) -> Iterator[Block]:
         yield say(dataset, f" changes as it is read: loading a sample again gives other values.{unknown}")
     if origin.came_with:
         yield say("It came with ", *_samples(origin.came_with, origin), ".")
-    if cards := [card for card in map(_card, origin.shown_samples) if card.fields or card.images or card.title[1:]]:
-        yield Cards(cards)
+    if cards := [card for card in map(_card, origin.shown_samples) if card.fields or card.thumbnail or card.title[1:]]:
+        yield Cards(cards[:SHOWN_NAMES])
     shown = {sample.index for sample in origin.shown_samples}
     files = dict(zip(origin.samples, origin.sample_files, strict=False))
     rows: list[list[Phrase]] = [[(str(n),), (Name(file),)] for n, file in files.items() if file and n not in shown]
@@ -81,6 +68,7 @@ def _samples(numbers: list[int], origin: Origin) -> Phrase:
 
 
 def _statement(origin: Origin) -> Phrase:
+    """Returns the sentence that says which samples, or which stage of loading, gave the value."""
     samples = _samples(origin.samples, origin)
     in_sample = (", in field ", Name(origin.sample_field)) if origin.sample_field else ()
     in_batch = ("field ", Name(origin.batch_field), " of the batch") if origin.batch_field else ("the batch",)
@@ -89,14 +77,8 @@ def _statement(origin: Origin) -> Phrase:
         limit = f": at most {origin.length_limit:,} elements fit."
         if not origin.samples:
             return ("These are positions in ", *in_batch, ", which is too long", limit)
-        return (
-            "In this batch, ",
-            *samples,
-            " is" if len(origin.samples) == 1 else " are",
-            " too long",
-            *in_sample,
-            limit,
-        )
+        verb = "is" if len(origin.samples) == 1 else "are"
+        return ("In this batch, ", *samples, f" {verb} too long", *in_sample, limit)
     if origin.samples:
         lead = "Preprocessing put the value into " if origin.made_by == "transform" else "The value was already in "
         if origin.link and origin.link.test == "non_finite":
@@ -123,15 +105,15 @@ def _card(sample: Sample) -> Card:
         ("length", None if sample.length is None else f"{sample.length:,}"),
         *sample.parts.items(),
     ]
-    images = [("", sample.thumbnail)] if sample.thumbnail else []
-    return Card(title, [(name, value) for name, value in fields if value], images)
+    shown = [(one_line(name, 60), one_line(value, 400)) for name, value in fields if value]
+    return Card(title, shown[:SHOWN_ITEMS], sample.thumbnail)
 
 
 def _is_same_step(step: Step, other: Step) -> bool:
-    return is_same_line(step.site, other.site) and step.op == other.op
+    return step.site.is_same_line(other.site) and step.op == other.op
 
 
-def _step(step: Step, first_non_finite: Step | None) -> Line:
+def _step(step: Step, first_non_finite: Step | None) -> CodeLine:
     note: Phrase = (step.note,) if step.note else ()
     if first_non_finite and _is_same_step(step, first_non_finite):
         step = first_non_finite
@@ -139,38 +121,34 @@ def _step(step: Step, first_non_finite: Step | None) -> Line:
     if step.module:
         note += (" in " if note else "in ", Name(step.module))
     if step.step:
-        note += (
-            ", " if note else "",
-            f"on run {step.step + 1:,} of this line",
-        )
+        note += (", " if note else "", f"on run {step.step + 1:,} of this line")
     if step.inferred:
         note += (" (inferred)" if note else "(inferred)",)
-    return Line(step.site, note)
+    return CodeLine(step.site, note)
 
 
 def scan_blocks(scan: Scan) -> Iterator[Block]:
     if scan.state == "not_run":
         return
     if scan.scanned or (scan.state == "done" and scan.conclusive):
-        whole = scan.total is None or scan.total <= scan.scanned
-        extent = counted(scan.scanned, "sample") if whole else f"the first {scan.scanned:,} of {scan.total:,} samples"
-        where: Phrase = (extent, *((" in ", Name(scan.dataset)) if scan.dataset else ()))
-        field = (" in field ", Name(scan.field_name)) if scan.field_name else ()
-        if scan.offender_count or scan.conclusive:
-            holds, is_ = ("hold", "are") if scan.offender_count > 1 else ("holds", "is")
-            fault = (
-                f" {holds} a bad value" if scan.length_limit is None else f" {is_} longer than {scan.length_limit:,}"
-            )
-            count = Marked(f"{scan.offender_count:,}") if scan.offender_count else "None"
-            yield say(
-                count, " of ", *where, fault, *field, f": {_tally(scan.value_counts)}." if scan.value_counts else "."
-            )
-        else:
-            yield say("The scan read ", *where, " and did not meet the value.")
+        yield say(*_scan_result(scan))
     if scan.offenders:
         yield _offenders(scan, 0, _SHOWN_OFFENDERS)
     if ending := " ".join(filter(None, [_SCAN.get(scan.state), scan.detail])):
         yield say(ending)
+
+
+def _scan_result(scan: Scan) -> Phrase:
+    whole = scan.total is None or scan.total <= scan.scanned
+    extent = counted(scan.scanned, "sample") if whole else f"the first {scan.scanned:,} of {scan.total:,} samples"
+    where = (extent, " in ", Name(scan.dataset)) if scan.dataset else (extent,)
+    if not (scan.offender_count or scan.conclusive):
+        return ("The scan read ", *where, " and did not meet the value.")
+    count = Marked(f"{scan.offender_count:,}") if scan.offender_count else "None"
+    holds, is_ = ("hold", "are") if scan.offender_count > 1 else ("holds", "is")
+    fault = f" {holds} a bad value" if scan.length_limit is None else f" {is_} longer than {scan.length_limit:,}"
+    field = (" in field ", Name(scan.field_name)) if scan.field_name else ()
+    return (count, " of ", *where, fault, *field, f": {_tally(scan.value_counts)}." if scan.value_counts else ".")
 
 
 def more_offender_blocks(scan: Scan) -> Iterator[Block]:

@@ -1,4 +1,4 @@
-"""What a report says, in reading order: fact, evidence, origin, action."""
+"""Decides what a report says, in reading order: fact, evidence, origin, action."""
 
 from __future__ import annotations
 
@@ -7,26 +7,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .. import Advice, Finding, Report, Scan, Site, TensorInfo
-from .blocks import (
-    SHOWN_ITEMS,
-    Arguments,
-    Block,
-    Figure,
-    Line,
-    Marked,
-    Name,
-    Phrase,
-    Place,
-    Section,
-    Snippet,
-    is_same_line,
-    say,
-)
+from .. import Advice, Finding, Replay, Report, Scan, Site, TensorInfo
+from .blocks import Arguments, Block, CodeLine, Figure, Marked, Name, Phrase, Section, SiteLink, Snippet, name_list, say
 from .origin import more_offender_blocks, origin_blocks, scan_blocks
 from .safe import clip, printable
-from .status import status_blocks
-from .words import counted, number, position
+from .words import SHOWN_ITEMS, SHOWN_NAMES, counted, headline, number, position
 
 _SHOWN_POSITIONS = 3
 _INSTALL_FOLDER = re.compile(r"^.*[\\/](?:site|dist)-packages[\\/]")
@@ -37,48 +22,74 @@ _EVIDENCE = {
     "protected": "cudadoc checked these values just before the call.",
     "guarded": "The guard checked these values before the call.",
 }
+_REPLAY = {
+    "running": "The replay on CPU is running.",
+    "reproduced": "The replay on CPU reproduced the failure{manner}.",
+    "not_reproduced": "The replay on CPU did not reproduce the failure{manner}.",
+    "timed_out": "The replay on CPU ran out of time{manner}.",
+    "cancelled": "The replay on CPU was stopped{manner}.",
+    "failed": "The replay on CPU could not finish{manner}.",
+}
 
 
 def outline(report: Report) -> list[Section]:
-    """Everything below the headline."""
+    """Returns the sections below the headline, without the empty ones."""
     finding, scan = report.finding, report.scan or Scan()
+    frames = finding.frames[-SHOWN_ITEMS:] if finding else []
+    error_title = "The operator" if is_warning(report) else "The original error"
     sections = [
         Section("failure", "", list(_failure(finding) if finding else _unexplained(report))),
-        Section(
-            "origin",
-            "Where it came from",
-            list(origin_blocks(finding.origin, finding)) if finding and finding.origin else [],
-        ),
+        Section("origin", "Where it came from", list(origin_blocks(finding)) if finding else []),
         Section("scan", "Bad samples", list(scan_blocks(scan))),
         Section("offenders", "More bad samples", list(more_offender_blocks(scan)), folded=True),
         Section("advice", "What to do" if finding else "What to try", list(_advice(report))),
-        Section("status", "", status_blocks(report)),
-        Section("frames", "Library frames", list(_frames(finding)) if finding else [], folded=True),
-        Section(
-            "error", "The operator" if is_warning(report) else "The original error", list(_error(report)), folded=True
-        ),
+        Section("status", "", [*_remarks(report), *_replay(report.replay), *_gpu_state(report)]),
+        Section("frames", "Library frames", [CodeLine(frame) for frame in frames], folded=True),
+        Section("error", error_title, list(_error(report)), folded=True),
     ]
     return [section for section in sections if section.blocks]
 
 
+def changes(before: Report, after: Report) -> tuple[str, list[Section]]:
+    """Returns the headline, if it is new, and what else a report has gained. It is for places that cannot redraw."""
+    known = {section.name: section.blocks for section in outline(before)}
+    sections = []
+    for section in outline(after):
+        old = known.get(section.name, [])
+        if section.name in ("failure", "status"):  # their blocks stand alone, unlike the lines of a trail
+            section.blocks = [block for block in section.blocks if block not in old]
+        if section.blocks and section.blocks != old:
+            sections.append(section)
+    return "" if headline(before) == headline(after) else headline(after), sections
+
+
 def is_warning(report: Report) -> bool:
-    """Whether the call went ahead, and nothing was raised."""
+    """Says whether the call went ahead, and nothing was raised."""
     return report.error.type == "Warning"
 
 
 def _failure(finding: Finding) -> Iterator[Block]:
-    yield Line(finding.site, fails=True)
+    yield CodeLine(finding.site, fails=True)
     if frame := _library_frame(finding):
-        yield Line(frame, ("the failing call, inside the library",), fails=True)
+        yield CodeLine(frame, ("the failing call, inside the library",), fails=True)
     if finding.backward:
         yield say("The call was made during the backward pass, by ", Name(finding.backward), ".")
     if finding.tensors:
         rows = [
-            [(Name(tensor.name),), (tensor.dtype.removeprefix("torch."),), _shape(tensor), _about(finding, index)]
+            [
+                (Name(tensor.name),),
+                (tensor.dtype.removeprefix("torch."),),
+                _shape(tensor),
+                _argument_note(finding, index),
+            ]
             for index, tensor in enumerate(finding.tensors[:SHOWN_ITEMS])
         ]
         yield Arguments(rows, ["Argument", "Type", "Shape", "Note"], obvious=True)
-    if finding.limit and all(tensor.limit_dim is None for tensor in finding.tensors) and (source := _source(finding)):
+    if (
+        finding.limit
+        and all(tensor.limit_dim is None for tensor in finding.tensors)
+        and (source := _limit_source(finding))
+    ):
         yield say("The limit ", *source, ".")
     if finding.picture and finding.picture.windows:
         yield Figure(finding.picture, finding)
@@ -89,11 +100,11 @@ def _failure(finding: Finding) -> Iterator[Block]:
 
 
 def _library_frame(finding: Finding) -> Site | None:
-    """The innermost frame outside torch, whose own frames only pass the user's call on."""
+    """Returns the innermost frame outside torch, whose own frames only pass the user's call on."""
     for frame in reversed(finding.frames):
         path = _INSTALL_FOLDER.sub("", frame.file or "")
         if not _IN_TORCH.search(path):
-            return None if is_same_line(frame, finding.site) else replace(frame, file=path or None)
+            return None if frame.is_same_line(finding.site) else replace(frame, file=path or None)
     return None
 
 
@@ -118,16 +129,16 @@ def _shape(tensor: TensorInfo) -> Phrase:
     return ("(", *parts[1:], ",)" if len(tensor.shape) == 1 else ")")
 
 
-def _about(finding: Finding, index: int) -> Phrase:
+def _argument_note(finding: Finding, index: int) -> Phrase:
     tensor = finding.tensors[index]
     if index == 0:
         return _bad_elements(finding)
     if tensor.limit_dim is None or not -len(tensor.shape) <= tensor.limit_dim < len(tensor.shape):
         return ()
-    return (f"the {tensor.shape[tensor.limit_dim]} ", *(_source(finding) or ["sets the limit"]))
+    return (f"the {tensor.shape[tensor.limit_dim]} ", *(_limit_source(finding) or ["sets the limit"]))
 
 
-def _source(finding: Finding) -> Phrase:
+def _limit_source(finding: Finding) -> Phrase:
     limit = finding.limit
     if limit is None:
         return ()
@@ -145,9 +156,8 @@ def _bad_elements(finding: Finding) -> Phrase:
     places = [position(place) for place in finding.bad_positions[:_SHOWN_POSITIONS] if place]
     more = ", ..." if (finding.bad_count or 0) > len(places) else ""
     if kind == "row_total":
-        count = (
-            "bad rows" if finding.bad_count is None else f"{finding.bad_count:,} of {math.prod(shape[:-1]):,} rows bad"
-        )
+        rows = math.prod(shape[:-1])
+        count = "bad rows" if finding.bad_count is None else f"{finding.bad_count:,} of {rows:,} rows bad"
         return (Marked(count), f": {', '.join(places)}{more}" if places else "")
     values = [number(value) for value in finding.position_values]
     for index, value in enumerate(values[: len(places)]):
@@ -161,7 +171,7 @@ def _bad_elements(finding: Finding) -> Phrase:
 
 def _unexplained(report: Report) -> Iterator[Block]:
     if report.error.site:
-        yield Line(report.error.site)
+        yield CodeLine(report.error.site)
         yield say("The failure was noticed here. The GPU reports failures late, so the cause may be an earlier line.")
     for note in report.notes[:SHOWN_ITEMS]:
         yield say(note)
@@ -169,27 +179,70 @@ def _unexplained(report: Report) -> Iterator[Block]:
 
 def _advice(report: Report) -> Iterator[Block]:
     for advice in report.advice[:SHOWN_ITEMS]:
-        yield say(*_with_place(advice))
+        yield say(*_linked_text(advice))
         if advice.fix:
             yield Snippet(clip(printable(advice.fix), 2000), "python")
     for suggestion in report.suggestions[:SHOWN_ITEMS]:
         yield say(suggestion)
 
 
-def _with_place(advice: Advice) -> Phrase:
-    """The advice ends by saying where its code goes."""
+def _linked_text(advice: Advice) -> Phrase:
+    """Returns the advice's text. Its last words, which say where the code goes, become a link to that line."""
     site = advice.site
     words = site and re.search(rf"In \[{site.cell}\], lines? \d+(?: to \d+)?(?=(?:, add)?:$)", advice.text)
     if not (site and words):
         return (advice.text,)
-    place = Place(words[0])
+    place = SiteLink(words[0])
     place.site = site
     return advice.text[: words.start()], place, advice.text[words.end() :]
 
 
-def _frames(finding: Finding) -> Iterator[Block]:
-    for frame in finding.frames[-SHOWN_ITEMS:]:
-        yield Line(frame)
+def _remarks(report: Report) -> Iterator[Block]:
+    finding, noticed = report.finding, report.error.site
+    if report.rank is not None:
+        yield say(f"This is rank {report.rank}", *((" on ", Name(report.host)) if report.host else ()), ".")
+    if report.recovered:
+        yield say("The process died before it could report. This was recovered from what it had recorded.")
+    if finding is None:
+        return
+    if finding.approximate:
+        yield say(Marked("This finding is approximate"), ": it may depend on stand-in weights or on data taken late.")
+    for note in report.notes[:SHOWN_ITEMS]:
+        yield say(note, quiet=True)
+    if noticed and not noticed.is_same_line(finding.site):
+        where = f" ({noticed.where}), which only noticed the failure."
+        yield say("The traceback points at ", Name(noticed.code), where, quiet=True)
+
+
+def _replay(replay: Replay) -> Iterator[Block]:
+    manner = "" if replay.seconds is None else f" ({replay.seconds:.1f} s)"
+    if replay.state == "reproduced" and replay.start == "step":
+        manner = f" from the failing step{manner}"
+    sentences = [_REPLAY.get(replay.state, "").format(manner=manner), replay.detail]
+    if replay.cells:
+        sentences.append(f"It first ran {''.join(name_list([f'In [{n}]' for n in replay.cells], plain=True))} again.")
+    if text := " ".join(filter(None, sentences)):
+        yield say(text, quiet=replay.state in ("not_run", "reproduced"))
+    if replay.approximate:
+        yield say("The replay was not exact. " + " ".join(replay.approximate[:SHOWN_NAMES]), quiet=True)
+
+
+def _gpu_state(report: Report) -> Iterator[Block]:
+    finding = report.finding
+    if report.context == "alive" and finding and finding.evidence == "protected" and finding.unchecked:
+        yield say(Marked("The call was not stopped"), ", so its result may be wrong. The GPU is still usable.")
+    elif report.context == "alive" and finding and finding.evidence == "protected":
+        yield say(
+            Marked("No restart is needed"),
+            ": cudadoc stopped the call before it was launched. The GPU is fine, and every variable is as it was at "
+            "that line. Fix the cause and run the cell again.",
+        )
+    elif report.context == "alive":
+        fine = "your variables" if finding and finding.device == "cpu" else "the GPU and your variables"
+        yield say(Marked("No restart is needed"), f": {fine} are fine.")
+    elif report.context == "lost":
+        restore = (" After that, ", Name("%cudadoc restore"), " brings back ", *name_list(report.restorable), ".")
+        yield say(Marked("The GPU is unusable until the kernel restarts."), *(restore if report.restorable else ()))
 
 
 def _error(report: Report) -> Iterator[Block]:

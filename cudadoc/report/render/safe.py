@@ -10,20 +10,20 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u20
 
 
 def printable(text: str) -> str:
-    r"""The text with everything that a terminal would obey spelled out, as in `\x1b`. Tabs and newlines stay."""
+    r"""Spells out each character that a terminal would obey, as in `\x1b`. Tabs and newlines stay."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def clip(text: str, limit: int) -> str:
-    """The start and the end of a long text."""
+    """Shortens a text that is over the limit to its start and its end."""
     return text if len(text) <= limit else text[: limit * 2 // 3] + " ... " + text[len(text) - limit // 3 + 5 :]
 
 
 def one_line(text: str, limit: int = 600) -> str:
-    """Printable text that cannot pass for further lines of the report."""
+    """Returns the text on one printable line, so that it cannot pass for further lines of the report."""
     return clip(printable(clip(text, limit)).replace("\n", r"\n").replace("\t", " "), limit)
 
 
 def escape(text: str) -> str:
-    """Text for an HTML element or a quoted attribute."""
+    """Makes the text safe for an HTML element or a quoted attribute."""
     return html.escape(printable(text))

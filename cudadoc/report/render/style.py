@@ -4,8 +4,6 @@ Untrusted notebooks drop style sheets, `var()`, `currentColor` and, in some vers
 keeps the colour of the theme, and everything else is a translucent tint that suits both light and dark.
 """
 
-from .safe import escape
-
 RED = "229,57,53"
 BLUE = "66,133,214"
 AMBER = "232,160,20"
@@ -27,12 +25,6 @@ def tint(colour: str, strength: float) -> str:
 
 
 def element(tag: str, style: str, content: str = "", attributes: str = "") -> str:
-    """`content` and `attributes` are HTML already."""
+    """Returns an HTML element. The caller has escaped `content` and `attributes`."""
     opening = f"{tag} {attributes}" if attributes else tag
     return f'<{opening} style="{style}">{content}</{tag}>'
-
-
-def panel(caption: str, content: str) -> str:
-    """One picture. Several sit side by side where there is room."""
-    title = element("div", f"{SMALL};{QUIET};margin-bottom:3px", escape(caption))
-    return element("div", "margin:10px 20px 0 0;max-width:100%;overflow-x:auto", title + content)

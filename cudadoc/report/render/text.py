@@ -1,11 +1,11 @@
-"""A report as plain text. Lines are not wrapped, so that they can be searched and pasted."""
+"""Shows a report as plain text. Lines are not wrapped, so that they can be searched and pasted."""
 
 from __future__ import annotations
 
 import unicodedata
 
 from .. import Finding, Report
-from .blocks import Block, Card, Cards, Figure, Line, Phrase, Say, Section, Snippet, Table, split_code
+from .blocks import Block, Card, Cards, CodeLine, Figure, Paragraph, Phrase, Section, Snippet, Table
 from .neighbours import Element, around
 from .outline import outline
 from .safe import one_line
@@ -15,13 +15,13 @@ _NEIGHBOURS = 4  # on each side
 
 
 def to_text(report: Report) -> str:
-    """The report, without what the other renderings fold away: the traceback has shown that already."""
-    sections = [section for section in outline(report) if not section.folded or _is_needed(section, report)]
+    """Returns the report without its folded sections, which repeat the traceback.
+
+    The original error stays if the kernel's own text is all that is known.
+    """
+    kept = "error" if report.finding is None and report.error.kernel_text else None
+    sections = [section for section in outline(report) if not section.folded or section.name == kept]
     return sections_text(headline(report), sections)
-
-
-def _is_needed(section: Section, report: Report) -> bool:
-    return section.name == "error" and report.finding is None and bool(report.error.kernel_text)
 
 
 def sections_text(title: str, sections: list[Section]) -> str:
@@ -37,9 +37,9 @@ def sections_text(title: str, sections: list[Section]) -> str:
 
 def _block(block: Block) -> list[str]:
     match block:
-        case Say():
+        case Paragraph():
             return [_phrase(block.phrase)]
-        case Line():
+        case CodeLine():
             note = f": {_phrase(block.note)}" if block.note else ""
             return [one_line(block.site.where, 300) + note, *(f"  {line}" for line in code_lines(block))]
         case Snippet():
@@ -50,22 +50,22 @@ def _block(block: Block) -> list[str]:
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             return ["  ".join(map(str.ljust, row, widths)) for row in rows]
         case Cards():
-            return [line for card in block.shown for line in _card(card)]
+            return [line for card in block.cards for line in _card(card)]
         case Figure():
             return neighbours_lines(block.finding)
 
 
 def _card(card: Card) -> list[str]:
-    return [_phrase(card.title), *(f"  {name}: {value}" for name, value in card.shown_fields)]
+    return [_phrase(card.title), *(f"  {name}: {value}" for name, value in card.fields)]
 
 
 def _phrase(phrase: Phrase) -> str:
     return "".join(one_line(part, 1200) for part in phrase)
 
 
-def code_lines(line: Line) -> list[str]:
-    """The code, with carets beneath the failing call."""
-    before, call, after = split_code(line.site)
+def code_lines(line: CodeLine) -> list[str]:
+    """Returns the code, with carets beneath the failing call."""
+    before, call, after = line.split()
     if line.fails and call and (before or after):
         return [before + call + after, " " * _width(before) + "^" * _width(call)]
     return [before + call + after] if line.site.code else []
@@ -77,7 +77,7 @@ def _width(text: str) -> int:
 
 
 def neighbours_lines(finding: Finding) -> list[str]:
-    """The first bad element among its neighbours, if it has any."""
+    """Returns a line that shows the first bad element among its neighbours, or no line if they were not kept."""
     if finding.picture is None or not finding.bad_positions:
         return []
     at = finding.bad_positions[0]

@@ -7,17 +7,30 @@ from collections.abc import Sequence
 from .. import MAX_VALUES, Finding, Report, Valid, Value
 from .safe import one_line
 
+SHOWN_NAMES = 6  # the most that are shown of names, samples and reasons
+SHOWN_ITEMS = 12  # the most that are shown of notes, suggestions, advice and frames
+
 _CALLS = {"index": "Indexing", "index_put": "Assignment by index"}
 _NOUNS = {"label": ("label", "labels"), "token": ("id", "ids"), "index": ("index", "indices")}
+# What the call got, for each other kind of valid range.
+_VIOLATIONS = {
+    "probability": "got {values} in {name}, but probabilities must lie between 0 and 1",
+    "weight": "got {values} in {name}, but sampling weights must be finite and not negative",
+    "nonnegative": "got {values} in {name}, but every value there must be {allowed}",
+    "offset": "got {values} in {name}, but an offset there must be {allowed}",
+    "step": "got a step of {values} from one element of {name} to the next, but it must be {allowed}",
+    "row_total": "got {rows} of {name} with no weight above zero, so there is nothing to draw from",
+    "row_sum": "got a row of {name} whose sum overflows float16, so the GPU cannot normalise it",
+    "mask_total": "got a mask that selects {values} of the elements, but that number must be {allowed}",
+    "total": "got {name} with a sum of {values}, but the sum must be {allowed}",
+}
 
 
 def headline(report: Report) -> str:
-    """What is wrong, in one sentence."""
-    if report.finding is None:
-        return one_line(
-            f"{report.error.message.rstrip('. ') or report.error.type}, and its cause is not known yet", 300
-        )
-    return finding_headline(report.finding)
+    """Returns one sentence that says what is wrong."""
+    if report.finding:
+        return finding_headline(report.finding)
+    return one_line(f"{report.error.message.rstrip('. ') or report.error.type}, and its cause is not known yet", 300)
 
 
 def finding_headline(finding: Finding) -> str:
@@ -25,11 +38,11 @@ def finding_headline(finding: Finding) -> str:
         lead = "Likely cause: "
     else:
         lead = "Warning: " if finding.unchecked and finding.evidence == "protected" else ""
-    return one_line(lead + _violation(finding), 400)
+    return one_line(f"{lead}{_CALLS.get(finding.call, finding.call)} {_violation(finding)}", 400)
 
 
 def reminder(report: Report) -> str:
-    """Two lines for a later cell that fails because the CUDA context is already dead."""
+    """Returns two lines for a later cell that fails because the CUDA context is already dead."""
     if report.finding:
         site = report.finding.site
         what = f", from {site.where}: {site.code}"
@@ -38,14 +51,12 @@ def reminder(report: Report) -> str:
     else:
         what = f": {report.error.message}"
     restore = ", then run %load_ext cudadoc and %cudadoc restore" if report.restorable else ""
-    return (
-        one_line(f"cudadoc: this is still the earlier GPU failure{what}", 300)
-        + f"\nThe GPU is unusable until you restart the kernel{restore}."
-    )
+    first_line = one_line(f"cudadoc: this is still the earlier GPU failure{what}", 300)
+    return f"{first_line}\nThe GPU is unusable until you restart the kernel{restore}."
 
 
 def number(value: Value) -> str:
-    """An element as one would type it."""
+    """Formats a tensor's element as one would type it."""
     if not isinstance(value, float):
         return "NaN" if value == "nan" else one_line(str(value), 40)
     short = f"{value:.4g}"
@@ -58,7 +69,7 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 def listed(items: Sequence[str]) -> str:
-    """As in "a, b and c"."""
+    """Joins the items, as in "a, b and c"."""
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
@@ -66,7 +77,7 @@ def position(indices: Sequence[int | str]) -> str:
     return f"[{', '.join(map(str, indices))}]"
 
 
-def valid_range(valid: Valid) -> str:
+def _valid_range(valid: Valid) -> str:
     if valid.low is not None and valid.high is not None:
         text = f"{number(valid.low)} to {number(valid.high)}" if valid.low < valid.high else "none"
         text = f"only {number(valid.low)}" if valid.low == valid.high else text
@@ -77,8 +88,8 @@ def valid_range(valid: Valid) -> str:
     return text if valid.ignore is None else f"{text}, or {valid.ignore} to ignore"
 
 
-def bad_values(finding: Finding) -> str:
-    """The bad values, in few enough words for a headline."""
+def _bad_values(finding: Finding) -> str:
+    """Lists the bad values, in few enough words for a headline."""
     texts = list(dict.fromkeys(map(number, finding.bad_values)))
     if len(texts) <= 3:
         return listed(texts)
@@ -90,7 +101,7 @@ def bad_values(finding: Finding) -> str:
 
 
 def _worst(finding: Finding) -> list[str]:
-    """The extremes. The list of bad values may have been cut, but the spread has both ends."""
+    """Returns the least and greatest bad value, then NaN and inf. The greatest is the spread's, as the list is cut."""
     valid, spread = finding.valid, finding.spread
     worst = [value for value in finding.bad_values[:1] if not isinstance(value, str)]
     if spread.maximum is not None and valid.high is not None and spread.maximum > valid.high:
@@ -100,44 +111,21 @@ def _worst(finding: Finding) -> list[str]:
 
 
 def _violation(finding: Finding) -> str:
-    call, valid = _CALLS.get(finding.call, finding.call), finding.valid
+    """Returns the headline's words after the name of the call."""
+    valid, values = finding.valid, _bad_values(finding) or "a bad value"
     name = finding.tensors[0].name if finding.tensors else "its input"
-    values = bad_values(finding) or "a bad value"
-    if valid.kind in _NOUNS:
-        noun = _NOUNS[valid.kind][len(finding.bad_values) > 1]
-        got = f"{noun} {values}" if finding.bad_values else f"a bad {noun}"
-        if finding.bound is None:
-            return f"{call} got {got}{_valid_note(valid)}"
-        return f"{call} got {got}, but {_limit(finding, finding.bound)}{_valid_note(valid)}"
-    exact = valid.low is not None and valid.low == valid.high
-    allowed = number(valid.low) if exact and valid.low is not None else valid_range(valid)
-    match valid.kind:
-        case "probability":
-            return f"{call} got {values} in {name}, but probabilities must lie between 0 and 1"
-        case "weight":
-            return f"{call} got {values} in {name}, but sampling weights must be finite and not negative"
-        case "nonnegative":
-            return f"{call} got {values} in {name}, but every value there must be {allowed}"
-        case "offset":
-            return f"{call} got {values} in {name}, but an offset there must be {allowed}"
-        case "step":
-            return f"{call} got a step of {values} from one element of {name} to the next, but it must be {allowed}"
-        case "row_total":
-            rows = "a row" if finding.bad_count in (None, 1) else f"{finding.bad_count:,} rows"
-            return f"{call} got {rows} of {name} with no weight above zero, so there is nothing to draw from"
-        case "row_sum":
-            return f"{call} got a row of {name} whose sum overflows float16, so the GPU cannot normalise it"
-        case "mask_total":
-            return f"{call} got a mask that selects {values} of the elements, but that number must be {allowed}"
-        case "total":
-            return f"{call} got {name} with a sum of {values}, but the sum must be {allowed}"
-        case "assertion":
-            return f"{call} failed: {finding.message or 'the tensor it asserts is zero'}"
-    return f"{call} got {values} in {name}{_valid_note(valid)}"
-
-
-def _valid_note(valid: Valid) -> str:
-    return "" if valid.low is None and valid.high is None else f" (valid: {valid_range(valid)})"
+    if valid.kind == "assertion":
+        return f"failed: {finding.message or 'the tensor it asserts is zero'}"
+    if valid.kind in _VIOLATIONS:
+        rows = "a row" if finding.bad_count in (None, 1) else f"{finding.bad_count:,} rows"
+        allowed = number(valid.low) if valid.low is not None and valid.low == valid.high else _valid_range(valid)
+        return _VIOLATIONS[valid.kind].format(values=values, name=name, allowed=allowed, rows=rows)
+    aside = "" if valid.low is None and valid.high is None else f" (valid: {_valid_range(valid)})"
+    if valid.kind not in _NOUNS:  # a kind from a later release
+        return f"got {values} in {name}{aside}"
+    noun = _NOUNS[valid.kind][len(finding.bad_values) > 1]
+    got = f"got {noun} {values}" if finding.bad_values else f"got a bad {noun}"
+    return got + aside if finding.bound is None else f"{got}, but {_limit(finding, finding.bound)}{aside}"
 
 
 def _limit(finding: Finding, bound: int) -> str:

@@ -42,7 +42,7 @@ def tensors_and_reports(draw):
 
 
 @given(tensors_and_reports())
-def test_neighbours_are_the_tensors_own_elements(drawn):
+def test_neighbours_are_the_tensors_own_elements_and_the_histogram_counts_each_once(drawn):
     values, bad, report = drawn
     finding = report.finding
     assert around(finding.picture, finding.bad_positions[0])
@@ -56,11 +56,6 @@ def test_neighbours_are_the_tensors_own_elements(drawn):
                 assert int(element.text) == actual
             else:
                 assert float(element.text) == pytest.approx(actual, rel=1e-3, nan_ok=True)
-
-
-@given(tensors_and_reports())
-def test_the_histogram_counts_every_element_once(drawn):
-    values, bad, report = drawn
     bars = report.finding.picture.bars
     assert sum(bar.count for bar in bars) == values.numel()
     assert sum(bar.count for bar in bars if bar.state == "bad") == bad.sum()

@@ -1,5 +1,6 @@
 """Whatever a report holds, it renders, and the user's text stays text."""
 
+import importlib.util
 import json
 import re
 import subprocess
@@ -17,7 +18,6 @@ from tests.report.render.hostile import REPORTS, TEXT, Page
 
 TAGS = {"div", "span", "strong", "b", "code", "pre", "mark", "table", "tr", "td", "th", "img", "details", "summary"}
 ATTRIBUTES = {"style", "class", "title", "src", "alt", "width"}
-large = settings(suppress_health_check=list(HealthCheck))
 
 
 def assert_inert(html):
@@ -29,17 +29,13 @@ def assert_inert(html):
     html.encode()
 
 
-@large
-@given(REPORTS)
-def test_html_holds_only_our_own_markup(report):
+def assert_html_holds_only_our_own_markup(report):
     assert_inert(to_html(report))
     for at in report.finding.bad_positions[:2] if report.finding else []:
         assert_inert(explored(report.finding, at))
 
 
-@large
-@given(REPORTS)
-def test_text_holds_nothing_that_a_terminal_obeys(report):
+def assert_text_holds_nothing_that_a_terminal_obeys(report):
     text = to_text(report) + reminder(report)
     assert not [
         letter for letter in text if unicodedata.category(letter) in ("Cc", "Cf", "Cs") and letter not in "\n\t"
@@ -48,9 +44,7 @@ def test_text_holds_nothing_that_a_terminal_obeys(report):
     assert reminder(report).count("\n") == 1
 
 
-@large
-@given(REPORTS)
-def test_markdown_makes_no_link_image_or_html(report):
+def assert_markdown_makes_no_link_image_or_html(report):
     markdown_it = pytest.importorskip("markdown_it")
     tokens = markdown_it.MarkdownIt().enable(["table", "strikethrough"]).parse(to_markdown(report))
     assert {child.type for token in tokens for child in token.children or []} <= {
@@ -62,12 +56,21 @@ def test_markdown_makes_no_link_image_or_html(report):
             assert re.fullmatch(r"<details><summary>[\w ']+</summary>\n|</details>\n", token.content)
 
 
-@large
-@given(REPORTS)
-def test_a_report_survives_strict_json(report):
+def assert_it_survives_strict_json(report):
     again = Report.from_dict(json.loads(report.to_json(), parse_constant=pytest.fail))
     assert again == report
     assert to_html(again) == to_html(report)
+
+
+@settings(suppress_health_check=list(HealthCheck))
+@given(REPORTS)
+def test_any_report_is_safe_in_every_form(report):
+    """One test, since drawing a report takes longer than checking it."""
+    assert_html_holds_only_our_own_markup(report)
+    assert_text_holds_nothing_that_a_terminal_obeys(report)
+    assert_it_survives_strict_json(report)
+    if importlib.util.find_spec("markdown_it"):
+        assert_markdown_makes_no_link_image_or_html(report)
 
 
 @given(TEXT.filter(lambda text: text.isprintable() and text.strip()))
@@ -89,5 +92,5 @@ def test_a_page_may_load_nothing():
 
 def test_rendering_needs_neither_torch_nor_ipython():
     heavy = "{'torch', 'IPython', 'ipywidgets'}"
-    code = f"import sys, cudadoc.report.render.changes; sys.exit(bool({heavy} & set(sys.modules)))"
+    code = f"import sys, cudadoc.report.render; sys.exit(bool({heavy} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

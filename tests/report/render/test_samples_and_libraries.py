@@ -7,48 +7,47 @@ import io
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
-from cudadoc.report import Site
-from cudadoc.report.render import markdown, to_html, to_markdown, to_text
-from cudadoc.report.render.blocks import Card, Cards, Section
-from cudadoc.report.render.html import sections_html
-from cudadoc.report.render.image import png
-from cudadoc.report.render.text import sections_text
+from cudadoc.report import Error, Finding, Origin, Report, Sample, Site
+from cudadoc.report.render import to_html, to_markdown, to_text
 from tests.kernel import LOAD_PROTECTED
 from tests.report.render import samples
 from tests.report.render.hostile import TEXT, Page
 
-PIXELS = png([bytes([255, 0, 0, 0, 0, 255])], 2)
+Image.new("RGB", (2, 1), "red").save(PNG_FILE := io.BytesIO(), "PNG")
+PIXELS = base64.b64encode(PNG_FILE.getvalue()).decode()
 INSTALLED = "/env/lib/python3.11/site-packages"
 
 
-def html_of(*cards):
-    return sections_html("", [Section("origin", "", [Cards(list(cards))])])
+def report_with(*shown_samples):
+    finding = Finding("op", "f", "recorded", Site("", 1), origin=Origin(shown_samples=list(shown_samples)))
+    return Report(Error("E", ""), finding)
+
+
+def cards_html(*shown_samples):
+    """The HTML without the folded sections, one of which repeats the report as Markdown."""
+    return to_html(report_with(*shown_samples)).partition('<div style="margin-top:8px"><details')[0] + "</div>"
 
 
 def test_a_card_shows_its_fields_everywhere_and_its_thumbnail_in_html():
-    card = Card(("Sample 4",), [("text", "a <b>bold</b> claim\nand more")], [("image", PIXELS)])
-    page = Page(html_of(card))
+    sample = Sample(4, {"text": "a <b>bold</b> claim\nand more"}, thumbnail=PIXELS)
+    page = Page(cards_html(sample))
     assert page.attribute("src") == [f"data:image/png;base64,{PIXELS}"]
-    for text in (page.text, sections_text("", [Section("origin", "", [Cards([card])])]), markdown._card(card)):
+    for text in (page.text, to_text(report_with(sample)), to_markdown(report_with(sample))):
         assert "Sample 4" in text and r"text: a <b>bold</b> claim\nand more" in text
 
 
-def test_the_png_holds_its_pixels():
-    image = pytest.importorskip("PIL.Image").open(io.BytesIO(base64.b64decode(PIXELS)))
-    assert (image.size, image.tobytes()) == ((2, 1), bytes([255, 0, 0, 0, 0, 255]))
-
-
-@given(TEXT, st.lists(st.tuples(TEXT, TEXT), max_size=2), TEXT, TEXT)
-def test_a_samples_text_stays_text(title, fields, caption, tail):
-    page = Page(html_of(Card((title,), fields, [(caption, PIXELS), (caption, tail), (caption, PIXELS + tail)])))
-    assert page.tags <= {"div", "span", "code", "img"} and not page.unclosed
+@given(TEXT, st.dictionaries(TEXT, TEXT, max_size=2), TEXT)
+def test_a_samples_text_stays_text(row, parts, tail):
+    page = Page(cards_html(*(Sample(4, parts, row=row, thumbnail=png) for png in (PIXELS, tail, PIXELS + tail))))
+    assert page.tags <= {"div", "span", "code", "img", "strong"} and not page.unclosed
     assert set(page.attribute("src")) == {f"data:image/png;base64,{PIXELS}"}
 
 
 def test_cards_stay_small_whatever_the_samples_hold():
-    card = Card(("Sample",), [("text", "x" * 100_000)] * 100, [("image", "iVBORw0KGgo" + "A" * 20_000)] * 100)
-    assert len(html_of(*[card] * 100)) < 110_000
+    sample = Sample(4, {f"text {n}": "x" * 100_000 for n in range(20)}, thumbnail="iVBORw0KGgo" + "A" * 20_000)
+    assert len(cards_html(*[sample] * 100)) < 110_000
 
 
 def test_a_call_inside_a_library_is_shown_beside_the_users_line():

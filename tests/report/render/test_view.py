@@ -189,7 +189,7 @@ def test_closing_frees_every_widget_and_leaves_the_report():
 
 
 def test_the_report_needs_no_widgets(monkeypatch, take_faults):
-    monkeypatch.setitem(sys.modules, "cudadoc.notebook.widgets.controls", None)
+    monkeypatch.setitem(sys.modules, "cudadoc.notebook.widgets", None)
     screen = Screen(samples.labels())
     screen.view.update(samples.mask())
     (bundle,) = screen.bundles

@@ -7,7 +7,9 @@ import torch
 
 from cudadoc.report import Origin, Replay, Scan, Site, Step
 from cudadoc.report.render import headline, reminder, to_html, to_markdown, to_text
-from cudadoc.report.render.changes import changes_html, changes_text
+from cudadoc.report.render.html import sections_html
+from cudadoc.report.render.outline import changes
+from cudadoc.report.render.text import sections_text
 from tests.report.render import samples
 from tests.report.render.hostile import Page
 from tests.report.render.samples import report_on
@@ -160,8 +162,9 @@ def test_the_reminder_names_the_first_failure():
 
 def test_news_is_only_what_changed():
     before, after = samples.labels(), samples.labels()
-    assert changes_text(before, after) == changes_html(before, after) == ""
+    assert sections_text(*changes(before, after)) == sections_html(*changes(before, after)) == ""
     after.replay, after.finding.origin = Replay("reproduced"), Origin(variable="y")
-    for changes in (changes_text(before, after), Page(changes_html(before, after)).text):
-        assert "y already held the value" in changes and "reproduced" in changes
-        assert "criterion" not in changes and "unusable" not in changes
+    news = changes(before, after)
+    for text in (sections_text(*news), Page(sections_html(*news)).text):
+        assert "y already held the value" in text and "reproduced" in text
+        assert "criterion" not in text and "unusable" not in text
