@@ -1,4 +1,4 @@
-"""Tries what cudadoc assumes about a GPU on this machine's, and a few failures whose answers are known.
+"""Checks on this machine's GPU what cudadoc assumes about GPUs, and tries a few failures whose answers are known.
 
 The failures happen in child processes. This process imports no torch and keeps its GPU.
 """
@@ -13,14 +13,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .. import __version__
-from .runner import Row, Trial, TrialOutcome, run_one
+from .runner import Row, Trial, TrialOutcome, run_all
 
 _MARK = "cudadoc-self-check"
 
 
 def run() -> str:
-    """A Markdown table to paste into a bug report."""
-    found = list(rows())
+    """Runs the checks, and returns a Markdown table to paste into a bug report."""
+    found = list(_rows())
     if different := sum(row.good is False for row in found):
         verdict = f"{different} of these differ from what cudadoc expects. Please paste this table into a bug report."
     else:
@@ -29,7 +29,7 @@ def run() -> str:
 
 
 def table(found: Iterable[Row], width: int = 160) -> str:
-    """`width` is the most that is shown of what was seen."""
+    """Returns the rows as a Markdown table. What was seen is cut to `width` characters."""
     lines = ["| Check | Result | Seen |", "|---|---|---|"]
     for check, good, seen in found:
         result = {True: "ok", False: "**DIFFERENT**", None: "noted"}[good]
@@ -37,7 +37,7 @@ def table(found: Iterable[Row], width: int = 160) -> str:
     return "\n".join(lines)
 
 
-def rows() -> Iterator[Row]:
+def _rows() -> Iterator[Row]:
     yield Row("cudadoc, Python, system", None, f"{__version__}, {platform.python_version()}, {platform.platform()}")
     driver = _run("after_an_assert")
     yield from driver.rows
@@ -58,7 +58,10 @@ def rows() -> Iterator[Row]:
 
 
 def _run(trial: str, *arguments: str) -> TrialOutcome:
-    return run_one(Trial(f"{__name__}.trials:{trial}", arguments))
+    outcome = TrialOutcome(Trial(f"{__name__}.trials:{trial}", arguments))
+    for _ in run_all([outcome]):
+        pass
+    return outcome
 
 
 def _one_cell(text: str) -> str:
@@ -66,6 +69,7 @@ def _one_cell(text: str) -> str:
 
 
 def _forwards_descriptor() -> str:
+    """Says whether ipykernel passes on what is written to descriptor 2, where a GPU kernel prints."""
     stream: Any = sys.stderr
     if not hasattr(stream, "pub_thread"):
         return "not in a notebook"

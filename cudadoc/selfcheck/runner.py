@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from subprocess import DEVNULL
 from typing import Literal, NamedTuple
 
 import psutil
@@ -53,7 +55,7 @@ class TrialOutcome:
 
 
 def describe_ending(status: int | str, errors: str) -> str:
-    """The status and, after a failure, the last line that names an error."""
+    """Returns the status and, after a failure, the last line that names an error."""
     telling = [line for line in errors.splitlines() if _NAMES_AN_ERROR.search(line)] if status else []
     return " ".join([status if isinstance(status, str) else f"exit status {status}", *telling[-1:]])
 
@@ -64,85 +66,63 @@ def row(check: str, good: bool | None, seen: object) -> None:
         rows.write(json.dumps([check, good, str(seen)]) + "\n")
 
 
-def run_one(trial: Trial) -> TrialOutcome:
-    outcome = TrialOutcome(trial)
-    for _ in run_all([outcome], 1, float("inf")):
-        pass
-    return outcome
-
-
-def run_all(outcomes: Sequence[TrialOutcome], jobs: int, deadline: float) -> Iterator[None]:
-    """Fills in the outcomes, starting them in order, and yields at each change. `deadline` is in monotonic time."""
+def run_all(outcomes: Sequence[TrialOutcome], jobs: int = 1, deadline: float = math.inf) -> Iterator[None]:
+    """Runs the trials in order, fills in their outcomes, and yields at each change. `deadline` is in monotonic time."""
     waiting = list(outcomes)
-    running: list[_Child] = []
-    try:
+    running: list[Iterator[bool]] = []
+    with contextlib.ExitStack() as stack:
         while (waiting or running) and time.monotonic() < deadline:
+            before = [(outcome.status, outcome.rows) for outcome in outcomes]
             while waiting and len(running) < jobs:
-                running.append(_Child(waiting.pop(0)))
-            time.sleep(0.1)
-            changes = [child.poll() for child in running]
-            running = [child for child in running if child.outcome.status == "running"]
-            if any(changes):
+                running.append(stack.enter_context(contextlib.closing(_follow(waiting.pop(0)))))
+            running = [trial for trial in running if next(trial, False)]
+            if before != [(outcome.status, outcome.rows) for outcome in outcomes]:
                 yield
-    finally:
-        for child in running:
-            child.end("cut off")
+            time.sleep(0.1)
     yield
 
 
-class _Child:
-    """It works in an empty folder, with settings and saved state of its own, so that the user's stay as they are."""
-
-    def __init__(self, outcome: TrialOutcome) -> None:
-        self.outcome, trial = outcome, outcome.trial
-        self._folder = tempfile.TemporaryDirectory(prefix="cudadoc-check-", ignore_cleanup_errors=True)
-        root = Path(self._folder.name)
-        self._rows, self._errors = root / "rows", root / "errors"
-        self._rows.touch()
-        (root / "work").mkdir()
-        variables = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-        variables |= {_ROWS_FILE: str(self._rows), "CUDADOC_HOME": str(root / "home")}
-        variables |= {"IPYTHONDIR": str(root / "ipython"), **trial.variables}
-        installed_in = str(Path(__file__).parents[2])
-        with self._errors.open("wb") as errors:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, installed_in, trial.function, json.dumps(trial.arguments)],
-                cwd=root / "work",
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=errors,
-            )
-        self._began = time.monotonic()
+def _follow(outcome: TrialOutcome) -> Generator[bool, None, None]:
+    """Runs one trial, and updates its outcome at each step. Closing the generator cuts the trial off."""
+    with tempfile.TemporaryDirectory(prefix="cudadoc-check-", ignore_cleanup_errors=True) as folder:
+        root, began = Path(folder), time.monotonic()
+        process = _start(outcome.trial, root)
         outcome.status = "running"
-
-    def poll(self) -> bool:
-        """Whether the outcome has changed."""
-        known = len(self.outcome.rows)
-        if (status := self._process.poll()) is not None:
-            self.end(status)
-        elif time.monotonic() - self._began > self.outcome.trial.seconds:
-            self.end("timed out")
-        else:
-            self._read_rows()
-        return self.outcome.status != "running" or len(self.outcome.rows) > known
-
-    def end(self, status: int | Literal["timed out", "cut off"]) -> None:
-        if self._process.poll() is None:
-            kill_tree(self._process.pid)
-            self._process.wait()
-        self._read_rows()
-        self.outcome.status, self.outcome.seconds = status, time.monotonic() - self._began
-        self.outcome.errors = self._errors.read_text(encoding="utf-8", errors="replace")
-        self._folder.cleanup()
-
-    def _read_rows(self) -> None:
-        whole_lines = self._rows.read_text(encoding="utf-8").split("\n")[:-1]
-        self.outcome.rows = [Row(*json.loads(line)) for line in whole_lines]
+        try:
+            while (status := process.poll()) is None and time.monotonic() - began <= outcome.trial.seconds:
+                outcome.rows = _read_rows(root)
+                yield True
+            outcome.status = "timed out" if status is None else status
+        finally:
+            if outcome.status == "running":
+                outcome.status = "cut off"
+            if process.poll() is None:
+                _kill_tree(process.pid)
+                process.wait()
+            outcome.rows, outcome.seconds = _read_rows(root), time.monotonic() - began
+            outcome.errors = (root / "errors").read_text(encoding="utf-8", errors="replace")
 
 
-def kill_tree(pid: int) -> None:
-    """Kernels start sessions of their own, so a process group would not reach them."""
+def _start(trial: Trial, root: Path) -> subprocess.Popen[bytes]:
+    """Starts a trial in an empty folder, with settings and state of its own, so that the user's stay as they are."""
+    (root / "rows").touch()
+    (root / "work").mkdir()
+    variables = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    variables |= {_ROWS_FILE: str(root / "rows"), "CUDADOC_HOME": str(root / "home")}
+    variables |= {"IPYTHONDIR": str(root / "ipython"), **trial.variables}
+    installed_in = str(Path(__file__).parents[2])
+    command = [sys.executable, "-c", _START, installed_in, trial.function, json.dumps(trial.arguments)]
+    with (root / "errors").open("wb") as errors:
+        return subprocess.Popen(command, cwd=root / "work", env=variables, stdin=DEVNULL, stdout=DEVNULL, stderr=errors)
+
+
+def _read_rows(root: Path) -> list[Row]:
+    whole_lines = (root / "rows").read_text(encoding="utf-8").split("\n")[:-1]
+    return [Row(*json.loads(line)) for line in whole_lines]
+
+
+def _kill_tree(pid: int) -> None:
+    """Kills a process and its descendants. Kernels start sessions of their own, so a process group would miss them."""
     parent = psutil.Process(pid)
     for process in [parent, *parent.children(recursive=True)]:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -6,20 +6,24 @@ import contextlib
 import mmap
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
 
-from .. import sandbox
+from .. import last_report, sandbox
 from ..capture import context
 from ..capture.pages import keep_forever
 from ..capture.watcher import Watcher, recover
 from ..report import Finding
 from ..support import memory
 from .runner import row
-from .shell import Shell
 
+_IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn"
 _COUNT = 2**17
 _BAD_ROW = 654_321
+_BAD_INDEX = "index_select", [-1], [[_BAD_ROW]]  # the call, values and positions of the failure in `sudden_death`
 _GRAPH = """
 graph = torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
@@ -36,8 +40,33 @@ for scores, target in torch.utils.data.DataLoader(data, 8, pin_memory=True):
 """
 
 
+class Shell:
+    """An IPython shell, so that a trial uses cudadoc as a notebook does. The arguments are options of `CudaDoc`."""
+
+    def __init__(self, **options: object) -> None:
+        config = Config({"HistoryManager": {"enabled": False}, "CudaDoc": {"auto_replay": False, **options}})
+        self._shell = InteractiveShell.instance(config=config, xmode="Plain")
+        self.variables: dict[str, Any] = self._shell.user_ns
+        self.finding: Finding | None = None  # from the last cell's report
+        self.ok(_IMPORTS, "%load_ext cudadoc")
+
+    def run(self, cell: str) -> BaseException | None:
+        """Runs a cell, and returns what it raised."""
+        earlier = last_report()
+        result = self._shell.run_cell(cell, store_history=True)
+        report = last_report()
+        self.finding = report.finding if report and report is not earlier else None
+        error: BaseException | None = result.error_before_exec or result.error_in_exec
+        return error
+
+    def ok(self, *cells: str) -> None:
+        for cell in cells:
+            if error := self.run(cell):
+                raise error
+
+
 def after_an_assert() -> None:
-    """PyTorch and the driver alone."""
+    """Checks how PyTorch and the driver behave after an assert, without cudadoc."""
     names = [torch.cuda.get_device_name(device) for device in range(torch.cuda.device_count())]
     row("torch, CUDA, GPUs", None, f"{torch.__version__}, {torch.version.cuda}, {', '.join(names) or 'none'}")
     row("Memory that cudadoc takes to be available", None, f"{memory.available() / 1e9:.1f} GB")
@@ -77,7 +106,7 @@ def after_an_assert() -> None:
 
 
 def training() -> None:
-    """A notebook: first as it is by default, then with the recorder alone."""
+    """Makes bad calls in a notebook's shell: first with the default options, then with the recorder alone."""
     shell = Shell()
     shell.ok("table, good = torch.ones(10, 4, device='cuda'), torch.tensor([1, 9], device='cuda')")
     shell.run("F.embedding(good + 1, table)")
@@ -99,9 +128,7 @@ def sudden_death(key: str) -> None:
         edges = torch.zeros(1_000_000, dtype=torch.int64, device="cuda")
         edges[_BAD_ROW] = -1
         torch.zeros(5, device="cuda").index_select(0, edges)
-    _finding(
-        "It finds 1 bad index in a million, on a side stream", _recorded(watcher), "index_select", [-1], [[_BAD_ROW]]
-    )
+    _finding("It finds 1 bad index in a million, on a side stream", _recorded(watcher), *_BAD_INDEX)
     row("The recorder has registered shared memory", None, " ".join(watcher.limitations) or "yes")
     if watcher.limitations:  # there is no file for the next process to find
         watcher.close(exiting=True)
@@ -116,9 +143,7 @@ def next_process(key: str) -> None:
     error_of(lambda: weights.multinomial(1))
     _finding("It finds a NaN probability", _recorded(watcher), "multinomial", ["nan"], [[1, 2]])
     if not watcher.limitations:
-        _finding(
-            "Its evidence outlives the process", found[1].finding if found else None, "index_select", [-1], [[_BAD_ROW]]
-        )
+        _finding("Its evidence outlives the process", found[1].finding if found else None, *_BAD_INDEX)
 
 
 def _recorded(watcher: Watcher) -> Finding | None:
@@ -128,11 +153,8 @@ def _recorded(watcher: Watcher) -> Finding | None:
 
 
 def _finding(check: str, finding: Finding | None, *expected: object) -> None:
-    if finding is None:
-        row(check, False, "no finding")
-    else:
-        found = finding.call, finding.bad_values, finding.bad_positions
-        row(check, found == expected, "{}: {} at {}".format(*found))
+    found = finding and (finding.call, finding.bad_values, finding.bad_positions)
+    row(check, found == expected, "{}: {} at {}".format(*found) if found else "no finding")
 
 
 def _works(check: str, error: BaseException | None) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cudadoc.capture import context
 from cudadoc.report import Finding
 from cudadoc.selfcheck.runner import row
-from cudadoc.selfcheck.shell import Shell
+from cudadoc.selfcheck.trials import Shell
 from tests.capture.rules import calls
 
 from .forks import first_line, forked, was_stopped

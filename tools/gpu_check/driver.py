@@ -15,8 +15,7 @@ import torch.nn.functional as F
 
 from cudadoc.capture import context
 from cudadoc.selfcheck.runner import row
-from cudadoc.selfcheck.shell import Shell
-from cudadoc.selfcheck.trials import PINNED_LOOP, error_of
+from cudadoc.selfcheck.trials import PINNED_LOOP, Shell, error_of
 
 from .forks import first_line, forked
 

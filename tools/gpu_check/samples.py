@@ -8,7 +8,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 from cudadoc.selfcheck.runner import row
-from cudadoc.selfcheck.shell import Shell
+from cudadoc.selfcheck.trials import Shell
 from cudadoc.support import faults
 from tests.capture.rules.test_opinfo import MOST_SAMPLES, NAMES, outcome
 

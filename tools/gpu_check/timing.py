@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from bench import workloads
 from cudadoc.selfcheck.runner import row
-from cudadoc.selfcheck.shell import Shell
+from cudadoc.selfcheck.trials import Shell
 
 PLAIN = "plain"
 SIDES: dict[str, dict[str, bool]] = {
