@@ -7,7 +7,6 @@ import pytest
 
 from tests import gpu
 
-pytestmark = pytest.mark.colab
 FAILING = "import torch\ntorch.zeros(3).cuda()[torch.tensor([5]).cuda()].cpu()"
 
 
@@ -19,6 +18,7 @@ def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*.py")}
 
 
+@pytest.mark.colab
 def test_an_enabled_kernel_waits_for_torch_and_then_watches(needs_gpu, start_notebook, tmp_path):
     (tmp_path / "profile_default").mkdir()
     (tmp_path / "profile_default" / "ipython_config.py").write_text(

@@ -8,7 +8,6 @@ import pytest
 from tests import gpu
 from tests.kernel import LOAD
 
-pytestmark = pytest.mark.colab
 SETUP = "import torch\ntable = torch.randn(5, 2).cuda()\nrows = torch.tensor([1, 7]).cuda()"
 BAD = "picked = table[rows]"
 
@@ -20,13 +19,13 @@ def failing(text):
 @pytest.mark.parametrize(
     ("cell", "error"),
     [
-        (BAD, None),
         (f"try:\n    {BAD}\n    picked.cpu()\nexcept Exception:\n    pass", None),
         (f"try:\n    {BAD}\n    picked.cpu()\nexcept Exception:\n    raise KeyError('mine') from None", "KeyError"),
         (f"%%capture\n{BAD}", None),
     ],
-    ids=["last call", "swallowed", "re-wrapped", "captured"],
+    ids=["swallowed", "re-wrapped", "captured"],
 )
+@pytest.mark.colab
 def test_a_failure_is_reported_in_its_own_cell(notebook, cell, error):
     notebook.ok(LOAD, SETUP)
 
@@ -38,6 +37,7 @@ def test_a_failure_is_reported_in_its_own_cell(notebook, cell, error):
     assert (result.error or "").startswith(error) if error else "cudadoc" not in (result.error or "")
 
 
+@pytest.mark.colab
 def test_the_users_error_and_run_all_are_as_before_and_later_cells_get_a_note(notebook):
     handler = "seen = []\ndef handler(shell, *info, tb_offset=None):\n    seen.append(1)\n    shell.showtraceback(info)"
     notebook.ok(handler + "\nget_ipython().set_custom_exc((RuntimeError,), handler)", LOAD, SETUP)
@@ -80,7 +80,7 @@ def test_other_fatal_errors_get_a_report_that_accuses_nothing(notebook, fault):
     assert report["suggestions"]
 
 
-def test_ordinary_errors_get_no_report_and_loading_starts_no_cuda(notebook):
+def assert_that_loading_starts_no_cuda_and_ordinary_errors_get_no_report(notebook):
     notebook.ok(LOAD, "import torch\nx = torch.ones(2)")
     assert notebook.value("torch.cuda.is_initialized()") is False
     notebook.ok(SETUP)
@@ -93,8 +93,10 @@ def test_ordinary_errors_get_no_report_and_loading_starts_no_cuda(notebook):
     assert notebook.report() is None
 
 
-def test_a_short_cell_is_replayed_unasked(notebook):
-    notebook.ok("%load_ext cudadoc", "%config CudaDoc.record = False", SETUP)
+@pytest.mark.colab
+def test_only_a_dead_gpu_gets_a_report_and_a_short_cell_is_replayed_unasked(notebook):
+    assert_that_loading_starts_no_cuda_and_ordinary_errors_get_no_report(notebook)
+    notebook.ok("%config CudaDoc.auto_replay = True", "%config CudaDoc.record = False", SETUP)
 
     reports = notebook.run(f"{BAD}\npicked.cpu()").versions
 
@@ -103,6 +105,7 @@ def test_a_short_cell_is_replayed_unasked(notebook):
     assert (reports[-1]["finding"]["evidence"], reports[-1]["finding"]["bad_positions"]) == ("replayed", [[1]])
 
 
+@pytest.mark.colab
 def test_a_long_cell_waits_for_the_button(notebook):
     options = "%config CudaDoc.record = False\n%config CudaDoc.auto_replay_seconds = 0.1"
     notebook.ok("%load_ext cudadoc", options, SETUP)
@@ -115,6 +118,7 @@ def test_a_long_cell_waits_for_the_button(notebook):
     assert (finding["site"]["code"], finding["bad_values"], finding["bound"]) == (BAD, [7], 5)
 
 
+@pytest.mark.colab
 def test_the_report_describes_the_stop_in_the_traceback(guarded):
     later = "for _ in range(40):\n        try: table[rows + {}]\n        except IndexError: pass"
     (guarded.folder / "train.py").write_text(f"{SETUP}\n{BAD}")
@@ -142,12 +146,16 @@ def test_the_sample_is_that_of_the_stop_in_the_traceback(guarded):
     assert report["finding"]["origin"]["samples"] == [7]
 
 
-def test_functions_from_before_loading_are_placed_in_their_cells(notebook):
-    notebook.ok(SETUP, "\n\ndef pick():\n    return table[rows]", LOAD)
+@pytest.mark.colab
+def test_a_failure_in_a_cells_last_call_is_placed_in_a_function_from_before_loading(notebook):
+    notebook.ok(SETUP, f"\n\ndef pick():\n    {BAD}", LOAD)
 
-    site = notebook.run("pick()").reports[0]["finding"]["site"]
+    result = notebook.run("pick()")
 
-    assert (site["cell"], site["line"], site["function"]) == (2, 4, "pick")
+    finding = result.reports[0]["finding"]
+    site = finding["site"]
+    assert (site["cell"], site["line"], site["function"], site["code"]) == (2, 4, "pick", BAD)
+    assert finding["bad_values"] == [7] and "cudadoc" not in (result.error or "")
 
 
 def test_a_fault_of_its_own_hides_neither_the_error_nor_the_report(notebook, take_faults):
@@ -162,6 +170,7 @@ def test_a_fault_of_its_own_hides_neither_the_error_nor_the_report(notebook, tak
     assert "the hook: TypeError" in take_faults()
 
 
+@pytest.mark.colab
 def test_terminal_ipython_prints_the_report(needs_gpu, tmp_path):
     typed = f"{LOAD}\n{SETUP}\n{BAD}\nexit\n"
     command = [sys.executable, "-m", "IPython", "--simple-prompt", "--no-banner"]
@@ -178,6 +187,7 @@ def test_terminal_ipython_prints_the_report(needs_gpu, tmp_path):
     ["F.cross_entropy(scores, ids[None])", "F.one_hot(scores)", "F.embedding(ids + 9, scores)"],
     ids=["wrong shape", "composite operator", "stopped by the guard"],
 )
+@pytest.mark.colab
 def test_no_traceback_shows_cudadocs_own_code(guarded, call):
     result = guarded.run(f"scores, ids = torch.ones(2, 3).cuda(), torch.arange(2).cuda()\n{call}")
 

@@ -8,8 +8,6 @@ import pytest
 from cudadoc.support import interrupts
 from tests.kernel import LOAD, LOAD_PROTECTED
 
-pytestmark = pytest.mark.colab
-
 SET_UP = """
 import logging, os, signal, threading, time, torch
 table = torch.nn.Embedding(10, 4).cuda()
@@ -39,6 +37,12 @@ def logging_hangs():
 INTERRUPTED = "try:\n    train({bad}, {seconds})\nfinally:\n    interrupt_after({delay})"
 
 
+@pytest.fixture
+def protected(living_kernel):
+    living_kernel.ok("%reset -f", LOAD_PROTECTED, SET_UP)
+    return living_kernel
+
+
 def trials(seed, count):
     """Each has a bad id of its own, a dataset that is quick or never answers, and a delay of 2 ms to 1.5 s."""
     draw = random.Random(seed)
@@ -61,13 +65,12 @@ def restored_weight(notebook):
     return notebook.value("table.weight[0, 0].item()")
 
 
-def test_an_interrupt_at_any_moment_after_a_stop_leaves_the_report_and_the_state(notebook):
-    notebook.ok(LOAD_PROTECTED, SET_UP)
-
+@pytest.mark.colab
+def test_an_interrupt_at_any_moment_after_a_stop_leaves_the_report_and_the_state(protected):
     for trial in trials(seed=21, count=12):
-        fail_with_an_interrupt(notebook, trial)
-        notebook.ok("del table")
-        assert restored_weight(notebook) == trial["bad"]
+        fail_with_an_interrupt(protected, trial)
+        protected.ok("del table")
+        assert restored_weight(protected) == trial["bad"]
 
 
 def test_an_interrupt_at_any_moment_after_an_assert_leaves_the_report_and_the_state(notebook):
@@ -82,22 +85,23 @@ def test_an_interrupt_at_any_moment_after_an_assert_leaves_the_report_and_the_st
 
 
 @pytest.mark.parametrize("start", ["", "await __import__('asyncio').sleep(0)\n"], ids=["plain", "async"])
-def test_the_finding_is_shown_before_the_search_and_an_interrupt_costs_only_the_sample(notebook, start):
-    notebook.ok("%load_ext cudadoc", SET_UP)
-    quick = notebook.run("train(77)")
+@pytest.mark.colab
+def test_the_finding_is_shown_before_the_search_and_an_interrupt_costs_only_the_sample(protected, start):
+    protected.ok("%config CudaDoc.auto_replay = True")
+    quick = protected.run("train(77)")
 
     caught = start + "try:\n    train(78, 600)\nexcept RuntimeError as error:\n    kept = error"
-    request, queued = notebook.send(caught, stop_on_error=True), notebook.send("ran = True", stop_on_error=True)
-    notebook.until(lambda result: result.reports)
-    notebook.manager.interrupt_kernel()
-    slow = notebook.wait(request)
+    request, queued = protected.send(caught, stop_on_error=True), protected.send("ran = True", stop_on_error=True)
+    protected.until(lambda result: result.reports)
+    protected.manager.interrupt_kernel()
+    slow = protected.wait(request)
 
     first, last = quick.versions[0], quick.versions[-1]
     assert (first["finding"]["bad_values"], first["finding"]["origin"], first["advice"]) == ([77], None, [])
     assert (last["finding"]["origin"]["samples"], len(quick.reports)) == ([11], 1)
     assert last["replay"]["state"] == "not_run"  # the report names the sample, so a replay would add nothing
-    assert slow.error.startswith("KeyboardInterrupt") and notebook.wait(queued).error.startswith("aborted")
-    report = notebook.report()
+    assert slow.error.startswith("KeyboardInterrupt") and protected.wait(queued).error.startswith("aborted")
+    report = protected.report()
     assert (report["finding"]["bad_values"], report["finding"]["origin"]) == ([78], None)
     assert report["notes"][-1] == "The search for the value's origin was interrupted."
     assert report["finding"]["limit"]["variable"] == "table"

@@ -6,7 +6,6 @@ import pytest
 
 from tests.kernel import LOAD
 
-pytestmark = pytest.mark.colab
 SETUP = "table = torch.randn(5, 2).cuda()\nrows = torch.tensor([1, 7]).cuda()"
 
 
@@ -17,6 +16,7 @@ def watching(guarded):
 
 
 @pytest.mark.parametrize("head", ["%%cudadebug", "\n%%cudadebug\n", "%%cudadebug\n%%time", "%%time\n%%cudadebug"])
+@pytest.mark.colab
 def test_cudadebug_stops_the_call_at_the_editors_line(watching, head):
     cell = f"{head}\nbefore = 1\npicked = table[rows]\nafter = 1"
 
@@ -27,6 +27,7 @@ def test_cudadebug_stops_the_call_at_the_editors_line(watching, head):
     assert watching.value("__import__('cudadoc').status()") == "watching"
 
 
+@pytest.mark.colab
 def test_cudadebug_leaves_an_ordinary_cell(watching):
     awaited = watching.ok("%%cudadebug\nimport asyncio\nawait asyncio.sleep(0)\n6 * 7")
     failing = watching.send("%%cudadebug\n\ntable[rows]", stop_on_error=True)
@@ -37,6 +38,13 @@ def test_cudadebug_leaves_an_ordinary_cell(watching):
     assert result.error.startswith("BadValueError")
     assert re.search(r"-> 3 table\[rows\]", re.sub("\x1b\\[[0-9;]*m", "", result.tracebacks[0]))
     assert watching.wait(queued).error.startswith("aborted")
+
+
+@pytest.mark.colab
+def test_cudadebug_guards_a_cell_that_a_converted_notebook_passes_to_it(watching):
+    result = watching.run("get_ipython().run_cell_magic('cudadebug', '', 'table[rows]')")
+
+    assert [report["finding"]["evidence"] for report in result.reports] == ["guarded"]
 
 
 def test_cudadebug_works_with_no_gpu_and_can_be_replayed(start_notebook):
@@ -51,16 +59,19 @@ def test_cudadebug_works_with_no_gpu_and_can_be_replayed(start_notebook):
     assert report["finding"]["origin"]["trail"][-1]["site"]["code"] == "labels += 1"
 
 
+@pytest.mark.colab
 def test_the_status_the_usage_and_explain(watching):
     log = "Loss.cu:250: nll_loss_forward_reduce_cuda_kernel_2d: block: [0,0,0], thread: [3,0,0] "
     log += "Assertion `t >= 0 && t < n_classes` failed."
 
     assert "cudadoc is watching" in watching.ok("%cudadoc").text
     assert "nothing has failed" in watching.ok("%cudadoc replay").text
-    assert "%cudadoc replay" in watching.run("%cudadoc wrong").text
+    for wrong in ("%cudadoc wrong", "%cudadoc restore --all", "%cudadoc scan {1 / 0}", "%%cudadoc replay\nx"):
+        assert "Use %cudadoc, %cudadoc replay" in watching.run(wrong).text
     assert "cross_entropy" in watching.ok(f"%%cudadoc explain\n{log}").text
 
 
+@pytest.mark.colab
 def test_loading_twice_autoreload_and_unloading(watching):
     def footprint():
         hooks = "[len(get_ipython().events.callbacks[name]) for name in ('pre_run_cell', 'post_run_cell')]"
