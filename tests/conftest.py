@@ -51,9 +51,12 @@ def needs_gpu():
 
 @pytest.fixture
 def start_notebook():
-    """Starts kernels with extra environment variables. They have a GPU if this machine can offer one."""
+    """Starts kernels with extra environment variables. They have a GPU if this machine can offer one.
+
+    They have torch and Dynamo imported already. A test of the order of imports passes `preloaded=False`.
+    """
     with contextlib.ExitStack() as stack:
-        yield lambda **variables: stack.enter_context(Notebook(**variables))
+        yield lambda **variables: stack.enter_context(Notebook(**{"preloaded": True} | variables))
 
 
 @pytest.fixture
@@ -65,7 +68,7 @@ def notebook(needs_gpu, start_notebook):
 def living_kernel():
     if gpu.kind() == "none":
         pytest.skip("needs a GPU, or a CUDA build of torch and g++ for the simulated one")
-    with Notebook() as notebook:
+    with Notebook(preloaded=True) as notebook:
         yield notebook
 
 

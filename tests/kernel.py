@@ -4,6 +4,7 @@ import ast
 import contextlib
 import json
 import queue
+import re
 import sys
 import tempfile
 import time
@@ -14,9 +15,11 @@ from jupyter_client import KernelManager
 
 from cudadoc.report import MIME
 from tests import gpu
+from tests.kernel_server import ForkingProvisioner
 
 LOAD_PROTECTED = "%load_ext cudadoc\n%config CudaDoc.auto_replay = False"
 LOAD = f"{LOAD_PROTECTED}\n%config CudaDoc.protect = False"  # so that a bad call really kills the GPU
+READ_AFTER_IMPORTS = re.compile("CUDADOC_|HF_HUB_|JPY_|USE_HUB_KERNELS")
 
 
 class KernelDied(Exception):
@@ -47,9 +50,13 @@ class Result:
 
 
 class Notebook:
-    """One kernel on the GPU, working in an empty folder, with its own CUDADOC_HOME. Use it in a `with` block."""
+    """One kernel on the GPU, working in an empty folder, with its own CUDADOC_HOME. Use it in a `with` block.
 
-    def __init__(self, python=sys.executable, **variables):
+    With `preloaded`, it starts with torch imported, unless it has variables that an import might read.
+    """
+
+    def __init__(self, python=sys.executable, preloaded=False, **variables):
+        self._is_fork = preloaded and sys.platform == "linux" and all(map(READ_AFTER_IMPORTS.match, variables))
         self._root = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self.folder, self.home = Path(self._root.name, "work"), Path(self._root.name, "home")
         self.folder.mkdir()
@@ -59,7 +66,7 @@ class Notebook:
         self.widgets = {}  # comm id -> the widget's state, as the front end knows it
 
     def __enter__(self):
-        self._log = tempfile.TemporaryFile()
+        self._log = tempfile.NamedTemporaryFile()
         try:
             self._start()
         except RuntimeError:
@@ -74,6 +81,9 @@ class Notebook:
     def _start(self):
         self.manager = KernelManager(kernel_name="python3")
         self.manager.kernel_spec.argv = [self._python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        if self._is_fork:
+            self.manager.provisioner = ForkingProvisioner(parent=self.manager, kernel_spec=self.manager.kernel_spec)
+            self.manager.provisioner.environment = gpu.environment()
         self.manager.start_kernel(cwd=self.folder, env=self._environment, stdout=self._log, stderr=self._log)
         self._connect()
 
