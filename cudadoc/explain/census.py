@@ -1,6 +1,7 @@
 """The one count of values over the data: of a batch, a stored column, a survey of some samples, or a scan of all."""
 
 import collections
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -23,11 +24,17 @@ class Census:
     bad_samples: int = 0
     bad_rows: list[int] = field(default_factory=list)  # the positions of the first bad samples
     counts: collections.Counter[Value] = field(default_factory=collections.Counter)  # of good and bad values alike
+    max_values: float = math.inf  # once `counts` has more distinct values, only samples are counted
 
     @property
     def complete(self) -> bool:
         """Says whether every sample of the split was counted."""
         return self.samples == self.size
+
+    @property
+    def has_all_values(self) -> bool:
+        """Says whether `counts` covers every sample that was counted."""
+        return len(self.counts) <= self.max_values
 
     def add(self, values: Tensor, samples: int, bad_rows: Iterable[int]) -> None:
         """Counts the values of some more samples. `bad_rows` has the positions of those that hold a bad value."""
@@ -35,13 +42,14 @@ class Census:
         self.samples += samples
         self.bad_samples += len(rows)
         self.bad_rows += rows[: MAX_BAD_ROWS - len(self.bad_rows)]
-        self.counts.update(tally(values))
+        if self.has_all_values:
+            self.counts.update(tally(values))
 
 
 def tally(values: Tensor) -> dict[Value, int]:
     """Counts how often each value occurs in a CPU tensor, from the lowest. NaN comes last."""
-    if not values.numel():
-        return {}
+    if values.numel() <= 1:
+        return {plain(number): 1 for number in values.reshape(-1).tolist()}
     if values.is_floating_point():
         is_nan = values.isnan()
         present, counts = values[~is_nan].unique(return_counts=True)

@@ -89,7 +89,7 @@ def lost(
 
 
 def _what_fits(bound: int, variables: Mapping[str, object]) -> Iterator[str]:
-    """Inductor's assertion text gives the size of what was indexed, and nothing else."""
+    """Yields notes on what has this size. Inductor's assertion text gives that of what was indexed, and no more."""
     if tables := tables_of_size(bound, variables):
         yield f"Tables and layers of size {bound:,} in this notebook: {', '.join(tables)}."
     if sites := compiled.unchecked_sites(bound):
@@ -129,10 +129,9 @@ def stopped(found: Found, raised: BaseException | None) -> Diagnosis | None:
     error, evidence = found.in_traceback(raised) or (None, found.stopped)
     if evidence is None:
         return None
-    if error is not None and errors.is_stop(error):
-        tracking.rewind_to(error)
-    else:
-        error = stop_error(finding_headline(evidence.finding), evidence.finding.evidence)
+    stop = error if error is not None and errors.is_stop(error) else None
+    tracking.rewind_to(stop)
+    error = stop or stop_error(finding_headline(evidence.finding), evidence.finding.evidence)
     report = _new_report(_error_of(error), "alive")
     return Diagnosis(replace(report, finding=evidence.finding), evidence, _frames_of(error))
 
@@ -176,7 +175,7 @@ def additions(diagnosis: Diagnosis, variables: Mapping[str, object], deferral: D
 
 
 def complete(diagnosis: Diagnosis, variables: Mapping[str, object], deferral: Deferral) -> Report:
-    """The report with all its additions, for a place that can show it only once."""
+    """Returns the report with all its additions, for a place that can show it only once."""
     return [diagnosis.report, *additions(diagnosis, variables, deferral)][-1]
 
 

@@ -12,15 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...program.adapters import adapt, datasets, fastai, pandas, transformers
+from ...program.adapters import adapt, pandas, transformers
 from ...program.objects.peek import attributes, inherits, is_a
-from ...report.origin import Link, Sample
+from ...report.origin import Sample
 from ...support import faults
-from . import files
 from .fields import as_tensor, is_image, leaves
-from .lookups import Lookup
+from .likeness import Likeness
 from .source import named
-from .watching import Reading
+from .watching import Lookup, Reading
 
 _MAX_PARTS = 8
 _MAX_NAME = 40
@@ -35,31 +34,31 @@ _FILE_NAME = re.compile(r"\S{1,200}\.[A-Za-z]\w{1,4}")
 _FILLERS = re.compile("attention_mask|token_type_ids|special_tokens_mask|^__")
 
 
-def own_file(dataset: Any, index: Any, reading: Reading, field: Tensor, link: Link) -> str | None:
-    """For a label or a length, the sample's only file tells which sample it is. For a mask it would mislead.
+def with_files(number: int, dataset: Any, index: Any, reading: Reading, likeness: Likeness) -> Sample:
+    """Returns sample `number` with its files. Its own file is the one that holds the bad value.
 
-    Where it opens none, that is the one file that the dataset lists for it.
+    Failing that, a label's or a length's sample is told by its only file, opened or listed. For a mask that misleads.
     """
-    if field.squeeze().dim() > 1 and link.test == "range":
-        return None
-    entries = {} if reading.files else _stored_entries(dataset, index, reading.lookups)
-    paths = {str(value) for value in entries.values() if isinstance(value, (str, os.PathLike))}
-    names = reading.files or [path for path in paths if _FILE_NAME.fullmatch(os.path.basename(path))]
-    return names[0] if len(names) == 1 else None
+    holder = likeness.file_with_value(reading.files)
+    sample = Sample(number, file=holder, file_holds_value=holder is not None, files=reading.files)
+    if not holder and not (likeness.is_spatial and likeness.link.test == "range"):
+        entries = {} if reading.files else _stored_entries(dataset, index, reading.lookups)
+        paths = {str(value) for value in entries.values() if isinstance(value, (str, os.PathLike))}
+        names = reading.files or [path for path in paths if _FILE_NAME.fullmatch(os.path.basename(path))]
+        sample.file = names[0] if len(names) == 1 else None
+    return sample
 
 
 def _stored_entries(dataset: Any, index: Any, lookups: list[Lookup]) -> dict[str, Any]:
-    """What the dataset keeps for this sample, by the name of the attribute or the column."""
+    """Returns what the dataset keeps for this sample, by the name of the attribute or the column."""
     found: dict[str, Any] = {}
     with faults.may_fail("a dataset's entries"):
-        if datasets.is_arrow_dataset(dataset):
-            found |= adapt(dataset).row(index)[1]
-        if (items := fastai.items_of(dataset)) is not None:
-            found |= adapt(items).row(index)[1] if pandas.is_table(items) else {"item": items[index]}
+        if (items := adapt(dataset).stored_items()) is not None:
+            found |= adapt(items).row(index)[1] if adapt(items).is_table else {"item": items[index]}
         by_position = [each for each in lookups if _is_position(each.key) and isinstance(each.container, Sized)]
         for lookup in by_position:
-            if pandas.is_table(lookup.container):
-                found |= adapt(lookup.container).row(lookup.key)[1]
+            if (table := adapt(lookup.container)).is_table:
+                found |= table.row(lookup.key)[1]
             elif isinstance(lookup.owner, Sized) and len(lookup.container) >= len(lookup.owner):
                 found[lookup.name] = lookup.container[lookup.key]
         for owner in {id(each.owner): each.owner for each in by_position if isinstance(each.owner, Sized)}.values():
@@ -68,7 +67,7 @@ def _stored_entries(dataset: Any, index: Any, lookups: list[Lookup]) -> dict[str
 
 
 def _parallel_entries(dataset: Any, lookups: list[Lookup]) -> dict[str, Any]:
-    """A list as long as the dataset is in step with those that it read, unless it read them at several places."""
+    """Returns this sample's entry in each of the dataset's lists that has one entry for each sample."""
     keys = {int(each.key) for each in lookups if each.owner is dataset and len(each.container) == len(dataset)}
     lists = {
         name: value
@@ -85,7 +84,7 @@ def _is_position(key: object) -> bool:
 def describe(
     shown: Sample, dataset: Any, index: Any, reading: Reading, path: str, variables: Mapping[str, Any]
 ) -> None:
-    """`index` is the sample's in `dataset`, and `path` is that of the bad field."""
+    """Adds the parts, row and thumbnail of `dataset[index]` to `shown`. `path` is that of the bad field."""
     entries = _stored_entries(dataset, index, reading.lookups)
     own = {_label(at): leaf for at, leaf in leaves(reading.result)}
     with faults.may_fail("finding a sample's row"):
@@ -99,7 +98,7 @@ def describe(
 
 
 def _parts(entries: dict[str, Any], own: dict[str, Any], bad_name: str, paths: list[str]) -> dict[str, str]:
-    """Words come first. A value that is only known by its place in a tuple is not given twice."""
+    """Returns the parts as short texts, words first. A value known only by its place in a tuple is not given twice."""
     values = entries | own
     parts: dict[str, str] = {}
     for name in sorted(values, key=lambda name: (not isinstance(values[name], str), "[" in name, name != bad_name)):
@@ -136,14 +135,14 @@ def _tables(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if not name.startswith("_"):
             splits = {f"{name}[{key!r}]": part for key, part in adapt(value).splits().items()}
             for expression, table in (splits or {name: value}).items():
-                if pandas.is_table(table) or datasets.is_in_stored_order(table):
+                if adapt(table).labels_own_rows:
                     yield expression, table
 
 
 def _add_row(
     shown: Sample, dataset: Any, index: Any, lookups: list[Lookup], known: dict[str, Any], variables: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Returns the row's cells. The largest table that holds the sample's text is nearest to the user's own file."""
+    """Adds the sample's row, and returns its cells. The largest table with its text is nearest to the user's file."""
     texts = sorted({text for text in known.values() if type(text) is str and len(text) >= _MIN_SEARCHED_TEXT}, key=len)
     for name, table in sorted(_tables(variables), key=lambda pair: -len(pair[1])):
         for text in texts[:-3:-1] if len(table) >= len(dataset) else ():
@@ -151,17 +150,17 @@ def _add_row(
                 shown.table, (shown.row, cells) = name, adapt(table).row(rows[0])
                 return cells
     read = [(found.container, found.key) for found in lookups if _is_position(found.key)]
-    for table, position in [*read, (fastai.items_of(dataset), index)]:
-        if pandas.is_table(table):
-            shown.table, shown.row = named(table, variables)[0], adapt(table).row(position)[0]
-            return {}
-    if datasets.is_arrow_dataset(dataset) and not datasets.is_in_stored_order(dataset):
-        shown.row = adapt(dataset).row(index)[0]
+    for table, position in [*read, (adapt(dataset).stored_items(), index)]:
+        adapter = adapt(table)
+        if adapter.is_table and not (table is dataset and adapter.labels_own_rows):  # that would repeat the index
+            shown.table = named(table, variables)[0] if adapter.labels_own_rows else None
+            shown.row = adapter.row(position)[0]
+            break
     return {}
 
 
 def add_rows_by_labels(shown: list[Sample], size: int, labels: dict[int, float], variables: Mapping[str, Any]) -> None:
-    """For tensors that were made from a table: one as long as the dataset, with a column that has these labels."""
+    """Adds the rows of a DataFrame that is as long as the dataset, and has these labels at these positions."""
     if len(labels) < _MIN_COMPARED_LABELS or len(set(labels.values())) < 2:
         return
     frames = [(name, table) for name, table in _tables(variables) if pandas.is_table(table)]
@@ -185,10 +184,12 @@ def _decoded(own: dict[str, Any], dataset: Any, variables: Mapping[str, Any]) ->
 
 
 def _thumbnail(reading: Reading, holder: str | None, path: str) -> str | None:
-    """The picture and not its mask, from the file if there is one, since a tensor may have been normalised."""
+    """Encodes the sample's picture, not its mask. A file comes first, since a tensor may have been normalised."""
+    from PIL import Image
+
     for file in sorted(reading.files, key=lambda file: file == holder):
         with faults.may_fail("opening an image"):
-            return _png(files.image_in(file))
+            return _png(Image.open(file))
     for _, leaf in sorted(leaves(reading.result), key=lambda pair: pair[0] == path):
         if is_image(leaf):
             return _png(leaf)
@@ -196,16 +197,14 @@ def _thumbnail(reading: Reading, holder: str | None, path: str) -> str | None:
         if tensor is not None and tensor.dim() == 3:
             pixels = tensor.permute(1, 2, 0) if len(tensor) in (1, 3) else tensor
             if pixels.shape[2] in (1, 3) and min(pixels.shape[:2]) >= _MIN_IMAGE_SIDE:
-                return _png(_stretched(pixels))
+                return _png(Image.fromarray(_stretched(pixels).numpy()))
     return None
 
 
-def _stretched(pixels: Tensor) -> Any:
-    from PIL import Image
-
+def _stretched(pixels: Tensor) -> Tensor:
     pixels = pixels.float().nan_to_num(0, 0, 0)
     pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-12) * 255
-    return Image.fromarray(pixels.expand(-1, -1, 3).to(torch.uint8).contiguous().numpy())
+    return pixels.expand(-1, -1, 3).to(torch.uint8).contiguous()
 
 
 def _png(image: Any) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...program.adapters import adapt, pandas
+from ...program.adapters import adapt
 from ...program.objects.peek import inherits, is_a
 from ...program.objects.walk import children
 
@@ -23,7 +23,7 @@ _WIDE_ENOUGH = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, 
 
 
 def leaves(value: Any, path: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
-    """The records of an inner list share one path, such as `[1][*]['labels']`."""
+    """Yields each innermost part with its path. The records of an inner list share one, such as `[1][*]['labels']`."""
     parts = _parts(value) if depth else []
     if not parts:
         yield path, value
@@ -33,7 +33,7 @@ def leaves(value: Any, path: str = "", depth: int = _MAX_DEPTH) -> Iterator[tupl
 
 
 def fields(value: Any, only: str | None = None) -> dict[str, Tensor]:
-    """The leaves that are numbers, as plain tensors on the CPU. Those that share a path are joined end to end."""
+    """Returns the leaves that are numbers, as plain CPU tensors. Those that share a path are joined end to end."""
     found = collections.defaultdict(list)
     for path, leaf in leaves(value):
         if only in (None, path) and (tensor := as_tensor(leaf)) is not None and tensor.numel():
@@ -50,7 +50,7 @@ def is_image(value: object) -> bool:
 
 
 def as_tensor(value: Any) -> Tensor | None:
-    """None unless it holds real numbers."""
+    """Converts a value to a plain CPU tensor. None unless the value holds real numbers."""
     numpy = sys.modules.get("numpy")
     if is_a(value, Tensor):
         if value.layout != torch.strided or value.is_nested or value.is_meta or value.is_complex():
@@ -74,7 +74,7 @@ def as_tensor(value: Any) -> Tensor | None:
 
 
 def _is_list_of_numbers(value: Any) -> bool:
-    """The first element decides whether it is worth a look at the others."""
+    """Says whether a value is a list of numbers, or of equally long such lists. Most fail at the first element."""
     if type(value) is not list or not value:
         return False
     if type(value[0]) is list:
@@ -89,8 +89,8 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
         return [(f"[{key!r}]", part) for key, part in itertools.islice(value.items(), _MAX_PARTS)]
     if is_a(value, list, tuple):
         return [(f"[{number}]", part) for number, part in enumerate(itertools.islice(value, _MAX_PARTS))]
-    if (named := adapt(value).fields()) is not None:
-        by_attribute = not pandas.is_series(value)
+    if (named := (adapter := adapt(value)).fields()) is not None:
+        by_attribute = not adapter.is_table
         return [(f".{key}" if by_attribute and type(key) is str else f"[{key!r}]", part) for key, part in named.items()]
     if hasattr(type(value), "__getitem__"):  # a dataset, a table or an array
         return []

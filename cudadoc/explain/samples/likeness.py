@@ -1,7 +1,11 @@
-"""Recognises earlier stages of a field, such as the image that a mask was made from, by their values."""
+"""Recognises the earlier stages of a bad field by their values: in a variable, or in a file such as a mask's."""
 
 from __future__ import annotations
 
+import os
+import re
+import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,17 +13,24 @@ from torch import Tensor
 
 from ...report.origin import Link
 from ...support import faults, torch_internals
-from .fields import fields
+from .fields import fields, is_image
 from .link import Argument, windowed
 
 _SAME_KIND = 0.5  # the share of their distinct values that two stages of one field have in common
 _FEW_VALUES = 32  # a crop of a mask with no more than these may have lost most of them
 _NAN = 3.1e30  # stands for NaN, which equals nothing
+_TEXT = (".txt", ".json", ".xml", ".csv", ".tsv", ".yaml", ".yml", ".cls")
+_NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?(?![\w.])")
+_MAX_TEXT_BYTES = 2**20
+_MAX_ARRAY_BYTES = 2**28
+_IN_TEXT = 0.01  # a number in a text is weaker evidence than an array that looks like the field
 
 
 class Likeness:
+    """Scores how much a value looks like one sample's bad field. Nothing is like a field that is only too long."""
+
     def __init__(self, argument: Argument, field: Tensor, link: Link, sample: Any = None) -> None:
-        """Nothing is like a field that is only too long."""
+        self.link = link
         self.is_spatial = field.squeeze().dim() > 1  # as a mask is, and a list of labels is not
         bad = argument.bad_in(field, link, sample)
         stages = [] if link.test == "length" else [(field, bad)]
@@ -31,7 +42,7 @@ class Likeness:
         self._stages = [(values.numel(), _distinct(values), _distinct(wrong)) for values, wrong in stages]
 
     def of(self, value: Any) -> float:
-        """From 0, for no stage of the field, to 1."""
+        """Scores the likest part of a value, from 0, for no stage of the field, to 1."""
         return max(self.by_path(value).values(), default=0)
 
     def by_path(self, value: Any) -> dict[str, float]:
@@ -40,8 +51,24 @@ class Likeness:
             return {path: score for path, part in parts.items() if (score := self._of_tensor(part))}
         return {}
 
-    def has_bad_value(self, numbers: Tensor) -> bool:
-        return any(bool(torch.isin(bad, _distinct(numbers)).any()) for _, _, bad in self._stages)
+    def file_with_value(self, files: list[str]) -> str | None:
+        """Returns the file that holds the bad value. None unless one stands out."""
+        scores = sorted(((self._of_file(file), file) for file in files if self._stages), reverse=True)
+        if not scores or not scores[0][0] or (len(scores) > 1 and scores[0][0] == scores[1][0]):
+            return None
+        return scores[0][1]
+
+    def _of_file(self, file: str) -> float:
+        with faults.may_fail("reading a sample's file"):
+            size = os.path.getsize(file)
+            if not file.lower().endswith(_TEXT):
+                content = _array_in(file) if size <= _MAX_ARRAY_BYTES else None
+                return self.of(content) if self.is_spatial or not is_image(content) else 0
+            if size <= _MAX_TEXT_BYTES:
+                words = _NUMBER.findall(Path(file).read_text(encoding="utf-8", errors="replace"))
+                numbers = _distinct(torch.tensor([float(word) for word in words]))
+                return _IN_TEXT if any(torch.isin(bad, numbers).any() for _, _, bad in self._stages) else 0
+        return 0
 
     def _of_tensor(self, tensor: Tensor) -> float:
         own, best = _distinct(tensor), 0.0
@@ -59,3 +86,21 @@ def _distinct(values: Tensor) -> Tensor:
         return values.reshape(-1).bincount().nonzero()[:, 0].float()
     distinct: Tensor = values.float().nan_to_num(nan=_NAN).unique()
     return distinct
+
+
+def _array_in(file: str) -> Any:
+    """Loads a file. Of the libraries for medical formats, it uses only one that the program itself has imported."""
+    name, modules = file.lower(), sys.modules
+    if name.endswith((".npy", ".npz")):
+        return modules["numpy"].load(file)
+    if name.endswith((".pt", ".pth")):
+        return torch.load(file, map_location="cpu", weights_only=True)
+    if name.endswith((".nii", ".nii.gz")) and "nibabel" in modules:
+        return modules["nibabel"].load(file).get_fdata()
+    if name.endswith((".nii", ".nii.gz", ".mha", ".nrrd")) and "SimpleITK" in modules:
+        return modules["SimpleITK"].GetArrayFromImage(modules["SimpleITK"].ReadImage(file))
+    if name.endswith((".tif", ".tiff")) and "tifffile" in modules:
+        return modules["tifffile"].imread(file)
+    from PIL import Image
+
+    return Image.open(file)

@@ -28,15 +28,15 @@ _UNCHANGED_ELEMENTS = 0.6  # the share that must be equal, for the argument to b
 _MIN_OVERWRITTEN_SIZE = 8
 
 
-class Certainty(enum.IntEnum):
+class MatchStrength(enum.IntEnum):
     OVERWRITTEN = 1  # it is the argument, but not where the bad values are
     SAME_VALUES = 2  # it holds the same bad values and nearly all the valid ones
     DERIVED = 3  # the argument follows from it: by a scale and an offset, from its length, or from its NaN
     SAME_ELEMENTS = 4
 
 
-class Match(NamedTuple):
-    certainty: Certainty
+class FieldMatch(NamedTuple):
+    strength: MatchStrength
     link: Link
 
 
@@ -66,13 +66,13 @@ class Argument:
         return field.to(self.dtype).double() if self.dtype.is_floating_point else field.long()
 
     def bad_rows(self, count: int) -> set[int] | None:
-        """Which of `count` samples the bad values lie with, if the first dimension can be the batch's."""
+        """Returns the rows of a batch of `count` that hold bad values. None if the first dimension is no batch's."""
         if self.shape[:1] != (count,):
             return None
         return set((self.bad_places // (self.size // count)).unique().tolist())
 
     def converted(self, field: Tensor, link: Link) -> Tensor:
-        """The field as the loop would hand it to the operator."""
+        """Returns a field as the loop would hand it to the operator."""
         field = windowed(field, link)
         if (link.scale, link.offset) == (1, 0):
             return self.cast(field)
@@ -80,7 +80,7 @@ class Argument:
         return self.cast(wide * link.scale + link.offset)
 
     def bad_in(self, field: Tensor, link: Link, sample: Any = None) -> Tensor:
-        """The bad values that one sample's field gives. For a length, it is the length."""
+        """Returns the bad values that one sample's field gives, or its length if that is too great."""
         if link.test == "length":
             length = windowed_length(field, link)
             return torch.tensor([length] if length > (link.length_limit or 0) else [], dtype=torch.long)
@@ -97,7 +97,7 @@ def is_cast_of_non_finite(finding: Finding) -> bool:
 
 
 def non_finite(values: Tensor) -> Tensor:
-    """Leaves out -inf, which masks hold on purpose."""
+    """Marks each NaN and +inf. It leaves out -inf, which masks hold on purpose."""
     return values.isnan() | values.isposinf()
 
 
@@ -114,7 +114,7 @@ def windowed_length(field: Tensor, link: Link) -> int:
 
 
 def full_path(link: Link, dims: int) -> str:
-    """With the window as a subscript, for a field of `dims` dimensions."""
+    """Returns the link's path with its window as a subscript, for a field of `dims` dimensions."""
     if link.window is None or link.test == "length":
         return link.path
     dim, start, stop = link.window
@@ -128,37 +128,43 @@ def conversion(link: Link) -> str | None:
     return " ".join(scale + offset) or None
 
 
-def best_match(argument: Argument, batch: dict[str, Tensor], count: int) -> Match | None:
-    """`batch` holds the fields of a batch of `count` samples."""
+def best_match(argument: Argument, batch: dict[str, Tensor], count: int) -> FieldMatch | None:
+    """Returns the best match for the argument among the fields of a batch of `count` samples."""
     matches = [match for path, field in batch.items() if (match := _match(argument, path, field, count))]
     # An id, a mask or a length is a likelier coincidence than the field that has the argument's own shape.
     return max(
-        matches, key=lambda match: (match.certainty, batch[match.link.path].shape == argument.shape), default=None
+        matches, key=lambda match: (match.strength, batch[match.link.path].shape == argument.shape), default=None
     )
 
 
-def _match(argument: Argument, path: str, field: Tensor, count: int) -> Match | None:
+def _match(argument: Argument, path: str, field: Tensor, count: int) -> FieldMatch | None:
     if argument.is_non_finite:
         return _match_non_finite(argument, path, field, count)
     if window := _length_window(argument, field):
-        return Match(Certainty.DERIVED, Link(path, "length", window[0], length_limit=window[1]))
+        return FieldMatch(MatchStrength.DERIVED, Link(path, "length", window[0], length_limit=window[1]))
     plain = Link(path, scale=_PIXEL_SCALE if _is_scaled_down(argument, field) else 1)
     can_be_cast = argument.dtype.is_floating_point or plain.scale != 1 or _has_whole_numbers(field)
     values = argument.converted(field, plain) if can_be_cast else None
     if values is not None and _has_same_elements(argument, values):
-        return Match(Certainty.SAME_ELEMENTS, plain)
+        return FieldMatch(MatchStrength.SAME_ELEMENTS, plain)
     for link in _windows(argument, path, field):
         if _is_equal(argument, argument.converted(field, link)):
-            return Match(Certainty.SAME_ELEMENTS, link if _are_columns(argument, link, field, count) else Link(path))
+            return FieldMatch(
+                MatchStrength.SAME_ELEMENTS, link if _are_columns(argument, link, field, count) else Link(path)
+            )
     if linear := _linear(argument, path, field):
-        return Match(Certainty.DERIVED, linear)
+        return FieldMatch(MatchStrength.DERIVED, linear)
     if values is not None and _has_same_values(argument, values, count):
-        return Match(Certainty.SAME_VALUES, plain)
-    return Match(Certainty.OVERWRITTEN, plain) if values is not None and _is_overwritten(argument, values) else None
+        return FieldMatch(MatchStrength.SAME_VALUES, plain)
+    return (
+        FieldMatch(MatchStrength.OVERWRITTEN, plain)
+        if values is not None and _is_overwritten(argument, values)
+        else None
+    )
 
 
 def _is_scaled_down(argument: Argument, field: Tensor) -> bool:
-    """Whether it could be the argument after `ToTensor`."""
+    """Says whether a field could be the argument after `ToTensor`."""
     if argument.dtype.is_floating_point or not field.is_floating_point() or field.numel() != argument.size:
         return False
     scaled = field * _PIXEL_SCALE
@@ -168,7 +174,7 @@ def _is_scaled_down(argument: Argument, field: Tensor) -> bool:
 
 
 def _are_columns(argument: Argument, link: Link, field: Tensor, count: int) -> bool:
-    """As against part of the batch, or a sequence less a token, which say nothing of other batches."""
+    """Says whether a window is some columns of every batch, and not part of this one or a sequence less a token."""
     assert link.window
     dim, start, stop = link.window
     if dim == -field.dim() and len(field) == count:
@@ -193,7 +199,7 @@ def _is_equal(argument: Argument, values: Tensor) -> bool:
 
 
 def _has_same_elements(argument: Argument, values: Tensor) -> bool:
-    """In the same order, transposed, or shifted by one as a language model's labels are."""
+    """Says whether the values are the argument's: in order, transposed, or shifted by one as language labels are."""
     if _is_equal(argument, values):
         return True
     if values.numel() != argument.size or argument.values is None or values.dim() < 2:
@@ -205,7 +211,7 @@ def _has_same_elements(argument: Argument, values: Tensor) -> bool:
 
 
 def _windows(argument: Argument, path: str, field: Tensor) -> Iterator[Link]:
-    """Each run of columns that has as many elements as the argument."""
+    """Yields each run of columns that has as many elements as the argument."""
     for dim in range(-1, -field.dim() - 1, -1):
         size = field.shape[dim]
         width, remainder = divmod(argument.size, field.numel() // size)
@@ -217,7 +223,7 @@ def _windows(argument: Argument, path: str, field: Tensor) -> Iterator[Link]:
 
 
 def _linear(argument: Argument, path: str, field: Tensor) -> Link | None:
-    """Two distinct values fit any line, so they count only for the usual conversions."""
+    """Finds a scale and an offset that give the argument. Two distinct values fit any, so only usual ones count."""
     if argument.values is None or field.numel() != argument.size:
         return None
     flat, values = field.reshape(-1), argument.values
@@ -236,7 +242,7 @@ def _linear(argument: Argument, path: str, field: Tensor) -> Link | None:
 
 
 def _has_same_values(argument: Argument, values: Tensor, count: int) -> bool:
-    """For an argument that was picked or reordered from the field, or a field that is drawn at random."""
+    """Says whether the argument could have been picked or reordered from these values, or from another random draw."""
     bad, known = is_bad(values, argument.valid), argument.values
     if values.numel() == argument.size == count:  # so few values agree by chance, unless each occurs equally often
         return known is not None and torch.equal(values.reshape(-1).sort().values, known.sort().values)
@@ -253,7 +259,7 @@ def _same_set(first: Tensor, second: Tensor) -> bool:
 
 
 def _covers(whole: Tensor, part: Tensor, valid: Valid) -> bool:
-    """Whether `whole` holds the valid values of `part`, apart from those that serve as padding."""
+    """Says whether `whole` holds the valid values of `part`, apart from those that serve as padding."""
     wanted = part.unique()
     wanted = wanted[~is_bad(wanted, valid) & (wanted != 0) & (wanted != (valid.ignore or 0))]
     return int(torch.isin(wanted, whole).sum()) >= _SHARED_VALUES * len(wanted)
@@ -269,7 +275,7 @@ def _is_overwritten(argument: Argument, values: Tensor) -> bool:
 
 
 def _length_window(argument: Argument, field: Tensor) -> tuple[list[int], int] | None:
-    """Where the argument counts a field's positions: the dimension that it counts, and the longest that fits."""
+    """If the argument counts a field's positions, returns the window that it counts and the longest that fits."""
     if argument.values is None or argument.valid.high is None or argument.dtype.is_floating_point or field.dim() < 2:
         return None
     length = argument.shape[-1] if argument.shape else 0
@@ -284,15 +290,15 @@ def _length_window(argument: Argument, field: Tensor) -> tuple[list[int], int] |
     return [dims[0], 0, size], size - (int(counting.max()) - int(argument.valid.high))
 
 
-def _match_non_finite(argument: Argument, path: str, field: Tensor, count: int) -> Match | None:
-    """A NaN spreads within its sample, and from there to the whole batch through a norm or a mean."""
+def _match_non_finite(argument: Argument, path: str, field: Tensor, count: int) -> FieldMatch | None:
+    """Matches a field by its NaN, which spreads within its sample, and through a norm or a mean to the whole batch."""
     if not field.is_floating_point() or not (wrong := non_finite(field)).any():
         return None
     rows = set(wrong.reshape(count, -1).any(1).nonzero()[:, 0].tolist()) if field.shape[:1] == (count,) else set()
     if argument.values is not None and rows == argument.bad_rows(count):
-        return Match(Certainty.DERIVED, Link(path, "non_finite"))
+        return FieldMatch(MatchStrength.DERIVED, Link(path, "non_finite"))
     is_everywhere = len(argument.bad) == argument.size
-    return Match(Certainty.SAME_VALUES, Link(path, "non_finite")) if is_everywhere else None
+    return FieldMatch(MatchStrength.SAME_VALUES, Link(path, "non_finite")) if is_everywhere else None
 
 
 def is_shifted_by_collating(sample: Any, link: Link) -> bool:
@@ -300,7 +306,7 @@ def is_shifted_by_collating(sample: Any, link: Link) -> bool:
 
 
 def within_samples(argument: Argument, link: Link, field: Tensor, samples: list[Any]) -> Link | None:
-    """The field of the samples, read alone, that a batch's `field` was collated from. None if none holds the value."""
+    """Finds the field of the samples that a batch's `field` was collated from. None if no sample holds the value."""
     by_path: dict[str, list[tuple[Any, Tensor]]] = {}
     for sample in samples:
         for path, part in fields(sample).items():
@@ -315,7 +321,7 @@ def within_samples(argument: Argument, link: Link, field: Tensor, samples: list[
 
 
 def _fit(argument: Argument, candidate: Link, parts: list[tuple[Any, Tensor]], link: Link, field: Tensor) -> float:
-    """How well the samples' `parts` account for the batch's `field`. Zero is not at all."""
+    """Scores how well the samples' `parts` account for the batch's `field`. Zero is not at all."""
     bad = joined([argument.bad_in(part, candidate, sample) for sample, part in parts])
     score = 2 if candidate.path == link.path else 1
     if not len(bad) or (link.test == "length" and int(bad.max()) != windowed_length(field, link)):

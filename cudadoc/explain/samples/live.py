@@ -19,15 +19,19 @@ from ...program.source import frames
 from ...report import Finding, Scan
 from ...sandbox import Sandbox, forked
 from ...support import faults, memory, torch_internals
-from .scan import NeedsGpu, scan
+from .scan import needs_gpu, scan
 from .targets import Target
 
 _MAX_WALKED = 20_000
 _COPIED_BYTES = 256 * memory.MB
 
 
+class _GpuRefused(BaseException):
+    """The dataset tried to start CUDA in a fork. It is no Exception, so that the dataset does not catch it."""
+
+
 def can_scan_here(targets: list[Target], alive: bool) -> bool:
-    """Says whether `scan_now` is worth a try. `alive` is said of the GPU."""
+    """Says whether `scan_now` is worth a try. `alive` says that the GPU can still be read."""
     return _is_read_in_kernel(targets, alive) or (forked.can_contain() and not any(map(_holds_gpu_tensors, targets)))
 
 
@@ -71,7 +75,7 @@ def _holds_gpu_tensors(target: Target) -> bool:
 
 
 def _in_kernel(targets: list[Target], finding: Finding, terms: forked.Terms) -> Generator[Scan, None, None]:
-    scans = scan(targets, finding, is_apart=False)
+    scans = scan(targets, finding, in_sandbox=False)
     while not terms.stop.is_set() and time.monotonic() < terms.deadline:
         try:
             with torch_internals.DisableTorchFunction(), torch_internals.DisableTorchDispatch():
@@ -86,7 +90,7 @@ def _in_kernel(targets: list[Target], finding: Finding, terms: forked.Terms) -> 
 
 def _in_fork(targets: list[Target], finding: Finding, sandbox: Sandbox) -> Iterator[Scan]:
     def refuse_gpu() -> NoReturn:
-        raise NeedsGpu
+        raise _GpuRefused
 
     torch.cuda._lazy_init = refuse_gpu  # a dataset could catch torch's own error, and give another sample instead
     found = Scan()
@@ -94,11 +98,12 @@ def _in_fork(targets: list[Target], finding: Finding, sandbox: Sandbox) -> Itera
         with torch_internals.DisableTorchDispatch():
             for found in scan(targets, finding):
                 yield found
-    except NeedsGpu:
-        yield Scan("not_run")
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, _GpuRefused) as error:
         faults.note("the scan", error)
-        yield replace(found, state="failed", detail=sandbox.explain(error) or _raised(error), conclusive=False)
+        if is_a(error, _GpuRefused) or needs_gpu(error):
+            yield Scan("not_run")
+        else:
+            yield replace(found, state="failed", detail=sandbox.explain(error) or _raised(error), conclusive=False)
 
 
 def _raised(error: BaseException) -> str:

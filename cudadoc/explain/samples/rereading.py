@@ -7,9 +7,11 @@ user's code and sets their generators, so it is only for a fork or the replay's 
 from __future__ import annotations
 
 import functools
+import itertools
 import random
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -21,48 +23,67 @@ from ...program.objects.walk import children
 from ...program.source import frames
 from ...support import faults
 from .fields import fields
-from .source import Source
+from .source import Source, spread
 
 _UNREPEATABLE = ("urandom", "getrandom", "seed", "time", "time_ns", "now")  # functions in C that no state rewinds
 _MAX_SEARCHES = 4  # for generators, since one may decide whether another is used
 _MAX_CHILDREN = 64
+_CHECK_SECONDS, _MAX_CHECKED = 0.5, 32  # for reading samples twice after a failure
 _ROUNDING = 2**-10  # of float16
 _DRIFTING_READS = 10  # chance puts so many in order once in 1.8 million times
 
-Values = dict[str, Tensor]
+_Fields = dict[str, Tensor]
 RandomState = list[Callable[[], object]]  # each sets one generator back
 
 
-class Read(NamedTuple):
+class SampleRead(NamedTuple):
     index: Any
     sample: Any
     random_state: RandomState  # from before it was read
 
 
 class Rereader:
+    """Reads a source's samples so that each read can be repeated."""
+
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self.source = source
         self._is_unrepeatable = False
-        self._generators: dict[int, Any] = {}
-        for generator in (random, torch.default_generator, sys.modules.get("numpy.random")):
-            if generator:
-                self._generators[id(generator)] = generator
+        usual = (random, torch.default_generator, sys.modules.get("numpy.random"))
+        self._generators: dict[int, Any] = {id(generator): generator for generator in usual if generator}
 
-    def read(self, index: Any) -> Read:
+    def read(self, index: Any) -> SampleRead:
         state = self._random_state()
-        return Read(index, self._source.read(index), state)
+        return SampleRead(index, self.source.read(index), state)
 
-    def changes(self, read: Read) -> dict[str, int]:
-        """Gives the paths whose values the next read changes, with their sizes, in the sample or a batch of it."""
+    def changes_in_some(self, first_reads: list[SampleRead]) -> dict[str, int]:
+        """Returns the `changes` of these reads, and then of other samples, for as long as a moment allows."""
+        deadline = time.monotonic() + _CHECK_SECONDS
+        changed: dict[str, int] = {}
+        for read in itertools.chain(first_reads[:_MAX_CHECKED], self._other_reads()):
+            with faults.may_fail("looking into a sample"):  # it may be on the GPU
+                changed |= self.changes(read)
+            if time.monotonic() > deadline:
+                break
+        return changed
+
+    def _other_reads(self) -> Iterator[SampleRead]:
+        """Yields samples from all over the dataset. A change that happens once shows only in one not yet read."""
+        with faults.may_fail("a dataset's length"):
+            for index in itertools.islice(spread(len(self.source.dataset)), _MAX_CHECKED):
+                with faults.may_fail("reading a sample"):  # the loop's own read may have used it up
+                    yield self.read(index)
+
+    def changes(self, read: SampleRead) -> dict[str, int]:
+        """Returns the paths whose values the next read changes, with their sizes, in the sample or a batch of it."""
         present = self._random_state()
         try:
             first, state = _cloned(read.sample), read.random_state
             for _ in range(_MAX_SEARCHES):
                 second = self._again(read.index, state)
-                changed = _differing(first, second[0])
-                if self._source.has_own_collator:  # it may change the stored sample, or itself
+                changed = differing(first, second[0])
+                if self.source.has_own_collator:  # it may change the stored sample, or itself
                     third = self._again(read.index, state)
-                    changed |= _differing(second[0], third[0]) | _differing(second[1], third[1])
+                    changed |= differing(second[0], third[0]) | differing(second[1], third[1])
                 if changed and not self._is_unrepeatable and len(state) == len(self._generators):
                     self._find_randomness(read.index, state)
                 if changed and self._is_unrepeatable:
@@ -75,17 +96,17 @@ class Rereader:
         finally:
             _rewind(present)
 
-    def _again(self, index: Any, state: RandomState) -> tuple[Values, Values]:
+    def _again(self, index: Any, state: RandomState) -> tuple[_Fields, _Fields]:
         """Reads and collates as the loader does, with no copy between the two. What raises gives no values."""
         _rewind(state)
-        alone: Values = {}
+        alone: _Fields = {}
         with faults.may_fail("reading a sample again"):
-            alone = _cloned(sample := self._source.read(index))
-            return alone, _cloned(self._source.collated(sample if self._source.is_stream else [sample]))
+            alone = _cloned(sample := self.source.read(index))
+            return alone, _cloned(self.source.collated(sample if self.source.is_stream else [sample]))
         return alone, {}
 
     def _drifting(self, index: Any, changed: dict[str, int]) -> dict[str, int]:
-        """Where chance cannot be rewound, a path counts only if its sum moves the same way at every read."""
+        """Keeps the changed paths whose sum moves the same way at every read, where chance cannot be rewound."""
         sums: dict[str, list[float]] = {path: [] for path in changed}
         for _ in range(_DRIFTING_READS):
             alone, collated = self._again(index, [])
@@ -144,7 +165,7 @@ def _is_generator(value: Any) -> bool:
 
 
 def _setter(generator: Any) -> Callable[[], object]:
-    """Gives a function that sets a generator, or a module with the same methods, back to its present state."""
+    """Returns a function that sets a generator, or a module with the same methods, back to its present state."""
     if hasattr(generator, "bit_generator") and not is_a(generator, ModuleType):
         return functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
     if hasattr(generator, "getstate"):
@@ -157,16 +178,17 @@ def _rewind(state: RandomState) -> None:
         set_back()
 
 
-def _cloned(value: Any) -> Values:
+def _cloned(value: Any) -> _Fields:
     return {path: field.clone() for path, field in fields(value).items()}
 
 
-def _differing(first: Values, second: Values) -> dict[str, int]:
+def differing(first: _Fields, second: _Fields) -> dict[str, int]:
+    """Returns the paths of `first` that have other values in `second`, with their sizes."""
     return {path: field.numel() for path, field in first.items() if not _is_same(field, second.get(path))}
 
 
 def _is_same(first: Tensor, second: Tensor | None) -> bool:
-    """A cache may keep a sample in another type, or with fewer digits."""
+    """Compares two fields loosely, since a cache may keep a sample in another type, or with fewer digits."""
     if second is None or first.numel() != second.numel():
         return False
     one, other = first.double().flatten(), second.double().flatten()

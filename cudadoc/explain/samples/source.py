@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset, default_collate, default_convert
 
-from ...program.adapters import datasets, fastai
+from ...program.adapters import adapt, datasets
 from ...program.objects.peek import attributes, is_a
 from ...program.objects.walk import UNWRITABLE, children
 from ...report.origin import Link
@@ -26,7 +26,7 @@ _MAX_NAMED = 20_000  # objects looked at in the search for a name
 _MAX_CHILDREN = 100
 _MAX_DEPTH = 4
 _STREAM_START = 8
-_PASSING = (".callback_handler", ".accelerator", ".dl")  # what these hold changes as training goes on
+_TRANSIENT_ATTRIBUTES = (".callback_handler", ".accelerator", ".dl")  # what these hold changes as training goes on
 
 
 class Source(NamedTuple):
@@ -46,8 +46,8 @@ class Source(NamedTuple):
         with torch_internals.EnableTorchFunction():
             if self.is_stream and index is None:
                 return list(itertools.islice(self.dataset, _STREAM_START))
-            if fastai.is_loader(self.loader):
-                return fastai.read_item(self.loader, index)
+            if not self.loader_is_torchs:
+                return adapt(self.loader).read_sample(index)
             if self.batched and (read_several := getattr(self.dataset, "__getitems__", None)):
                 found = read_several([index])
                 return found[0] if type(found) is list and len(found) == 1 else self.dataset[index]
@@ -59,8 +59,8 @@ class Source(NamedTuple):
 
     def collated(self, samples: list[Any]) -> Any:
         with torch_internals.EnableTorchFunction():
-            if fastai.is_loader(self.loader):
-                return fastai.collate_items(self.loader, samples)
+            if not self.loader_is_torchs:
+                return adapt(self.loader).collate(samples)
             if self.batched:
                 return (self.collate or default_collate)(samples)
             return self.collate(samples[0]) if self.collate else samples[0]
@@ -77,7 +77,7 @@ class Source(NamedTuple):
         return self.collate not in (None, default_collate, default_convert)
 
     def beneath_plain_subsets(self) -> Source:
-        """A subclass that reads in its own way stays."""
+        """Returns the source of the dataset beneath any Subsets. A subclass that reads in its own way stays."""
         dataset = self.dataset
         while is_a(dataset, Subset) and self.loader_is_torchs and _reads_as_subset(type(dataset)):
             dataset = dataset.dataset
@@ -85,10 +85,13 @@ class Source(NamedTuple):
 
     @property
     def loader_is_torchs(self) -> bool:
-        return not fastai.is_loader(self.loader)
+        return not adapt(self.loader).is_loader
+
+    def loader_name(self, variables: Mapping[str, Any]) -> str | None:
+        return None if self.loader is None else named(self.loader, variables)[0]
 
     def is_read_in_kernel(self, alive: bool) -> bool:
-        """Says whether it is plain tensors, which run no user's code, that no fork can read. `alive` is of the GPU."""
+        """Says whether the data is plain tensors that no fork can read. `alive` says that the GPU can be read."""
         tensors = _plain_tensors(self.dataset) if self.collate is default_collate and self.loader_is_torchs else []
         return bool(tensors) and (alive if any(tensor.is_cuda for tensor in tensors) else not forked.can_contain())
 
@@ -119,7 +122,7 @@ def spread(size: int) -> Iterator[int]:
 
 
 def beneath(dataset: Any, index: Any, concatenations: bool = True) -> tuple[Any, Any]:
-    """The dataset that really holds this sample, and its index there."""
+    """Returns the dataset that really holds this sample, and its index there."""
     while True:
         if is_a(dataset, Subset):
             dataset, index = dataset.dataset, int(dataset.indices[index])
@@ -137,10 +140,10 @@ def outermost_beneath_subsets(dataset: Any) -> Any:
 
 
 def named(target: object, variables: Mapping[str, Any]) -> tuple[str | None, Any]:
-    """The user's shortest way to write it, or else the dataset that it is a copy of, with that object."""
+    """Returns the shortest expression for an object, with the object. For a copy of a table, it gives the original."""
     waiting = collections.deque((name, value, 1) for name, value in list(variables.items()) if _is_users_name(name))
     seen: set[int] = set()
-    arrow_datasets = []
+    tables = []
     while waiting and len(seen) < _MAX_NAMED:
         name, value, depth = waiting.popleft()
         if value is target:
@@ -148,12 +151,12 @@ def named(target: object, variables: Mapping[str, Any]) -> tuple[str | None, Any
         if id(value) in seen:
             continue
         seen.add(id(value))
-        if datasets.is_arrow_dataset(value):
-            arrow_datasets.append((name, value))
+        if adapt(value).is_table:
+            tables.append((name, value))
         elif depth < _MAX_DEPTH and not is_a(value, Tensor, torch.optim.Optimizer):
             parts = children(value, _MAX_CHILDREN)
             waiting += [(name + step, part, depth + 1) for step, part in parts if _is_public(step)]
-    originals = (found for found in arrow_datasets if datasets.has_same_rows(found[1], target))
+    originals = (found for found in tables if datasets.has_same_rows(found[1], target))
     return next(originals, (None, target))
 
 
@@ -162,4 +165,4 @@ def _is_users_name(name: object) -> bool:
 
 
 def _is_public(step: str) -> bool:
-    return step != UNWRITABLE and not step.startswith("._") and step not in _PASSING
+    return step != UNWRITABLE and not step.startswith("._") and step not in _TRANSIENT_ATTRIBUTES

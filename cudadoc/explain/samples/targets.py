@@ -6,23 +6,23 @@ import ast
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch.utils.data import ConcatDataset, DataLoader
+from torch.utils.data import ConcatDataset
 
-from ...program.adapters import datasets, fastai
-from ...program.objects.peek import attributes, evaluate, is_a
+from ...program.adapters import datasets
+from ...program.objects.peek import evaluate, is_a
 from ...report import Origin
 from .source import Source, named, outermost_beneath_subsets
-from .tracking import Epoch
+from .tracking import Epoch, source_of
 
 _UNNAMED = "This is the dataset that the failing cell read, for which no variable was found."
 
 
 class Target(NamedTuple):
-    """A dataset to scan, with the user's names for it and for the parts of a ConcatDataset."""
+    """A dataset to scan, with the user's name for it."""
 
     source: Source
     name: str | None
-    part_names: list[str | None]
+    parts: dict[str, Any]  # the datasets in a ConcatDataset, by the user's names for them
     note: str | None = None  # what the user should know of which dataset this is
 
 
@@ -40,10 +40,10 @@ def sources(loaders: list[Epoch], variables: Mapping[str, Any], origin: Origin |
 def _target(source: Source, variables: Mapping[str, Any]) -> Target:
     source = source.beneath_plain_subsets()
     whole = outermost_beneath_subsets(source.dataset)
-    parts = [named(part, variables)[0] for part in _parts(whole)]
+    parts = {name: part for part in _parts(whole) if (name := named(part, variables)[0])}
     portable = source._replace(loader=None) if source.loader_is_torchs else source
     name = named(whole, variables)[0]
-    return Target(portable, name, parts, None if name or any(parts) else _UNNAMED)
+    return Target(portable, name, parts, None if name or parts else _UNNAMED)
 
 
 def _parts(whole: Any) -> list[Any]:
@@ -51,18 +51,16 @@ def _parts(whole: Any) -> list[Any]:
 
 
 def _rebound(failing: Source | None, origin: Origin, variables: Mapping[str, Any]) -> tuple[Source, str] | None:
-    """Gives what the failing cell would read if it ran again, and a sentence on it, if a name has a new meaning."""
+    """Returns what the failing cell would read if it ran again, and a sentence on it, if a name has a new meaning."""
     loader, dataset = _denoted(origin.loader, variables), _denoted(origin.dataset, variables)
     is_same_loader = failing is not None and loader is not None and loader is failing.loader
-    if not is_same_loader and (source := _source_of(loader)):
+    if not is_same_loader and (source := source_of(loader)):
         return source, f"`{origin.loader}` has been assigned anew since the failure. This is the new one's dataset."
     if dataset is None or (failing and _lies_in(dataset, failing.dataset)):
         return None
     anew = f"`{origin.dataset}` has been assigned anew since the failure"
-    if failing and (is_same_loader or not hasattr(type(dataset), "__getitem__")):
-        return failing, f"{anew}. This is the earlier one, which the loader reads."
-    if not hasattr(type(dataset), "__getitem__"):
-        return None
+    if is_same_loader or not hasattr(type(dataset), "__getitem__"):
+        return failing and (failing, f"{anew}. This is the earlier one, which the loader reads.")
     source = Source(dataset, failing.collate, failing.batched) if failing else Source(dataset, None)
     return source, f"{anew}. This is the new one."
 
@@ -71,16 +69,7 @@ def _denoted(name: str | None, variables: Mapping[str, Any]) -> Any:
     return evaluate(ast.parse(name, mode="eval").body, variables) if name else None
 
 
-def _source_of(loader: Any) -> Source | None:
-    own = attributes(loader)
-    if fastai.is_loader(loader):
-        return Source(own.get("dataset"), None, True, loader)
-    if is_a(loader, DataLoader) and "dataset" in own:
-        return Source(own["dataset"], own["collate_fn"], own["batch_sampler"] is not None, loader)
-    return None
-
-
 def _lies_in(dataset: Any, outer: Any) -> bool:
     whole = outermost_beneath_subsets(outer)
-    is_copy = datasets.is_arrow_dataset(dataset) and datasets.has_same_rows(dataset, whole)
+    is_copy = datasets.has_same_rows(dataset, whole)
     return dataset is whole or is_copy or any(_lies_in(dataset, part) for part in _parts(whole))

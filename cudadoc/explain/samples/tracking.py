@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ...capture import errors
 from ...capture.intercept import uncompiled
-from ...program.adapters import fastai
+from ...program.adapters import adapt, fastai
 from ...program.objects.peek import attributes, class_name, inherits, is_a
 from ...support import faults, torch_internals
 from .source import Source
@@ -28,8 +28,8 @@ _KEPT_EPOCHS = 8
 
 
 class _AtStop(NamedTuple):
-    source: Source | None
-    batches: list[list[Any]]
+    batches: list[Any]
+    source: Source | None  # if the epoch was running. A traceback keeps no iterator, so this keeps the dataset alive
 
 
 class Epoch:
@@ -39,169 +39,137 @@ class Epoch:
         dataset, collate, batched, _, workers = torch_internals.loader_parts_of(iterator)
         fastai_loader = fastai.loader_behind(dataset)
         self.used = 0  # when it last drew a batch, by `_clock`
+        self.is_current = False  # this cell or script has drawn from it
         self.failing: list[Any] | None = None  # the batch that is known to have held the bad value
         self.loader: Callable[[], Any] = _weak(fastai_loader)
-        self._iterator = weakref.ref(iterator, functools.partial(_state.running.pop, id(iterator)))
+        self.at_stops: weakref.WeakKeyDictionary[BaseException, _AtStop] = weakref.WeakKeyDictionary()
+        self.at_last_stop: list[Any] = []
+        self.rewound: list[Any] | None = None  # the batches at the stop that is being explained
+        self._iterator = weakref.ref(iterator, functools.partial(_running.pop, id(iterator)))
         self._dataset, self._collate = _weak(dataset), _weak(collate)
         self._dataset_identity = id(dataset), class_name(dataset)
         self._batched, self.has_workers, self._is_fastai = bool(batched), workers > 0, fastai_loader is not None
-        self._has_indices = not self._is_fastai and not is_a(dataset, IterableDataset)
+        self._is_stream = is_a(dataset, IterableDataset) and not self._is_fastai
         self._delivered: collections.deque[Any] = collections.deque(maxlen=_KEPT_BATCHES)
         self._pending: dict[int, Any] = {}  # with the workers, by the number of the task
-        self._count = 0
-        self._batches_at_stop: list[list[Any]] | None = None
-        self._held: weakref.WeakKeyDictionary[BaseException, _AtStop] = weakref.WeakKeyDictionary()
-
-    def advance(self, iterator: Any) -> None:
-        """The iterator is about to draw indices. With workers, it does so each time that it hands out a batch."""
-        self.used, self.failing = next(_clock), None
-        if self._is_fastai:
-            self._count = torch_internals.batches_yielded_by(iterator) + 1
-        elif self.has_workers and self._has_indices:
-            sent, outstanding = torch_internals.worker_tasks_of(iterator)
-            if not sent:  # persistent workers begin another epoch
-                self._pending.clear()
-                self._delivered.clear()
-            for task in [task for task in self._pending if task < sent and task not in outstanding]:
-                self._delivered.append(self._pending.pop(task))
-
-    def note(self, iterator: Any, drawn: Any) -> None:
-        if self._has_indices:
-            is_plain = self._batched and type(drawn) is list and drawn and type(drawn[0]) is int
-            indices = drawn[:] if is_plain else _plain_indices(drawn if self._batched else [drawn])
-            if self.has_workers:
-                self._pending[torch_internals.worker_tasks_of(iterator)[0]] = indices
-            else:
-                self._delivered.append(indices)
-
-    @property
-    def is_current(self) -> bool:
-        """Whether this cell or script drew from it."""
-        return self.used > _state.cell_began
 
     @property
     def batches(self) -> list[list[Any]]:
-        """The latest that were handed out, oldest first."""
-        if self._batches_at_stop is not None:
-            return self._batches_at_stop
+        """Lists the indices of the latest batches that were handed out, oldest first."""
+        return list(self._delivered) if self.rewound is None else self.rewound
+
+    def note(self, iterator: Any, drawn: Any) -> None:
+        """Notes the indices that the iterator has drawn. `drawn` is None if the sampler had no more."""
+        self.used, self.is_current, self.failing = next(_clock), True, None
+        if self._is_stream:
+            return
         if self._is_fastai:
-            numbers = range(max(0, self._count - _KEPT_BATCHES), self._count)
-            return list(filter(None, map(_plain_indices, fastai.batch_indices(self.loader(), numbers))))
-        return [indices for indices in list(self._delivered) if indices]
+            drawn = fastai.batch_indices(self.loader(), torch_internals.batches_yielded_by(iterator))
+        elif not self._batched:
+            drawn = [drawn]
+        indices = drawn[:] if type(drawn) is list and drawn and type(drawn[0]) is int else _plain(drawn)
+        if self.has_workers and not self._is_fastai:
+            self._note_task(iterator, indices)
+        elif indices:
+            self._delivered.append(indices)
+
+    def _note_task(self, iterator: Any, indices: list[Any] | None) -> None:
+        """Notes a batch that goes to a worker, and those handed out. The iterator sends one for each it hands out."""
+        sent, outstanding = torch_internals.worker_tasks_of(iterator)
+        if not sent:  # persistent workers begin another epoch
+            self._pending.clear()
+            self._delivered.clear()
+        for task in [task for task in self._pending if task < sent and task not in outstanding]:
+            self._delivered.append(self._pending.pop(task))
+        if indices:
+            self._pending[sent] = indices
 
     def source(self, variables: Any = None) -> Source | None:
-        """None if its dataset is gone. A list or an array, to which no weak reference is held, is found by name."""
-        if held := next((each.source for each in self._held.values() if each.source), None):
-            return held
-        loader, iterator = self.loader(), self._iterator()
-        if self._is_fastai:
-            return None if loader is None else Source(attributes(loader).get("dataset"), None, True, loader)
-        if iterator is not None:
+        """Returns the means to read its samples again, or None if its dataset is gone."""
+        held = (at_stop.source for at_stop in self.at_stops.values() if at_stop.source)
+        if source := next(held, None) or source_of(self.loader()):
+            return source
+        if (iterator := self._iterator()) is not None:
             dataset, collate = torch_internals.loader_parts_of(iterator)[:2]
-            return Source(dataset, collate, self._batched, loader)
-        if loader is not None:
-            return Source(attributes(loader)["dataset"], attributes(loader)["collate_fn"], self._batched, loader)
-        for dataset in [self._dataset(), *(variables or {}).values()]:
+            return Source(dataset, collate, self._batched)
+        for dataset in [self._dataset(), *(variables or {}).values()]:  # a list or an array has no weak reference
             if (id(dataset), class_name(dataset)) == self._dataset_identity:
                 return Source(dataset, self._collate(), self._batched)
         return None
 
-    def note_stop(self) -> None:
-        """Fixes its batches as they are, since the program may catch the error and draw more."""
-        self._batches_at_stop = None
-        self._batches_at_stop = self.batches
-
-    def hold_for(self, error: BaseException) -> None:
-        """Keeps its batches, and its dataset if it is running, while the error lives. A traceback keeps no iterator."""
-        self._held[error] = _AtStop(None if self._iterator() is None else self.source(), self.batches)
-
-    def rewind_to(self, error: BaseException) -> None:
-        self._batches_at_stop = self._held[error].batches if error in self._held else []
-
-    def release(self) -> None:
-        self._batches_at_stop = self.failing = None
-        self._held.clear()
-
-
-class _State:
-    def __init__(self) -> None:
-        self.cell_began = 0
-        self.running: dict[int, Epoch] = {}  # by the id of the iterator
-        self.latest: collections.deque[Epoch] = collections.deque(maxlen=_KEPT_EPOCHS)
-        self.patches: list[tuple[type, str, Any, Any]] = []  # the owner, the name, the original and its replacement
+    def note_stop(self, error: BaseException) -> None:
+        """Keeps its batches as they are at a stop, since the program may catch the error and draw more."""
+        self.at_last_stop = list(self._delivered)
+        self.at_stops[error] = _AtStop(self.at_last_stop, None if self._iterator() is None else self.source())
 
 
 _clock = itertools.count(1)
-_state = _State()
+_running: dict[int, Epoch] = {}  # by the id of the iterator
+_latest: collections.deque[Epoch] = collections.deque(maxlen=_KEPT_EPOCHS)
+_patches: list[tuple[type, str, Any, Any]] = []  # the owner, the name, the original and its replacement
 
 
-def install(watcher: Any = None) -> None:
-    """With a watcher, each stop fixes where the loaders are."""
-    if watcher is not None and _note_stop not in watcher.on_stop:
-        watcher.on_stop.append(_note_stop)
+def install(_watcher: object = None) -> None:
+    """Starts to track loaders, unless it has already."""
     iterators: Any = torch_internals.DataLoaderIterator
-    if _state.patches or not iterators:
+    if _patches or not iterators:
         return
     with faults.optional("tracking loaders"):
         draw, make_iterator = iterators._next_index, DataLoader._get_iterator
 
         def next_index(iterator: Any) -> Any:
             __tracebackhide__ = True
-            epoch = None
+            drawn = None
             try:
-                epoch = _state.running.get(id(iterator)) or _begin(iterator)
-                epoch.advance(iterator)
-            except Exception as error:
-                faults.record("tracking a loader", error)
-            drawn = draw(iterator)
-            try:
-                if epoch:
-                    epoch.note(iterator, drawn)
-            except Exception as error:
-                faults.record("tracking a loader", error)
-            return drawn
+                return (drawn := draw(iterator))
+            finally:
+                try:
+                    _epoch_of(iterator).note(iterator, drawn)
+                except Exception as error:  # `faults.optional` would cost more at each batch
+                    faults.record("tracking a loader", error)
 
         def get_iterator(loader: Any) -> Any:
             __tracebackhide__ = True
             iterator = make_iterator(loader)
             with faults.optional("tracking a loader"):
-                (_state.running.get(id(iterator)) or _begin(iterator)).loader = weakref.ref(loader)
+                _epoch_of(iterator).loader = weakref.ref(loader)
             return iterator
 
-        _patch(iterators, "_next_index", uncompiled(next_index))
-        _patch(DataLoader, "_get_iterator", uncompiled(get_iterator))
+        for owner, name, wrapper in (iterators, "_next_index", next_index), (DataLoader, "_get_iterator", get_iterator):
+            _patches.append((owner, name, vars(owner)[name], replacement := uncompiled(wrapper)))
+            setattr(owner, name, replacement)
 
 
 def remove() -> None:
-    for owner, name, original, replacement in reversed(_state.patches):
+    for owner, name, original, replacement in _patches:
         if vars(owner).get(name) is replacement:
             setattr(owner, name, original)
-    _state.patches.clear()
-    _state.running.clear()
-    _state.latest.clear()
+    _patches.clear()
+    _running.clear()
+    _latest.clear()
 
 
 def release() -> None:
-    """A cell has ended."""
-    _state.cell_began = next(_clock)
+    """Lets go of what was kept for the stops of a cell that has ended."""
     for epoch in _epochs():
-        epoch.release()
+        epoch.is_current, epoch.failing, epoch.rewound, epoch.at_last_stop = False, None, None, []
+        epoch.at_stops.clear()
 
 
-def rewind_to(stop: BaseException) -> None:
-    """Gives each loader the batches that it had at this stop, since the program may have gone on to others."""
+def rewind_to(stop: BaseException | None) -> None:
+    """Gives each loader the batches that it had when this error was raised, or for None, at the last stop."""
     for epoch in _epochs():
-        epoch.rewind_to(stop)
+        epoch.rewound = epoch.at_last_stop if stop is None else epoch.at_stops.get(stop, _AtStop([], None)).batches
 
 
 def recent() -> list[Epoch]:
-    """The loaders that the failing cell used, or whose batch it used, the likeliest first."""
+    """Lists the loaders that the failing cell used, or whose batch it used, the likeliest first."""
     found = [epoch for epoch in latest() if epoch.is_current or epoch.failing]
     return sorted(found, key=lambda epoch: epoch.failing is None)
 
 
 def latest() -> list[Epoch]:
-    """The latest epoch of each loader, the one that drew last first."""
+    """Lists the latest epoch of each loader, beginning with the loader that drew last."""
     newest: dict[int, Epoch] = {}
     for epoch in _epochs():
         loader = epoch.loader()
@@ -209,57 +177,50 @@ def latest() -> list[Epoch]:
     return list(newest.values())
 
 
-def _patch(owner: type, name: str, replacement: Any) -> None:
-    _state.patches.append((owner, name, vars(owner)[name], replacement))
-    setattr(owner, name, replacement)
+def source_of(loader: Any) -> Source | None:
+    """Returns the source of a loader's samples. None for anything but a loader."""
+    own = attributes(loader)
+    if adapt(loader).is_loader:
+        return Source(own.get("dataset"), None, True, loader)
+    if is_a(loader, DataLoader) and "dataset" in own:
+        return Source(own["dataset"], own["collate_fn"], own["batch_sampler"] is not None, loader)
+    return None
 
 
-def _begin(iterator: Any) -> Epoch:
-    epoch = _state.running[id(iterator)] = Epoch(iterator)
-    _state.latest.append(epoch)
+def _epoch_of(iterator: Any) -> Epoch:
+    if (epoch := _running.get(id(iterator))) is None:
+        epoch = _running[id(iterator)] = Epoch(iterator)
+        _latest.append(epoch)
     return epoch
 
 
 def _epochs() -> list[Epoch]:
-    """Those that drew anything, the latest first."""
-    known = {*_state.latest.copy(), *_state.running.copy().values()}
+    """Lists the epochs that have drawn anything, the latest first."""
+    known = {*_latest.copy(), *_running.copy().values()}
     return sorted((epoch for epoch in known if epoch.used), key=lambda epoch: -epoch.used)
 
 
-def _note_stop(*_: object) -> None:
-    for epoch in _epochs():
-        epoch.note_stop()
-
-
-def _hold_loaders(error: BaseException) -> None:
-    with faults.optional("keeping a loader's dataset"):
+def _note_stop(error: BaseException) -> None:
+    with faults.optional("noting the loaders at a stop"):
         for epoch in _epochs():
-            epoch.hold_for(error)
+            epoch.note_stop(error)
 
 
-errors.on_created.append(_hold_loaders)
+errors.on_created.append(_note_stop)
 
 
 def _weak(value: Any) -> Callable[[], Any]:
-    """A weak reference would make `ndarray.resize` and `swap_tensors` raise, so arrays get none."""
+    """Refers to a value weakly. Arrays get no reference, which would make `resize` and `swap_tensors` raise."""
     can_refer = type(value).__weakrefoffset__ and not is_a(value, Tensor) and not inherits(value, "numpy", "ndarray")
     return weakref.ref(value) if can_refer else lambda: None
 
 
-def _plain_indices(drawn: Any) -> list[Any] | None:
-    """None for indices that cannot be copied without running the user's code or waiting for the GPU."""
-    if (type(drawn) is Tensor and drawn.is_cpu) or inherits(drawn, "numpy", "ndarray"):
-        return list(drawn.tolist()) if drawn.ndim == 1 else None
-    if type(drawn) not in (list, tuple, range):
+def _plain(drawn: Any) -> Any:
+    """Copies an index or a sequence of them as plain values. None if that would run user code or wait for the GPU."""
+    if type(drawn) in (int, str):
+        return drawn
+    if (type(drawn) is Tensor and drawn.is_cpu) or inherits(drawn, "numpy", "ndarray", "integer"):
+        return drawn.tolist()
+    if type(drawn) not in (list, tuple, range) or None in (parts := list(map(_plain, drawn))):
         return None
-    indices = [_plain_index(index) for index in drawn]
-    return None if None in indices else indices
-
-
-def _plain_index(index: Any) -> Any:
-    if type(index) in (int, str):
-        return index
-    if inherits(index, "numpy", "integer") or (type(index) is Tensor and index.is_cpu and not index.dim()):
-        return index.item()
-    inner = _plain_indices(index)
-    return tuple(inner) if inner and type(index) is tuple else inner
+    return tuple(parts) if type(drawn) is tuple else parts

@@ -6,10 +6,10 @@ from typing import Any
 
 
 def refuses_needlessly(module: str, name: str) -> bool:
-    """This wrapper is in each model under mixed precision. It refuses to be pickled, yet holds only attributes."""
+    """Says whether a class is the mixed-precision wrapper, which refuses to be pickled, yet holds only attributes."""
     return (module, name) == ("accelerate.utils.operations", "ConvertOutputsToFp32")
 
 
 def shares_state(kind: type, own: dict[str, Any]) -> bool:
-    """All instances of its state classes have one `__dict__`."""
+    """Says whether an object's `__dict__` is the one that all instances of an accelerate state class share."""
     return own is vars(kind).get("_shared_state")

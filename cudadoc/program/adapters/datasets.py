@@ -14,6 +14,13 @@ _MAX_LIST_ROWS = 5000
 class DatasetAdapter(Adapter):
     is_table = True
 
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self.labels_own_rows = peek.attribute(value, "_indices") is None
+
+    def stored_items(self) -> Any:
+        return self.value
+
     def column_names(self) -> list[Any]:
         return list(self.value.data.column_names)
 
@@ -29,13 +36,13 @@ class DatasetAdapter(Adapter):
         return column.to_numpy() if is_number else column.to_pylist()
 
     def row(self, position: int) -> tuple[str, dict[str, Any]]:
-        """Labels the row by its number before `shuffle`, `select` and `train_test_split`."""
+        """Returns a row, labelled with its number before `shuffle`, `select` and `train_test_split`."""
         order = self.value._indices
         number = position if order is None else order.column(0)[position].as_py()
         return str(number), self.value.data.slice(number, 1).to_pylist()[0]
 
     def rows_with_text(self, text: str) -> list[int]:
-        """Searches the stored table, so the dataset must be in its stored order."""
+        """Searches the stored table, so the positions are right only if it `labels_own_rows`."""
         compute = sys.modules["pyarrow.compute"]
         columns = [column for column in self.value.data.columns if "string" in str(column.type).partition("<")[0]]
         return sorted({n for each in columns for n in compute.indices_nonzero(compute.equal(each, text)).to_pylist()})
@@ -55,12 +62,12 @@ def is_dataset_or_splits(value: object) -> bool:
 
 
 def is_stored_as_read(dataset: object) -> bool:
-    """Whether no `with_transform` function stands between the table and the sample."""
+    """Says whether it is a Dataset in which no `with_transform` function stands between the table and the sample."""
     return is_arrow_dataset(dataset) and peek.attributes(dataset).get("_format_type") != "custom"
 
 
 def has_same_rows(original: Any, copy: Any) -> bool:
-    """A Trainer reads a copy of its dataset, without the columns that the model does not take."""
+    """Says whether one Dataset is another with fewer columns, like the copy that a Trainer reads."""
     if not (is_arrow_dataset(original) and is_arrow_dataset(copy)) or original.num_rows != copy.num_rows:
         return False
     names = copy.data.column_names
@@ -72,12 +79,8 @@ def has_same_rows(original: Any, copy: Any) -> bool:
     return bool(same_order and all(copy.data.column(name).equals(original.data.column(name)) for name in names))
 
 
-def is_in_stored_order(dataset: object) -> bool:
-    return is_arrow_dataset(dataset) and peek.attributes(dataset).get("_indices") is None
-
-
 def class_label_names(dataset: Any) -> dict[str, list[str]]:
-    """The names of the classes, for each column that declares them."""
+    """Returns the names of the classes, for each column that declares them."""
     features = peek.attribute(peek.attribute(dataset, "_info"), "features")
     items = dict.items(features) if peek.is_a(features, dict) else ()
     found = {name: peek.attribute(peek.attribute(kind, "feature") or kind, "names") for name, kind in items}

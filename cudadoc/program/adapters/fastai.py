@@ -21,39 +21,38 @@ class LearnerAdapter(Adapter):
             getattr(self.value, method)(*args, **kwargs)
 
 
+class LoaderAdapter(Adapter):
+    is_loader = True
+
+    def read_sample(self, index: int) -> Any:
+        return self.value.do_item(index)
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Makes a batch without `after_batch`, which runs on the GPU."""
+        return self.value.do_batch(samples)
+
+
+class TabularLoaderAdapter(LoaderAdapter):
+    def read_sample(self, index: int) -> Any:
+        """Reads a batch of one, since its items are bare indices until `after_batch`."""
+        self.value.dataset.device = None
+        return tuple(field[0] for field in self.value.after_batch(self.value.create_batch([index])))
+
+    def collate(self, samples: list[Any]) -> Any:
+        return torch.utils.data.default_collate(samples)
+
+
+class ItemsAdapter(Adapter):
+    def stored_items(self) -> Any:
+        return self.value.items
+
+
 def loader_behind(dataset: object) -> Any:
-    """The fastai DataLoader for which a torch iterator's `dataset` stands, or None."""
+    """Returns the fastai DataLoader for which a torch iterator's `dataset` stands, or None."""
     return peek.attributes(dataset).get("d") if peek.inherits(dataset, "fastai", "_FakeLoader") else None
 
 
-def is_loader(value: object) -> bool:
-    return peek.inherits(value, "fastai", "DataLoader")
-
-
-def batch_indices(loader: object, numbers: range) -> list[list[Any]]:
-    """The indices of these batches of its latest epoch."""
+def batch_indices(loader: object, number: int) -> list[Any]:
+    """Lists the indices of the batch with this number in a loader's latest epoch."""
     order, size = peek.attributes(loader).get(_ORDER), peek.attributes(loader).get("bs")
-    if type(order) is not list or type(size) is not int:
-        return []
-    return [batch for number in numbers if (batch := order[number * size : (number + 1) * size])]
-
-
-def read_item(loader: Any, index: int) -> Any:
-    if peek.inherits(loader, "fastai", "TabDataLoader"):  # its items are bare indices until `after_batch`
-        loader.dataset.device = None
-        return tuple(field[0] for field in loader.after_batch(loader.create_batch([index])))
-    return loader.do_item(index)
-
-
-def collate_items(loader: Any, items: list[Any]) -> Any:
-    """Leaves out `after_batch`, which runs on the GPU."""
-    if peek.inherits(loader, "fastai", "TabDataLoader"):
-        from torch.utils.data import default_collate
-
-        return default_collate(items)
-    return loader.do_batch(items)
-
-
-def items_of(dataset: Any) -> Any:
-    """The list or DataFrame that one of its datasets makes its samples from. None for any other dataset."""
-    return dataset.items if peek.inherits(dataset, "fastai", "Datasets", "TfmdLists", "Tabular") else None
+    return order[number * size : (number + 1) * size] if type(order) is list and type(size) is int else []

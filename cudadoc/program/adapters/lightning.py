@@ -20,7 +20,7 @@ class StrategyAdapter(Adapter):
     step_methods = tuple(_STAGES)
 
     def repeat_step(self, method: str, args: list[Any], kwargs: dict[str, Any], batch: Any) -> None:
-        """First undoes what the Trainer does after an exception: it moves the model to the CPU and leaves its stage."""
+        """Takes the step after moving the model back to its device and its stage, which it left at the exception."""
         strategy, module = self.value, self.value.lightning_module
         strategy.model_to_device()
         module.log = module.log_dict = lambda *_, **__: None
@@ -39,7 +39,7 @@ class TrainerAdapter(Adapter):
 
 
 def how_to_resume_fit(frames: Iterable[FrameType]) -> str | None:
-    """`Trainer.fit` builds its optimizers anew, so calling it again keeps the weights alone."""
+    """Returns a note on keeping the optimizer's state, if these frames are inside `Trainer.fit`."""
     if not any(
         frame.f_code.co_name == "fit" and frame.f_globals.get("__name__") in _TRAINER_MODULES for frame in frames
     ):
@@ -55,7 +55,7 @@ def _is(value: object, *names: str) -> bool:
 
 
 def link_to_trainer(value: object) -> str | None:
-    """The attribute by which a module or a data module knows its last Trainer. `fit` sets it anew."""
+    """Names the attribute by which a module or a data module knows its last Trainer. `fit` sets it anew."""
     return "_trainer" if _is(value, "LightningModule") else "trainer" if _is(value, "LightningDataModule") else None
 
 

@@ -19,10 +19,10 @@ CACHES = ("_cache",)  # attributes that change when a table is only read
 class TableAdapter(Adapter):
     """A DataFrame, or a Series as a table of one column."""
 
-    is_table = True
+    is_table = labels_own_rows = True
 
     def fields(self) -> dict[Any, Any] | None:
-        """Takes a Series with named entries for one row of a DataFrame."""
+        """Returns the entries of a Series whose index has names, which is taken to be one row of a DataFrame."""
         return dict(self.value.items()) if is_series(self.value) and self.value.index.dtype.kind == "O" else None
 
     def column_names(self) -> list[Any]:
@@ -64,12 +64,12 @@ def is_table_class(module: str, name: str) -> bool:
 
 
 def is_dtype(module: str, name: str) -> bool:
-    """Their attributes are all there is to them."""
+    """Says whether a class is one of pandas' dtypes, whose attributes are all their state."""
     return module.partition(".")[0] == "pandas" and name.endswith("Dtype")
 
 
 def table_parts(table: object) -> tuple[tuple[Any, ...], list[Any]]:
-    """Its layout, as plain values, and the objects that hold its contents. Raises for a pandas that differs."""
+    """Returns a table's layout, as plain values, and the objects with its contents. Raises for an unknown pandas."""
     kind = peek.class_name(table)
     own = peek.attributes(table)
     if kind in _INDEXES:
@@ -86,7 +86,7 @@ def table_parts(table: object) -> tuple[tuple[Any, ...], list[Any]]:
 
 
 def build_table(layout: tuple[Any, ...], parts: list[Any]) -> Any:
-    """The data is copied, since pandas could not know of memory that two rebuilt tables share."""
+    """Builds a table from its `table_parts`. It copies them, since pandas would not know that two tables share them."""
     pandas = importlib.import_module("pandas")
     if layout[0] == "RangeIndex":
         return pandas.RangeIndex(parts[1], name=parts[0])

@@ -19,7 +19,7 @@ class GraphAdapter(Adapter):
 
 
 def node_count(sample: Any, path: str) -> int | None:
-    """The bound of a field that numbers the graph's own nodes. Collating shifts such a field for each graph."""
+    """Counts a graph's nodes if the field at `path` numbers them. Collating shifts such a field for each graph."""
     if peek.inherits(sample, "torch_geometric", "Data") and ("index" in path or path == ".face"):
         return int(sample.num_nodes)
     return None
@@ -30,10 +30,10 @@ def runs_graph_code(frames: list[Site]) -> bool:
 
 
 def pools_graphs(frames: list[Site]) -> bool:
-    """Whether the index numbers the graphs of a batch, and not their nodes."""
+    """Says whether the index numbers the graphs of a batch, and not their nodes."""
     return any(re.search(r"global_\w+_pool|to_dense_batch", frame.function or "") for frame in frames)
 
 
 def adds_self_loops(frames: list[Site]) -> bool:
-    """Convolutions append an edge from each node to itself, which the user's data does not hold."""
+    """Says whether the call is in a convolution, which appends an edge from each node to itself to the user's."""
     return any(re.search(r"gcn_norm|_conv\.py", f"{frame.function} {frame.file}") for frame in frames)

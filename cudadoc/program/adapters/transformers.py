@@ -38,7 +38,7 @@ def is_tokenizer(value: object) -> bool:
 
 
 def decoded_text(ids: list[int], candidates: Iterable[Any]) -> str | None:
-    """None unless exactly one of the candidates is a tokenizer, and it knows all these ids."""
+    """Decodes token ids. None unless exactly one of the candidates is a tokenizer, and it knows all the ids."""
     tokenizers = list({id(value): value for value in candidates if is_tokenizer(value)}.values())
     if len(tokenizers) != 1 or not all(0 <= token < len(tokenizers[0]) for token in ids):
         return None
@@ -58,7 +58,7 @@ def is_pipeline(value: object) -> bool:
 
 
 def runs_logits_processor(frames: list[Site]) -> bool:
-    """A processor's own `__call__` may be missing from the frames, which then end in the loop of `generate`."""
+    """Says whether the frames end in a logits processor, or in `generate`, since the processor's may be missing."""
     return bool(frames) and bool(re.search(r"generation[/\\](logits_process|utils)\.py$", frames[-1].file or ""))
 
 
@@ -77,12 +77,12 @@ def checkpoint_name(model: object) -> str:
 
 
 def checkpoint_has_head(model: object) -> bool:
-    """Whether loading it with another number of labels meets a stored head of the old size."""
+    """Says whether loading a model with another number of labels meets a stored head of the old size."""
     return peek.class_name(model) in (peek.attribute(peek.attribute(model, "config"), "architectures") or ())
 
 
 def special_id_settings(model: object, number: int) -> list[str]:
-    """The settings that have this id, such as "config.pad_token_id"."""
+    """Lists the settings that have this id, such as "config.pad_token_id"."""
     return [
         f"{owner}.{key}"
         for owner in ("config", "generation_config")
@@ -92,7 +92,7 @@ def special_id_settings(model: object, number: int) -> list[str]:
 
 
 def token_lookup(value: Any) -> TokenLookup | None:
-    """Asks only for the text of an id. Even `len(tokenizer)` can take too long here."""
+    """Returns a quick way to look up one id of a tokenizer, for which even `len` can be slow. None for others."""
     size_code = "{}.get_vocab_size()"
     if is_tokenizer(value):
         size_code = "len({})"
@@ -121,7 +121,7 @@ def _python_lookup(tokenizer: Any) -> TokenLookup:
 
 
 def tokenizer_stamp(value: Any) -> int | None:
-    """A number that changes when tokens are added to a tokenizer that is written in Rust. None for anything else."""
+    """Returns a number that changes when a tokenizer written in Rust gets new tokens. None for anything else."""
     return (
         int(value.get_vocab_size())
         if type(value).__module__ == "tokenizers" and peek.inherits(value, "tokenizers", "Tokenizer")

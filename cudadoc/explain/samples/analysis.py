@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils.data import ConcatDataset, TensorDataset
@@ -14,35 +12,47 @@ from torch.utils.data import ConcatDataset, TensorDataset
 from ...program.adapters import datasets
 from ...program.objects.peek import inherits, is_a
 from ...report import Origin, Step
-from ...report.origin import Sample, Stage
+from ...report.origin import Stage
 from ...support import faults
-from . import describing, files, link
-from .batches import RANDOM_READS, Batch, changes_by_reading
+from . import describing, link, scan
 from .fields import fields, leaves
 from .likeness import Likeness
-from .link import Argument, Certainty
-from .source import Source, beneath, named, outermost_beneath_subsets, spread
+from .link import Argument, FieldMatch, MatchStrength
+from .rereading import Rereader, SampleRead
+from .source import Source, beneath, named, outermost_beneath_subsets
+from .tracking import Epoch
 from .watching import Reading, watch
 
-_SURVEY_SECONDS = 0.3
-_MAX_SURVEYED = 2000
+RANDOM_READS = 6  # tries to see the value again, in a dataset that augments at random
 _MAX_SAMPLES = 100
 _MAX_WATCHED = 16
 _MAX_SHOWN = 3
 _WIDESPREAD = 0.25  # the share of bad samples from which one example says as much as several
 
 
-class Inquiry:
-    """`is_apart` says that this is not the user's process, so that it may be traced and their tables searched."""
+class FoundBatch(NamedTuple):
+    """A batch that was read again, and matches the argument."""
 
-    def __init__(self, argument: Argument, batch: Batch, variables: Mapping[str, Any], is_apart: bool) -> None:
-        self._argument, self._batch, self._is_apart = argument, batch, is_apart
-        self._variables, self._source, batch_link = variables, batch.candidate.source, batch.match.link
-        self._is_overwritten = batch.match.certainty == Certainty.OVERWRITTEN
+    epoch: Epoch
+    reader: Rereader
+    indices: list[Any]
+    samples: list[Any]
+    match: FieldMatch
+    field: Tensor  # the one that matches
+    first_reads: list[SampleRead]  # `samples` are those of a later read, if the first did not match
+
+
+class BatchAnalysis:
+    """Builds the origin of a value from its batch. Only `in_sandbox` may it trace the user's code and search tables."""
+
+    def __init__(self, argument: Argument, batch: FoundBatch, variables: Mapping[str, Any], in_sandbox: bool) -> None:
+        self._argument, self._batch, self._in_sandbox = argument, batch, in_sandbox
+        self._variables, self._source, batch_link = variables, batch.reader.source, batch.match.link
+        self._is_overwritten = batch.match.strength == MatchStrength.OVERWRITTEN
         own = None if self._is_overwritten else link.within_samples(argument, batch_link, batch.field, batch.samples)
         is_collated = own is None and not (self._is_overwritten and batch_link.path in fields(batch.samples[0]))
         self._link = dataclasses.replace(own or batch_link, collated=is_collated)
-        self._link.is_certain = batch.match.certainty >= Certainty.DERIVED
+        self._link.is_certain = batch.match.strength >= MatchStrength.DERIVED
         self._fields = {
             row: field
             for row, sample in enumerate(batch.samples)
@@ -54,8 +64,9 @@ class Inquiry:
             conversion=link.conversion(batch_link),
             length_limit=batch_link.length_limit,
             from_non_finite=batch_link.test == "non_finite" and not argument.dtype.is_floating_point,
+            loader=self._source.loader_name(variables),
         )
-        self._origin.made_by, rows = self._maker_and_rows()
+        self._origin.made_by, rows = self._stage_and_rows()
         self._places = self._places_of(rows)
         self._dataset = self._places[rows[0] if rows else 0][0]
         self._origin.dataset, self._named_dataset = named(self._dataset, variables)
@@ -64,55 +75,50 @@ class Inquiry:
         self._rows = dict(sorted((index, row) for row in rows if type(index := self._places[row][1]) is int))
 
     def origins(self) -> Iterator[Origin]:
-        """The same one, each time that more is known, so that a time limit costs only the rest."""
+        """Yields the same origin each time that more is known, so that a time limit costs only the rest."""
         origin, numbers = self._origin, list(self._rows)[:_MAX_SAMPLES]
-        self._changed = self._changes() if self._is_apart else {}
+        if self._in_sandbox:
+            bad_first = sorted(enumerate(self._batch.first_reads), key=lambda pair: pair[0] not in self._rows.values())
+            self._changed = self._batch.reader.changes_in_some([read for _, read in bad_first])
         paths = (self._link.path, self._batch.match.link.path)
         origin.changes_when_read = any(path.startswith(tuple(self._changed)) for path in paths)
         if origin.changes_when_read and not self._saw_what_the_loop_saw():
-            yield of_changing_dataset(self._source, self._variables)
+            yield origin_in_changing_dataset(self._source, self._variables)
             return
-        origin.samples, origin.came_with = (numbers, []) if origin.made_by in ("data", "sample") else ([], numbers)
+        origin.samples, origin.came_with = (numbers, []) if origin.made_by == "sample" else ([], numbers)
         if self._fields and not self._link.collated:
             origin.sample_field = link.full_path(self._link, next(iter(self._fields.values())).dim())
-        if self._source.loader is not None:
-            origin.loader = named(self._source.loader, self._variables)[0]
         with faults.may_fail("a dataset's length"):
             origin.dataset_size = len(self._dataset)
         yield origin
         if origin.changes_when_read:  # all the rest would come from second reads
             return
-        if origin.made_by == "collator" and self._is_apart:
+        if origin.made_by == "collator" and self._in_sandbox:
             likeness = Likeness(self._argument, self._batch.field, self._batch.match.link)
             with faults.may_fail("collating again"):
-                self._add_lines(watch(lambda: self._source.batch(self._batch.samples), likeness))
+                self._add_trail(watch(lambda: self._source.batch(self._batch.samples), likeness))
         for place, number in enumerate(numbers[:_MAX_WATCHED]):
             self._inspect(place, number)
             yield origin
-        if self._is_apart:
-            self._add_rows_by_values()
+        if self._in_sandbox:
+            self._add_rows_by_labels()
         if numbers or not self._link.collated:
             self._survey()
         if origin.affected > max(_MAX_SHOWN, _WIDESPREAD * origin.surveyed):
             del origin.shown_samples[1:]
         yield origin
 
-    def _changes(self) -> dict[str, int]:
-        reads, bad_rows = self._batch.first_reads, set(self._rows.values())
-        rows = sorted(range(len(reads)), key=lambda row: row not in bad_rows)
-        return changes_by_reading(self._batch.candidate, [reads[row] for row in rows])
-
     def _saw_what_the_loop_saw(self) -> bool:
-        """Workers change only their own copies, so here the first read of the latest batch can give the argument."""
-        batch, found = self._batch, self._batch.match
-        is_first = batch.indices is batch.candidate.batches[0] and batch.samples[0] is batch.first_reads[0].sample
-        return batch.candidate.has_workers and is_first and found.certainty == Certainty.SAME_ELEMENTS
+        """Says whether the first read of the latest batch gave the argument. Workers change only their own copies."""
+        batch = self._batch
+        is_first = batch.indices == batch.epoch.batches[-1] and batch.samples[0] is batch.first_reads[0].sample
+        return batch.epoch.has_workers and is_first and batch.match.strength == MatchStrength.SAME_ELEMENTS
 
-    def _maker_and_rows(self) -> tuple[Stage | None, list[int]]:
-        """Who made the value, and the rows of the batch that it lies in."""
+    def _stage_and_rows(self) -> tuple[Stage | None, list[int]]:
+        """Returns the stage that made the value, and the rows of the batch that the value lies in."""
         argument, batch, known = self._argument, self._batch, self._link
         if self._is_overwritten:
-            return self._maker_after_loading(), []
+            return self._stage_after_loading(), []
         rows = [row for row, field in self._fields.items() if len(argument.bad_in(field, known, batch.samples[row]))]
         if known.test == "length":  # samples that were all padded to one length are not at fault
             lengths = {link.windowed_length(field, known) for field in self._fields.values()}
@@ -120,7 +126,7 @@ class Inquiry:
         if not known.is_certain and known.test == "range" and batch.field.dim() > 1:  # it may be another random crop
             rows = [row for row in rows if row in (argument.bad_rows(len(batch.samples)) or rows)]
         if known.offset:
-            return self._maker_after_loading(), rows
+            return self._stage_after_loading(), rows
         if not known.collated:
             return "sample", rows
         if not self._source.has_own_collator or link.is_shifted_by_collating(batch.samples[0], known):
@@ -130,64 +136,61 @@ class Inquiry:
         are_few = 2 * len(rows) <= max(2, len(batch.samples))
         return "collator", rows if has_text and are_few and (argument.bad >= 0).all() else []
 
-    def _maker_after_loading(self) -> Stage | None:
-        """Once a module of the model has the field, either it or the loop may have changed it."""
+    def _stage_after_loading(self) -> Stage | None:
+        """Blames the loop, unless a module of the model has had the field, since either could have changed it."""
         finding = self._argument.finding
         sites = [site for site in (finding.site, *finding.frames) if (site.function or "").endswith("forward")]
         return "loop" if all("torch/nn/" in (site.file or "").replace("\\", "/") for site in sites) else None
 
     def _places_of(self, rows: list[int]) -> list[tuple[Any, Any]]:
-        """Each row's dataset and index. A ConcatDataset is entered only if these rows lie in one of its parts."""
+        """Lists each row's dataset and index. A ConcatDataset is entered only if `rows` all lie in one of its parts."""
         outer, indices = self._source.dataset, self._batch.indices
         places = [beneath(outer, index) for index in indices]
         if len({id(places[row][0]) for row in rows or range(len(places))}) == 1:
             return places
         return [beneath(outer, index, concatenations=False) for index in indices]
 
-    def _add_lines(self, reading: Reading) -> None:
+    def _add_trail(self, reading: Reading) -> None:
         origin = self._origin
-        for site in reading.lines:
-            first = "made here" if origin.made_by in ("collator", "transform") else "read here"
-            origin.trail.append(Step(site, "passed on" if origin.trail else first))
-        origin.made_at = origin.trail[0].site if origin.trail else None
+        first = "made here" if origin.made_by in ("collator", "transform") else "read here"
+        origin.trail = [Step(site, "passed on" if place else first) for place, site in enumerate(reading.lines)]
+        origin.made_at = reading.lines[0] if reading.lines else None
 
     def _inspect(self, place: int, number: int) -> None:
-        """`place` is that of sample `number` in the origin's list."""
+        """Watches sample `number` being read, and adds what that shows. It has this `place` in the origin's list."""
         origin, row = self._origin, self._rows[number]
         likeness = Likeness(self._argument, self._fields[row], self._link, self._batch.samples[row])
         reading = self._read_again(row, likeness)
         dataset, index = beneath(self._dataset, number)
         dataset = self._named_dataset if dataset is self._dataset else dataset
-        holder = files.holder(reading.files, likeness)
-        file = holder or describing.own_file(dataset, index, reading, self._fields[row], self._link)
-        if origin.samples and file:
+        shown = describing.with_files(number, dataset, index, reading, likeness)
+        if origin.samples and shown.file:
             origin.sample_files = origin.sample_files or [None] * len(origin.samples)
-            origin.sample_files[place] = file
+            origin.sample_files[place] = shown.file
         if place == 0 and origin.samples and self._link.test != "length":
-            origin.made_by = _maker_within(dataset, reading, likeness, holder)
-            self._add_lines(reading)
+            origin.made_by = "data" if shown.file_holds_value else _stage_within(dataset, reading, likeness)
+            self._add_trail(reading)
         if place < _MAX_SHOWN:
-            shown = Sample(number, file=file, file_holds_value=holder is not None, files=reading.files)
             if self._link.test == "length":
                 shown.length = link.windowed_length(self._fields[row], self._link)
             with faults.optional("showing a sample"):
-                tables = self._variables if self._is_apart else {}
+                tables = self._variables if self._in_sandbox else {}
                 describing.describe(shown, dataset, index, reading, self._link.path, tables)
             if self._changed:  # its other fields are no longer as the loop read them
                 shown.parts, shown.thumbnail = {}, None
             origin.shown_samples.append(shown)
 
     def _read_again(self, row: int, likeness: Likeness) -> Reading:
-        """A random transform may need several tries to give the value again."""
+        """Watches a sample being read. A random transform may need several tries to give the value again."""
         reading = Reading(self._batch.samples[row])
         with faults.may_fail("reading a sample again"):
-            for _ in range(RANDOM_READS if self._is_apart else 0):
+            for _ in range(RANDOM_READS if self._in_sandbox else 0):
                 reading = watch(lambda: self._source.read(self._batch.indices[row]), likeness)
                 if self._link.test == "length" or self._link.collated or likeness.of(reading.result):
                     break
         return reading
 
-    def _add_rows_by_values(self) -> None:
+    def _add_rows_by_labels(self) -> None:
         origin = self._origin
         unplaced = [sample for sample in origin.shown_samples if sample.row is None]
         cells = {row: link.windowed(field, self._link) for row, field in self._fields.items()}
@@ -201,31 +204,22 @@ class Inquiry:
                 describing.add_rows_by_labels(unplaced, origin.dataset_size, labels, self._variables)
 
     def _survey(self) -> None:
-        origin, source = self._origin, self._source.beneath_plain_subsets()
+        source = self._source.beneath_plain_subsets()
         if is_a(source.dataset, ConcatDataset):
             source = source._replace(dataset=self._dataset)
-        deadline = time.monotonic() + _SURVEY_SECONDS
         with faults.may_fail("surveying a dataset"):
-            for index in itertools.islice(spread(len(source.dataset)), _MAX_SURVEYED):
-                if time.monotonic() > deadline:
-                    break
-                sample = source.read(index)
-                field = source.field_of(sample, self._link)
-                origin.surveyed += 1
-                if field is not None and len(self._argument.bad_in(field, self._link, sample)):
-                    origin.affected += 1
+            census = scan.survey(source, self._argument, self._link)
+            self._origin.surveyed, self._origin.affected = census.samples, census.bad_samples
 
 
-def of_changing_dataset(source: Source, variables: Mapping[str, Any]) -> Origin:
-    """Says all that is known where reading again does not give what the loop got."""
-    loader = None if source.loader is None else named(source.loader, variables)[0]
+def origin_in_changing_dataset(source: Source, variables: Mapping[str, Any]) -> Origin:
+    """Returns all that is known where reading again does not give what the loop got."""
     dataset = named(outermost_beneath_subsets(source.dataset), variables)[0]
-    return Origin(dataset=dataset, loader=loader, changes_when_read=True)
+    return Origin(dataset=dataset, loader=source.loader_name(variables), changes_when_read=True)
 
 
-def _maker_within(dataset: Any, reading: Reading, likeness: Likeness, holder: str | None) -> Stage:
-    if holder:
-        return "data"
+def _stage_within(dataset: Any, reading: Reading, likeness: Likeness) -> Stage:
+    """Says whether a sample's value was stored or computed, where no file holds it."""
     if reading.is_computed:
         return "transform"
     is_container = type(dataset) in (list, tuple, Tensor, TensorDataset) or inherits(dataset, "numpy", "ndarray")
