@@ -14,7 +14,7 @@ _TRAINS = re.compile(r"\.(backward|step)\(")
 
 
 def cells_behind(names: Collection[str], history: list[Cell], consumed: Collection[str] = ()) -> list[Cell]:
-    """Oldest first. Merely reading a name in `consumed`, such as a generator's, counts as changing it."""
+    """Lists the cells that made the names, oldest first. Reading a name in `consumed`, like a generator, changes it."""
     last_reset = max((n for n, cell in enumerate(history) if _RESET.search(cell.text)), default=0)
     cells = [cell for cell in history[last_reset:] if cell.tree.body]
     program = Program(cells)
@@ -32,7 +32,7 @@ def cells_behind(names: Collection[str], history: list[Cell], consumed: Collecti
 
 
 def with_dependencies(targets: list[Cell], history: list[Cell]) -> list[Cell]:
-    """Those cells of `history` that are among the targets, or that a target needs."""
+    """Lists the cells of `history` that are among the targets, or that a target needs."""
     wanted = set(map(id, targets))
     for target in targets:
         end = next((n for n, cell in enumerate(history) if cell is target), len(history))

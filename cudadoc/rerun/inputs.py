@@ -5,155 +5,114 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
-from types import GeneratorType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
-from ..explain.samples import scan, targets, tracking
+from ..capture.evidence.verdict import Evidence
+from ..explain import diagnose
+from ..explain.samples import scan, tracking
 from ..program.source.cell import Cell
 from ..program.source.slicing import Program
-from ..report import Finding
-from ..snapshot import SavedState, StateError, randomness, state_files
-from ..support import memory
+from ..report import Finding, Report, Scan
+from ..snapshot import SavedState, randomness, state_files
+from ..support import faults, memory
 from . import step
-from .job import LOADERS, SETTING_VALUES, BatchReader, CellTarget, Job, ScanTarget, StepTarget, Target
-from .process import Limits
+from .job import SETTING_VALUES, BatchReader, CellTarget, Job, ScanTarget, StepTarget
+from .process import Declined, Request
 from .settings import Settings, present_switches
 
+SaveValues = Callable[[Mapping[str, object]], SavedState | None]  # saves them as they are now; the GPU must be usable
 _GUESSED_BATCHES = 2  # accelerate and Lightning fetch one ahead
 _IDLE_WORKER = 300 * memory.MB  # Python and torch, apart from the libraries that it shares with the kernel
-
-
-class Saves(Protocol):
-    """Saves values as they are now. The GPU must be usable."""
-
-    def take_at_stop(self, roots: Mapping[str, object]) -> SavedState | None: ...
-
-    def take_for_scan(self, roots: Mapping[str, object]) -> SavedState | None: ...
-
-
-class Declined(Exception):
-    """Its text is a sentence for the user."""
+_TYPICAL_GPU = {"name": "GPU", "total_memory": 2**34, "major": 7, "minor": 5, "multi_processor_count": 40}
 
 
 class ReplayInputs:
-    def __init__(self, cell: Cell, history: list[Cell], namespace: dict[str, Any], state: Saves) -> None:
-        self.cell, self.history, self._namespace, self._state = cell, history, namespace, state
+    """The failing cell, the cells before it, and the saved state. `cell` is empty if its process is gone."""
+
+    def __init__(self, cell: Cell, history: list[Cell], namespace: dict[str, Any], save_for_scan: SaveValues) -> None:
+        self.cell, self.history, self.namespace, self.save_for_scan = cell, history, namespace, save_for_scan
         self.before_cell: SavedState | None = None  # none when cudadoc was loaded after the failure
         self.cell_seconds = 0.0
+        self.at_stop: SavedState | None = None
         self.step: StepTarget | None = None
-        self._at_stop: SavedState | None = None
-        self._scratch = state_files.Scratch()
+        self.loaders: list[tracking.Epoch] = []  # those of the failing cell, the likeliest first
+        self.bad_argument: torch.Tensor | None = None  # all of it, once a replay has met it
+        self.notes_on_no_finding: list[str] = []  # they leave the report when a replay brings a finding
+        self.scratch = state_files.Scratch()
         self._switches = present_switches()
         self._setting_values: dict[str, object] = {}  # as at the failure, since the user may change them before a click
-        self.loaders: list[tracking.Epoch] = []  # those of the failing cell, the likeliest first
 
     def close(self) -> None:
-        for each in filter(None, [self.before_cell, self._at_stop, self._scratch]):
+        for each in filter(None, [self.before_cell, self.at_stop, self.scratch]):
             each.close()
 
     def tidy(self) -> None:
         """Deletes the files that were written for one replay or scan."""
-        for saved in filter(None, [self.before_cell, self._at_stop]):
+        for saved in filter(None, [self.before_cell, self.at_stop]):
             saved.remove_rest()
 
-    def can_scan(self, finding: Finding | None) -> bool:
-        return scan.is_possible(finding, self.loaders)
-
-    @property
-    def trained_bytes(self) -> int:
-        """Of the weights and optimizer state that the cell changes at each step."""
-        trains = any(word in self.cell.text for word in ("step(", "train", "fit("))
-        return self.before_cell.trained_bytes if self.before_cell and trains else 0
-
     def keep(self, before_cell: SavedState | None, seconds: float) -> None:
+        """Keeps what a replay from the top of the cell needs."""
         self.before_cell, self.cell_seconds = before_cell, seconds
-        self._setting_values = Settings([*self.history, self.cell], self._namespace).plain_values
+        with faults.optional("noting the settings"):
+            self._setting_values = Settings([*self.history, self.cell], self.namespace).plain_values
 
-    def keep_step(self, stop: BaseException) -> None:
+    def keep_step(self, stop: BaseException, save: SaveValues) -> None:
         """Saves what the step that raised `stop` needs. The frames of its traceback still hold that."""
         reader, batches, known = None, [], False
         for epoch in self.loaders[:1]:
-            if (source := epoch.source(self._namespace)) and source.collate and source.loader_is_torchs:
+            if (source := epoch.source(self.namespace)) and source.collate and source.loader_is_torchs:
                 known = bool(epoch.failing)
                 batches = [epoch.failing] if epoch.failing else epoch.batches[::-1][:_GUESSED_BATCHES]
                 reader = BatchReader(source.dataset, source.collate, source.batched) if batches else None
         program = Program([*self.history, self.cell])
-        if found := step.find(stop.__traceback__, reader, self._namespace, program):
-            self._at_stop = self._state.take_at_stop(found.roots)
+        if found := step.find(stop.__traceback__, reader, self.namespace, program):
+            self.at_stop = save(found.roots)
             changed = frozenset(self.cell.usage.may_bind | program.cell_effects(self.cell).changes)
-            self.step = StepTarget(found.code, randomness.capture(), changed, batches, known) if self._at_stop else None
+            self.step = StepTarget(found.code, randomness.capture(), changed, batches, known) if self.at_stop else None
 
-    def step_job(self, expected: Finding | None, limits: Limits) -> Job:
-        """Raises Declined. A step ends before its weights are updated, so they stay in the file."""
-        assert self.step
-        _require_memory(0, limits.memory)
-        return self._job(self.step, self._at_stop, expected, limits, {})
+    @property
+    def trained_bytes(self) -> int:
+        """The size of the weights and optimizer state that the cell changes at each step."""
+        trains = any(word in self.cell.text for word in ("step(", "train", "fit("))
+        return self.before_cell.trained_bytes if self.before_cell and trains else 0
 
-    def reads_generator(self) -> bool:
-        """A step cannot draw from a generator again, so only a run from the top sees what it did."""
-        return any(type(self._namespace.get(name)) is GeneratorType for name in self.cell.usage.reads)
-
-    def cell_job(self, expected: Finding | None, limits: Limits) -> Job:
-        """Raises Declined. Weights that are only read stay in the file, but those that train take memory."""
-        _require_memory(self.trained_bytes, limits.memory)
-        return self._job(CellTarget(self.cell), self.before_cell, expected, limits, {})
-
-    def scan_targets(self, finding: Finding) -> list[targets.Target]:
-        """The datasets to scan, as the variables now hold them. Raises Declined."""
-        if not (found := targets.sources(self.loaders, self._namespace, finding.origin)):
-            raise Declined("The DataLoader no longer exists.")
-        return found
-
-    @contextlib.contextmanager
-    def scan_job(self, scanned: list[targets.Target], finding: Finding, alive: bool, limits: Limits) -> Iterator[Job]:
-        """Saves the datasets for a worker until the block ends. A lost GPU leaves only the state before the cell."""
-        _require_memory(0, limits.memory)
-        roots: dict[str, object] = {LOADERS: scanned}
-        saved = self._state.take_for_scan(roots) if alive else self.before_cell
-        if saved is None:
-            raise Declined("This dataset can be scanned only from a copy of the variables, and none was made.")
-        with contextlib.closing(saved) if alive else contextlib.nullcontext():
-            yield self._job(ScanTarget(), saved, finding, limits, {} if alive else roots)
-
-    @contextlib.contextmanager
-    def worker_folder(self) -> Iterator[Path]:
-        """Makes a scratch folder for one worker, and deletes it when the block ends."""
-        with tempfile.TemporaryDirectory(dir=self._scratch.folder, ignore_cleanup_errors=True) as folder:
-            yield Path(folder)
-
-    def _job(
+    def job(
         self,
-        target: Target,
+        target: CellTarget | StepTarget | ScanTarget,
         saved: SavedState | None,
         expected: Finding | None,
-        limits: Limits,
-        extra: dict[str, object],
+        request: Request,
+        extra: dict[str, object] | None = None,
     ) -> Job:
-        cells = self.history if saved is self.before_cell else [*self.history, self.cell]
-        settings = Settings(cells, self._namespace)
-        job = Job(
-            target,
-            os.getcwd(),
-            list(sys.path),
-            settings=settings.found + self._switches,
-            gpus=_gpus(),
-            allow=limits.allow,
-            expected=expected,
-        )
-        extra = extra | {SETTING_VALUES: settings.values | self._setting_values} if settings.values else extra
+        """Writes the rest of `saved` and the `extra` values, and returns the job that reads them.
+
+        Raises Declined, StateError or Stopped. Only weights that train take memory: the others stay in the file.
+        """
+        _require_memory(self.trained_bytes if isinstance(target, CellTarget) else 0, request.memory)
+        settings = Settings(self.history if saved is self.before_cell else [*self.history, self.cell], self.namespace)
+        found = settings.found + self._switches
+        job = Job(target, expected, os.getcwd(), list(sys.path), found, _gpus(), request.allow)
         if saved is None:
             return job
-        try:
-            archives = saved.archives(limits.deadline, limits.stop, extra)
-        except StateError as error:
-            raise Declined(str(error)) from None
+        values = {SETTING_VALUES: settings.values | self._setting_values} if settings.values else {}
+        archives = saved.archives(request.deadline, request.stop, {**(extra or {}), **values})
         return replace(job, folder=saved.folder, switches=saved.switches, archives=archives)
+
+    def offer_scan(self, report: Report) -> Report:
+        """Returns the report with the offer of a scan, if a loader may have supplied its bad value."""
+        if report.scan is None and scan.is_possible(report.finding, self.loaders):
+            return replace(report, scan=Scan())
+        return report
+
+    def revise_advice(self, report: Report) -> None:
+        """Works the advice out again, in a report that has not been published yet."""
+        if report.finding:
+            diagnose.add_advice(report, Evidence(report.finding, self.bad_argument), self.namespace)
 
 
 def _require_memory(changed_bytes: int, limit: float | None) -> None:
@@ -165,21 +124,15 @@ def _require_memory(changed_bytes: int, limit: float | None) -> None:
 
 
 def _gpus() -> list[dict[str, Any]]:
+    """Returns each GPU's properties. Some are read from the driver each time, which a dead context refuses."""
     if not torch.cuda.is_initialized():
         return []
-    typical = {"name": "GPU", "total_memory": 2**34, "major": 7, "minor": 5, "multi_processor_count": 40}
-    known = {}
+    known: dict[str, Any] = {}
     with contextlib.suppress(RuntimeError):
         properties = torch.cuda.get_device_properties(0)
-        for name in dir(properties):
-            if not name.startswith("_") and type(value := _property(properties, name)) in (int, bool, str):
-                known[name] = value
-    return [typical | known] * torch.cuda.device_count()
-
-
-def _property(properties: object, name: str) -> object:
-    """Some are read from the driver each time, which a dead context refuses."""
-    try:
-        return getattr(properties, name)
-    except RuntimeError:
-        return 0
+        known = {name: 0 for name in dir(properties) if not name.startswith("_")}
+    for name in known:
+        with contextlib.suppress(RuntimeError):
+            known[name] = getattr(properties, name)
+    plain = {name: value for name, value in known.items() if type(value) in (int, bool, str)}
+    return [_TYPICAL_GPU | plain] * torch.cuda.device_count()

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from ..program.source.cell import Cell
-from ..report import Finding, Scan, Site
-from ..report.replay import Containment
+from ..report import Finding, Replay, Scan, Site
+from ..support import faults
 
 JOB, MESSAGES, VALUES, LOG = "job.pickle", "messages.jsonl", "values.pt", "worker.log"  # in the scratch folder
 LOADERS = "<loaders>"  # the saved variable that a scan reads
@@ -24,12 +24,11 @@ class CellTarget:
     cell: Cell
     earlier: tuple[Cell, ...] = ()  # cells to run first
     rebuilt: tuple[str, ...] = ()  # variables to take from those cells, not from the archives
-    trace_all: bool = False  # otherwise tracing ends early, to keep a long cell fast
 
 
 @dataclass(frozen=True)
 class BatchReader:
-    """What a loader reads with. It is saved with the variables, so that it shares their dataset."""
+    """The parts of a loader that read a batch. It is saved with the variables, so that it shares their dataset."""
 
     dataset: Any
     collate: Callable[[Any], Any]
@@ -49,17 +48,10 @@ class LoopBody:
 
 
 @dataclass(frozen=True)
-class LibraryCall:
-    """A method by which a library's training loop takes one step."""
-
-    method: str
-
-
-@dataclass(frozen=True)
 class StepTarget:
     """Runs the step that failed, on the state at the stop."""
 
-    step: LoopBody | LibraryCall
+    step: LoopBody | str  # or the name of the method by which a library's training loop takes one step
     random_state: bytes
     changed_in_cell: frozenset[str]  # these variables say nothing of where a value was before the cell
     batches: list[list[Any]]  # the indices of the failing batch, or else of each batch that it may be
@@ -69,9 +61,6 @@ class StepTarget:
 @dataclass(frozen=True)
 class ScanTarget:
     """Reads every sample of the saved loaders' datasets."""
-
-
-Target = CellTarget | StepTarget | ScanTarget
 
 
 @dataclass(frozen=True)
@@ -84,44 +73,48 @@ class Setting:
 
 @dataclass(frozen=True)
 class Job:
-    target: Target
+    """All that a worker is told."""
+
+    target: CellTarget | StepTarget | ScanTarget
+    expected: Finding | None  # what is known of the failure so far
     folder: str
     path: list[str]
+    settings: list[Setting]
+    gpus: list[dict[str, Any]]  # their properties
+    allow: list[str]
     archives: list[str] = field(default_factory=list)  # none when cudadoc was loaded after the failure
-    imports: list[str] = field(default_factory=list)  # statements to run before anything else
-    settings: list[Setting] = field(default_factory=list)
     switches: dict[str, Any] = field(default_factory=dict)
-    gpus: list[dict[str, Any]] = field(default_factory=list)  # their properties
-    allow: list[str] = field(default_factory=list)
-    expected: Finding | None = None  # what is known of the failure so far
-
-
-# The last three come from the kernel's side.
-Ending = Literal["violation", "passed", "error", "scanned", "declined", "timed_out", "cancelled", "crashed"]
+    imports: list[str] = field(default_factory=list)  # statements to run before anything else
+    traced: bool = True  # the tracer finds the trail, but makes each operator slower
 
 
 @dataclass
-class Outcome:
-    kind: Ending
+class Outcome(Replay):
+    """How a worker ended. Its state is "reproduced" whenever it has a finding: `merge` compares that to the GPU's."""
+
     finding: Finding | None = None
-    detail: str | None = None
     callers: list[Site] = field(default_factory=list)  # the user's lines that led to the finding, innermost first
-    containment: Containment | None = None
-    lacking: list[str] = field(default_factory=list)  # variables that earlier cells might rebuild
-    unexplained: bool = False  # an error that is not known to come from containment or from a missing value
-    approximate: list[str] = field(default_factory=list)
-    drew: bool = False  # random numbers that the GPU would have drawn differently
-    exact: bool = False  # the bad argument is the one that the GPU got, whatever else was drawn or approximate
-    traced: bool = False  # the tracer ran up to the violation
     holders: list[str] = field(default_factory=list)  # variables that the bad value came from
-    from_data: bool = False  # the trail starts in data that the tracer did not see being made
+    trail_goes_on: bool = False  # the trail starts in data that no tracer saw being made
+    matches_record: bool = False  # the bad argument has the recorded values, in the recorded places
+    drew: bool = False  # it drew random numbers that the GPU would have drawn differently
+    lacking: list[str] = field(default_factory=list)  # variables that earlier cells might rebuild
+    unexplained: bool = False  # it raised an error that is not known to come from containment or from a missing value
+    values: Any = None  # the bad argument, unless it is very large. The kernel reads it from VALUES
 
 
 @dataclass
 class Message:
+    """One line of MESSAGES. The one with an outcome is the last."""
+
     progress: str | None = None
     pid: int | None = None  # the worker's: in a virtual environment on Windows, the kernel's child is only a launcher
-    runs: int | None = None  # how many times the call that is expected to fail has run
     scan: Scan | None = None
     outcome: Outcome | None = None
     fault: str | None = None  # one of cudadoc's own, in the worker
+
+
+def own_fault(error: Exception) -> Outcome:
+    """Records a fault of cudadoc's that ended a replay or a scan, and returns the outcome that says so."""
+    faults.record("the replay", error)
+    return Outcome("failed", f"cudadoc met a fault of its own: {error!r:.300}")

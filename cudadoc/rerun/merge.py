@@ -4,48 +4,30 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
-from typing import Literal
-
-from torch import Tensor
+from dataclasses import fields, replace
 
 from ..report import Finding, Replay, Report, Scan, Site
-from ..report.replay import ReplayState
-from .job import Ending, Outcome
+from .job import Outcome
 
-_STATES: dict[Ending, ReplayState] = {
-    "violation": "reproduced",
-    "passed": "not_reproduced",
-    "declined": "not_run",
-    "timed_out": "timed_out",
-    "cancelled": "cancelled",
-}
 _WHOLE_EVIDENCE = ("bad_count", "bad_values", "bad_positions", "position_values", "spread", "picture")
+_COUNTED_BY_REPLAY = (
+    "The count of bad values, their positions and the picture are the replay's. It met the values that were recorded, "
+    "but it had other random numbers or other data than the GPU, so the rest may differ."
+)
 _SHOWN_VALUES = 5
 
 
-@dataclass(frozen=True)
-class ReplayResult:
-    outcome: Outcome
-    seconds: float | None = None
-    start: Literal["cell", "step"] | None = None
-    cells: list[int] = field(default_factory=list)  # the earlier ones that ran first
-    values: Tensor | None = None  # the bad argument, unless it is very large
-
-
-def with_replay(report: Report, result: ReplayResult, outdated_notes: Collection[str] = ()) -> Report:
-    """All but the origin. Where the kernel's evidence and the replay's differ, the kernel's stands.
+def with_replay(report: Report, outcome: Outcome, outdated_notes: Collection[str] = ()) -> Report:
+    """Adds all of an outcome but its origin. Where the kernel's evidence and the replay's differ, the kernel's stands.
 
     `outdated_notes` are those that explain why there is no finding. They go when the replay brings one.
     """
-    report, outcome = copy.deepcopy(report), copy.deepcopy(result.outcome)
-    if outcome.kind == "cancelled" and report.replay.state in ("reproduced", "not_reproduced"):
+    report, outcome = copy.deepcopy((report, replace(outcome, values=None)))
+    if outcome.state == "cancelled" and report.replay.state in ("reproduced", "not_reproduced"):
         return report
-    state = _STATES.get(outcome.kind, "failed")
-    replay = Replay(state, outcome.detail, result.seconds, outcome.approximate, list(result.cells))
-    report.replay, replay.start, replay.containment = replay, result.start, outcome.containment
+    report.replay = replay = Replay(**{each.name: getattr(outcome, each.name) for each in fields(Replay)})
     known, replayed = report.finding, outcome.finding
-    if outcome.kind == "passed":
+    if outcome.state == "not_reproduced":
         replay.detail = f"The cell ran to its end. {_why_it_passed(known, outcome)}"
     if replayed is None:
         return report
@@ -58,13 +40,15 @@ def with_replay(report: Report, result: ReplayResult, outdated_notes: Collection
         replay.state = "not_reproduced"
         replay.detail = f"It stopped at another call instead: {replayed.call} got {met} at {replayed.site.where}."
     else:
-        if not _is_same_run(known, replayed, result):
-            runs = None if result.start == "step" else replayed.runs
+        if not (is_same_run(known, outcome) and _has_same_values(known, replayed)):
+            runs = None if outcome.start == "step" else replayed.runs
             run = "" if runs is None else f" on run {runs + 1:,} of that operator"
             replay.detail = " ".join(filter(None, [f"It met {met}{run}. The GPU's values are shown.", replay.detail]))
-        elif known.bad_count is None and outcome.exact:  # only the extremes were recorded
+        elif known.bad_count is None and outcome.matches_record:  # only the extremes were recorded
             for name in _WHOLE_EVIDENCE:
                 setattr(known, name, getattr(replayed, name))
+            if outcome.drew or outcome.approximate:
+                report.notes.append(_COUNTED_BY_REPLAY)
         if _was_seen_outside(known, outcome):
             known.site, known.call, known.frames = replayed.site, replayed.call, replayed.frames
         if replayed.limit and (known.limit is None or known.limit.inferred):
@@ -73,7 +57,7 @@ def with_replay(report: Report, result: ReplayResult, outdated_notes: Collection
 
 
 def with_scan(report: Report, scan: Scan) -> Report:
-    """A scan that did not finish leaves the result of one that did."""
+    """Adds a scan's result. A scan that did not finish leaves the result of one that did."""
     earlier = report.scan
     if scan.state == "done" or earlier is None or earlier.state != "done":
         return copy.deepcopy(replace(report, scan=scan))
@@ -84,7 +68,10 @@ def with_scan(report: Report, scan: Scan) -> Report:
 
 
 def is_same_call(known: Finding, outcome: Outcome) -> bool:
-    """A compiler takes a call apart into others, so a shared bad value and bound can speak for the call and line."""
+    """Says whether the replay stopped at the known call.
+
+    A compiler takes a call apart into others, so a shared bad value and bound can speak for the call and line.
+    """
     if (replayed := outcome.finding) is None:
         return False
     same_line = _is_same_line(known.site, replayed.site)
@@ -94,31 +81,32 @@ def is_same_call(known: Finding, outcome: Outcome) -> bool:
     return near and known.bound == replayed.bound and _share_a_value(known, replayed)
 
 
+def is_same_run(known: Finding, outcome: Outcome) -> bool:
+    """Says whether it stopped at the known call, and after as many runs of it, as far as those can be compared."""
+    if not (outcome.finding and is_same_call(known, outcome)):
+        return False
+    compiled = known.op != outcome.finding.op or _was_seen_outside(known, outcome)
+    runs = {known.runs, outcome.finding.runs} - {None}
+    return outcome.start == "step" or compiled or len(runs) < 2
+
+
 def _is_same_line(one: Site, other: Site) -> bool:
     return (one.code, one.line) == (other.code, other.line)
 
 
 def _was_seen_outside(known: Finding, outcome: Outcome) -> bool:
-    """A call that compiled code makes may be seen only at the compiled function's first line, or at its caller."""
+    """Says whether the kernel saw the call only at a compiled function's first line, or at that function's caller."""
     if outcome.finding is None or _is_same_line(known.site, outcome.finding.site):
         return False
     return known.site.code.startswith(("def ", "@")) or any(_is_same_line(known.site, each) for each in outcome.callers)
 
 
-def _is_same_run(known: Finding, replayed: Finding, result: ReplayResult) -> bool:
-    compiled = known.op != replayed.op or _was_seen_outside(known, result.outcome)
-    if (
-        result.start == "cell"
-        and not compiled
-        and replayed.runs is not None
-        and known.runs not in (None, replayed.runs)
-    ):
-        return False
+def _has_same_values(known: Finding, replayed: Finding) -> bool:
     return _share_a_value(known, replayed) if known.bad_count is None else known.bad_values == replayed.bad_values
 
 
 def _share_a_value(known: Finding, replayed: Finding) -> bool:
-    """The list of values is cut short, so the largest may be only in the spread."""
+    """Says whether a bad value is in both. The replay's list is cut short, so its largest may be only in the spread."""
     return bool(set(known.bad_values) & {*replayed.bad_values, replayed.spread.maximum})
 
 

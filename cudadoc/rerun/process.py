@@ -1,4 +1,4 @@
-"""Runs one worker and watches over it: its time, its memory, and the user's patience."""
+"""Runs one worker and watches over it: its time, its memory, and the Stop button."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -16,11 +17,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+import torch
 
 from .. import sandbox
+from ..report import Report
 from ..report.codec import decode
+from ..snapshot import StateError, Stopped
 from ..support import faults, interrupts, memory
-from .job import JOB, LOG, MESSAGES, Job, Message, Outcome
+from .job import JOB, LOG, MESSAGES, VALUES, Job, Message, Outcome, own_fault
 
 MORE_TIME = "`%config CudaDoc.replay_seconds` sets how long the button and `%cudadoc` may take."
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
@@ -28,38 +32,75 @@ _START = "import sys; sys.path[0] = sys.argv[1]; from cudadoc.rerun.worker.main 
 _TICK_SECONDS = 0.5
 
 
+class Declined(Exception):
+    """A replay or a scan cannot start. The text is a sentence for the user."""
+
+
 @dataclass
-class Limits:
-    deadline: float  # by time.monotonic()
+class Request:
+    """One replay or scan: its limits, and its ways back to the notebook."""
+
+    seconds: float
     memory: float | None
-    allow: list[str] = field(default_factory=list)
-    unasked: bool = False
-    stop: threading.Event = field(default_factory=threading.Event)
+    allow: list[str]
+    unasked: bool
+    stop: threading.Event
+    deferral: interrupts.Deferral
+    publish: Callable[[Report], None]
+    show_progress: Callable[[str], None]
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def deadline(self) -> float:
+        return self.began + self.seconds
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.began
+
+    def tell(self, progress: str) -> None:
+        self.show_progress(f"{progress} ({self.elapsed:.0f} s)")
+
+    def attempt(self, work: Callable[[], None]) -> Outcome | None:
+        """Runs work that an interrupt may end. Returns what kept it from its end, if anything did."""
+        try:
+            self.tell("Preparing")
+            return None if not self.stop.is_set() and self.deferral.attempt(work) else Outcome("cancelled")
+        except Stopped:
+            return Outcome("cancelled")
+        except (Declined, StateError) as reason:
+            return Outcome("failed", str(reason))
+        except Exception as error:
+            return own_fault(error)
 
 
-Listener = Callable[[Message], Outcome | None]
+def run(job: Job, parent_folder: Path, request: Request, on_message: Callable[[Message], None]) -> Outcome:
+    """Runs a worker. However that ends, the worker, its children and its scratch folder are gone afterwards.
 
-
-def run(job: Job, scratch: Path, limits: Limits, on_message: Listener) -> Outcome:
-    """However this ends, the worker and its children are gone afterwards.
-
-    `on_message` is called at least twice a second, with an empty message if need be. It can end the worker.
+    `on_message` is called at least twice a second, with an empty message if need be.
     """
-    (scratch / JOB).write_bytes(pickle.dumps(job))
-    (scratch / MESSAGES).touch()
-    # On Windows, an empty value would hide no device.
-    variables = os.environ | sandbox.environment(scratch, job.allow) | {"CUDA_VISIBLE_DEVICES": "-1"}
-    command = [sys.executable, "-c", _START, _PACKAGE_PARENT, str(scratch), str(os.getpid())]
     with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent_folder, ignore_cleanup_errors=True)))
+        (scratch / JOB).write_bytes(pickle.dumps(job))
+        (scratch / MESSAGES).touch()
+        # On Windows, an empty value would hide no device.
+        variables = os.environ | sandbox.environment(scratch, job.allow) | {"CUDA_VISIBLE_DEVICES": "-1"}
+        command = [sys.executable, "-c", _START, _PACKAGE_PARENT, str(scratch), str(os.getpid())]
         with interrupts.deferred(), open(scratch / LOG, "wb") as log:
             worker = subprocess.Popen(
                 command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
             stack.callback(_kill, worker)
-        return _watch(worker, scratch, limits, on_message)
+        outcome = _watch(worker, scratch, request, on_message)
+        if outcome.finding and (scratch / VALUES).exists():
+            outcome.values = torch.load(scratch / VALUES, weights_only=True)
+        return outcome
 
 
-def _watch(worker: subprocess.Popen[bytes], scratch: Path, limits: Limits, on_message: Listener) -> Outcome:
+def _watch(
+    worker: subprocess.Popen[bytes], scratch: Path, request: Request, on_message: Callable[[Message], None]
+) -> Outcome:
+    """Passes on the worker's messages until it sends its outcome, dies, or exceeds a limit."""
     pid, told, unread = worker.pid, -_TICK_SECONDS, b""
     with open(scratch / MESSAGES, "rb") as file:
         while True:
@@ -72,15 +113,16 @@ def _watch(worker: subprocess.Popen[bytes], scratch: Path, limits: Limits, on_me
                 pid, told = message.pid or pid, time.monotonic()
                 if message.fault:
                     faults.add(message.fault)
-                elif outcome := message.outcome or on_message(message):
-                    return outcome
+                if message.outcome:
+                    return message.outcome
+                on_message(message)
             if status is not None:
-                return Outcome("crashed", detail=_ending(status, scratch / LOG))
-            if too_much := _memory_problem(pid, limits.memory):
-                return Outcome("crashed", detail=too_much)
-            if time.monotonic() > limits.deadline:
+                return Outcome("failed", _ending(status, scratch / LOG))
+            if too_much := _memory_problem(pid, request.memory):
+                return Outcome("failed", too_much)
+            if time.monotonic() > request.deadline:
                 return Outcome("timed_out")
-            if limits.stop.wait(0.04):
+            if request.stop.wait(0.04):
                 return Outcome("cancelled")
 
 
@@ -91,6 +133,7 @@ def _memory_problem(pid: int, limit: float | None) -> str | None:
 
 
 def _ending(status: int, log: Path) -> str:
+    """Says how a worker that sent no outcome ended."""
     if status < 0:
         with contextlib.suppress(ValueError):
             return f"Its process crashed with {signal.Signals(-status).name}."

@@ -6,42 +6,73 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..explain.samples import live
-from ..report import Finding, Scan
-from . import process
+from ..explain.samples import live, targets
+from ..report import Finding, Report, Scan
+from . import merge, process
 from .inputs import ReplayInputs
-from .job import Message
+from .job import LOADERS, Message, Outcome, ScanTarget
+from .process import Declined, Request
 
 _AS_SAVED = "The GPU is lost, so this is the data as it was saved at the failure. Later changes may be missing."
 
 
-def scan(
-    inputs: ReplayInputs, finding: Finding, alive: bool, limits: process.Limits, on_progress: Callable[[Scan], None]
-) -> Scan:
-    """Scans the dataset behind a finding. `alive` is said of the GPU. Raises Declined and Stopped."""
-    targets, found = inputs.scan_targets(finding), Scan("not_run")
-    if live.can_scan_here(targets, alive):
-        scans = live.scan_now(targets, finding, alive, limits.deadline, limits.stop, limits.allow, limits.memory)
-        with contextlib.closing(scans):
-            for found in scans:
-                on_progress(found)
-    if found.state == "not_run":
-        found = Scan("running")
+def scan(before: Report, inputs: ReplayInputs, request: Request) -> None:
+    """Scans the dataset behind the report's finding, and publishes the result, or as much of it as there is."""
+    found, finding, alive = Scan(), before.finding, before.context == "alive"
 
-        def on_message(message: Message) -> None:
-            nonlocal found
-            found = message.scan or found
-            on_progress(found)
+    def note(so_far: Scan | None) -> None:
+        nonlocal found
+        found = so_far or found
+        total = "" if found.total is None else f" of {found.total:,}"
+        request.tell(f"Scanning the dataset: {found.scanned:,}{total} samples read, {found.offender_count:,} bad")
 
-        with inputs.scan_job(targets, finding, alive, limits) as job, inputs.worker_folder() as scratch:
-            outcome = process.run(job, scratch, limits, on_message)
-        if outcome.kind == "timed_out" or outcome.kind == "cancelled":
-            found = replace(found, state=outcome.kind, detail=outcome.detail)
-        elif outcome.kind != "scanned":
-            found = replace(found, state="failed", detail=outcome.detail)
-        elif not alive:
-            found = _with_detail(found, _AS_SAVED)
-    return _with_detail(found, process.MORE_TIME) if found.state == "timed_out" else found
+    def run() -> None:
+        if not (finding and (datasets := targets.sources(inputs.loaders, inputs.namespace, finding.origin))):
+            raise Declined("The DataLoader no longer exists.")
+        if live.can_scan_here(datasets, alive):
+            scans = live.scan_now(
+                datasets, finding, alive, request.deadline, request.stop, request.allow, request.memory
+            )
+            with contextlib.closing(scans):
+                for so_far in scans:
+                    note(so_far)
+        if found.state == "not_run":
+            outcome = _in_worker({LOADERS: datasets}, finding, alive, inputs, request, lambda told: note(told.scan))
+            if outcome.state != "not_reproduced":  # which says that it ran to its end
+                note(_cut_short(found, outcome))
+            elif not alive:
+                note(_with_detail(found, _AS_SAVED))
+
+    request.publish(replace(before, scan=Scan("running")))
+    if ending := request.attempt(run):
+        found = _cut_short(found, ending)
+    report = merge.with_scan(before, _with_detail(found, process.MORE_TIME) if found.state == "timed_out" else found)
+    if not ending:
+        inputs.revise_advice(report)
+    request.publish(report)
+
+
+def _in_worker(
+    roots: dict[str, object],
+    finding: Finding,
+    alive: bool,
+    inputs: ReplayInputs,
+    request: Request,
+    on_message: Callable[[Message], None],
+) -> Outcome:
+    """Saves the datasets, and has a worker read them. A lost GPU leaves only the state from before the cell."""
+    saved = inputs.save_for_scan(roots) if alive else inputs.before_cell
+    if saved is None:
+        raise Declined("This dataset can be scanned only from a copy of the variables, and none was made.")
+    with contextlib.closing(saved) if alive else contextlib.nullcontext():
+        job = inputs.job(ScanTarget(), saved, finding, request, {} if alive else roots)
+        return process.run(job, inputs.scratch.folder, request, on_message)
+
+
+def _cut_short(found: Scan, ending: Outcome) -> Scan:
+    if ending.state == "cancelled" or ending.state == "timed_out":
+        return replace(found, state=ending.state, detail=ending.detail)
+    return replace(found, state="failed", detail=ending.detail)
 
 
 def _with_detail(found: Scan, sentence: str) -> Scan:

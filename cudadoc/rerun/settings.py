@@ -37,13 +37,13 @@ _ABSENT = object()
 
 
 def imports_of(history: list[Cell]) -> list[str]:
-    """Importing can patch or register things too, as `import pillow_avif` does."""
+    """Lists the cells' import statements. Importing can patch or register things, as `import pillow_avif` does."""
     nodes = (node for cell in history for node in cell.tree.body)
     return list(dict.fromkeys(ast.unparse(node) for node in nodes if isinstance(node, (ast.Import, ast.ImportFrom))))
 
 
 class Settings:
-    """`found` is in the order to apply them. `values` has the variables that they read."""
+    """The settings that some cells made. `found` has them in order, and `values` has the variables that they read."""
 
     def __init__(self, history: list[Cell], variables: Mapping[str, Any]) -> None:
         self.found: list[Setting] = []
@@ -62,7 +62,7 @@ class Settings:
 
     @property
     def plain_values(self) -> dict[str, object]:
-        """Those that can be kept from the failure until a replay, as they hold no memory and cannot change."""
+        """The values that can be kept from the failure until a replay, as they hold no memory and cannot change."""
         return {name: value for name, value in self.values.items() if type(value) in (bool, int, float, str, NoneType)}
 
     def _note_imports(self, node: ast.stmt) -> None:
@@ -78,7 +78,7 @@ class Settings:
                 self._imports[alias.asname or alias.name] = Setting(node.module.partition(".")[0], code)
 
     def _settings_in(self, block: list[ast.stmt], inside_function: bool) -> Iterator[ast.stmt]:
-        """Also those under `if`, `try` and `with`, and in the user's own functions that the block calls."""
+        """Yields a block's settings, also under `if`, `try` and `with`, and in the user's functions that it calls."""
         for node in block:
             if self._import_changed_by(node):
                 if not inside_function or reads_and_binds(node)[0] <= self._imports.keys():
@@ -125,7 +125,7 @@ class Settings:
             self.found.append(Setting(changed.package, f"{changed.code}\n{ast.unparse(target)} = {name}"))
 
     def _stored_value(self, node: ast.expr) -> object:
-        """Read without running any code, so a property has none."""
+        """Reads an expression's value without running any code, so a property has none."""
         if isinstance(node, ast.Name):
             return self._variables.get(node.id, _ABSENT)
         if isinstance(node, ast.Attribute):
@@ -138,7 +138,7 @@ class Settings:
 
 
 def present_switches() -> list[Setting]:
-    """These decide whether a bad value raises early, and a library may have set them on the user's behalf."""
+    """Returns the switches that decide whether a bad value raises early. A library may have set them."""
     validates = getattr(torch.distributions.Distribution, torch_internals.VALIDATES_ARGUMENTS, True)
     found = [Setting("torch", f"import torch\ntorch.distributions.Distribution.set_default_validate_args({validates})")]
     if numpy := sys.modules.get("numpy"):

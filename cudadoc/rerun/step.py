@@ -27,7 +27,7 @@ from ..program.source.slicing import Program
 from ..program.source.usage import DEFINITIONS, blocks_of, reads_and_binds, statements_in, usage
 from ..support import torch_internals
 from . import step_code
-from .job import LOCAL, READER, BatchReader, LibraryCall, LoopBody
+from .job import LOCAL, READER, BatchReader, LoopBody
 
 _LOOPS = (ast.For, ast.While)
 _MODES = re.compile(r"\b(no_grad|enable_grad|set_grad_enabled|inference_mode|autocast)\b")
@@ -38,12 +38,12 @@ _MAX_WALKED = 500
 
 @dataclass
 class FailingStep:
-    code: LoopBody | LibraryCall
+    code: LoopBody | str
     roots: dict[str, object]  # what to save for it
 
 
 @dataclass
-class _Place:
+class _UserFrame:
     """One of the user's frames, and where it was."""
 
     frame: FrameType
@@ -57,7 +57,7 @@ class _Place:
         return self.locals.get(name, self.frame.f_globals.get(name))
 
     def enclosing(self) -> Iterator[tuple[Statement, ast.stmt]]:
-        """Each statement that holds this one within its function, innermost first, with the part that does."""
+        """Yields each statement around this one in its function, innermost first, with the part that holds it."""
         inner = self.statement
         while (outer := inner.parent) and outer is not self.statement.definition:
             yield outer, inner.node
@@ -67,7 +67,8 @@ class _Place:
 def find(
     traceback: TracebackType | None, reader: BatchReader | None, namespace: dict[str, Any], program: Program
 ) -> FailingStep | None:
-    places: list[_Place] = []
+    """Returns the step that a stop's traceback lies in, or None if it cannot run by itself."""
+    places: list[_UserFrame] = []
     step = None
     while traceback and not step and (code := traceback.tb_frame.f_code).co_name not in _INSIDE_A_STEP:
         step = _library_step(traceback.tb_frame)
@@ -76,7 +77,7 @@ def find(
         if frames.is_users(traceback.tb_frame) and not is_expression:
             site = frames.site_at(code, traceback.tb_lasti, traceback.tb_lineno)
             if statement := frames.statement_at(site):
-                places.append(_Place(traceback.tb_frame, statement))
+                places.append(_UserFrame(traceback.tb_frame, statement))
         traceback = traceback.tb_next
     if step is None and places:
         with contextlib.suppress(SyntaxError, RecursionError):  # as from an `await`, which cannot run by itself
@@ -87,6 +88,7 @@ def find(
 
 
 def _library_step(frame: FrameType) -> FailingStep | None:
+    """Returns the frame's call, if it is one of a library's step method."""
     code = frame.f_code
     if code.co_varnames[:1] != ("self",):
         return None
@@ -96,12 +98,13 @@ def _library_step(frame: FrameType) -> FailingStep | None:
     args = [values.get(each) for each in names[1 : code.co_argcount]] + list(values.get(star or "", ()))
     kwargs = {each: values.get(each) for each in names[code.co_argcount :]} | values.get(double_star or "", {})
     roots = {"self": values["self"], "args": args, "kwargs": kwargs}
-    return FailingStep(LibraryCall(code.co_name), {LOCAL + key: value for key, value in roots.items()})
+    return FailingStep(code.co_name, {LOCAL + key: value for key, value in roots.items()})
 
 
 def _users_step(
-    places: list[_Place], reader: BatchReader | None, namespace: dict[str, Any], program: Program
+    places: list[_UserFrame], reader: BatchReader | None, namespace: dict[str, Any], program: Program
 ) -> FailingStep:
+    """Picks the loop over the batches, or else the innermost loop, and the statements of it that led to the stop."""
     loops = [
         (place, outer, part)
         for place in reversed(places)
@@ -111,7 +114,7 @@ def _users_step(
     over_batches = [each for each in loops if reader and _iterates_over(each[1].node, each[0], reader, namespace)]
     if loops:
         place, loop, failing = (over_batches or loops)[0]
-        around = [outer.node for outer, _ in _Place(place.frame, loop).enclosing()]
+        around = [outer.node for outer, _ in _UserFrame(place.frame, loop).enclosing()]
     else:
         place, loop, failing = places[-1], None, places[-1].statement.node
         around = [outer.node for outer, _ in place.enclosing()]
@@ -134,8 +137,13 @@ def _users_step(
 
 
 def _packed(
-    place: _Place, tries: list[list[ast.stmt]], read: set[str], inherited: dict[str, object], namespace: dict[str, Any]
+    place: _UserFrame,
+    tries: list[list[ast.stmt]],
+    read: set[str],
+    inherited: dict[str, object],
+    namespace: dict[str, Any],
 ) -> FailingStep:
+    """Compiles the tries, and gathers the variables that they read."""
     own = {name: value for name, value in (inherited | place.locals).items() if name in read}
     roots: dict[str, object] = {LOCAL + name: value for name, value in sorted(own.items())}
     in_notebook = place.frame.f_globals is namespace
@@ -160,8 +168,8 @@ def _block_that_holds(node: ast.stmt, parent: Statement | None, document: Docume
     return next(block for block in blocks if node in block)
 
 
-def _iterates_over(loop: ast.stmt, place: _Place, reader: BatchReader, namespace: dict[str, Any]) -> bool:
-    """Whether the loop's header makes a loader, or names the batch's loader or a progress bar around it."""
+def _iterates_over(loop: ast.stmt, place: _UserFrame, reader: BatchReader, namespace: dict[str, Any]) -> bool:
+    """Says whether the loop's header makes a loader, or names the batch's loader or a progress bar around it."""
     if not isinstance(loop, ast.For) or (header := ast.unparse(loop.iter)).startswith("range("):
         return False
     named = (place.value(name) for name in usage([ast.Expr(loop.iter)]).reads)
@@ -171,7 +179,7 @@ def _iterates_over(loop: ast.stmt, place: _Place, reader: BatchReader, namespace
 
 
 def _after_long_work(body: list[ast.stmt], program: Program) -> list[ast.stmt]:
-    """A statement before the failing one may be a whole epoch. The state at the stop already has its results."""
+    """Drops the statements up to the last that may be a whole epoch. The state at the stop has their results."""
 
     def is_long(statement: ast.stmt) -> bool:
         called = program.with_globals(usage([statement]).reads) & program.definitions.keys()
@@ -186,7 +194,7 @@ def _after_long_work(body: list[ast.stmt], program: Program) -> list[ast.stmt]:
 
 
 def _starts(body: list[ast.stmt]) -> list[int]:
-    """Where to try starting. An early start gives a longer trail, but may not give the same value.
+    """Lists the statements to try starting at. An early start gives a longer trail, but may not give the same value.
 
     The first statement often draws a new batch, and one such as `y = y - 1` would be applied twice.
     """
@@ -195,8 +203,8 @@ def _starts(body: list[ast.stmt]) -> list[int]:
     return sorted({0, min(1, last), max((n + 1 for n in applied_twice if n < last), default=0), last})
 
 
-def _modes(place: _Place, around: list[ast.stmt]) -> list[ast.expr]:
-    """The contexts such as `torch.no_grad()` that decorate the place's function, or that are among `around`."""
+def _modes(place: _UserFrame, around: list[ast.stmt]) -> list[ast.expr]:
+    """Lists the contexts such as `torch.no_grad()` that decorate the place's function, or that are among `around`."""
     function = place.statement.definition
     decorators: list[ast.expr] = getattr(function and function.node, "decorator_list", [])
     found = [each if isinstance(each, ast.Call) else ast.Call(each, [], []) for each in decorators]

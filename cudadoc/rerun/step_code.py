@@ -14,7 +14,7 @@ from ..program.source.usage import reads_and_binds, statements_in, usage
 
 
 def first_round(loop: ast.For, body: list[ast.stmt], value_of: Callable[[str], object]) -> ast.For:
-    """The loop, left after one round. A counter such as `enumerate`'s gets the value that it had at the stop."""
+    """Returns the loop, left after one round. A counter such as `enumerate`'s gets its value at the stop."""
     counters = sorted(reads_and_binds(loop)[1] - usage(body).may_bind)
     resets = [f"{name} = {value!r}" for name in counters if type(value := value_of(name)) is int]
     result = copy.copy(loop)
@@ -23,7 +23,7 @@ def first_round(loop: ast.For, body: list[ast.stmt], value_of: Callable[[str], o
 
 
 def within(contexts: list[ast.expr], statements: list[ast.stmt]) -> list[ast.stmt]:
-    """The statements under `with` each of the contexts, in a loop of one round so that `continue` has a meaning."""
+    """Puts the statements under `with` each context, and in a loop of one round so that `continue` has a meaning."""
     once = _parsed("for () in [()]: pass", statements[0])
     once.body = statements
     if not contexts:
@@ -36,7 +36,7 @@ def within(contexts: list[ast.expr], statements: list[ast.stmt]) -> list[ast.stm
 def compiled(
     statements: list[ast.stmt], filename: str, cell: Cell | None, function: Statement | None, parameters: list[str]
 ) -> bytes:
-    """Statements from a function become a function of the same name, which takes `parameters`."""
+    """Returns marshalled code. Statements from a function become one of the same name, which takes `parameters`."""
     statements = _copied(statements)
     if function and isinstance(original := function.node, (ast.FunctionDef, ast.AsyncFunctionDef)):
         shared = {name for node in statements_in(original.body) if isinstance(node, ast.Global) for name in node.names}
@@ -50,14 +50,14 @@ def compiled(
 
 
 class _WithoutDeclarations(ast.NodeTransformer):
-    """The enclosing function is gone, and its variables have become parameters."""
+    """Removes `nonlocal`: the enclosing function is gone, and its variables have become parameters."""
 
     def visit_Nonlocal(self, node: ast.Nonlocal) -> ast.stmt:
         return ast.copy_location(ast.Pass(), node)
 
 
 def _number_as_compiled(module: ast.Module, cell: Cell) -> None:
-    """A cell's tree has the editor's line numbers, but a frame's are read as IPython's."""
+    """Changes the tree's line numbers from the editor's to IPython's, which a frame is expected to have."""
     numbers = {cell.editor_line(line): line for line in range(len(cell.lines), 0, -1)}
     node: Any
     for node in ast.walk(module):
@@ -67,7 +67,7 @@ def _number_as_compiled(module: ast.Module, cell: Cell) -> None:
 
 
 def _copied(node: Any) -> Any:
-    """Not by deepcopy: IPython's tracebacks give shared nodes such as `Load` a parent, which leads to other files."""
+    """Copies a tree. deepcopy would follow the parents that IPython's tracebacks give to shared nodes like `Load`."""
     if isinstance(node, ast.AST):
         return ast.copy_location(type(node)(**{name: _copied(part) for name, part in ast.iter_fields(node)}), node)
     return [_copied(part) for part in node] if isinstance(node, list) else node

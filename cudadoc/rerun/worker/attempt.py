@@ -7,13 +7,15 @@ import functools
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from ...capture import errors
 from ...explain.samples import scan
+from ...program.objects.peek import is_a
 from ...program.objects.walk import contents
 from ...program.source import frames
 from ...program.source.cell import Cell
@@ -24,11 +26,10 @@ from ...snapshot.loading import Loader
 from ...snapshot.missing import Inert, Missing, reason_for
 from ...support import faults, memory, torch_internals
 from ...support.imports import when_imported
-from ..job import LOADERS, LOCAL, SETTING_VALUES, CellTarget, Job, Message, Outcome, Setting, StepTarget
-from . import cpu_cuda, step
-from .cells import Cells
-from .channel import Channel
+from ..job import LOADERS, LOCAL, SETTING_VALUES, CellTarget, Job, Message, Outcome, StepTarget
+from . import cells, cpu_cuda, step
 from .checker import ReplayChecker
+from .cpu_cuda import draws, marks, redirect
 from .tracing.builder import OriginBuilder
 
 _MAX_REFUSALS = 3
@@ -36,46 +37,48 @@ _MAX_WALKED = 200_000
 
 
 class Attempt:
-    def __init__(self, job: Job, channel: Channel, containment: Sandbox, namespace: dict[str, Any]) -> None:
-        self._job, self._channel, self._containment, self._namespace = job, channel, containment, namespace
-        self._cells = Cells(namespace)
+    """Does one job, and sends its outcome."""
+
+    def __init__(
+        self, job: Job, scratch: Path, send: Callable[[Message], None], containment: Sandbox, namespace: dict[str, Any]
+    ) -> None:
+        self._job, self._scratch, self._send = job, scratch, send
+        self._containment, self._namespace = containment, namespace
         self._loader: Loader | None = None
         self._checker: ReplayChecker | None = None
-        self._scanning = False
         self._loaded: dict[str, Any] = {}
         self._earlier_errors: list[str] = []
 
-    def outcome(self) -> Outcome:
+    def run(self) -> None:
         job = self._job
+        cells.install(self._namespace)
         cpu_cuda.install(job.gpus)
         threading.Thread(target=self._tell_progress, daemon=True).start()
-        with cpu_cuda.redirected():
-            _run_quietly(job.imports, {})
-            values = self._load()
-            for setting in job.settings:  # a package that the replay never imports needs none
-                when_imported(setting.package, functools.partial(_apply, setting, values))
-            if isinstance(job.target, StepTarget):
-                return self._replay_step(job.target)
-            return self._replay_cell(job.target) if isinstance(job.target, CellTarget) else self._scan()
+        for statement in job.imports:
+            _run_quietly(statement, {})
+        values = self._load()
+        for setting in job.settings:  # a package that the replay never imports needs none
+            when_imported(setting.package, functools.partial(_run_quietly, setting.code, values))
+        if not isinstance(job.target, (StepTarget, CellTarget)):
+            return self._finish(self._scan())
+        builder = OriginBuilder(self._namespace, job.traced)
+        self._checker = checker = ReplayChecker(job, builder, self._namespace, self._scratch, self._finish)
+        if isinstance(job.target, StepTarget):
+            return self._finish(self._replay_step(job.target, builder, checker))
+        return self._finish(self._replay_cell(job.target, builder, checker))
 
-    def _load(self) -> object:
+    def _load(self) -> dict[str, Any]:
         """Reads the saved variables afresh. Returns the values that the settings read."""
         if not self._job.archives:
             return {}
-        archives = [Archive(Path(path)) for path in self._job.archives]
-        self._loader = Loader(archives, self._namespace, cpu_cuda.marks.mark)
+        self._loader = Loader([Archive(Path(path)) for path in self._job.archives], self._namespace, marks.mark)
         self._loader.register_cells(counts=True)
         reached = self._loader.variables("reached")
         self._loaded = self._loader.variables("extra") | reached
-        return self._loaded.pop(SETTING_VALUES, {})
+        return values if type(values := self._loaded.pop(SETTING_VALUES, None)) is dict else {}
 
-    def _start_checking(self, trace_all: bool) -> tuple[OriginBuilder, ReplayChecker]:
-        origin_builder = OriginBuilder(self._namespace, trace_all)
-        self._checker = ReplayChecker(self._job, origin_builder, self._namespace, self._channel.scratch, self._finish)
-        return origin_builder, self._checker
-
-    def _replay_step(self, target: StepTarget) -> Outcome:
-        origin_builder, checker = self._start_checking(trace_all=True)
+    def _replay_step(self, target: StepTarget, builder: OriginBuilder, checker: ReplayChecker) -> Outcome:
+        """Tries each way to run the step. The checker ends the process at the one that fails as the GPU did."""
         outcomes = []
         for number, run in enumerate(step.tries(target, self._namespace)):
             if number:
@@ -83,160 +86,135 @@ class Attempt:
             Missing.used.clear()
             names = {name: value for name, value in self._loaded.items() if name.isidentifier()}
             self._namespace.update(names)
-            origin_builder.start_from({name: names[name] for name in names if name not in target.changed_in_cell})
-            randomness.apply(target.random_state, cpu_cuda.draws.generator)
-            cpu_cuda.set_switches(self._job.switches)
-            checker.begin()
-            try:
-                with origin_builder.tracing():
-                    run(self._loaded)
-            except BaseException as error:
-                faults.note("the replayed step", error)
-                outcomes.append(self._failed(error))
-            else:
-                outcomes.append(Outcome("passed"))
+            builder.start_from({name: names[name] for name in names if name not in target.changed_in_cell})
+            randomness.apply(target.random_state, draws.generator)
+            with builder.tracing():
+                outcomes.append(self._check(functools.partial(run, self._loaded), checker))
         return min(outcomes, key=lambda outcome: outcome.unexplained)
 
-    def _replay_cell(self, target: CellTarget) -> Outcome:
-        job = self._job
-        origin_builder, checker = self._start_checking(target.trace_all)
-        cpu_cuda.redirect.state.follows_dependence = job.expected is not None and job.expected.bad_count is None
-        with contextlib.ExitStack() as tracing:
-            if not job.archives:  # nothing says which of the cells launched the bad call
-                tracing.enter_context(origin_builder.tracing())
-                checker.in_failing_cell = True
+    def _replay_cell(self, target: CellTarget, builder: OriginBuilder, checker: ReplayChecker) -> Outcome:
+        """Runs the earlier cells, and then the failing one. The checker ends the process at the bad call."""
+        has_state = bool(self._job.archives)
+        checker.in_failing_cell = not has_state  # nothing then says which of the cells launched the bad call
+        with contextlib.nullcontext() if has_state else builder.tracing():
             for cell in target.earlier:
                 self._run_earlier(cell)
-            if job.archives:
-                self._loaded |= {name: self._namespace[name] for name in target.rebuilt if name in self._namespace}
-                self._namespace.update(dict.fromkeys(target.cell.usage.deletes) | self._loaded)
-                origin_builder.start_from(self._loaded)
-                tracing.enter_context(origin_builder.tracing())
-            cpu_cuda.set_switches(job.switches)
-            checker.begin()
-            try:
-                self._run(target.cell)
-            except BaseException as error:
-                faults.note("the replayed cell", error)
-                return self._described(self._failed(error))
-        return self._described(Outcome("passed", lacking=self._lacked() or self._detached()))
+        if has_state:
+            self._loaded |= {name: self._namespace[name] for name in target.rebuilt if name in self._namespace}
+            self._namespace.update(dict.fromkeys(target.cell.usage.deletes) | self._loaded)
+            builder.start_from(self._loaded)
+        with builder.tracing():
+            return self._check(functools.partial(cells.run, target.cell, self._namespace), checker)
 
-    def _run(self, cell: Cell) -> None:
-        if cell.random_state:
-            randomness.apply(cell.random_state, cpu_cuda.draws.generator)
-        self._cells.run(cell)
+    def _check(self, code: Callable[[], None], checker: ReplayChecker) -> Outcome:
+        """Runs the failing step or cell under the checker. It returns only if the failure did not come back."""
+        cpu_cuda.set_switches(self._job.switches)
+        checker.begin()
+        try:
+            code()
+        except BaseException as error:
+            faults.note("the replayed code", error)
+            return self._failed(error)
+        return Outcome("not_reproduced", lacking=self._lacked() or self._detached())
 
     def _run_earlier(self, cell: Cell) -> None:
         try:
-            self._run(cell)
+            cells.run(cell, self._namespace)
         except BaseException as error:  # it may well have failed in the notebook too
             faults.note("an earlier cell", error)
             if not cell.failed:
-                self._earlier_errors.append(
-                    f"In [{cell.count}] raised {self._containment.explain(error) or _summary(error)}"
-                )
+                reason = self._containment.explain(error) or _summary(error)
+                self._earlier_errors.append(f"In [{cell.count}] raised {reason}")
 
     def _scan(self) -> Outcome:
         assert self._job.expected
         self._namespace.update(self._loaded)
-        self._scanning = True
         try:
             for found in scan.scan(self._namespace[LOADERS], self._job.expected):
-                total = "" if found.total is None else f" of {found.total:,}"
-                self._channel.send(
-                    Message(f"{found.scanned:,}{total} samples read, {found.offender_count:,} bad", scan=found)
-                )
+                self._send(Message(scan=found))
         except Exception as error:
             faults.note("the scan", error)
             return self._failed(error)
-        return Outcome("scanned")
-
-    def _finish(self, outcome: Outcome) -> NoReturn:
-        self._channel.finish(self._described(outcome))
+        return Outcome("not_reproduced")
 
     def _failed(self, error: BaseException) -> Outcome:
+        """Explains an exception other than the failure, and names the variables whose lack may have caused it."""
         site = frames.traceback_site(error.__traceback__)
         where = f" at {site.where}" if site else ""
         if refused := self._containment.explain(error):
-            return Outcome("error", detail=f"It was stopped{where}. {refused}")
+            return Outcome("failed", f"It was stopped{where}. {refused}")
         if errors.is_stop(error):
-            return Outcome("error", detail=f"It met another bad value first{where}.")
-        if lacked := self._lacked():
-            detail = f"It lacked {_listed(lacked)}, which held {reason_for(Missing.used[0])}."
-            return Outcome("error", detail=" ".join([detail, *self._earlier_errors]), lacking=lacked)
-        name = getattr(error, "name", None) if isinstance(error, NameError) else None
-        lacking = [name] if name else self._holding(lambda part: type(part) is Missing) + self._detached()
-        detail = f"It raised another error{where}: {_summary(error)}"
-        if missing := [name for name in lacking if type(self._loaded.get(name)) is Missing]:
-            detail += f" It lacked {_listed(missing)}, which could not be saved."
-        detail = " ".join([detail, *self._earlier_errors])
-        return Outcome("error", detail=detail, lacking=lacking, unexplained=not lacking)
+            return Outcome("failed", f"It met another bad value first{where}.")
+        if lacking := self._lacked():
+            detail = f"It lacked {_listed(lacking)}, which held {reason_for(Missing.used[0])}."
+        else:
+            name = getattr(error, "name", None) if isinstance(error, NameError) else None
+            lacking = [name] if name else self._holding(lambda part: type(part) is Missing) + self._detached()
+            detail = f"It raised another error{where}: {_summary(error)}"
+            if missing := [name for name in lacking if type(self._loaded.get(name)) is Missing]:
+                detail += f" It lacked {_listed(missing)}, which could not be saved."
+        return Outcome("failed", " ".join([detail, *self._earlier_errors]), lacking=lacking, unexplained=not lacking)
 
     def _lacked(self) -> list[str]:
-        """The variables with a placeholder that the cell tried to use."""
-        used = set(map(id, Missing.used))
-        return self._holding(lambda part: id(part) in used) if used else []
+        """Lists the variables with a placeholder that the cell tried to use."""
+        return self._holding_any(Missing.used)
 
     def _detached(self) -> list[str]:
-        """The variables whose autograd graph was left behind, if the cell ran a backward pass."""
-        detached = (
-            set(map(id, self._loader.detached)) if self._loader and cpu_cuda.redirect.state.ran_backward else set()
-        )
-        return self._holding(lambda part: id(part) in detached) if detached else []
+        """Lists the variables whose autograd graph was left behind, if the cell ran a backward pass."""
+        return self._holding_any(self._loader.detached) if self._loader and redirect.ran_backward else []
 
     def _with_sharers(self, names: list[str]) -> list[str]:
-        """Rebuilding a model without its optimizer would leave that training the old parameters."""
-        with torch_internals.DisableTorchFunction():
-            parts = [part for name in names for part in contents(self._loaded.get(name), self._namespace, _MAX_WALKED)]
-        shared = {id(part) for part in parts if issubclass(type(part), torch.nn.Parameter)}
-        return sorted({*names, *self._holding(lambda part: id(part) in shared)}) if shared else names
+        """Adds the variables that share parameters with these, or an optimizer would train the old ones."""
+        parts = (part for name in names for part in self._parts(name))
+        return sorted({*names, *self._holding_any(part for part in parts if is_a(part, torch.nn.Parameter))})
 
-    def _holding(self, test: Any) -> list[str]:
-        with torch_internals.DisableTorchFunction():
-            held = self._loaded.items()
-            return [name for name, value in held if any(map(test, contents(value, self._namespace, _MAX_WALKED)))]
+    def _holding_any(self, parts: Iterable[object]) -> list[str]:
+        wanted = set(map(id, parts))
+        return self._holding(lambda part: id(part) in wanted) if wanted else []
 
-    def _described(self, outcome: Outcome) -> Outcome:
-        outcome.drew, outcome.lacking = cpu_cuda.draws.count() > 0, self._with_sharers(outcome.lacking)
-        loader, notes = self._loader, outcome.approximate
+    def _holding(self, test: Callable[[object], bool]) -> list[str]:
+        return [name for name in self._loaded if any(map(test, self._parts(name)))]
+
+    def _parts(self, name: str) -> list[object]:
+        with torch_internals.DisableTorchFunction():
+            return list(contents(self._loaded.get(name), self._namespace, _MAX_WALKED))
+
+    def _finish(self, outcome: Outcome) -> None:
+        """Adds the ways in which the replay differed from the notebook, sends the outcome, and so ends the process."""
+        outcome.drew, outcome.lacking = draws.drew, self._with_sharers(outcome.lacking)
+        outcome.containment, loader, notes = self._containment.level, self._loader, outcome.approximate
         if loader and loader.stand_ins:
             names, sizes = zip(*loader.stand_ins.values(), strict=True)
             notes.append(f"Zeros stood in for {memory.amount(sum(sizes))} of {_listed(names)}, which was not copied.")
         if loader and loader.taken_late and not isinstance(self._job.target, StepTarget):
             notes.append(f"The large host data in {_listed(loader.taken_late)} was taken after the cell had begun.")
-        if any(type(each) is not Inert for each in Missing.used) and outcome.kind != "error":
-            notes.append(f"It went on without {_listed(self._lacked())}, which could not be saved.")
-        if outcome.kind != "error":
+        if outcome.state != "failed":
+            if any(type(each) is not Inert for each in Missing.used):
+                notes.append(f"It went on without {_listed(self._lacked())}, which could not be saved.")
             notes += self._earlier_errors
-        if outcome.kind == "passed" and (refused := [each.what for each in self._containment.refusals[:_MAX_REFUSALS]]):
+        refused = [each.what for each in self._containment.refusals[:_MAX_REFUSALS]]
+        if refused and outcome.state == "not_reproduced":
             notes.append(f"It went on without {_listed(refused)}, which a replay may not use.")
-        return outcome
+        self._send(Message(outcome=outcome))
 
     def _tell_progress(self) -> None:
-        while not self._scanning:  # a scan tells its own
+        """Sends the line that is running, and how often the failing call has run, twice a second."""
+        expected = self._job.expected if isinstance(self._job.target, CellTarget) else None
+        while True:
             frame = frames.user_frame(sys._current_frames().get(threading.main_thread().ident or 0))
             text = "loading the variables" if frame is None else frames.site_of(frame).where
             del frame
-            checker, expected = self._checker, self._job.expected
-            runs = checker.expected_runs if checker and isinstance(self._job.target, CellTarget) else 0
-            if runs and expected and expected.runs:
+            if expected and expected.runs and self._checker and (runs := self._checker.expected_runs):
                 text += f", run {runs:,} of {expected.runs + 1:,}"
-            elif checker and checker.checked:
-                text += f", {checker.checked:,} calls checked"
-            self._channel.send(Message(text, runs=runs))
+            self._send(Message(text))
             time.sleep(0.5)
 
 
-def _apply(setting: Setting, values: Any, _package: object) -> None:
-    _run_quietly([setting.code], dict(values) if type(values) is dict else {})
-
-
-def _run_quietly(statements: list[str], names: dict[str, Any]) -> None:
-    for statement in statements:
-        try:
-            exec(statement, names)
-        except (Exception, SystemExit) as error:  # it may have failed in the notebook too
-            faults.note("an import or setting of the notebook", error)
+def _run_quietly(code: str, names: dict[str, Any], _package: object = None) -> None:
+    try:
+        exec(code, dict(names))
+    except (Exception, SystemExit) as error:  # it may have failed in the notebook too
+        faults.note("an import or setting of the notebook", error)
 
 
 def _summary(error: BaseException) -> str:
@@ -244,5 +222,5 @@ def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}".rstrip(":. ") + "."
 
 
-def _listed(names: Any) -> str:
+def _listed(names: Iterable[str]) -> str:
     return ", ".join(f"`{name.removeprefix(LOCAL)}`" for name in dict.fromkeys(names))

@@ -8,7 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -25,47 +25,43 @@ from ...report import Finding, plain
 from ...support import faults
 from ..job import VALUES, Job, Outcome, StepTarget
 from ..merge import is_same_call
-from . import cpu_cuda
+from .cpu_cuda import data_parallel, redirect
 from .tracing.builder import OriginBuilder
 
 _MAX_VALUES_SENT = 2**22
 
 
 class ReplayChecker:
+    """Sees each risky call through the interceptor, as protection does in the kernel."""
+
     devices = frozenset(["cpu"])
 
     def __init__(
-        self,
-        job: Job,
-        origin_builder: OriginBuilder,
-        namespace: dict[str, Any],
-        scratch: Path,
-        finish: Callable[[Outcome], NoReturn],
+        self, job: Job, builder: OriginBuilder, variables: dict[str, Any], scratch: Path, end: Callable[[Outcome], None]
     ) -> None:
-        self.checked = 0
         self.expected_runs = 0  # of the call that failed in the notebook
         self.in_failing_cell = False
-        self._origin_builder, self._namespace, self._scratch, self._finish = origin_builder, namespace, scratch, finish
+        self._builder, self._variables, self._scratch, self._end = builder, variables, scratch, end
         self._expected, self._target = job.expected, job.target
         self._mode = job.expected.evidence if job.expected else None
         self._process = os.getpid()
         self._runs = Runs()
         if job.expected and job.expected.device and job.expected.evidence == "recorded":
-            cpu_cuda.data_parallel.first_device = torch.device(job.expected.device)
+            data_parallel.first_device = torch.device(job.expected.device)
         self._interceptor = intercept.Interceptor(self)
 
     def begin(self) -> None:
-        """The failing cell or step starts."""
+        """Notes that the failing cell or step starts."""
         self.in_failing_cell = True
         self._runs.forget()
 
     def before(self, operator: str, rule: Rule, checks: list[Check]) -> None:
-        device = cpu_cuda.redirect.device_of_call([check.tensor for check in checks])
+        """Counts a call. A bad one ends the replay if it is the failure, and otherwise raises as in the notebook."""
+        device = redirect.device_of_call([check.tensor for check in checks])
         # A bad index on the CPU raises an ordinary exception, which a correct program may catch.
         if not (device or self._mode == "guarded") or os.getpid() != self._process:
             return
-        self.checked += 1
-        replica, expected, call = cpu_cuda.data_parallel.running_device, self._expected, intercept.current_call()
+        replica, expected, call = data_parallel.running_device, self._expected, intercept.current_call()
         _, high, _, address = key_of(operator, checks[0])
         if device and replica:
             device, address = replica, 0  # a replica's tables are no parameters
@@ -90,12 +86,13 @@ class ReplayChecker:
         if expected and not callers and isinstance(self._target, StepTarget):
             where = where._replace(site=expected.site)  # a library's step runs without the line that began its loop
         evidence = evidence_of(check, where, "replayed", runs, device=str(device or "cpu"))
-        outcome = Outcome("violation", evidence.finding, callers=callers)
+        outcome = Outcome("reproduced", finding=evidence.finding, callers=callers)
         may_be_refused = fatal and self._mode != "guarded" and not (expected and is_same_call(expected, outcome))
         if may_be_refused and call and (refused := refusal(call, checks)):
             raise intercept.Stop(refused)
         if self._is_the_failure(evidence.finding, outcome):
-            self._finish(self._completed(outcome, check, evidence))
+            self._complete(outcome, check, evidence)
+            self._end(outcome)
         problem = f"{where.call} got a value out of range"  # it raised in the notebook too, where the program went on
         if self._mode == "guarded":
             raise intercept.Stop(errors.BadValueError(problem))
@@ -114,30 +111,27 @@ class ReplayChecker:
             return False  # its samples would be those of another batch
         return _kinds_of_value(found) == _kinds_of_value(expected)
 
-    def _completed(self, outcome: Outcome, check: Check, evidence: Evidence) -> Outcome:
-        outcome.traced = self._origin_builder.traced
+    def _complete(self, outcome: Outcome, check: Check, evidence: Evidence) -> None:
+        """Adds the origin and the limit to the outcome, and saves the bad argument for the kernel."""
+        finding, values, expected = evidence.finding, evidence.values, self._expected
         with faults.optional("the origin"):
-            outcome.holders, outcome.from_data = self._origin_builder.add_origin(
-                evidence.finding, check.tensor, self._expected
-            )
-        add_limit(evidence.finding, evidence, self._namespace)
-        if self._expected and evidence.values is not None and cpu_cuda.redirect.state.follows_dependence:
-            independent = not cpu_cuda.dependence.may_differ(check.tensor)
-            outcome.exact = independent and _has_recorded_values(evidence.values, self._expected)
-        if evidence.values is not None and evidence.values.numel() <= _MAX_VALUES_SENT:
-            with faults.optional("sending the values"):
-                torch.save(evidence.values.detach().clone(), self._scratch / VALUES)
-        return outcome
+            outcome.holders, outcome.trail_goes_on = self._builder.add_origin(finding, check.tensor, expected)
+        add_limit(finding, evidence, self._variables)
+        if values is not None:
+            outcome.matches_record = bool(expected and _has_recorded_values(values, expected))
+            if values.numel() <= _MAX_VALUES_SENT:
+                with faults.optional("sending the values"):
+                    torch.save(values.detach().clone(), self._scratch / VALUES)
 
 
 def _kinds_of_value(finding: Finding) -> set[object]:
-    """Floats that differ only by rounding or dropout count as the same, but a float and a NaN do not."""
+    """Returns the bad values with all fractions as one, since rounding or dropout can change those."""
     return {float if type(value) is float and not value.is_integer() else value for value in finding.bad_values}
 
 
 def _has_recorded_values(values: torch.Tensor, recorded: Finding) -> bool:
-    """Whether it has the values that the recorder saw, in the places where it saw them."""
-    if list(values.shape) != recorded.tensors[0].shape:
+    """Says whether an argument of which the recorder saw only the extremes has those, in the same places."""
+    if recorded.bad_count is not None or list(values.shape) != recorded.tensors[0].shape:
         return False
     pairs = zip(recorded.bad_positions, recorded.position_values, strict=False)
     return all(plain(values[tuple(position)].item()) == value for position, value in pairs)

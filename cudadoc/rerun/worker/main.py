@@ -4,34 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import io
+import json
 import os
 import pickle
 import sys
 import threading
 import time
-import traceback
 import types
 from pathlib import Path
 
 import psutil
 
 from ... import sandbox
+from ...report.codec import encode
 from ...support import children, faults
-from ..job import JOB, Job, Message, Outcome
-from .channel import Channel
-
-
-class _Discarded(io.TextIOWrapper):
-    def __init__(self) -> None:
-        super().__init__(open(os.devnull, "wb"), encoding="utf-8", errors="replace")  # noqa: SIM115
+from ..job import JOB, MESSAGES, Job, Message, Outcome, own_fault
 
 
 def main(folder: str, kernel_pid: str) -> None:
     scratch = Path(folder)
     job: Job = pickle.loads((scratch / JOB).read_bytes())
-    channel = Channel(scratch)
-    faults.forward = lambda fault: channel.send(Message(fault=fault))
+    messages = os.open(scratch / MESSAGES, os.O_WRONLY | os.O_APPEND)
+
+    def send(message: Message) -> None:
+        """After an outcome the process leaves at once, so that no `except` or `finally` of the user's gets a say."""
+        os.write(messages, json.dumps(encode(message)).encode() + b"\n")
+        if message.outcome:
+            os._exit(0)
+
+    faults.forward = lambda fault: send(Message(fault=fault))
     if sys.platform == "linux":
         children.end_with(int(kernel_pid))
         children.make_expendable()
@@ -40,27 +41,23 @@ def main(folder: str, kernel_pid: str) -> None:
         os.chdir(job.folder)
     try:
         containment = sandbox.install(scratch, job.allow)
-    except sandbox.NotEnforced as error:
-        channel.finish(Outcome("declined", detail=str(error)))
-    channel.containment = containment.level
-    channel.send(Message(pid=os.getpid()))  # the process that the kernel started may now be its supervisor
-    if sys.platform != "linux":
-        threading.Thread(target=_die_with, args=(int(kernel_pid),), daemon=True).start()
-    sys.stdout, sys.stderr, sys.argv = _Discarded(), _Discarded(), [""]
-    module = types.ModuleType("__main__")
-    kept, sys.modules["__main__"] = sys.modules["__main__"], module  # noqa: F841
-    try:
+        send(Message(pid=os.getpid()))  # the process that the kernel started may now be its supervisor
+        if sys.platform != "linux":
+            threading.Thread(target=_die_with, args=(int(kernel_pid),), daemon=True).start()
+        sys.stdout = sys.stderr = open(os.devnull, "w", encoding="utf-8", errors="replace")  # noqa: SIM115
+        sys.argv = [""]
+        module = types.ModuleType("__main__")
+        kept, sys.modules["__main__"] = sys.modules["__main__"], module  # noqa: F841
         gc.disable()  # collecting while torch is imported finds nothing, and takes a good part of the time
         from .attempt import Attempt
 
         gc.freeze()
         gc.enable()
-        channel.finish(Attempt(job, channel, containment, vars(module)).outcome())
+        Attempt(job, scratch, send, containment, vars(module)).run()
+    except sandbox.NotEnforced as error:
+        send(Message(outcome=Outcome("not_run", str(error))))
     except Exception as error:
-        faults.record("the replay", error)
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        detail = f"cudadoc met a fault of its own: {error!r:.300} ({os.path.basename(where.filename)}:{where.lineno})."
-        channel.finish(Outcome("error", detail=detail))
+        send(Message(outcome=own_fault(error)))
 
 
 def _die_with(kernel: int) -> None:

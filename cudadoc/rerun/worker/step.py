@@ -15,7 +15,7 @@ from ...program.adapters import adapt
 from ...program.objects.peek import is_a
 from ...program.objects.walk import contents
 from ...program.source import history
-from ..job import LOCAL, READER, BatchReader, LibraryCall, LoopBody, StepTarget
+from ..job import LOCAL, READER, BatchReader, LoopBody, StepTarget
 
 Try = Callable[[dict[str, Any]], None]  # it takes the saved variables, freshly loaded
 _MAX_WALKED = 5000
@@ -23,10 +23,10 @@ _iterate = DataLoader.__iter__
 
 
 def tries(target: StepTarget, namespace: dict[str, Any]) -> list[Try]:
-    """First with each batch read again, and then with the values that the step held."""
+    """Lists the ways to run a step: first with each batch read again, and then with the values that it held."""
     step = target.step
-    if isinstance(step, LibraryCall):
-        return [functools.partial(_call, step, indices) for indices in (*target.batches, None)]
+    if isinstance(step, str):
+        return [functools.partial(_call_method, step, indices) for indices in (*target.batches, None)]
     if step.document:
         history.register(step.filename, step.document)
     first, *later = step.tries
@@ -35,13 +35,14 @@ def tries(target: StepTarget, namespace: dict[str, Any]) -> list[Try]:
     return [functools.partial(_run, step, code, indices, namespace) for code, indices in pairs]
 
 
-def _call(step: LibraryCall, indices: list[Any] | None, saved: dict[str, Any]) -> None:
+def _call_method(method: str, indices: list[Any] | None, saved: dict[str, Any]) -> None:
     owner, args, kwargs = (saved[LOCAL + name] for name in ("self", "args", "kwargs"))
     batch = next(_read_again(saved[READER], indices)) if indices else None
-    adapt(owner).repeat_step(step.method, args, kwargs, batch)
+    adapt(owner).repeat_step(method, args, kwargs, batch)
 
 
 def _run(step: LoopBody, code: bytes, indices: list[Any], namespace: dict[str, Any], saved: dict[str, Any]) -> None:
+    """Runs the user's statements, with their loader made to give only the batch with these indices."""
     if indices:
         reader = saved[READER]
         saved_loaders = {id(part) for part in contents(saved, namespace, _MAX_WALKED) if is_a(part, DataLoader)}
@@ -65,7 +66,7 @@ def _run(step: LoopBody, code: bytes, indices: list[Any], namespace: dict[str, A
 
 
 def _read_again(reader: BatchReader, indices: list[Any]) -> Iterator[Any]:
-    """Through a real loader, so that the tracer sees the dataset's code and knows the samples."""
+    """Reads a batch through a real loader, so that the tracer sees the dataset's code and knows the samples."""
     if reader.batched:
         return _iterate(DataLoader(reader.dataset, batch_sampler=[indices], collate_fn=reader.collate))
     return _iterate(DataLoader(reader.dataset, batch_size=None, sampler=indices, collate_fn=reader.collate))

@@ -6,31 +6,25 @@ apart what a real GPU keeps apart: copies, random streams, autocast, and which b
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import torch
 
-from . import api, data_parallel, dependence, draws, libraries, marks, redirect
-
-__all__ = ["data_parallel", "dependence", "draws", "install", "marks", "redirect", "redirected", "set_switches"]
+from . import api, data_parallel, libraries, redirect
 
 
 def install(gpus: list[dict[str, Any]]) -> None:
-    """`gpus` has the properties of each device that the notebook had."""
+    """Patches torch for good. `gpus` has the properties of each device that the notebook had."""
     libraries.run_compiled_code_eagerly()
     if gpus:
-        redirect.install()
         api.install(gpus)
         libraries.install()
         data_parallel.install()
-
-
-def redirected() -> contextlib.AbstractContextManager[Any]:
-    return redirect.Redirect()
+        redirect.install()
 
 
 def set_switches(switches: dict[str, Any]) -> None:
+    """Sets the default dtype, grad mode and default device that a snapshot noted."""
     if switches:
         torch.set_default_dtype(getattr(torch, switches["dtype"]))
         torch.set_grad_enabled(switches["grad"])

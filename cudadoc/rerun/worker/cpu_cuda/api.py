@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import draws, marks
+from . import draws, marks, moves
 
 _DO_NOTHING = """_lazy_init empty_cache init ipc_collect reset_accumulated_memory_stats reset_max_memory_allocated
 reset_max_memory_cached reset_peak_memory_stats seed seed_all set_per_process_memory_fraction set_stream
@@ -20,28 +20,20 @@ memory_reserved memory_usage utilization"""
 _TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
 
 
+def _constant(value: object) -> Callable[..., Any]:
+    return lambda *_, **__: value
+
+
 class _Idle(contextlib.nullcontext[Any]):
     """A stream, an event or a device context. Everything has already finished."""
 
     cuda_stream = 0
+    record = synchronize = wait = wait_event = wait_stream = _constant(None)
+    query, is_capturing, elapsed_time = _constant(True), _constant(False), _constant(1.0)
 
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__(self)
         self.device = marks.gpu_named("cuda")
-
-    def _nothing(self, *_: Any, **__: Any) -> None:
-        pass
-
-    record = synchronize = wait = wait_event = wait_stream = _nothing
-
-    def query(self) -> bool:
-        return True
-
-    def is_capturing(self) -> bool:
-        return False
-
-    def elapsed_time(self, _: object) -> float:
-        return 1.0
 
     def record_event(self, event: Any = None) -> Any:
         return event or _Idle()
@@ -85,11 +77,9 @@ def install(gpus: list[dict[str, Any]]) -> None:
     vars(torch.cuda.nvtx).update(dict.fromkeys(("range_push", "range_pop", "mark"), _constant(0)))
     # A cell may insist on an attention kernel that only a GPU has, so the plain one stays enabled.
     vars(torch._C).update(dict.fromkeys(("_cuda_clearCublasWorkspaces", "_set_sdp_use_math"), _constant(None)))
-    vars(torch).update(Generator=_generator_type(), set_default_tensor_type=_set_default_tensor_type)
-
-
-def _constant(value: object) -> Callable[..., Any]:
-    return lambda *_, **__: value
+    real = torch.Generator
+    any_device = _fake_class("torch.Generator", lambda device=None: real(), lambda value: isinstance(value, real))
+    vars(torch).update(Generator=any_device, set_default_tensor_type=_set_default_tensor_type)
 
 
 def _set_device(device: Any) -> None:
@@ -103,33 +93,25 @@ def _set_state(state: torch.Tensor, *_: Any, **__: Any) -> None:
 
 
 def _tensor_type(name: str) -> type:
-    """torch.cuda.LongTensor and its kin."""
+    """Returns the stand-in for torch.cuda.LongTensor or one of its kin."""
     on_cpu = getattr(torch, name)
-
-    class TensorType(type):
-        def __call__(cls, *args: Any, device: Any = None) -> Any:
-            return on_cpu(*args).cuda(device)
-
-        def __instancecheck__(cls, value: Any) -> bool:
-            return isinstance(value, on_cpu) and bool(value.is_cuda)
-
-    return TensorType(name, (), {"__module__": "torch.cuda", "dtype": on_cpu.dtype, "is_cuda": True})
+    return _fake_class(
+        f"torch.cuda.{name}",
+        lambda *args, device=None: on_cpu(*args).cuda(device),
+        lambda value: isinstance(value, on_cpu) and value.is_cuda,
+        dtype=on_cpu.dtype,
+        is_cuda=True,
+    )
 
 
-def _generator_type() -> type:
-    real = torch.Generator
-
-    class GeneratorType(type):
-        def __call__(cls, device: Any = "cpu") -> Any:
-            return real()
-
-        def __instancecheck__(cls, value: Any) -> bool:
-            return isinstance(value, real)
-
-    return GeneratorType("Generator", (), {"__module__": "torch"})
+def _fake_class(path: str, make: Callable[..., Any], is_instance: Callable[[Any], bool], **attributes: Any) -> type:
+    """Returns a class whose instances are really those of another."""
+    module, _, name = path.rpartition(".")
+    meta = type("FakeClass", (type,), {"__call__": staticmethod(make), "__instancecheck__": staticmethod(is_instance)})
+    return meta(name, (), {"__module__": module, **attributes})  # type: ignore[no-any-return]
 
 
-def _set_default_tensor_type(kind: Any) -> None:
-    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
-    torch.set_default_dtype(getattr(getattr(torch, name.rpartition(".")[2]), "dtype", torch.float32))
-    torch.set_default_device("cuda" if ".cuda." in name else "cpu")
+def _set_default_tensor_type(tensor_type: Any) -> None:
+    device, dtype = moves.device_and_dtype(tensor_type)
+    torch.set_default_dtype(dtype)
+    torch.set_default_device(device)

@@ -13,11 +13,12 @@ DRAWING = re.compile(
     "|dirichlet|binomial|rrelu|gumbel|attention|lstm|gru|rnn_|fractional"
 )
 generator = torch.Generator()
-_count = 0
+drew = False  # from this generator
 
 
 def on_gpu(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    global _count
+    """Calls a torch function with this generator in place of the CPU's."""
+    global drew
     default = torch.default_generator
     cpu, before = default.get_state(), generator.get_state()
     default.set_state(before)
@@ -26,10 +27,4 @@ def on_gpu(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     finally:
         generator.set_state(after := default.get_state())
         default.set_state(cpu)
-        if not torch.equal(before, after):
-            _count += 1
-
-
-def count() -> int:
-    """How many calls have drawn from it."""
-    return _count
+        drew = drew or not torch.equal(before, after)

@@ -13,7 +13,7 @@ from . import marks
 
 
 def run_compiled_code_eagerly() -> None:
-    """Eager code has operators to check, and needs no compiler."""
+    """Turns `torch.compile` off. Eager code has operators to check, and needs no compiler."""
 
     def compile_nothing(model: Any = None, **_: Any) -> Any:
         if model is None:
@@ -30,7 +30,7 @@ def run_compiled_code_eagerly() -> None:
 
 
 def _spare_dynamo(optimizer: type) -> None:
-    """Optimizers import Dynamo only to tell it to keep out, and that import takes as long as torch's own."""
+    """Unwraps the methods that import Dynamo only to tell it to keep out. That takes as long as importing torch."""
     for name, method in list(vars(optimizer).items()):
         if wrapped := getattr(method, "__wrapped__", None):
             code = getattr(method, "__code__", None)
@@ -63,14 +63,7 @@ class _Compiled(torch.nn.Module):
 
 
 def install() -> None:
-    start_iterator = _BaseDataLoaderIter.__init__
-
-    @functools.wraps(start_iterator)
-    def without_pinning(iterator: Any, loader: Any) -> None:
-        start_iterator(iterator, loader)
-        iterator._pin_memory = False
-
-    _BaseDataLoaderIter.__init__ = without_pinning  # type: ignore[method-assign, assignment]
+    _BaseDataLoaderIter._pin_memory = property(lambda _: False, lambda *_: None)  # type: ignore[assignment]
     torch.nn.RNNBase.flatten_parameters = lambda _: None  # type: ignore[method-assign, assignment]  # for cuDNN
     torch.UntypedStorage.cuda = _storage_on_gpu  # type: ignore[method-assign, assignment]
     torch.serialization.register_package(0, _saved_location, _loaded_storage)
@@ -79,18 +72,18 @@ def install() -> None:
 
 
 def _save_without_pinning(save_on_cpu: Any) -> None:
-    """Its hook runs inside a torch call, where nothing is redirected."""
+    """Makes `save_on_cpu` ignore `pin_memory`. Its hook runs inside a torch call, where nothing is redirected."""
     initialise = save_on_cpu.__init__
     save_on_cpu.__init__ = lambda self, *_, **__: initialise(self)
 
 
 def _compare_no_devices(checkpoint: Any) -> None:
-    """Gradient checkpointing compares tensors that it saw inside a torch call, before they had their marks."""
+    """Has gradient checkpointing compare only shapes. It sees tensors inside a torch call, before their marks."""
     checkpoint._allowed_determinism_checks_to_fns["default"] = lambda tensor: {"shape": tensor.shape}
 
 
 def _storage_on_gpu(storage: Any, device: Any = None, *_: Any, **__: Any) -> Any:
-    """For `torch.load(path, map_location=lambda storage, _: storage.cuda())`."""
+    """Stands in for `storage.cuda()`, which a `map_location` of `torch.load` may call."""
     marks.mark(copy := storage.clone(), marks.gpu_named(device) or torch.device("cuda", marks.current))
     return copy
 

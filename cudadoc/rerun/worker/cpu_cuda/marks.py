@@ -15,7 +15,7 @@ current = 0  # the index that a bare "cuda" means
 
 
 def holder(tensor: Tensor) -> Any:
-    """What carries the mark: the storage, or the tensor itself if it has none."""
+    """Returns what carries the mark: the storage, or the tensor itself if it has none."""
     try:
         if type(tensor) in _PLAIN:
             return tensor.untyped_storage()
@@ -31,7 +31,7 @@ def mark(storage: Any, device: torch.device) -> None:
 
 
 def device_of(tensor: Tensor) -> torch.device | None:
-    """None for a tensor that is supposed to be on the CPU."""
+    """Returns the GPU that the tensor is supposed to be on, or None for the CPU."""
     device: torch.device | None = getattr(holder(tensor), "_cudadoc_device", None)
     return device
 
@@ -41,7 +41,7 @@ def is_stand_in(tensor: Tensor) -> bool:
 
 
 def gpu_named(device: Any) -> torch.device | None:
-    """The GPU that a `device` argument names, if it names one."""
+    """Returns the GPU that a `device` argument names, if it names one."""
     if type(device) is int:
         return torch.device("cuda", device)
     if not isinstance(device, (str, torch.device)) or (named := torch.device(device)).type != "cuda":

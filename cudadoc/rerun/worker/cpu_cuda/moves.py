@@ -14,7 +14,7 @@ _real_type = Tensor.type
 
 
 def moved(tensor: Tensor, device: torch.device | None, copy: bool = False, **options: Any) -> Tensor:
-    """As on a real GPU, a move makes a copy. None is the CPU."""
+    """Moves a tensor, which makes a copy as on a real GPU. None is the CPU."""
     result = tensor.to("cpu", copy=copy or device != marks.device_of(tensor), **options)
     if device:
         marks.mark(marks.holder(result), device)
@@ -51,11 +51,14 @@ def _type(tensor: Tensor, dtype: Any = None, *_: Any, **__: Any) -> Any:
         return name.replace("torch.", "torch.cuda.") if marks.device_of(tensor) else name
     if isinstance(dtype, torch.dtype):
         return _to(tensor, dtype)
-    name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
-    kind = getattr(torch, name.rpartition(".")[2])
-    return _to(
-        tensor, "cuda" if ".cuda." in name else "cpu", torch.get_default_dtype() if kind is Tensor else kind.dtype
-    )
+    return _to(tensor, *device_and_dtype(dtype))
+
+
+def device_and_dtype(tensor_type: Any) -> tuple[str, torch.dtype]:
+    """Reads a type such as `torch.cuda.LongTensor`, or its name."""
+    name = tensor_type if isinstance(tensor_type, str) else f"{tensor_type.__module__}.{tensor_type.__name__}"
+    on_cpu = getattr(torch, name.rpartition(".")[2])
+    return "cuda" if ".cuda." in name else "cpu", torch.get_default_dtype() if on_cpu is Tensor else on_cpu.dtype
 
 
 def _device(tensor: Tensor) -> torch.device:

@@ -31,20 +31,11 @@ _WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sample index_put scatte
 _NO_KERNEL = re.compile(r"not implemented for '\w+'|Unsupported dtype Half")
 _MAX_WIDENED = 2**26  # elements; a larger weight is multiplied slowly rather than copied
 
-
-class _Rounding(threading.local):
-    operator: str | None = None  # the product whose result is being rounded
-
-
-_rounding = _Rounding()
-
-
-def rounded_product() -> str | None:
-    """The name of the product whose result the running operator rounds, if that is what it does."""
-    return _rounding.operator
+rounding = threading.local()  # its `product` is the name of the product whose result the running operator rounds
 
 
 def product(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Multiplies in float32, and rounds the result to the narrow type that the GPU would have used."""
     tensors = _floats(args, kwargs)
     if not tensors or "out" in kwargs:
         return function(*args, **kwargs)
@@ -57,11 +48,11 @@ def product(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) 
         return function(*args, **kwargs)
     args, kwargs = _cast((args, kwargs), torch.float32)
     result = function(*args, **kwargs)
-    _rounding.operator = name
+    rounding.product = name
     try:
         return _cast(result, dtype)
     finally:
-        _rounding.operator = None
+        rounding.product = None
 
 
 def wide(_: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

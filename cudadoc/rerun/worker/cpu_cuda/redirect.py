@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
-from . import dependence, draws, marks, moves, precision
+from . import draws, marks, moves, precision
 
 _NO_TENSOR_RESULT = """__bool__ __float__ __hash__ __index__ __int__ __len__ __set__ _parse_to _set_grad_enabled dim
 dtype grad_fn is_complex is_contiguous is_floating_point is_leaf is_meta is_nested is_sparse item layout ndim numel
@@ -26,35 +26,19 @@ class _CallState(threading.local):
     device: torch.device | None = None  # of the torch function that this thread is inside
 
 
-class State:
-    ran_backward = False
-    follows_dependence = False  # it makes each call slower
-
-
 _call = _CallState()
-state = State()
-_between_operators: Callable[[], None] | None = None
 _handlers: dict[Any, Callable[..., Any]] = {}
+ran_backward = False
 
 
 class Redirect(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _between_operators:
-            _between_operators()
         handler = _handlers.get(func) or _handlers.setdefault(func, _handler_for(func))
-        if state.follows_dependence:
-            return dependence.run(getattr(func, "__name__", ""), handler, args, kwargs or {}, state.ran_backward)
         return handler(*args, **kwargs) if kwargs else handler(*args)
 
 
-def call_between_operators(callback: Callable[[], None] | None) -> None:
-    """Has it called before each torch function, when no operator is running, until None replaces it."""
-    global _between_operators
-    _between_operators = callback
-
-
 def device_of_call(tensors: Iterable[Tensor]) -> torch.device | None:
-    """The GPU that the running operator is meant for. Tensors made inside one torch function have no mark yet."""
+    """Returns the GPU that the running operator is meant for. Tensors made inside a torch function have no mark."""
     return _call.device or next(filter(None, map(marks.device_of, tensors)), None)
 
 
@@ -79,6 +63,7 @@ def _handler_for(function: Any) -> Callable[..., Any]:
 
 
 def _redirect(function: Any, on_gpu: Any, may_share: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `on_gpu` and marks its results if the call is meant for a GPU, and otherwise calls `function`."""
     on_host: list[Any] = []
     device = _inputs(args, on_host)
     if kwargs:
@@ -105,7 +90,7 @@ def _redirect(function: Any, on_gpu: Any, may_share: bool, /, *args: Any, **kwar
 
 
 def _gradient(getter: Callable[[Tensor], Tensor | None], tensor: Tensor) -> Tensor | None:
-    """An optimizer asks for each of them several times in a step."""
+    """Returns `tensor.grad`, marked. It is a short cut, since an optimizer asks for it several times in a step."""
     gradient = getter(tensor)
     if gradient is not None and (device := marks.device_of(tensor)):
         marks.mark(marks.holder(gradient), device)
@@ -113,7 +98,7 @@ def _gradient(getter: Callable[[Tensor], Tensor | None], tensor: Tensor) -> Tens
 
 
 def _with_lengths(function: Any, sequences: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    """The second result is on the CPU, wherever the sequences are."""
+    """Packs or pads sequences. Their lengths are on the CPU, wherever the sequences are."""
     result, lengths = function(sequences, *args, **kwargs)
     if device := marks.device_of(sequences):
         marks.mark(marks.holder(result), device)
@@ -121,7 +106,7 @@ def _with_lengths(function: Any, sequences: Tensor, *args: Any, **kwargs: Any) -
 
 
 def _inputs(values: Iterable[Any], on_host: list[Any]) -> torch.device | None:
-    """The GPU among these arguments. The storages of the others are added to `on_host`."""
+    """Returns the GPU among these arguments. The storages of the others are added to `on_host`."""
     device = None
     for value in values:
         if isinstance(value, Tensor):
@@ -146,12 +131,13 @@ def _mark(result: Any, device: torch.device, on_host: list[Any]) -> None:
 
 
 def install() -> None:
-    """Reaches where a TorchFunctionMode is not in force: backward, threads, the default device and TorchScript."""
+    """Redirects this thread, and where a mode is not in force: backward, threads, a default device, TorchScript."""
     run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
     bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
     def redirected_backward(*args: Any, **kwargs: Any) -> Any:
-        state.ran_backward = True
+        global ran_backward
+        ran_backward = True
         with Redirect():
             return run_backward(*args, **kwargs)
 
@@ -171,6 +157,7 @@ def install() -> None:
     for name in ("ScriptFunction", "ScriptMethod"):
         if scripted := getattr(torch._C, name, None):  # TorchScript is being removed from torch
             scripted.__call__ = functools.partialmethod(_scripted, scripted.__call__)
+    Redirect().__enter__()
 
 
 def _scripted(function: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:

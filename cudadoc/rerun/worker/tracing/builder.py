@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,22 +22,9 @@ from ....program.objects.walk import contents
 from ....program.source import frames
 from ....report import Finding, Origin, Site, Step
 from ....support import faults, torch_internals
-from ..cpu_cuda import redirect
-from .tracer import Tracer
-from .trail import (
-    CodePlace,
-    Root,
-    Seen,
-    StorageHistory,
-    Trail,
-    extent_of,
-    history_of,
-    is_traceable,
-    root_of,
-    set_history,
-)
+from .tracer import OperatorTracer
+from .trail import Root, Seen, StorageHistory, Trail, extent_of, history_of, is_traceable, root_of, set_history
 
-_FIRST_RUN_BUDGET = 1200  # operators other than views; a longer cell gets its trail from a second run
 _MAX_WALKED = 20_000
 _NOTES = {"made": "made by {}", "changed": "changed by {}", "written": "written in place by {}"}
 _COLLATING = ("aten::stack", "aten::cat", "aten::lift_fresh")
@@ -47,18 +32,16 @@ _PLAIN_NOTES = {"lift_fresh": "made from Python or NumPy data", "to_copy": "move
 
 
 class OriginBuilder:
-    def __init__(self, namespace: dict[str, Any], trace_all: bool) -> None:
+    """Owns the tracer. A replay that is not `traced` gets an origin with samples, but with no trail."""
+
+    def __init__(self, namespace: dict[str, Any], traced: bool) -> None:
         self._namespace = namespace
-        self._tracer = Tracer(math.inf if trace_all else _FIRST_RUN_BUDGET, self._stop_soon)
+        self._tracer = OperatorTracer()
+        self._tracer.stopped = not traced
         tracking.install()
         self._watch_batches()
-        self._entered = False
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._stop_soon)
-
-    @property
-    def traced(self) -> bool:
-        return not self._tracer.stopped
+        if hasattr(os, "register_at_fork"):  # what a loader's worker traced would never come back
+            os.register_at_fork(after_in_child=lambda: setattr(self._tracer, "stopped", True))
 
     def start_from(self, variables: dict[str, Any]) -> None:
         """Notes which variables hold each storage."""
@@ -71,27 +54,8 @@ class OriginBuilder:
                 if name not in (holders := root_of(tensor).variables):
                     holders.append(name)
 
-    @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
-        self._tracer.__enter__()
-        self._entered = True
-        try:
-            yield
-        finally:
-            self._leave()
-
-    def _stop_soon(self) -> None:
-        self._tracer.stopped = True
-        redirect.call_between_operators(self._leave)
-
-    def _leave(self) -> None:
-        depth = torch_internals.dispatch_mode_count()
-        on_top = depth and torch_internals.dispatch_mode_at(depth - 1) is self._tracer
-        is_in_backward = torch_internals.current_graph_task() >= 0  # which has its own copy of the stack
-        if self._entered and on_top and not is_in_backward:
-            self._entered = False
-            redirect.call_between_operators(None)
-            self._tracer.__exit__(None, None, None)
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self._tracer.stopped else self._tracer
 
     def _watch_batches(self) -> None:
         iterators: Any = torch_internals.DataLoaderIterator
@@ -99,20 +63,20 @@ class OriginBuilder:
 
         def marking_next(iterator: Any) -> Any:
             batch = advance(iterator)
-            if self.traced:
+            if not self._tracer.stopped:
                 with faults.optional("marking a batch"):
                     _mark_as_batch(batch)
             return batch
 
         iterators.__next__ = marking_next
 
-    def add_origin(self, finding: Finding, argument: Tensor, known: Finding | None = None) -> tuple[list[str], bool]:
-        """Returns the variables that the value came from, and whether its trail goes on outside the replay.
+    def add_origin(self, finding: Finding, argument: Tensor, known: Finding | None) -> tuple[list[str], bool]:
+        """Ends the tracing, and sets the origin. It looks for samples only if the kernel's finding, `known`, has none.
 
-        The samples are not looked for again if the kernel's finding, `known`, has them.
+        Returns the variables that the value came from, and whether its trail goes on outside the replay.
         """
-        was_traced, self._tracer.stopped = self.traced, True
-        trail = self._trail(finding, argument) if was_traced else Trail()
+        was_traced, self._tracer.stopped = not self._tracer.stopped, True
+        trail = _trail_of(finding, argument) if was_traced else Trail(root=Root())
         origin = finding.origin = Origin()
         if not (known and known.origin and (known.origin.link or known.origin.changes_when_read)):
             with faults.optional("naming the samples"):
@@ -120,9 +84,10 @@ class OriginBuilder:
                 origin = finding.origin = found or origin
         self._add_trail(origin, finding, trail)
         weights.add_non_finite(finding, origin, self._namespace, alive=True)
-        if was_traced and (node := torch_internals.current_autograd_node()):
-            self._add_forward(origin, torch_internals.sequence_number_of(node), argument)
-        self._tracer.stopped = not was_traced
+        node = torch_internals.current_autograd_node()
+        if node and (forward := self._tracer.nodes.get(torch_internals.sequence_number_of(node))):
+            place, count = forward
+            origin.forward_site, origin.index_changed = frames.site_at(*place), history_of(argument).written > count
         root = trail.root or Root()
         holders = list(root.variables)
         if holders and root.exact and not trail.changed:
@@ -140,29 +105,17 @@ class OriginBuilder:
         origin.first_non_finite = self._step(first) if first else None
         origin.from_non_finite |= trail.from_non_finite or is_cast_of_non_finite(finding)
         if origin.made_by in (None, "loop") and (maker := _maker(finding, trail)) and maker.place:
-            origin.made_by, origin.made_at = "loop" if maker.module is None else "model", _site(maker.place)
+            origin.made_by, origin.made_at = "loop" if maker.module is None else "model", frames.site_at(*maker.place)
 
     def _latest_dataset(self) -> str | None:
         source = next((epoch.source(self._namespace) for epoch in tracking.latest()), None)
         return named(outermost_beneath_subsets(source.dataset), self._namespace)[0] if source else None
 
-    def _trail(self, finding: Finding, argument: Tensor) -> Trail:
-        history, extent = history_of(argument), extent_of(argument)
-        if not extent.finite:
-            return history.non_finite
-        low, values = finding.valid.low, finding.bad_values
-        return history.low if low is not None and all(float(value) < low for value in values) else history.high
-
-    def _add_forward(self, origin: Origin, node: int, argument: Tensor) -> None:
-        if node in self._tracer.nodes:
-            place, count = self._tracer.nodes[node]
-            origin.forward_site, origin.index_changed = _site(place), history_of(argument).written > count
-
     def _step(self, seen: Seen) -> Step:
         name, dtype = seen.operator.partition("::")[2].lstrip("_"), DTYPE_NAMES[seen.dtype]
         note = _NOTES.get(seen.role, "passed on by {}").format(name)
         note = _PLAIN_NOTES.get(name, note)
-        site = _site(seen.place) if seen.place else Site("", 0)
+        site = frames.site_at(*seen.place) if seen.place else Site("", 0)
         return Step(site, note, seen.operator, module=self._path_of(seen.module), step=seen.run, dtype=dtype)
 
     def _path_of(self, module: torch.nn.Module | None) -> str | None:
@@ -173,12 +126,16 @@ class OriginBuilder:
         return max(paths, key=lambda path: path.count("."), default=type(module).__name__)
 
 
-def _site(place: CodePlace) -> Site:
-    return frames.site_at(*place)
+def _trail_of(finding: Finding, argument: Tensor) -> Trail:
+    """Picks the one of the argument's three trails that its bad values lie on."""
+    history, low = history_of(argument), finding.valid.low
+    if not extent_of(argument).finite:
+        return history.non_finite
+    return history.low if low is not None and all(float(value) < low for value in finding.bad_values) else history.high
 
 
 def _maker(finding: Finding, trail: Trail) -> Seen | None:
-    """The last step after loading that turned valid values into bad ones, or else the one that made them anew."""
+    """Returns the last step after loading that turned valid values bad, or else the one that made them anew."""
     low, high = finding.valid.low, finding.valid.high
 
     def had_valid_input(seen: Seen) -> bool:
@@ -200,7 +157,7 @@ def _mark_as_batch(batch: Any) -> None:
 
 
 def _from_batch(trail: Trail) -> Trail:
-    """The steps inside the dataset stay. Its collation, which appears on the line of the loop, goes."""
+    """Roots a trail in a batch. The dataset's steps stay, and the collation, which is on the loop's line, goes."""
     old = trail.root or Root()
     steps = trail.steps[:-1] if trail.steps and trail.steps[-1].operator in _COLLATING else trail.steps
     seen_made = trail.root is None and bool(steps)
@@ -209,5 +166,5 @@ def _from_batch(trail: Trail) -> Trail:
 
 
 def _is_wrapper(value: object) -> bool:
-    """Users think of the value as being in the model or the dataset, not in what was built around those."""
+    """Says whether this is built around a model or a dataset. Users think of a value as being in those."""
     return issubclass(type(value), (torch.optim.Optimizer, torch.utils.data.DataLoader))

@@ -61,7 +61,7 @@ class OperatorInput(NamedTuple):
 def result_history(
     operator: Operator, seen: Seen, inputs: list[OperatorInput], extent: Extent, has_non_finite_scalar: bool
 ) -> StorageHistory:
-    """`has_non_finite_scalar` says that the call itself spelled out a NaN or inf, as a mask does."""
+    """Returns a result's history. `has_non_finite_scalar` says that the call spelled out a NaN or inf, as masks do."""
     made = Trail(root=Root() if operator.name == "aten::lift_fresh" else None).then(seen)
     non_finite = [each.history for each in inputs if not each.history.extent.finite]
     carriers = [each.history for each in inputs if each.position in operator.carried]
@@ -75,8 +75,8 @@ def result_history(
     elif operator.carried:
         lows = [each for each in carriers if each.extent.low <= extent.low <= each.extent.high]
         highs = [each for each in carriers if each.extent.low <= extent.high <= each.extent.high]
-        low = _carry(max(lows, key=_low).low, carried, inputs) if lows else made
-        high = _carry(min(highs, key=_high).high, carried, inputs) if highs else made
+        low = _carry(max(lows, key=lambda each: each.extent.low).low, carried, inputs) if lows else made
+        high = _carry(min(highs, key=lambda each: each.extent.high).high, carried, inputs) if highs else made
     elif operator.derives and inputs:
         source = max(inputs, key=lambda each: each.size).history
         changed = seen._replace(role="changed", before=source.extent)
@@ -90,7 +90,7 @@ def result_history(
 
 
 def _carry(trail: Trail, seen: Seen, inputs: list[OperatorInput]) -> Trail:
-    """A write in place that leaves a value where it was is not a step of that value's trail."""
+    """Adds the step to the trail, unless it is a write in place that left the value where it was."""
     own = inputs[0].history if inputs and inputs[0].position == 0 else None
     untouched = seen.role == "written" and own is not None and (trail is own.low or trail is own.high)
     return trail if untouched else trail.then(seen)
@@ -101,21 +101,12 @@ def _non_finite(seen: Seen, non_finite: list[StorageHistory], extent: Extent) ->
         return Trail(first_non_finite=seen).then(seen)
     source = max(non_finite, key=lambda each: (each.non_finite.first_non_finite is not None, _has_nan_or_posinf(each)))
     trail = source.non_finite
-    if (
-        extent.has_nan and trail.first_non_finite is None and not _has_nan_or_posinf(source)
-    ):  # a mask's -inf has become NaN
+    # A mask's -inf may have become NaN.
+    if extent.has_nan and trail.first_non_finite is None and not _has_nan_or_posinf(source):
         return trail._replace(first_non_finite=seen).then(seen._replace(role="changed"))
     return trail.then(seen._replace(role="carried"))
 
 
 def _has_nan_or_posinf(history: StorageHistory) -> bool:
-    """Unlike -inf in a mask, nobody writes these on purpose."""
+    """Says whether it holds NaN or +inf. Unlike -inf in a mask, nobody writes those on purpose."""
     return not history.extent.high < math.inf
-
-
-def _low(history: StorageHistory) -> float:
-    return history.extent.low
-
-
-def _high(history: StorageHistory) -> float:
-    return history.extent.high

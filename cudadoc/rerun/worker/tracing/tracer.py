@@ -6,7 +6,7 @@ import collections
 import inspect
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -18,29 +18,18 @@ from ....support import torch_internals
 from ....support.torch_internals import TorchDispatchMode
 from ..cpu_cuda import precision
 from .flow import Operator, OperatorInput, operator_of, result_history
-from .trail import (
-    CodePlace,
-    Extent,
-    Seen,
-    StorageHistory,
-    extent_of,
-    history_of,
-    is_traceable,
-    is_whole,
-    set_history,
-)
+from .trail import CodePlace, Extent, Seen, StorageHistory, extent_of, history_of, is_traceable, is_whole, set_history
 
 _MAX_NODES = 100_000
 _MAX_REREAD = 2**22  # bytes of a storage that are read again after a write to part of it
 
 
-class Tracer(TorchDispatchMode):
-    def __init__(self, budget: float, on_exhausted: Callable[[], None]) -> None:
+class OperatorTracer(TorchDispatchMode):
+    def __init__(self) -> None:
         super().__init__()
         self.count = 0
         self.stopped = False
         self.nodes: dict[int, tuple[CodePlace, int]] = {}  # an autograd node's number -> its line, and `count` then
-        self._budget, self._on_exhausted = budget, on_exhausted
         self._runs: collections.Counter[CodePlace] = collections.Counter()
 
     def trace(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,10 +39,6 @@ class Tracer(TorchDispatchMode):
             return run(*args, **kwargs)
         operator = operator_of(func)
         self.count += 1
-        self._budget -= 0 if operator.is_view else 1
-        if self._budget < 0:
-            self.stopped = True
-            self._on_exhausted()
         with torch_internals.DisableTorchFunction():
             frame, runs = self._caller()
             self._note_node(frame)
@@ -70,7 +55,7 @@ class Tracer(TorchDispatchMode):
             return result
 
     def _caller(self) -> tuple[FrameType | None, int | None]:
-        """The user's frame, and how often it had already made the call that it is in."""
+        """Returns the user's frame, and how often it had already made the call that it is in."""
         called, libraries = sys._getframe(1), frames.library_files
         while (frame := called.f_back) is not None:
             if frame.f_code.co_filename not in libraries and frames.is_users(frame):
@@ -107,7 +92,7 @@ class Tracer(TorchDispatchMode):
         before: StorageHistory | None,
         args: Any,
     ) -> None:
-        if rounded := precision.rounded_product():  # on the GPU, the product itself gives the narrow result
+        if rounded := getattr(precision.rounding, "product", None):  # on the GPU, the product itself does the rounding
             operator = Operator(f"aten::{rounded}", False, (), (), False, False)
         place = None if frame is None else CodePlace(frame.f_code, frame.f_lasti, frame.f_lineno)
         extent = Extent() if operator.uninitialised else extent_of(tensor)
@@ -123,7 +108,7 @@ class Tracer(TorchDispatchMode):
         set_history(tensor, history)
 
     def _note_node(self, frame: FrameType | None) -> None:
-        """Autograd numbers a node just before the first operator of its forward call runs."""
+        """Notes the line of the newest autograd node, which is numbered just before its first operator runs."""
         number = torch_internals.autograd_sequence_number() - 1
         if frame is not None and number not in self.nodes:
             if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",):  # a custom Function's
@@ -133,11 +118,11 @@ class Tracer(TorchDispatchMode):
 
 
 # Set here, since a method of this name in the class body would be wrapped by code that imports all of Dynamo.
-Tracer.__torch_dispatch__ = Tracer.trace  # type: ignore[method-assign, assignment]
+OperatorTracer.__torch_dispatch__ = OperatorTracer.trace  # type: ignore[method-assign, assignment]
 
 
 def _merged(before: StorageHistory, part: StorageHistory, view: Tensor) -> StorageHistory:
-    """After a write to part of a storage."""
+    """Returns a storage's history after a write to part of it."""
     storage = view.untyped_storage()
     if storage.nbytes() <= _MAX_REREAD:
         extent = extent_of(view.new_empty(0).set_(storage))
@@ -159,7 +144,7 @@ def _tensors(values: Any) -> Iterator[Tensor]:
 
 
 def _running_module(last: FrameType | None) -> torch.nn.Module | None:
-    """The innermost, looking no further out than the `last` frame."""
+    """Returns the innermost module whose `forward` is running, looking no further out than the `last` frame."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code.co_name == "forward" and isinstance(module := frame.f_locals.get("self"), torch.nn.Module):

@@ -57,7 +57,7 @@ class Trail(NamedTuple):
     from_non_finite: bool = False  # these are integers that were computed from a NaN or inf
 
     def then(self, seen: Seen) -> Trail:
-        """One step stands for each line: the last operator on it that did more than carry the value."""
+        """Adds an operator. One step stands for each line: its last operator that did more than carry the value."""
         steps, carried = self.steps, seen.role == "carried"
         last = steps[-1].place if steps else None
         if last and seen.place and (last.code, last.line) == (seen.place.code, seen.place.line):
@@ -110,7 +110,7 @@ def is_traceable(value: Any) -> bool:
 
 
 def history_of(tensor: Tensor) -> StorageHistory:
-    """What is known of a tensor's storage. If no operator has written it, the trails start at its root."""
+    """Returns the history of a tensor's storage. If no operator has written it, the trails start at its root."""
     storage: Any = tensor.untyped_storage()
     if (history := getattr(storage, "_cudadoc_history", None)) is None:
         trail = Trail(root=root_of(tensor))
