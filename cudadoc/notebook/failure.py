@@ -35,7 +35,7 @@ from .options import CudaDoc
 from .state import NotebookState
 from .view import ReportView
 
-_ReplayOrScan = Callable[[Report, ReplayInputs, Request], None]
+_ReplayOrScan = Callable[[ReplayInputs, Request], None]
 _UNASKED_SECONDS = 15
 
 
@@ -149,9 +149,9 @@ class Failure:
         most_bytes = None if options.replay_mb is None else options.replay_mb * memory.MB
         allow, progress = list(options.replay_allow), functools.partial(self._show_progress, stoppable=on_thread)
         with self._busy, torch_internals.DisableTorchFunction(), interrupts.deferred() as deferral:
-            request = Request(seconds, most_bytes, allow, unasked, stop, deferral, self._publish, progress)
+            request = Request(self.report, seconds, most_bytes, allow, unasked, stop, deferral, self._publish, progress)
             try:
-                work(self.report, self._inputs, request)
+                work(self._inputs, request)
             finally:
                 self._inputs.tidy()
                 self._idle()

@@ -16,11 +16,11 @@ from ..explain import diagnose
 from ..explain.samples import scan, tracking
 from ..program.source.cell import Cell
 from ..program.source.slicing import Program
-from ..report import Finding, Report, Scan
+from ..report import Report, Scan
 from ..snapshot import SavedState, randomness, state_files
 from ..support import faults, memory
 from . import step
-from .job import SETTING_VALUES, BatchReader, CellTarget, Job, ScanTarget, StepTarget
+from .job import SETTING_VALUES, BatchReader, CellTarget, Job, StepTarget
 from .process import Declined, Request
 from .settings import Settings, present_switches
 
@@ -82,12 +82,7 @@ class ReplayInputs:
         return self.before_cell.trained_bytes if self.before_cell and trains else 0
 
     def job(
-        self,
-        target: CellTarget | StepTarget | ScanTarget,
-        saved: SavedState | None,
-        expected: Finding | None,
-        request: Request,
-        extra: dict[str, object] | None = None,
+        self, target: CellTarget | StepTarget | None, saved: SavedState | None, request: Request, **extra: object
     ) -> Job:
         """Writes the rest of `saved` and the `extra` values, and returns the job that reads them.
 
@@ -96,11 +91,11 @@ class ReplayInputs:
         _require_memory(self.trained_bytes if isinstance(target, CellTarget) else 0, request.memory)
         settings = Settings(self.history if saved is self.before_cell else [*self.history, self.cell], self.namespace)
         found = settings.found + self._switches
-        job = Job(target, expected, os.getcwd(), list(sys.path), found, _gpus(), request.allow)
+        job = Job(target, request.report.finding, os.getcwd(), list(sys.path), found, _gpus(), request.allow)
         if saved is None:
             return job
         values = {SETTING_VALUES: settings.values | self._setting_values} if settings.values else {}
-        archives = saved.archives(request.deadline, request.stop, {**(extra or {}), **values})
+        archives = saved.archives(request.deadline, request.stop, extra | values)
         return replace(job, folder=saved.folder, switches=saved.switches, archives=archives)
 
     def offer_scan(self, report: Report) -> Report:

@@ -59,11 +59,6 @@ class StepTarget:
 
 
 @dataclass(frozen=True)
-class ScanTarget:
-    """Reads every sample of the saved loaders' datasets."""
-
-
-@dataclass(frozen=True)
 class Setting:
     """A change that the notebook made to an imported package, which no saved variable holds."""
 
@@ -75,7 +70,7 @@ class Setting:
 class Job:
     """All that a worker is told."""
 
-    target: CellTarget | StepTarget | ScanTarget
+    target: CellTarget | StepTarget | None  # None scans the datasets in LOADERS
     expected: Finding | None  # what is known of the failure so far
     folder: str
     path: list[str]

@@ -40,6 +40,7 @@ class Declined(Exception):
 class Request:
     """One replay or scan: its limits, and its ways back to the notebook."""
 
+    report: Report  # as it was when the work began
     seconds: float
     memory: float | None
     allow: list[str]

@@ -23,13 +23,13 @@ _MAX_REBUILDS = 3
 _ASK = "Press Replay on CPU, or run `%cudadoc replay`, to give it more time."
 
 
-def replay(before: Report, inputs: ReplayInputs, request: Request) -> None:
+def replay(inputs: ReplayInputs, request: Request) -> None:
     """Replays the failure, and publishes a report for each result. A result stands if a later run is cut short."""
-    report = before
+    report = before = request.report
 
     def run() -> None:
         nonlocal report
-        for outcome in _Replayer(inputs, before.finding, request).outcomes():
+        for outcome in _Replayer(inputs, request).outcomes():
             report = _with_outcome(before, outcome, inputs)
             request.publish(report)
 
@@ -58,8 +58,8 @@ class _Replayer:
 
     _last_job: Job
 
-    def __init__(self, inputs: ReplayInputs, expected: Finding | None, request: Request) -> None:
-        self._inputs, self._expected, self._request = inputs, expected, request
+    def __init__(self, inputs: ReplayInputs, request: Request) -> None:
+        self._inputs, self._request, self._expected = inputs, request, request.report.finding
 
     def outcomes(self) -> Iterator[Outcome]:
         """Yields a result as soon as there is one. A second, with a fuller trail, replaces it."""
@@ -87,7 +87,7 @@ class _Replayer:
         if self._inputs.step is None:
             return None
         try:
-            job = self._inputs.job(self._inputs.step, self._inputs.at_stop, self._expected, self._request)
+            job = self._inputs.job(self._inputs.step, self._inputs.at_stop, self._request)
         except StateError as reason:
             faults.note("the replay of the failing step", reason)
             return None
@@ -103,7 +103,7 @@ class _Replayer:
             return Outcome(
                 "not_run", f"No replay was started, as it would take more than {needed:,.0f} seconds. {_ASK}"
             )
-        job = replace(inputs.job(CellTarget(inputs.cell), inputs.before_cell, self._expected, request), traced=traced)
+        job = replace(inputs.job(CellTarget(inputs.cell), inputs.before_cell, request), traced=traced)
         return self._from_snapshot(job) if job.archives else self._from_history(job)
 
     def _from_snapshot(self, job: Job) -> Outcome:

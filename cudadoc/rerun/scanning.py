@@ -7,18 +7,19 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..explain.samples import live, targets
-from ..report import Finding, Report, Scan
+from ..report import Scan
 from . import merge, process
 from .inputs import ReplayInputs
-from .job import LOADERS, Message, Outcome, ScanTarget
+from .job import LOADERS, Message, Outcome
 from .process import Declined, Request
 
 _AS_SAVED = "The GPU is lost, so this is the data as it was saved at the failure. Later changes may be missing."
 
 
-def scan(before: Report, inputs: ReplayInputs, request: Request) -> None:
+def scan(inputs: ReplayInputs, request: Request) -> None:
     """Scans the dataset behind the report's finding, and publishes the result, or as much of it as there is."""
-    found, finding, alive = Scan(), before.finding, before.context == "alive"
+    before, found = request.report, Scan()
+    finding, alive = before.finding, before.context == "alive"
 
     def note(so_far: Scan | None) -> None:
         nonlocal found
@@ -37,7 +38,7 @@ def scan(before: Report, inputs: ReplayInputs, request: Request) -> None:
                 for so_far in scans:
                     note(so_far)
         if found.state == "not_run":
-            outcome = _in_worker({LOADERS: datasets}, finding, alive, inputs, request, lambda told: note(told.scan))
+            outcome = _in_worker({LOADERS: datasets}, inputs, request, lambda told: note(told.scan))
             if outcome.state != "not_reproduced":  # which says that it ran to its end
                 note(_cut_short(found, outcome))
             elif not alive:
@@ -53,19 +54,15 @@ def scan(before: Report, inputs: ReplayInputs, request: Request) -> None:
 
 
 def _in_worker(
-    roots: dict[str, object],
-    finding: Finding,
-    alive: bool,
-    inputs: ReplayInputs,
-    request: Request,
-    on_message: Callable[[Message], None],
+    roots: dict[str, object], inputs: ReplayInputs, request: Request, on_message: Callable[[Message], None]
 ) -> Outcome:
     """Saves the datasets, and has a worker read them. A lost GPU leaves only the state from before the cell."""
+    alive = request.report.context == "alive"
     saved = inputs.save_for_scan(roots) if alive else inputs.before_cell
     if saved is None:
         raise Declined("This dataset can be scanned only from a copy of the variables, and none was made.")
     with contextlib.closing(saved) if alive else contextlib.nullcontext():
-        job = inputs.job(ScanTarget(), saved, finding, request, {} if alive else roots)
+        job = inputs.job(None, saved, request, **({} if alive else roots))
         return process.run(job, inputs.scratch.folder, request, on_message)
 
 

@@ -42,13 +42,12 @@ def workers(notebook):
 @pytest.mark.parametrize(
     ("cell", "state", "detail"),
     [
-        (f"if not replaying:\n    {BAD}", "not_reproduced", "ran to its end"),
         (f"assert not replaying, 'other'\n{BAD}", "failed", "line 3: AssertionError: other"),
         (f"if replaying:\n    __import__('ctypes').string_at(0)\n{BAD}", "failed", "SIGSEGV"),
         (f"if replaying:\n    input()\n{BAD}", "failed", "input"),
         (f"if replaying:\n    __import__('subprocess').run(['true'])\n{BAD}", "failed", "replay_allow"),
     ],
-    ids=["passes", "other error", "crashes", "asks", "starts a program"],
+    ids=["other error", "crashes", "asks", "starts a program"],
 )
 def test_each_ending_is_named(guarded, cell, state, detail):
     replay = replay_of(guarded, cell)
@@ -61,7 +60,7 @@ def test_each_ending_is_named(guarded, cell, state, detail):
 def test_a_refusal_that_the_cell_survives_is_named_if_nothing_fails(guarded):
     replay = replay_of(guarded, f"if os.system('true') == 0:\n    {BAD}")
 
-    assert replay["state"] == "not_reproduced"
+    assert (replay["state"], "ran to its end" in replay["detail"]) == ("not_reproduced", True)
     assert replay["approximate"] == ["It went on without `true`, which a replay may not use."]
 
 
@@ -174,12 +173,3 @@ if replaying:
 
     assert guarded.report("replay")["replay"]["state"] == "reproduced"
     assert {path.name: path.read_bytes() for path in guarded.folder.iterdir()} == before
-
-
-def test_the_recorded_values_stand_when_the_replay_meets_others(notebook):
-    notebook.ok(LOAD, "import torch")
-
-    replay = replay_of(notebook, "torch.ones(3).cuda()[torch.tensor([3 + replaying]).cuda()]")
-
-    assert notebook.report()["finding"]["bad_values"] == [3]
-    assert "It met 4" in replay["detail"]

@@ -1,4 +1,4 @@
-"""What a result means for a report, and when a replay is given up."""
+"""What a result means for a report."""
 
 import copy
 from dataclasses import replace
@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cudadoc.report import Error, Finding, Replay, Report, Scan, Site, TensorInfo
-from cudadoc.rerun import pace
-from cudadoc.rerun.job import Ending, Outcome
-from cudadoc.rerun.merge import ReplayResult, with_replay, with_scan
+from cudadoc.report.replay import ReplayState
+from cudadoc.rerun.job import Outcome
+from cudadoc.rerun.merge import with_replay, with_scan
 
 LINE = Site("rows = table(ids)", 3, 2)
 RECORDED = Finding("aten::embedding", "embedding", "recorded", LINE, 50, 1, [50], [[0]], runs=0)
@@ -23,13 +23,13 @@ def report_of(finding, **fields):
 
 
 def met(finding, **fields):
-    return ReplayResult(Outcome("violation", finding, **fields), 1.0, "cell")
+    return Outcome("reproduced", start="cell", finding=finding, **fields)
 
 
-@given(st.sampled_from(Ending.__args__), st.sampled_from([None, RECORDED, REPLAYED]), st.integers(50, 51))
-def test_merging_changes_nothing_that_it_is_given(kind, known, value):
-    found = replace(REPLAYED, bad_values=[value]) if kind == "violation" else None
-    given_values = report_of(known, notes=["a"]), ReplayResult(Outcome(kind, found), 1.0, "cell")
+@given(st.sampled_from(ReplayState.__args__), st.sampled_from([None, RECORDED, REPLAYED]), st.integers(50, 51))
+def test_merging_changes_nothing_that_it_is_given(state, known, value):
+    found = replace(REPLAYED, bad_values=[value]) if state == "reproduced" else None
+    given_values = report_of(known, notes=["a"]), Outcome(state, start="cell", finding=found)
     copies = copy.deepcopy(given_values)
 
     merged = with_replay(*given_values, ["a"])
@@ -49,7 +49,7 @@ def test_a_first_finding_takes_away_only_the_notes_on_why_there_was_none():
 
 def test_a_stopped_run_leaves_the_earlier_result():
     report = report_of(RECORDED, replay=Replay("reproduced"), scan=Scan("done", offender_count=3))
-    stopped = ReplayResult(Outcome("cancelled"))
+    stopped = Outcome("cancelled")
 
     assert with_replay(report, stopped) == with_scan(report, Scan("cancelled")) == report
     assert with_scan(report, Scan("timed_out")).scan == report.scan
@@ -66,22 +66,29 @@ def test_a_call_seen_in_compiled_code_gets_its_line_from_the_replay(bound, state
     assert merged.finding.site == (site or compiled.site)
 
 
-@pytest.mark.parametrize("exact", [True, False])
-def test_recorded_extremes_are_completed_only_from_the_very_same_argument(exact):
-    merged = with_replay(report_of(replace(RECORDED, bad_count=None)), met(REPLAYED, drew=True, exact=exact))
+@pytest.mark.parametrize(
+    ("fields", "count", "is_marked"),
+    [
+        ({"matches_record": False}, None, False),
+        ({"matches_record": True}, 1, False),
+        ({"matches_record": True, "drew": True}, 1, True),
+        ({"matches_record": True, "approximate": ["Zeros stood in."]}, 1, True),
+    ],
+)
+def test_recorded_extremes_are_completed_only_from_an_argument_that_has_them(fields, count, is_marked):
+    once = with_replay(report_of(replace(RECORDED, bad_count=None)), met(REPLAYED, **fields))
+    twice = with_replay(once, met(REPLAYED, **fields))
 
-    assert merged.finding.bad_count == (1 if exact else None)
+    assert once.finding.bad_count == count
+    assert ["are the replay's" in note for note in twice.notes] == [True] * is_marked
+
+
+def test_the_recorded_values_stand_when_the_replay_meets_others():
+    merged = with_replay(report_of(RECORDED), met(replace(REPLAYED, bad_values=[51])))
+
+    assert (merged.finding.bad_values, merged.replay.state) == ([50], "reproduced")
+    assert "It met 51" in merged.replay.detail
 
 
 def test_a_bad_integer_is_not_put_down_to_rounding():
-    assert "round" not in with_replay(report_of(RECORDED), ReplayResult(Outcome("passed"))).replay.detail
-
-
-@pytest.mark.parametrize(("wanted", "given_up"), [(100, False), (10_000, True)])
-def test_a_replay_is_given_up_when_its_pace_is_far_too_slow(wanted, given_up):
-    speed = pace.Pace(wanted, deadline=60)
-
-    answers = [speed.hopeless(runs=2 * second, now=second) for second in range(8)]
-
-    assert answers[:4] == [None] * 4
-    assert answers[-1] == ((wanted - 14) / 2 if given_up else None)
+    assert "round" not in with_replay(report_of(RECORDED), Outcome("not_reproduced")).replay.detail

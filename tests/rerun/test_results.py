@@ -15,19 +15,22 @@ def loss(masks):
 """
 
 
-def test_with_the_recorder_masks_that_do_not_depend_on_dropout_get_their_count_and_picture(notebook):
+def test_with_the_recorder_large_masks_get_the_replays_count_and_picture(notebook):
     notebook.ok(LOAD, MASKS)
     [recorded] = notebook.run("loss(masks.cuda())").reports
 
-    finding = notebook.report("replay")["finding"]
+    report = notebook.report("replay")
 
+    finding = report["finding"]
     assert recorded["finding"]["bad_count"] is None
     assert (finding["evidence"], finding["bad_count"], finding["picture"] is not None) == ("recorded", 3, True)
+    assert "are the replay's" in report["notes"][-1]  # since the dropout drew other numbers
 
 
-def test_masks_that_depend_on_the_gpus_random_numbers_get_no_count(notebook):
+def test_masks_that_are_bad_in_other_places_in_the_replay_get_no_count(notebook):
     notebook.ok(LOAD, MASKS)
-    notebook.run("noisy = masks.cuda()\nnoisy[4:][torch.rand(4, 128, 128, device='cuda') < 0.1] = 7\nloss(noisy)")
+    replaying = "__import__('os').environ.get('CUDA_VISIBLE_DEVICES') == '-1'"
+    notebook.run(f"loss(masks.cuda().roll(int({replaying}), 0))")
 
     report = notebook.report("replay")
 

@@ -1,5 +1,7 @@
 """After a protected stop, the replay runs the failing step alone, on the state at the stop."""
 
+import importlib.util
+
 import pytest
 
 from tests.kernel import LOAD_PROTECTED
@@ -103,6 +105,11 @@ arguments = transformers.TrainingArguments("out", per_device_eval_batch_size=2, 
 rows = [{"input_ids": [1, 99 if n == 11 else 2], "label": 0} for n in range(12)]
 transformers.Trainer(transformers.BertForSequenceClassification(config), arguments).evaluate(rows)
 """
+FASTAI = """
+from fastai.basics import CrossEntropyLossFlat, DataLoaders, Learner
+loaders = DataLoaders.from_dsets(Rows(), Rows(), bs=4, device="cuda", num_workers=0)
+Learner(loaders, nn.Linear(4, 4).cuda(), loss_func=CrossEntropyLossFlat()).fit(1)
+"""
 IN_THE_DATASET = "label = labels[n] + 1"
 
 
@@ -176,6 +183,15 @@ for step in range(20):
     assert replayed(protected, "cell")["first_non_finite"]["site"]["code"] == "net[1].weight.data.mul_(0).div_(0)"
 
 
+def test_a_long_cell_is_not_traced_from_the_top_once_its_step_has_failed_again(protected):
+    protected.ok("from cudadoc.rerun import replay\nlimit, replay._SHORT_CELL_SECONDS = replay._SHORT_CELL_SECONDS, 0")
+    protected.run("ids = labels.cuda()\nfor step in range(2):\n    ids += 1\ntorch.ones(5).cuda()[ids]")
+    try:
+        assert "ids += 1" not in lines(replayed(protected, "step"))
+    finally:
+        protected.ok("replay._SHORT_CELL_SECONDS = limit")
+
+
 def test_a_step_that_does_not_fail_again_is_followed_by_the_whole_cell(protected):
     cell = """
 numbers = (n for n in range(20))
@@ -193,3 +209,11 @@ def test_a_short_cell_that_draws_from_a_generator_is_traced_into_it(protected):
     protected.run("for ids in stream:\n    torch.ones(7).cuda()[ids]")
 
     assert made in lines(replayed(protected, "cell"))
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("fastai"), reason="needs fastai")
+def test_a_fastai_step(protected):
+    """It is last, since importing fastai patches torch."""
+    assert protected.run(NOT_FROM_THE_TOP + FASTAI).reports
+
+    assert replayed(protected, "step")["samples"] == [77]

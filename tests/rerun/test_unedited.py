@@ -4,7 +4,9 @@ import pytest
 
 from tests.kernel import LOAD
 
-BAD = "\ntorch.ones(3).cuda()[torch.tensor([3]).cuda()]"
+# A stop that the cell catches leaves no failing step, so the replay runs all of the cell.
+CAUGHT = "\nwith __import__('contextlib').suppress(IndexError, RuntimeError): "
+BAD = f"{CAUGHT}torch.ones(3).cuda()[torch.tensor([3]).cuda()]"
 DEVICES = """
 import copy, io, threading
 x = torch.zeros(2)
@@ -24,7 +26,8 @@ assert len(moved) == 19 and all(each.is_cuda and each.device == kept.device for 
 for each in moved:
     each += 1
 assert not x.any() and not x.is_cuda and not x.view_as(kept).is_cuda and not kept.cpu().is_cuda
-assert isinstance(Long([1]), torch.cuda.LongTensor)
+assert isinstance(Long([1]), torch.cuda.LongTensor) and isinstance(generator, torch.Generator)
+assert len(list(torch.utils.data.DataLoader(range(2), pin_memory=True))) == 2
 try:
     x[torch.tensor([5])]
 except IndexError:
@@ -68,6 +71,18 @@ with torch.autograd.graph.save_on_cpu(pin_memory=True):
 assert torch.load("saved.pt", map_location=lambda storage, _: storage.cuda()).is_cuda
 assert not hasattr(torch.jit, "script") or torch.jit.trace(lazy, x)(x).is_cuda
 assert torch.cuda.get_device_properties(0).max_threads_per_multi_processor >= 0
+"""
+# The simulated GPU lacks these kernels too, so only the replay makes the calls.
+GPU_KERNELS = """
+import os
+if os.environ.get("CUDA_VISIBLE_DEVICES") == "-1":
+    counts = torch.histc(torch.tensor([0, 1, 1]).cuda(), 2)
+    assert (counts.tolist(), counts.dtype, counts.is_cuda) == ([1, 2], torch.int64, True)
+    half = torch.ones(1, 1, 2, 2, 2).cuda().half()
+    pooled = nn.functional.avg_pool3d(half, 2)
+    assert (pooled.item(), pooled.dtype, pooled.is_cuda) == (1, torch.half, True)
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+        assert nn.functional.scaled_dot_product_attention(half[0], half[0], half[0]).equal(half[0])
 """
 ACCELERATE = """
 import accelerate
@@ -130,51 +145,29 @@ def reproduced(notebook, cell):
     result = notebook.run(cell)
     assert result.reports, result.tracebacks
     report = notebook.report("replay")
-    assert (report["replay"]["state"], report["replay"]["detail"]) == ("reproduced", None)
+    assert [report["replay"][name] for name in ("state", "detail", "start")] == ["reproduced", None, "cell"]
     return report
 
 
 @pytest.mark.colab
-def test_every_way_to_reach_the_gpu(notebook):
-    notebook.ok(LOAD, DEVICES_SETUP)
+def test_every_way_to_reach_the_gpu_and_every_kind_of_layer(notebook):
+    notebook.ok(LOAD, DEVICES_SETUP, LAYERS_SETUP)
 
-    assert reproduced(notebook, DEVICES + BAD)["replay"]["cells"] == []
-
-
-@pytest.mark.colab
-def test_lazy_recurrent_packed_and_transformed_layers(notebook):
-    notebook.ok(LOAD, LAYERS_SETUP)
-
-    assert reproduced(notebook, LAYERS + BAD)["replay"]["cells"] == []
+    assert reproduced(notebook, DEVICES + LAYERS + GPU_KERNELS + BAD)["replay"]["cells"] == []
 
 
-def test_calls_that_have_a_kernel_on_the_gpu_alone(guarded):
-    """The simulated GPU lacks these kernels too, so only the replay makes the calls."""
-    cell = """
-import os
-if os.environ.get("CUDA_VISIBLE_DEVICES") == "-1":
-    counts = torch.histc(torch.tensor([0, 1, 1]).cuda(), 2)
-    assert (counts.tolist(), counts.dtype, counts.is_cuda) == ([1, 2], torch.int64, True)
-    half = torch.ones(1, 1, 2, 2, 2).cuda().half()
-    pooled = F.avg_pool3d(half, 2)
-    assert (pooled.item(), pooled.dtype, pooled.is_cuda) == (1, torch.half, True)
-    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.EFFICIENT_ATTENTION):
-        assert F.scaled_dot_product_attention(half[0], half[0], half[0]).equal(half[0])
-"""
-    reproduced(guarded, cell + BAD)
+def test_a_bad_value_under_vmap_from_numpys_first_draw(notebook):
+    notebook.ok(LOAD, "import numpy, torch\nrows = torch.ones(2, 3).cuda()")
+    picks = "picks = torch.tensor([[0], [numpy.random.randint(3, 10**9)]]).cuda()\n"
+
+    reproduced(notebook, picks + "torch.vmap(lambda row, pick: row.gather(0, pick))(rows, picks).cpu()")
 
 
-def test_a_bad_value_under_vmap(notebook):
-    notebook.ok(LOAD, "import torch\nrows, picks = torch.ones(2, 3).cuda(), torch.tensor([[0], [3]]).cuda()")
-
-    reproduced(notebook, "torch.vmap(lambda row, pick: row.gather(0, pick))(rows, picks).cpu()")
-
-
-def test_a_model_that_accelerate_prepared_for_mixed_precision(notebook):
-    notebook.ok(LOAD, "import torch" + ACCELERATE)
+def test_a_model_that_accelerate_prepared_for_mixed_precision(guarded):
+    guarded.ok(ACCELERATE)
     cell = "accelerator.backward(net(torch.ones(2).cuda()).sum())\noptimizer.step()"
 
-    assert reproduced(notebook, cell + BAD)["replay"]["cells"] == []
+    assert reproduced(guarded, cell + BAD)["replay"]["cells"] == []
 
 
 def test_imports_and_settings_of_earlier_cells_are_repeated_when_needed(guarded):
@@ -185,14 +178,17 @@ def test_imports_and_settings_of_earlier_cells_are_repeated_when_needed(guarded)
     assert reproduced(guarded, "assert learner.fit() == 2" + BAD)["replay"]["cells"] == []
 
 
-def test_an_optimizer_is_rebuilt_with_its_model(guarded):
+def test_a_database_is_rebuilt_and_an_optimizer_with_the_model_that_holds_one(guarded):
     guarded.ok(
         "import sqlite3\nnet = nn.Linear(1, 1).cuda()\nnet.db = sqlite3.connect(':memory:')",
         "optimizer = torch.optim.SGD(net.parameters(), 1.0)",
+        "other = 1",
+        "net.db.execute('create table t as select 3')",
     )
-    cell = "net.db.commit()\nassert optimizer.param_groups[0]['params'][0] is net.weight"
+    cell = "assert net.db.execute('select * from t').fetchone() == (3,)\n"
+    cell += "assert optimizer.param_groups[0]['params'][0] is net.weight"
 
-    assert len(reproduced(guarded, cell + BAD)["replay"]["cells"]) == 3
+    assert len(reproduced(guarded, cell + BAD)["replay"]["cells"]) == 4
 
 
 @pytest.mark.colab
@@ -210,29 +206,28 @@ def test_await_and_the_default_device(guarded):
         guarded.ok("torch.set_default_device(None)")
 
 
-@pytest.mark.parametrize("options", ["", "num_workers=1, persistent_workers=True"])
-def test_draws_on_the_gpu_leave_the_shuffle_of_later_epochs_alone(guarded, options):
-    loader = f"loader = torch.utils.data.DataLoader(range(50), shuffle=True, {options})"
-    guarded.ok(f"import random, numpy\n{loader}\nlist(loader)")
+def test_draws_on_the_gpu_leave_the_shuffle_of_later_epochs_alone(guarded):
+    loaders = """
+import random, numpy
+plain = torch.utils.data.DataLoader(range(50), shuffle=True)
+lasting = torch.utils.data.DataLoader(range(50), shuffle=True, num_workers=1, persistent_workers=True)
+list(plain), list(lasting)
+"""
     cell = """
 for epoch in range(3):
     F.dropout(torch.randn(9, device="cuda"))
-    order = [int(each) for each in loader]
-torch.ones(1).cuda()[torch.tensor([*order[:9], random.randrange(99), numpy.random.randint(99)]).cuda() + 1]
+    order = [int(each) for loader in (plain, lasting) for each in list(loader)[:9]]
+picks = torch.tensor([*order, random.randrange(99), numpy.random.randint(99)]).cuda() + 1
 """
-    reproduced(guarded, cell)
+    guarded.ok(loaders)
 
-
-def test_the_first_draw_from_numpy_is_repeated(notebook):
-    notebook.ok(LOAD, "import numpy, torch")
-
-    reproduced(notebook, "torch.ones(1).cuda()[torch.tensor([numpy.random.randint(1, 10**9)]).cuda()].cpu()")
+    reproduced(guarded, f"{cell}{CAUGHT}torch.ones(1).cuda()[picks]")
 
 
 def test_lightning(guarded):
     guarded.ok(LIGHTNING)
 
-    assert reproduced(guarded, "trainer.fit(model, loader)")["finding"]["origin"]["samples"] == [11]
+    assert reproduced(guarded, f"{CAUGHT}trainer.fit(model, loader)")["finding"]["origin"]["samples"] == [11]
 
 
 def test_a_graph_from_an_earlier_cell_is_rebuilt(guarded):
@@ -241,18 +236,12 @@ def test_a_graph_from_an_earlier_cell_is_rebuilt(guarded):
         "memory = torch.zeros(3).cuda()\nmemory[slots] = values\nloss = memory.sum()\nslots.data += 5",
     )
 
-    assert len(reproduced(guarded, "loss.backward()")["replay"]["cells"]) == 3
+    assert len(reproduced(guarded, f"{CAUGHT}loss.backward()")["replay"]["cells"]) == 3
 
 
-def test_a_database_is_rebuilt_or_named(guarded):
-    guarded.ok(
-        "import sqlite3\ndb = sqlite3.connect(':memory:')", "other = 1", "db.execute('create table t as select 3')"
-    )
-    cell = "torch.ones(3).cuda()[torch.tensor(db.execute('select * from t').fetchone()).cuda()]"
-    assert len(reproduced(guarded, cell)["replay"]["cells"]) == 2
-
+def test_a_variable_that_cannot_be_rebuilt_is_named(guarded):
     guarded.run("hidden = (n for n in [3])", silent=True)
-    guarded.run("torch.ones(3).cuda()[torch.tensor([next(hidden)]).cuda()]")
+    guarded.run(f"{CAUGHT}torch.ones(3).cuda()[torch.tensor([next(hidden)]).cuda()]")
     assert "It lacked `hidden`" in guarded.report("replay")["replay"]["detail"]
 
 
@@ -263,7 +252,7 @@ def test_large_host_data_that_the_cell_changed_is_taken_late_and_the_report_says
     )
     cell = "n = array[-1] + rows[-1]['n'] + int(frame.n[5]) + int(tensor[-1])\n"
     cell += "array[0] = rows[0]['n'] = tensor[0] = 2\nframe.loc[0, 'n'] = 2\n"
-    cell += "torch.ones(3).cuda()[torch.tensor([n]).cuda()]"
+    cell += f"{CAUGHT}torch.ones(3).cuda()[torch.tensor([n]).cuda()]"
 
     (note,) = reproduced(guarded, cell)["replay"]["approximate"]
 

@@ -59,7 +59,7 @@ class Attempt:
         values = self._load()
         for setting in job.settings:  # a package that the replay never imports needs none
             when_imported(setting.package, functools.partial(_run_quietly, setting.code, values))
-        if not isinstance(job.target, (StepTarget, CellTarget)):
+        if job.target is None:
             return self._finish(self._scan())
         builder = OriginBuilder(self._namespace, job.traced)
         self._checker = checker = ReplayChecker(job, builder, self._namespace, self._scratch, self._finish)

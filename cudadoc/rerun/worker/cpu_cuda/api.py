@@ -77,7 +77,7 @@ def install(gpus: list[dict[str, Any]]) -> None:
     vars(torch.cuda.nvtx).update(dict.fromkeys(("range_push", "range_pop", "mark"), _constant(0)))
     # A cell may insist on an attention kernel that only a GPU has, so the plain one stays enabled.
     vars(torch._C).update(dict.fromkeys(("_cuda_clearCublasWorkspaces", "_set_sdp_use_math"), _constant(None)))
-    real = torch.Generator
+    real = torch.Generator  # which serves for any device
     any_device = _fake_class("torch.Generator", lambda device=None: real(), lambda value: isinstance(value, real))
     vars(torch).update(Generator=any_device, set_default_tensor_type=_set_default_tensor_type)
 

@@ -46,8 +46,6 @@ def _handler_for(function: Any) -> Callable[..., Any]:
     name = getattr(function, "__name__", "")
     if name == "__get__":
         name = getattr(function.__self__, "__name__", "")
-        if name == "grad":  # the attribute, not torch.autograd.grad
-            return functools.partial(_gradient, function)
     if name in _UNCHANGED or (name.startswith("_foreach_") and name.endswith("_")):  # those make no new storage
         return function  # type: ignore[no-any-return]
     if function in moves.HANDLERS:
@@ -87,14 +85,6 @@ def _redirect(function: Any, on_gpu: Any, may_share: bool, /, *args: Any, **kwar
         _call.device = outer
     _mark(result, device, on_host)
     return result
-
-
-def _gradient(getter: Callable[[Tensor], Tensor | None], tensor: Tensor) -> Tensor | None:
-    """Returns `tensor.grad`, marked. It is a short cut, since an optimizer asks for it several times in a step."""
-    gradient = getter(tensor)
-    if gradient is not None and (device := marks.device_of(tensor)):
-        marks.mark(marks.holder(gradient), device)
-    return gradient
 
 
 def _with_lengths(function: Any, sequences: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
