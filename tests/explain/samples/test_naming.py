@@ -41,8 +41,14 @@ def offenders(scan, *keys):
     return [tuple(offender[key] for key in ("index", *keys)) for offender in scan["offenders"]]
 
 
-@pytest.mark.colab
-@pytest.mark.parametrize("options", ["4, shuffle=True", "4, shuffle=True, num_workers=2", "batch_sampler=batches"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "4, shuffle=True",
+        pytest.param("4, shuffle=True, num_workers=2", marks=pytest.mark.colab),
+        "batch_sampler=batches",
+    ],
+)
 def test_the_sample_is_named_beneath_subsets_and_concatenations(origin_of, options):
     data = """
 class Items(Dataset):
@@ -81,6 +87,12 @@ def test_a_batch_that_an_earlier_cell_took_is_recognised(origin_of):
     data = "y = torch.arange(16) % 3\ny[2] = 7\nloader = DataLoader(TensorDataset(y), 8)\n(b,) = next(iter(loader))"
 
     assert origin_of(data, "F.one_hot(b.cuda(), 3)")["samples"] == [2]
+
+
+def test_after_a_caught_stop_the_sample_is_that_of_its_batch(origin_of):
+    data = "loader = DataLoader(TensorDataset(torch.tensor([7 * (n == 5) for n in range(200)])), 2)"
+
+    assert origin_of(data, "for (y,) in loader:\n    try: classify(y)\n    except RuntimeError: pass")["samples"] == [5]
 
 
 @pytest.mark.colab

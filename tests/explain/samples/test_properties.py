@@ -99,3 +99,46 @@ def test_exactly_the_guilty_samples_are_named_and_scanned(size, batch_size, shap
     assert finding.origin.samples == sorted(strays.keys() & set((numbers - 100).tolist()))
     assert (finding.origin.dataset, finding.origin.sample_field) == ("data", "[2]")
     assert {each.index: each.values for each in result.offenders} == {n: {str(v): 1} for n, v in strays.items()}
+
+
+def scanned(rows, classes):
+    """Returns the origin and the final scan for rows of labels, of which the first batch has a bad one."""
+    loader = DataLoader(rows, 4, collate_fn=torch.cat)
+    argument = next(iter(loader))
+    finding = finding_for(argument, classes)
+    finding.origin = identify(finding, argument, {"rows": rows}, alive=True, contained=True)
+    *_, result = scan.scan(targets.sources(tracking.recent(), {"rows": rows}), finding)
+    return finding.origin, result
+
+
+def test_a_sample_without_the_field_is_counted_too(tracked):
+    origin, result = scanned([torch.tensor(labels).long() for labels in ([0, 1], [7, 1], [], [2]) * 2], 3)
+
+    assert (origin.affected, origin.surveyed) == (result.offender_count, result.scanned) == (2, 8)
+    assert (result.value_counts, result.valid_counts) == ({"7": 2}, {"0": 2, "1": 4, "2": 2})
+
+
+def test_of_very_many_values_only_some_are_counted(tracked):
+    _, result = scanned(list(torch.arange(1200).view(12, 100)), 3)
+
+    assert (result.offender_count, len(result.offenders), result.valid_counts) == (12, 12, {})
+    assert 200 <= len(result.value_counts) < 400  # the GPU's own bad values are always counted
+
+
+def test_without_a_known_field_the_scan_chooses_one_and_says_what_it_could_not_read(tracked):
+    class Labels(torch.utils.data.Dataset):
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, n):
+            return torch.tensor([7, n]), [0, 7, 1, 2, 9][n]
+
+    variables = {"first": TensorDataset(torch.zeros(2, 2).long(), torch.tensor([0, 1])), "second": Labels()}
+    next(iter(loader := DataLoader(ConcatDataset(variables.values()), 2)))
+    found = targets.sources(tracking.recent(), variables | {"loader": loader})
+
+    *_, result = scan.scan(found, finding_for(torch.tensor([0, 7]), 3))
+
+    assert [(each.index, each.within) for each in result.offenders] == [(3, "second[1]"), (6, "second[4]")]
+    assert (result.field_name, result.scanned, result.conclusive) == ("[1]", 8, False)
+    assert "chosen for its shape" in result.detail and "1 could not be read" in result.detail

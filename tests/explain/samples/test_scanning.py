@@ -1,4 +1,7 @@
-"""A scan reads the data as it is now, through the handles that are open, and changes none of it."""
+"""A scan reads the data as it is now, through the handles that are open, and changes none of it.
+
+A dataset that changes as it is read is neither cleared nor blamed.
+"""
 
 import pytest
 
@@ -71,11 +74,12 @@ def read(n):
     return db[n]
 """,
 }
-FILES = "{str(path): path.read_bytes().hex() for path in __import__('pathlib').Path().rglob('*') if path.is_file()}"
+FILES = "{str(path): hash(path.read_bytes()) for path in __import__('pathlib').Path().rglob('*') if path.is_file()}"
 
 
-@pytest.mark.colab
-@pytest.mark.parametrize("kind", HANDLES)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.colab] if "sqlite" in kind else []) for kind in HANDLES]
+)
 def test_open_handles_are_read_as_they_are_now_and_left_alone(protected, origin_of, kind):
     if kind in ("lmdb", "h5py"):
         pytest.importorskip(kind)
@@ -132,3 +136,61 @@ def test_data_on_the_gpu_is_scanned_as_it_is_now(protected, origin_of, scan_of, 
     protected.ok("data[3] = 5")
 
     assert offenders(scan_of()) == [3, 40]
+
+
+CHANGING = """
+class Data(Dataset):
+    def __init__(self):
+        self.y, self.reads = (np.arange(64) % 3 + 1).reshape(64, 1), 0
+        self.y[40] = 0
+        self.rows = [{{"y": y}} for y in self.y[:, 0].tolist()]
+    def __len__(self):
+        return 64
+    def __getitem__(self, n):
+        {}
+def collate(rows):
+    for row in rows:
+        row["y"] -= 1
+    return torch.tensor([row["y"] for row in rows])
+ds = Data()
+"""
+IN_PLACE = "y = self.y[n]; y -= 1; return y"
+
+
+def train(options=""):
+    return f"for y in DataLoader(ds, 8, {options}):\n    classify(y.flatten())"
+
+
+@pytest.mark.parametrize(
+    ("read", "options"),
+    [
+        (IN_PLACE, ""),
+        ("return self.rows[n].pop('y') - 1", ""),
+        ("self.reads += 1; return self.y[(self.reads - 1) % 64] - 1", ""),
+        ("return self.rows[n]", "collate_fn=collate"),
+    ],
+)
+def test_nothing_is_built_on_second_reads(protected, origin_of, read, options):
+    origin = origin_of(CHANGING.format(read), train(options))
+
+    assert (origin["changes_when_read"], origin["dataset"]) == (True, "ds")
+    assert not any(origin[key] for key in ("samples", "came_with", "conversion", "made_by", "surveyed"))
+    assert [advice["cause"] for advice in protected.report()["advice"]] == ["dataset_changes_when_read"]
+
+
+def test_with_workers_the_first_read_names_the_sample_and_a_scan_does_not_clear_it(origin_of, scan_of):
+    origin = origin_of(CHANGING.format(IN_PLACE), train("num_workers=1"))
+
+    assert (origin["changes_when_read"], origin["samples"], origin["conversion"]) == (True, [40], None)
+    assert not (origin["shown_samples"] or origin["surveyed"])
+    scan = scan_of()
+    assert (scan["conclusive"], scan["offenders"]) == (False, []) and "changes as it is read" in scan["detail"]
+
+
+def test_a_change_in_another_field_leaves_the_sample_named(origin_of, scan_of):
+    data = CHANGING.format("self.reads += 1; return self.reads, self.y[n] - 1")
+
+    origin = origin_of(data, train().replace("for y", "for _, y"))
+
+    assert (origin["changes_when_read"], origin["samples"], origin["shown_samples"][0]["parts"]) == (False, [40], {})
+    assert offenders(scan_of()) == [40]
