@@ -33,7 +33,7 @@ _BLOCKING = "Run it again with {}=1 set before Python starts, so that the traceb
 def diagnose(facts: LogFacts) -> Explanation | None:
     """Returns the explanation, or None if the log shows no CUDA error."""
     kind = next((kind for kind in errors.KINDS if kind in facts.error_kinds), None)
-    failures = _readable(facts)
+    failures = _distinct_failures(facts)
     first = failures[0] if failures else None
     if first:
         result = _about_kernel(first)
@@ -61,7 +61,7 @@ def diagnose(facts: LogFacts) -> Explanation | None:
     ranks = [one.rank for one in facts.raised.values() if one.rank is not None and one.kind not in errors.SURVIVABLE]
     if ranks and not first:
         result.notes.append(f"The error was raised on {name_ranks(ranks)}.")
-    result.notes += [_also(other) for other in failures[1:4]]
+    result.notes += [_later_failure_note(other) for other in failures[1:4]]
     if len(failures) > 4:
         result.notes.append("Still more kernels failed after those.")
     if facts.aborted and result.status != "other":
@@ -70,11 +70,11 @@ def diagnose(facts: LogFacts) -> Explanation | None:
     return result
 
 
-def _readable(facts: LogFacts) -> list[CountedFailure]:
+def _distinct_failures(facts: LogFacts) -> list[CountedFailure]:
     """Returns the distinct failures in the log's order, with damaged copies of a line folded into the intact one."""
     kept: list[CountedFailure] = []
     found = list(facts.failures.values())
-    if not found and errors.ASSERT in facts.error_kinds:  # the error shows that a kernel asserted, and these are all
+    if not found and errors.ASSERT in facts.error_kinds:  # a kernel did assert, and nothing else names it
         found = list(facts.abridged.values())
     for one in sorted(found, key=lambda one: _damage(one.failure)):
         twin = next((other for other in kept if _is_copy(other.failure, one.failure)), None)
@@ -214,7 +214,7 @@ def _judge_traceback(result: Explanation, stack: PrintedTraceback) -> str:
     return f"The traceback's line is probably innocent: {reason}"
 
 
-def _also(other: CountedFailure) -> str:
+def _later_failure_note(other: CountedFailure) -> str:
     failure = other.failure
     what = _condition(failure) or f"`{failure.text}`"
     ranks = f" on {name_ranks(other.ranks)}" if other.ranks else ""

@@ -25,16 +25,16 @@ _AVERTED = re.compile(r"couldendin\W*CUDAerror:$")  # the message of a stopped c
 _PYTEST_LISTING = re.compile(r"\n> {3}.*\n(?:[ ^~]+\n)?E {3,}[\w.]*$")
 _BOILERPLATE = re.compile(r"\n|(?:CUDA|HIP) kernel errors|Search for `|Compile with `|frame #0| /\S+:[0-9]+: ")
 
-_ExceptionLine = tuple[str, PrintedTraceback | None]  # its start, such as "RuntimeError: ", and the traceback above
+_ExceptionLine = tuple[str, PrintedTraceback | None]  # the line's start, as "RuntimeError: ", and the traceback above
 
 
 @dataclass
 class CountedFailure:
     failure: KernelFailure
-    printed: str  # its first line
+    printed: str  # the first line that reported the failure
     count: int = 0
     ranks: set[int] = field(default_factory=set)
-    in_backward: bool | None = None  # by the host frames that a sanitizer saved at the launch
+    in_backward: bool = False  # by the host frames that a sanitizer saved at the launch
     node: str | None = None  # the autograd node among those frames
 
 
@@ -78,17 +78,17 @@ class LogFacts:
             counted = self._count(kernels.read_fault(mark), mark.text)
             self._launch = counted if counted and counted.count == 1 else None
         elif mark.kind == "host_frame":
-            self._host_frame(mark)
+            self._read_host_frame(mark)
         elif mark.kind == "dispatch":
             if self.dispatched is None and "VGPU=" in mark.after:
                 self.dispatched = CountedFailure(kernels.read_dispatch(mark), "", 1)
         elif mark.kind == "exception":
             self._end_traceback(mark)
         elif mark.kind in errors.BY_PHRASE:
-            self._error(mark, exception)
+            self._read_error(mark, exception)
         elif mark.kind == "native":
             if _OTHER_ERROR.match(mark.after):
-                self._raise(errors.OTHER, _BOILERPLATE.split(mark.after, 1)[0], None)
+                self._add_error(errors.OTHER, _BOILERPLATE.split(mark.after, 1)[0], None)
         elif mark.kind == "abort":
             self.aborted = True
         elif mark.kind == "traceback":
@@ -116,7 +116,7 @@ class LogFacts:
             counted.ranks.add(self._rank)
         return counted
 
-    def _host_frame(self, mark: Mark) -> None:
+    def _read_host_frame(self, mark: Mark) -> None:
         if self._launch is None:
             return
         frame, *rest = re.split(r"===+ *\n", mark.after, maxsplit=1)
@@ -140,9 +140,9 @@ class LogFacts:
             stack = None  # the innermost frame's place is yet to come, and an outer one must not pass for it
         self._exception = heading, stack
         if _OTHER_ERROR.match(mark.after):
-            self._raise(errors.OTHER, heading + _BOILERPLATE.split(mark.after, 1)[0], stack)
+            self._add_error(errors.OTHER, heading + _BOILERPLATE.split(mark.after, 1)[0], stack)
 
-    def _error(self, mark: Mark, exception: _ExceptionLine | None) -> None:
+    def _read_error(self, mark: Mark, exception: _ExceptionLine | None) -> None:
         if re.match(r"""["'] (?:not )?in """, mark.after):  # source code that looks for this error
             return
         if _AVERTED.search("".join(mark.before[-60:].split())):
@@ -157,9 +157,9 @@ class LogFacts:
         if mark.kind == "misaligned address" and not re.search(r"(?i)cuda|hip|synchronize", lead):
             return
         rest = "." if kind is errors.STOPPED else _BOILERPLATE.split(mark.after, 1)[0]
-        self._raise(kind, lead + mark.text + rest, stack)
+        self._add_error(kind, lead + mark.text + rest, stack)
 
-    def _raise(self, kind: CudaErrorKind, message: str, stack: PrintedTraceback | None) -> None:
+    def _add_error(self, kind: CudaErrorKind, message: str, stack: PrintedTraceback | None) -> None:
         self.error_kinds.add(kind)
         if stack and stack.innermost is None:
             stack = None

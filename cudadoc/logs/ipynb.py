@@ -29,7 +29,7 @@ def outputs(chunks: Iterable[str]) -> Iterator[str]:
     keys: list[str] = []  # for each open object or array, the key that it stands under
     too_deep = 0
     key = string = ""
-    ending: str | None = None  # None while strings are not output
+    ending: str | None = None  # what follows each string here, or None where strings are no output
     in_array = False
     for token, text in _tokens(chunks):
         if token == "text":

@@ -119,8 +119,7 @@ class Extension:
         """Runs this cell under the guard: a bad index raises at its own line, before it can kill the GPU."""
         if line.partition("#")[0].strip():
             raise UsageError("%%cudadebug takes no arguments.")
-        with self.start().guarding():  # only run_cell_magic() gets here; a typed cell is rewritten instead
-            self._shell.run_cell(cell)
+        self.start().run_guarded(cell)  # only run_cell_magic() gets here; a typed cell is rewritten instead
 
     def watch_programs(self, cell: str) -> None:
         """Starts to read the cell's output, if the cell runs a program."""

@@ -72,12 +72,11 @@ class Session:
             return "cudadoc: the GPU is still unusable. Restart the kernel, then run %load_ext cudadoc and this again."
         return self.state.restore(names, overwrite, earlier)
 
-    @contextlib.contextmanager
-    def guarding(self) -> Iterator[None]:
+    def run_guarded(self, cell: str) -> None:
         before, self.guards_this_cell = self.guards_this_cell, True
         self._switch()
         try:
-            yield
+            self._shell.run_cell(cell)
         finally:
             self.guards_this_cell = before
             self._switch()

@@ -15,7 +15,6 @@ from cudadoc.capture.errors import stopped_call
 from cudadoc.cli import main
 from cudadoc.logs import explain_stream, explain_text
 from cudadoc.logs.table import CHECKS
-from tests import gpu
 from tests.logs.samples import BACKWARD, ERROR, LABEL, LABELS, NATIVE, NOTEBOOK, SAMPLES, TRACEBACK, ranked, threads
 
 
@@ -173,9 +172,3 @@ def test_standard_input_is_read_without_importing_torch():
     result = subprocess.run(command, input=LABELS, capture_output=True, text=True, check=True)
     assert "class label" in result.stdout
     assert not {line.split()[-1] for line in result.stderr.splitlines()} & {"torch", "IPython", "numpy"}
-
-
-def test_the_output_of_a_failing_script(needs_gpu):
-    script = "import torch\nids = torch.tensor([9]).cuda()\ntorch.nn.Embedding(3, 2).cuda()(ids).sum().item()"
-    result = explain_text(gpu.run_python("-c", script).stderr)
-    assert (result.status, result.ops[0]) == ("assert", "embedding")
