@@ -6,17 +6,15 @@ import dataclasses
 import os
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..program.source.cell import Cell
-from ..snapshot import SavedState, Snapshot, Snapshotter, checkpoints, randomness, state_files
-from ..snapshot.notebooks import Notebook
+from ..snapshot import SavedState, Snapshot, Snapshotter, account, randomness, state_files
+from ..snapshot.notebooks import NotebookIdentity
 from ..snapshot.restore import Restorer
-from ..snapshot.saved import Keeping, not_saved
-from ..snapshot.saving import Saver
+from ..snapshot.saved import Keeping
 from ..support import faults, home, memory
 from . import host
 from .options import CudaDoc
@@ -29,35 +27,34 @@ class NotebookState:
         self.key = home.key_of(self._notebook.name or self._notebook.folder)  # the same after a restart
         self._snapshotter = Snapshotter(self._namespace, self._hidden)
         self._restorer = Restorer(shell.user_ns)
-        self._saved_files = checkpoints.SavedFiles()
         self._taken: tuple[Snapshot, Cell] | None = None
         self._saved: SavedState | None = None
-        self._path: Path | None = None  # of the newest state for a restore
         self._cell_ids: dict[str, None] = {}
         self._seconds, self._longest = 0.0, 0.0
-        with faults.optional("following a renamed notebook"):
-            state_files.follow_renaming(self._notebook)
         with faults.may_fail("removing the scratch files of earlier kernels"):
             state_files.sweep(home.root() / "scratch")
 
     def close(self) -> None:
-        self._forget()
-        self._saved_files.close()
+        """Gives up the snapshot and the copies of GPU memory."""
+        self._catch_up()
+        if self._taken:
+            self._taken[0].release()
+        self._taken = None
+        self._snapshotter.mirror.clear()
 
     def before_cell(self, cell: Cell, guarded: bool) -> None:
-        """Call it only while the GPU is usable. An interrupt passes through."""
+        """Takes the snapshot, if the cell needs one. The GPU must be usable. An interrupt passes through."""
         self._catch_up()
         options, began = self._options, time.monotonic()
         if cell.id:
             self._cell_ids[cell.id] = None
         if not options.snapshot or not (guarded or torch.backends.cuda.is_built()):
-            self._forget()
+            self.close()
             return
         try:
             cell.random_state = randomness.capture()
             if self._snapshotter.can_use_gpu(cell):
                 self._taken = self._snapshotter.take(cell, options.snapshot_mb, options.snapshot_seconds), cell
-                self._saved_files.paths = {}
         finally:
             self._longest = max(self._longest, time.monotonic() - began)
             self._seconds += time.monotonic() - began
@@ -65,7 +62,7 @@ class NotebookState:
     def after_cell(self, lost: bool) -> None:
         self._catch_up()
         if lost:
-            self._forget()
+            self.close()
         elif self._taken:
             self._taken[0].release()
             self._snapshotter.mirror.sweep()
@@ -81,20 +78,12 @@ class NotebookState:
             "cell": taken_before.count,
             "is failing cell": taken_before is cell,
             "code": next(iter(taken_before.lines[taken_before.body_start :]), "").strip()[:200],
-            "created": [name for name in variables if name not in snapshot.names and not name.startswith("_")],
-            "files": list(self._saved_files.paths),
-            "checkpoints": checkpoints.trainers(variables),
+            "created": [name for name in variables if name not in snapshot.identities and not name.startswith("_")],
+            "checkpoints": account.checkpoint_folders(variables),
             "unprotected": lost and not (self._options.protect and self._options.record),
         }
-        saver = Saver(snapshot, self._namespace, self._snapshotter.variables, self._snapshotter.mirror, lost)
-        try:
-            self._path = path = state_files.new_path(self._notebook)
-            keeping = Keeping(self._current_notebook(), path, self._options.saved_mb * memory.MB, facts)
-            self._saved = SavedState(saver, keeping, replayable=taken_before is cell)
-        except OSError as error:
-            self._saved = SavedState(saver, None, replayable=taken_before is cell, problem=not_saved(error))
-        if lost and self._saved.is_forked:
-            self._snapshotter.clear()  # the writer has its own view of the copies, and a replay can use the memory
+        keeping = Keeping(self._current_notebook(), self._options.saved_mb * memory.MB, lost, facts)
+        self._saved = SavedState(snapshot, self._snapshotter.variables, self._snapshotter.mirror, keeping)
         return self._saved
 
     def take_at_stop(self, roots: Mapping[str, object]) -> SavedState | None:
@@ -111,10 +100,9 @@ class NotebookState:
             return None
         self._catch_up()
         snapshot = snapshotter.take_roots(roots, options.snapshot_mb, options.snapshot_seconds)
-        held = dict(roots)
+        held, lender = dict(roots), self._saved.kept_path if self._saved else None
         try:
-            saver = Saver(snapshot, self._namespace, lambda: snapshotter.variables() | held, snapshotter.mirror, False)
-            saved = SavedState(saver, None, lender=self._path)
+            saved = SavedState(snapshot, lambda: snapshotter.variables() | held, snapshotter.mirror, lender=lender)
             saved.catch_up()
         finally:
             held.clear()
@@ -123,35 +111,30 @@ class NotebookState:
 
     def restore(self, names: list[str], overwrite: bool, earlier: bool = False) -> str:
         told = self._restorer.restore(self._current_notebook(), names, overwrite, earlier)
-        self._snapshotter.count_as_used(self._restorer.restored)
+        self._snapshotter.used.update(self._restorer.restored)
         return told
 
     def describe(self) -> list[str]:
-        """Sentences for `%cudadoc`."""
+        """Returns the sentences about snapshots and saved state that `%cudadoc` shows."""
+        mirror = self._snapshotter.mirror
+        size, limit = memory.amount(mirror.size), memory.amount(mirror.limit(self._options.snapshot_mb))
         spent = f"Copying variables before cells has taken {self._seconds:.1f} s, and at most {self._longest:.1f} s."
         problem = self._saved.problem if self._saved and self._saved.wait(0) else None
         offer = self._restorer.offer(self._current_notebook())
-        return list(filter(None, [f"{self._snapshotter.describe()} {spent}", problem, offer]))
+        return list(filter(None, [f"Copies of GPU tensors take {size}, of {limit} allowed. {spent}", problem, offer]))
 
-    def _current_notebook(self) -> Notebook:
+    def _current_notebook(self) -> NotebookIdentity:
         return dataclasses.replace(self._notebook, cell_ids=list(self._cell_ids))
 
     def _catch_up(self) -> None:
         if self._saved:
             self._saved.catch_up()
 
-    def _forget(self) -> None:
-        self._catch_up()
-        if self._taken:
-            self._taken[0].release()
-        self._taken = None
-        self._snapshotter.clear()
 
-
-def _notebook_of(shell: Any) -> Notebook:
+def _notebook_of(shell: Any) -> NotebookIdentity:
     folder = str(getattr(shell, "starting_dir", None) or os.getcwd())
     application = getattr(getattr(shell, "kernel", None), "parent", None)
     kernel = os.path.basename(getattr(application, "connection_file", "")) or None
     in_vs_code = type(name := shell.user_ns.get("__vsc_ipynb_file__")) is str
     name = name if in_vs_code else os.environ.get("JPY_SESSION_NAME")
-    return Notebook(folder, kernel, name or None, name_is_current=in_vs_code, alone=host.in_colab()).with_file()
+    return NotebookIdentity(folder, kernel, name or None, name_is_current=in_vs_code, alone=host.in_colab()).with_file()

@@ -7,18 +7,18 @@ import textwrap
 import time
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..program.objects.peek import is_a
+from ..program.adapters import adapt, lightning, transformers
+from ..program.objects.peek import inherits, is_a
 from ..report.render.safe import one_line
 from ..support import faults
-from . import checkpoints
 from .digest import ATOMS
 from .loading import Loader
-from .notebooks import Notebook
 from .plan import RestorePlan
 
 _MAX_NAMES = 12
@@ -26,6 +26,7 @@ _MAX_REASONS = 6
 
 
 def moment(index: dict[str, Any]) -> str:
+    """Words which notebook and cell a state is from, and its age."""
     seconds = max(0, time.time() - index["time"])
     units = (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
     unit, length = next((each for each in units if seconds >= 2 * each[1]), units[-1])
@@ -34,7 +35,7 @@ def moment(index: dict[str, Any]) -> str:
     cell = "the failing cell" if index.get("is failing cell", True) else "an earlier cell"
     cell += "" if index["cell"] is None else f", In [{index['cell']}]"
     code = f" ({textwrap.shorten(one_line(index['code'], 200), 50, placeholder=' ...')})" if index.get("code") else ""
-    title = notebook.title if (notebook := Notebook.of(index)) else None
+    title = os.path.basename(index.get("notebook", {}).get("path") or "")
     return f"{f'of {one_line(title, 80)} ' if title else ''}from before {cell}{code}, which began {age}"
 
 
@@ -99,7 +100,7 @@ def _losses(plan: RestorePlan, salvaged: Mapping[str, tuple[str, Any]]) -> Itera
 
 
 def _differences(loader: Loader, plan: RestorePlan) -> Iterator[str]:
-    """Where a restored variable is not quite as it was, or as the user would expect."""
+    """Says where a restored variable is not quite as it was, or as the user would expect."""
     found = {name: plan.contents[name] for name in plan.restored}
 
     def holding(tensors: Iterable[Tensor]) -> list[str]:
@@ -107,12 +108,8 @@ def _differences(loader: Loader, plan: RestorePlan) -> Iterator[str]:
         return [name for name, held in found.items() if not identities.isdisjoint(held.tensors)]
 
     if late := [name for name, held in found.items() if held.late]:
-        what = (
-            "As they were when the cell failed"
-            if "same" in loader.index
-            else "With large host data from when the cell failed"
-        )
-        yield f"  {what}, not when it began: {_listed(late)}."
+        what = "As they were" if "same" in loader.index else "With large host data from"  # format 1 mixes the moments
+        yield f"  {what} when the cell failed, not when it began: {_listed(late)}."
     if names := [name for name, held in found.items() if held.live]:
         yield f"  Tied to what you restored earlier, as it is now: {_listed(names)}."
     if names := holding(loader.without_gradient):
@@ -128,6 +125,7 @@ def _differences(loader: Loader, plan: RestorePlan) -> Iterator[str]:
 
 
 def _with_nan(plan: RestorePlan) -> dict[str, list[str]]:
+    """Names, by restored variable, the weights that hold NaN or inf."""
     found = {}
     seen: set[int] = set()
     for name, value in sorted(plan.restored.items(), key=lambda pair: not is_a(pair[1], torch.nn.Module)):
@@ -152,15 +150,26 @@ def _has_nan(weight: Tensor) -> bool:
 def _ways_on(index: dict[str, Any], older: list[dict[str, Any]], namespace: Collection[str]) -> Iterator[str]:
     if os.path.isdir(folder := index.get("folder", "")) and not os.path.samefile(folder, os.curdir):
         yield f"The working folder was another one, and relative paths may need it: {one_line(folder, 300)}"
-    if files := [path for path in index.get("files", ()) if os.path.exists(path)]:
-        shown = [os.path.relpath(path) if path.startswith(os.getcwd() + os.sep) else path for path in reversed(files)]
-        yield f"The failing cell wrote these with torch.save, the newest first: {_listed(shown, 4)}."
-    yield from filter(None, (checkpoints.resume_hint(*trainer) for trainer in index["checkpoints"]))
+    for name, library, folder in index["checkpoints"]:
+        calls = (transformers if library == "transformers" else lightning).resuming_calls(Path(folder))
+        if newest := max(calls, key=lambda path: (path.stat().st_mtime_ns, len(path.name), path.name), default=None):
+            yield f"To go on from the newest checkpoint: {name}.{calls[newest]}"
     on_gpu = (variable for each in older for _, device, variable, _ in each["storages"].values() if device != "cpu")
     if names := [name for name in dict.fromkeys(on_gpu) if name not in namespace]:
         yield f"An earlier state has {_listed(names, 6)}. For those: %cudadoc restore --earlier"
     if index.get("unprotected", True):
         yield "To lose nothing next time, keep CudaDoc.protect on, or start the cell with %%cudadebug."
+
+
+def checkpoint_folders(variables: Mapping[str, Any]) -> list[list[str]]:
+    """Lists the variable, library and checkpoint folder of each Trainer, for the index of saved state."""
+    return [
+        [name, "transformers" if inherits(value, "transformers", "Trainer") else "lightning", os.path.abspath(folder)]
+        for name, value in variables.items()
+        if not name.startswith("_")
+        for folder in adapt(value).checkpoint_folders()
+        if is_a(folder, str, PurePath)
+    ]
 
 
 def _listed(names: Collection[str], most: int = _MAX_NAMES) -> str:

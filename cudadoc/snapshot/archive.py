@@ -12,11 +12,13 @@ import pickle
 import struct
 import threading
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..support import home
+from .references import HOST, Stored
 
 FORMAT = 2
 _MAGIC = b"cudadoc state\n\0\0"
@@ -27,7 +29,7 @@ _BORROWED_FROM = 2**16
 
 
 class StateError(Exception):
-    """Its text is a sentence for the user."""
+    """Saved state cannot be used. The text is a sentence for the user."""
 
 
 class Stopped(Exception):
@@ -38,8 +40,38 @@ class Full(BaseException):
     """The limit on the file's size was reached."""
 
 
+@dataclass
+class IndexTables:
+    """The parts of a file's index that grow while it is written."""
+
+    # By name: offset, length and CRC, and for a borrowed blob also the lender's path and its name there.
+    blobs: dict[str, list[Any]] = field(default_factory=dict)
+    streams: dict[str, dict[str, Any]] = field(default_factory=dict)  # the variables in each pickle
+    storages: dict[int, list[Any]] = field(default_factory=dict)  # by key: size, device, variable, whether it is late
+    tensors: dict[int, list[Any]] = field(default_factory=dict)  # by key: a TensorRow
+    viewed: set[int] = field(default_factory=set)  # keys of memory under an array that does not own it
+    exact: set[int] = field(default_factory=set)  # keys of late data that is as it was before the cell
+    entangled: set[int] = field(default_factory=set)  # keys of late data that shares parts with what has changed
+    same: set[str] = field(default_factory=set)  # variables that are unchanged, apart from their late data
+
+    def update(self, other: IndexTables) -> None:
+        for name, table in vars(self).items():
+            table.update(getattr(other, name))
+
+    def add_storages(self, storages: Iterable[Stored]) -> None:
+        for stored in storages:
+            device = "cpu" if stored.device == HOST else f"cuda:{stored.device}"
+            self.storages[stored.key] = [stored.size, device, stored.variable, stored.late]
+            if stored.viewed:
+                self.viewed.add(stored.key)
+
+    def add_tensors(self, rows: Mapping[int, tuple[Any, ...]]) -> None:
+        for key, (storage, dtype, *rest) in rows.items():
+            self.tensors[key] = [storage, str(dtype).removeprefix("torch."), *rest]
+
+
 class Writer:
-    """A blob that one of the `lenders` has too is only referred to. That is for scratch files, which do not last."""
+    """Writes a file. A blob that one of the `lenders` has too is only referred to, which suits only scratch files."""
 
     def __init__(
         self,
@@ -49,7 +81,7 @@ class Writer:
         lenders: Sequence[Archive] = (),
     ) -> None:
         self.file, self.limit, self.stop = file, limit, stop or threading.Event()
-        self.blobs: dict[str, list[Any]] = {}  # name -> offset, length and CRC; if borrowed, also a path and a name
+        self.tables = IndexTables()
         self._offered: dict[int, dict[int, tuple[Archive, str]]] = {}  # by length and CRC
         for lender in lenders:
             for name, (_, length, crc, *_) in lender.index["blobs"].items():
@@ -66,14 +98,14 @@ class Writer:
         if (length := memoryview(data).nbytes) in self._offered:
             crc = functools.reduce(lambda crc, chunk: zlib.crc32(chunk, crc), self._chunks(data), 0)
             if borrowed := self._borrowed(length, crc, self._chunks(data)):
-                self.blobs[name] = [self.size, *borrowed]
+                self.tables.blobs[name] = [self.size, *borrowed]
                 return
         with self.blob(name):
             self.write(data)
 
     @contextlib.contextmanager
     def blob(self, name: str) -> Iterator[None]:
-        """What `write` is given meanwhile becomes one blob. After an exception, nothing of it remains."""
+        """Makes one blob of what `write` is given meanwhile. After an exception, nothing of it remains."""
         start = self.size
         self._open = [start + self.file.write(bytes(-start % _ALIGNMENT)), 0, 0]
         try:
@@ -81,12 +113,12 @@ class Writer:
         except BaseException:
             self.cut(start)
             raise
-        self.blobs[name] = offset, length, crc = self._open
+        self.tables.blobs[name] = offset, length, crc = self._open
         if crc in self._offered.get(length, ()):  # a pickle, which is known only now
             self.file.seek(offset)
             borrowed = self._borrowed(length, crc, iter(lambda: self.file.read(_CHUNK), b""))
             self.cut(start if borrowed else offset + length)
-            self.blobs[name] = [start, *borrowed] if borrowed else self._open
+            self.tables.blobs[name] = [start, *borrowed] if borrowed else self._open
 
     def _borrowed(self, length: int, crc: int, chunks: Iterable[Any]) -> list[Any] | None:
         if crc not in self._offered[length]:
@@ -97,10 +129,13 @@ class Writer:
             is_same = all(file.read(len(chunk)) == bytes(chunk) for chunk in chunks)
         return [0, 0, str(lender.path), name] if is_same else None
 
-    def write(self, data: Any) -> None:
-        """Raises Full or Stopped."""
-        if self.size + memoryview(data).nbytes > self.limit:
+    def require_room(self, size: int) -> None:
+        if self.size + size > self.limit:
             raise Full
+
+    def write(self, data: Any) -> None:
+        """Adds to the open blob. Raises Full or Stopped."""
+        self.require_room(memoryview(data).nbytes)
         for chunk in self._chunks(data):
             self.file.write(chunk)
             self._open[1:] = self._open[1] + len(chunk), zlib.crc32(chunk, self._open[2])
@@ -115,22 +150,18 @@ class Writer:
     def cut(self, size: int) -> None:
         self.file.seek(size)
         self.file.truncate()
-        while self.blobs and sum(self.blobs[next(reversed(self.blobs))][:2]) > size:
-            self.blobs.popitem()
+        blobs = self.tables.blobs
+        while blobs and sum(blobs[next(reversed(blobs))][:2]) > size:
+            blobs.popitem()
 
-    def finish(self, index: dict[str, Any]) -> None:
-        write_index(self.file, {**index, "format": FORMAT, "blobs": self.blobs})
-
-
-def write_index(file: BinaryIO, index: dict[str, Any]) -> None:
-    """The last index in a file counts."""
-    text = json.dumps(index).encode()
-    file.write(text + _FOOTER.pack(file.tell(), len(text), zlib.crc32(text), _MAGIC))
-    file.flush()
+    def finish(self, facts: dict[str, Any]) -> None:
+        """Writes the index, which holds `facts` and the tables."""
+        text = json.dumps({**facts, **vars(self.tables), "format": FORMAT}, default=sorted).encode()
+        self.file.write(text + _FOOTER.pack(self.size, len(text), zlib.crc32(text), _MAGIC))
 
 
 class Archive:
-    """Blobs are mapped copy-on-write, so they take no memory until they are changed.
+    """Reads a file. Its blobs are mapped copy-on-write, so they take no memory until they are changed.
 
     Windows counts such a mapping in full against its limit on memory, so whatever only reads asks for `read_only`.
     """

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import gc
 import itertools
 import operator
@@ -22,8 +21,8 @@ from ..program.objects.peek import attributes, is_a, module_of, package_of, slot
 from ..program.objects.sizes import CONTAINERS
 from ..support import faults, torch_internals
 from . import reducers
-from .kinds import CACHED_FUNCTION, Kind, kind_of
-from .memory_blocks import address_of, block_of, host_checksum
+from .kinds import CACHED_FUNCTION, ClassTraits, traits_of
+from .memory_blocks import address_of, block_of, bytes_of, host_checksum
 
 ATOMS = frozenset({int, float, bool, type(None), str, bytes})
 _SEQUENCES = frozenset({list, tuple, set, frozenset})
@@ -31,7 +30,7 @@ _SEQUENCES = frozenset({list, tuple, set, frozenset})
 
 @dataclass
 class Budget:
-    """It is used up as surveys go."""
+    """How many references walks may still follow, and how many bytes they may still read."""
 
     references: float
     bytes: float = 0
@@ -39,26 +38,26 @@ class Budget:
 
 @dataclass(eq=False)
 class DigestWalk:
-    """`left_out` holds the id() of objects and the address and size of memory to note but not to read."""
+    """One walk, with what it found. Objects (by id()) and memory (by address and size) in `left_out` are not read."""
 
     budget: Budget
     left_out: Container[object] = ()
     until_gpu: bool = False  # what the GPU holds cannot be compared after a failure
     until_model: bool = False
     digest: int = 0
-    complete: bool = True  # the budget sufficed for its objects
-    unread: bool = False  # it did not suffice for their memory
-    opaque: bool = False  # something in it has state that cannot be seen
+    complete: bool = True  # every object was reached
+    skipped_memory: bool = False  # the byte budget ran out, so some memory was not hashed
+    opaque: bool = False  # some object has state that cannot be seen
     has_model: bool = False
-    only_data: bool = True  # it has nothing but numbers, text and built-in containers
+    only_data: bool = True  # it met nothing but numbers, text and built-in containers
     gpu: list[Tensor] = field(default_factory=list)
     seen: dict[int, Any] = field(default_factory=dict)  # by id(), apart from atoms and immutable values
     blocks: dict[tuple[int, int], Any] = field(default_factory=dict)  # the owners of the memory that was left out
 
     @property
-    def proof(self) -> int | None:
-        """The digest, if it covers everything on the host."""
-        return self.digest if self.complete and not self.unread and not self.opaque else None
+    def whole_digest(self) -> int | None:
+        """Returns the digest, unless the budget ran out."""
+        return self.digest if self.complete and not self.skipped_memory else None
 
     def of(self, root: object) -> DigestWalk:
         level = [root]
@@ -69,7 +68,7 @@ class DigestWalk:
                     self.complete = False
                     break
         except Exception as error:  # a thread changed it, or it is a tensor that refuses to be read
-            faults.note("surveying an object", error)
+            faults.note("taking a digest", error)
             self.complete, self.opaque = False, True
         return self
 
@@ -99,17 +98,17 @@ class DigestWalk:
                 following += value.values()
             else:
                 self.only_data = False
-                following += self._parts(value, kind_of(cls), stamps, room - before)
+                following += self._parts(value, traits_of(cls), stamps, room - before)
             stamps.append(len(following) - before)
         self.budget.references -= len(following)
         self.digest = hash((self.digest, *stamps))
         return following
 
-    def _parts(self, value: Any, kind: Kind, stamps: list[Any], room: float) -> list[Any]:
-        """Only objects that outlive this walk, since their identities count. Other state goes into `stamps`."""
-        match kind.way:
-            case "plain" | "guarded":
-                return _attributes(value) + self._elements(value, kind.base, room)
+    def _parts(self, value: Any, traits: ClassTraits, stamps: list[Any], room: float) -> list[Any]:
+        """Lists the parts of an object that outlive this walk, since identities count. Other state goes to `stamps`."""
+        match traits.method:
+            case "plain" | "attributes_or_hooks":
+                return _attributes(value) + self._elements(value, traits.base, room)
             case "tensor":
                 return self._of_tensor(value, stamps)
             case "array":
@@ -130,8 +129,8 @@ class DigestWalk:
                 return self._of_code(value)
             case "special":
                 return self._of_special(value, stamps)
-            case "hooked":
-                return self._of_hooked(value, kind, stamps)
+            case "hooks_only":
+                return self._of_hooked(value, traits, stamps)
             case "unsavable" | "file":
                 self.opaque |= type(value).__name__ != "_abc_data"
         del self.seen[id(value)]
@@ -143,14 +142,11 @@ class DigestWalk:
         if base.__len__(value) > room:
             self.complete = False
             return []
-        if issubclass(base, dict):
-            keys = collections.OrderedDict.keys(value) if base is collections.OrderedDict else dict.keys(value)
-            return [*keys, *dict.values(value)]
-        return list(base.__iter__(value))
+        return [*base.__iter__(value), *(dict.values(value) if issubclass(base, dict) else ())]
 
     def _can_read(self, size: int) -> bool:
         if size > self.budget.bytes:
-            self.unread = True
+            self.skipped_memory = True
             return False
         self.budget.bytes -= size
         return True
@@ -171,7 +167,7 @@ class DigestWalk:
         if reducers.is_paged(tensor) or plain.is_nested:
             self.opaque = True
             return []
-        for part in [plain] if plain.layout == torch.strided else reducers.sparse_parts(plain):
+        for part in reducers.sparse_parts(plain) or [plain]:
             storage = part.untyped_storage()
             stamps += (part.shape, part.stride(), part.storage_offset(), part.dtype)
             if part.is_cpu:
@@ -194,11 +190,11 @@ class DigestWalk:
         if not block.foreign or (block.address, block.size) in self.left_out:
             self._read(block.root, block.address, block.size, stamps)
         elif block.root.flags.writeable:
-            self.unread = True
+            self.skipped_memory = True
         return []
 
     def _of_code(self, value: Any) -> list[Any]:
-        if type(value) is types.FunctionType and not reducers.is_importable(value):
+        if type(value) is types.FunctionType and not reducers.import_path(value):
             return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, *_attributes(value)]
         if is_a(value, type) and module_of(value) == "__main__":
             return [member for name, member in vars(value).items() if not name.startswith("__")]
@@ -207,7 +203,7 @@ class DigestWalk:
     def _of_special(self, value: Any, stamps: list[Any]) -> list[Any]:
         cls = type(value)
         if cls is torch.Generator:
-            stamps.append(reducers.generator_state(value))
+            stamps.append(bytes_of(value.get_state()))
         elif cls is weakref.ref or cls in weakref.ProxyTypes:
             return [reducers.referent(value)]
         elif cls in (types.CellType, types.MappingProxyType):
@@ -216,18 +212,18 @@ class DigestWalk:
             return _attributes(value)
         return []
 
-    def _of_hooked(self, value: Any, kind: Kind, stamps: list[Any]) -> list[Any]:
+    def _of_hooked(self, value: Any, traits: ClassTraits, stamps: list[Any]) -> list[Any]:
         is_enum_in_c = "__entries" in vars(type(value))  # as pybind11 makes them
         if (stamp := transformers.tokenizer_stamp(value)) is not None:
             stamps.append(stamp)
-        elif kind.base is not object and not is_enum_in_c:
+        elif traits.base is not object and not is_enum_in_c:
             self.opaque = True
         return _attributes(value)
 
 
 def _attributes(value: object) -> list[Any]:
     own = attributes(value)
-    if kind_of(type(value)).has_slots:
+    if traits_of(type(value)).has_slots:
         own = own | slots(value)
     if package_of(type(value)) == "pandas":
         own = {name: part for name, part in own.items() if name not in pandas.CACHES}

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+import types
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
 
 from ..program.objects.peek import attributes
+from ..support import faults
 
 _INSTALLED = re.compile("(site|dist)-packages")
 
 
 def locations() -> dict[str, list[str]]:
-    """Gives the file of each top-level module that is no part of Python's installation, or a package's folders."""
+    """Returns the file of each top-level module that is no part of Python's installation, or a package's folders."""
     found = {}
     for name, module in list(sys.modules.items()):
         if type(name) is str and "." not in name and name != "__main__" and name not in sys.stdlib_module_names:
@@ -27,7 +30,16 @@ def locations() -> dict[str, list[str]]:
     return found
 
 
-class _Finder:
+def with_submodules(name: str, submodules: Iterable[str]) -> types.ModuleType:
+    """Imports a module, with those of the `submodules` that are its own and can still be imported."""
+    for submodule in submodules:
+        if submodule.startswith(name):
+            with faults.may_fail(f"importing {submodule}"):
+                importlib.import_module(submodule)
+    return importlib.import_module(name)
+
+
+class _SavedModuleFinder:
     def __init__(self, places: Mapping[str, list[str]]) -> None:
         self._places = places
 
@@ -42,8 +54,8 @@ class _Finder:
 
 @contextlib.contextmanager
 def found_at(places: Mapping[str, list[str]]) -> Iterator[None]:
-    """Has imports look there first, without changing sys.path."""
-    finder = _Finder(places)
+    """Has imports look in these `locations` first, without changing sys.path."""
+    finder = _SavedModuleFinder(places)
     try:
         sys.meta_path.insert(0, finder)
         yield

@@ -18,10 +18,10 @@ import torch
 from ..program.adapters import accelerate, pandas
 from ..program.objects.peek import lineage
 
-Way = Literal[
+SaveMethod = Literal[
     "plain",  # its attributes and elements are all of its state
-    "guarded",  # the same, but it has pickling hooks, which it may need if it holds something that cannot be read
-    "hooked",  # only its own pickling hooks can save it
+    "attributes_or_hooks",  # the same, unless it holds something that cannot be read: then it needs its pickling hooks
+    "hooks_only",  # only its own pickling hooks can save it
     "value",  # immutable, and its recipe is known only to read
     "holder",  # its recipe is known only to read, and lists other objects
     "stateful",  # its recipe is known only to read, and copies out its own state
@@ -37,8 +37,8 @@ Way = Literal[
 ]
 
 
-class Kind(NamedTuple):
-    way: Way
+class ClassTraits(NamedTuple):
+    method: SaveMethod
     base: Any = object  # its nearest class that is written in C
     has_slots: bool = False
 
@@ -50,7 +50,7 @@ _BOUND_TO_PROCESS = ["asyncio", "concurrent", "multiprocessing", "selectors", "s
 _BOUND_TO_PROCESS += ["ipykernel", "vllm"]  # vLLM unmaps its weights while it sleeps, and reading them is then fatal
 
 # By package, the classes whose recipes were read and found harmless. A subclass counts if it is from the same package.
-_KNOWN: dict[Way, dict[str, tuple[str, ...]]] = {
+_KNOWN: dict[SaveMethod, dict[str, tuple[str, ...]]] = {
     "value": {
         "builtins": (
             *("complex", "range", "ellipsis", "NotImplementedType", "code", "method_descriptor", "wrapper_descriptor"),
@@ -95,6 +95,7 @@ FRESH |= {torch.cuda.Stream: ("torch.cuda", "Stream"), torch.cuda.Event: ("torch
 CACHED_FUNCTION = type(functools.cache(len))
 _SPECIAL = (*FRESH, CACHED_FUNCTION, types.CellType, types.MappingProxyType, weakref.ref, *weakref.ProxyTypes)
 _SPECIAL += (torch.Generator,)
+_SPECIAL_BASES = (("torch", "OptimizedModule"), ("IPython", "InteractiveShell"))
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 BASES = (object, dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque)
 IMMUTABLE_BASES = (tuple, frozenset, int, float, str, bytes)
@@ -103,51 +104,52 @@ _HOOKS = frozenset({"__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs
 _ALWAYS_PLAIN = (torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler, torch.utils.data.DataLoader)
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 
-_judged: dict[int, tuple[weakref.ref[type], Kind]] = {}  # by id(). A class can hold GPU tensors, so it is held weakly
+_judged: dict[int, tuple[weakref.ref[type], ClassTraits]] = {}  # by id(). Weak, since a class can hold GPU tensors
 
 
-def kind_of(cls: type) -> Kind:
+def traits_of(cls: type) -> ClassTraits:
+    """Says how the objects of a class are saved. Each class is judged once."""
     if (known := _judged.get(key := id(cls))) is None:
         known = _judged[key] = weakref.ref(cls, lambda _: _judged.pop(key, None)), _judge(cls)
     return known[1]
 
 
-def _judge(cls: type) -> Kind:
+def _judge(cls: type) -> ClassTraits:
     if issubclass(cls, (type, types.FunctionType, types.ModuleType)):
-        return Kind("code")
+        return ClassTraits("code")
     if issubclass(cls, torch.Tensor):
-        return Kind("tensor")
+        return ClassTraits("tensor")
     if issubclass(cls, enum.Enum):
-        return Kind("enum")
+        return ClassTraits("enum")
     if cls is object:
-        return Kind("plain")
-    if way := _by_name(cls):
-        return Kind(way)
+        return ClassTraits("plain")
+    if method := _by_name(cls):
+        return ClassTraits(method)
     family = lineage(cls)
     base = _native_base(cls)
     hooks = [(module, _HOOKS & own.keys()) for module, _, own in family if module not in ("builtins", "collections")]
     if base not in (*BASES, *IMMUTABLE_BASES):
         has_recipe = cls in copyreg.dispatch_table or any((_HOOKS - {"__new__"}) & own.keys() for _, _, own in family)
         is_record = issubclass(cls, tuple) and "n_fields" in family[0][2]  # such as the result of `topk`
-        return Kind("holder" if is_record else "hooked" if has_recipe else "unsavable", base)
+        return ClassTraits("holder" if is_record else "hooks_only" if has_recipe else "unsavable", base)
     libraries = set().union(*(found for module, found in hooks if module != "__main__"))
-    way = "guarded"
+    method = "attributes_or_hooks"
     if base is not object or pandas.is_dtype(*family[0][:2]) or accelerate.refuses_needlessly(*family[0][:2]):
-        way = "plain"
+        method = "plain"
     elif cls in copyreg.dispatch_table or libraries - {"__getstate__"}:
-        way = "hooked"
+        method = "hooks_only"
     elif issubclass(cls, _ALWAYS_PLAIN) or not any(found for _, found in hooks):
-        way = "plain"
+        method = "plain"
     elif libraries and any("__del__" in own for _, _, own in family):  # it may keep a handle as a plain number
-        way = "hooked"
-    return Kind(way, base, any("__slots__" in own for _, _, own in family))
+        method = "hooks_only"
+    return ClassTraits(method, base, any("__slots__" in own for _, _, own in family))
 
 
-def _by_name(cls: type) -> Way | None:
+def _by_name(cls: type) -> SaveMethod | None:
     family = lineage(cls)
     module, name, _ = family[0]
     package = module.partition(".")[0]
-    if cls in _SPECIAL or is_compiled_module(cls) or is_shell(cls):
+    if cls in _SPECIAL or any((home.partition(".")[0], base) in _SPECIAL_BASES for home, base, _ in family):
         return "special"
     if cls in _FILES:
         return "file"
@@ -158,9 +160,9 @@ def _by_name(cls: type) -> Way | None:
     if pandas.is_table_class(module, name):
         return "table"
     names = {base for home, base, _ in family if home.partition(".")[0] == package}
-    for way, packages in _KNOWN.items():
+    for method, packages in _KNOWN.items():
         if not names.isdisjoint(packages.get(package, ())):
-            return way
+            return method
     for home, _, _ in family:
         if f"{home}.".startswith(tuple(f"{each}." for each in _INERT)):
             return "inert"
@@ -169,16 +171,8 @@ def _by_name(cls: type) -> Way | None:
     return "unsavable" if issubclass(cls, (threading.Thread, torch.UntypedStorage, torch.TypedStorage)) else None
 
 
-def is_compiled_module(cls: type) -> bool:
-    return any(name == "OptimizedModule" and module.startswith("torch.") for module, name, _ in lineage(cls))
-
-
-def is_shell(cls: type) -> bool:
-    return any(name == "InteractiveShell" and module.startswith("IPython.") for module, name, _ in lineage(cls))
-
-
 def _native_base(cls: Any) -> Any:
-    """The nearest class that is written in C, and so may keep state that no attribute shows."""
+    """Returns the nearest base that is written in C, and so may keep state that no attribute shows."""
     while cls.__flags__ & _HEAP_TYPE and type(vars(cls).get("__new__")) is not types.BuiltinFunctionType:
         if cls.__flags__ & _IMMUTABLE_TYPE:  # from Python 3.12, defaultdict and its like are heap types too
             break

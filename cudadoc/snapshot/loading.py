@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import importlib
 import io
 import itertools
@@ -20,7 +21,7 @@ from ..program.objects.sizes import LARGE
 from ..program.source import history
 from ..program.source.cell import Cell
 from ..support import faults, torch_internals, warning_filter
-from . import imports, rebuild
+from . import imports
 from .archive import Archive, StateError
 from .memory_blocks import host_bytes, raw
 from .missing import Missing
@@ -34,8 +35,9 @@ CHANGING = "data that another thread was changing"
 
 
 class Loader:
-    """Functions from cells get `namespace` as their globals. For a replay, `on_gpu` marks the GPU's storages.
+    """Loads the variables in `archives`, and notes where they are not as they were.
 
+    Functions from cells get `namespace` as their globals. For a replay, `on_gpu` marks the GPU's storages.
     A `trial` loads as a restore does, but leaves all data in the file.
     """
 
@@ -46,8 +48,7 @@ class Loader:
         on_gpu: Callable[[UntypedStorage, torch.device], None] | None = None,
         trial: bool = False,
     ) -> None:
-        self._archives, self.namespace, self._on_gpu = archives, namespace, on_gpu
-        self.index = archives[0].index
+        self.index, self.namespace, self._on_gpu = archives[0].index, namespace, on_gpu
         self.for_replay = on_gpu is not None
         self._in_file = self.for_replay or trial
         self.python: str = self.index["python"]
@@ -62,16 +63,21 @@ class Loader:
         self.taken_late: list[str] = []  # variables with data that was read after the cell had begun
         self.moved_to_cpu = False
         self.copies: list[tuple[int, Any]] = []  # of containers that the first pickle had not made yet, by their place
-        self._exact, self._entangled = self._keys("exact"), self._keys("entangled")
-        self._torn = set() if self.for_replay else self._keys("torn")
-        self._viewed = self._keys("viewed")
+        self._archives = {name: archive for archive in archives for name in archive.index["blobs"]}  # by blob
+        self._listings, self._storage_rows, self._tensor_rows = (
+            collections.ChainMap(*(archive.index.get(table, {}) for archive in archives))
+            for table in ("streams", "storages", "tensors")
+        )
+        self._exact, self._entangled, self._viewed, self._torn = (
+            {key for archive in archives for key in archive.index.get(table, ())}
+            for table in ("exact", "entangled", "viewed", "torn")
+        )
         self._within = {int(key): place for key, place in self.index.get("within", {}).items()}
         self._outer = {outer for outer, _ in self._within.values()}
         self._storages: dict[int, UntypedStorage | Missing] = {}
         self._late: dict[int, Any] = {}
         self._unpicklers: dict[str, _Unpickler] = {}
         self._streams: dict[str, dict[str, Any]] = {}
-        self._zeros: set[int] = set()  # the identities of all stand-ins
         self._alive: list[object] = []
         self.live: set[int] = set()  # id() of objects that are in use, and keep their state
         self._finished: set[int] = set()
@@ -80,18 +86,19 @@ class Loader:
         hooks.next_id = max(hooks.next_id, self.index.get("next hook", 0))  # or a new hook would replace a saved one
 
     def use_live(self, objects: Mapping[int, object]) -> None:
-        """These take the place of the saved objects with their numbers."""
+        """Uses these live objects in place of saved ones. The keys are the saved objects' numbers."""
         self.numbered |= objects
         self.live.update(map(id, objects.values()))
 
     def variables(self, stream: str) -> dict[str, Any]:
+        """Loads the variables of "reached", "others" or "extra". One that cannot be loaded is a Missing."""
         if stream not in self._streams:
             with warning_filter.ignoring(), imports.found_at(self.index.get("modules", {})):
                 self._streams[stream] = self._load_stream(stream)
         return self._streams[stream]
 
     def _load_stream(self, stream: str) -> dict[str, Any]:
-        listing = next(each.index["streams"][stream] for each in self._archives if stream in each.index["streams"])
+        listing = self._listings[stream]
         blob = listing.get("follows", stream)
         found: dict[str, Any] = {}
         reason = ""
@@ -113,7 +120,7 @@ class Loader:
         try:
             if name:
                 return operator.attrgetter(name)(importlib.import_module(module))
-            return rebuild.module(module, tuple(each for each in self.index["submodules"] if each.startswith(module)))
+            return imports.with_submodules(module, self.index["submodules"])
         except Exception as error:
             faults.note(f"importing {module}", error)
             return Missing(f"an import from {module}, which failed")
@@ -127,7 +134,7 @@ class Loader:
                 linecache.cache[filename] = (len(text), None, cell.body.splitlines(keepends=True), filename)
 
     def takes_state(self, made: object) -> bool:
-        """An object can be in several pickles. The state from before the cell counts, or else the first."""
+        """Says whether to set an object's state. The pickle from before the cell counts, else the first."""
         is_first = id(made) not in self._finished
         self._finished.add(id(made))
         return id(made) not in self.live and (is_first or not self._depth)
@@ -144,7 +151,7 @@ class Loader:
     def tensor(self, key: int, kind: type | None = None, conjugate: bool = False, negated: bool = False) -> Any:
         if key in self.numbered:
             return self.numbered[key]
-        row = TensorRow(*self._entry("tensors", key))
+        row = TensorRow(*self._tensor_rows[str(key)])
         dtype = getattr(torch, row.dtype)
         if not row.storage:
             made = torch.empty_strided(row.shape, row.stride, dtype=dtype, device="meta")
@@ -154,7 +161,7 @@ class Loader:
             made = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, row.offset, row.shape, row.stride)
         made = made.conj() if conjugate else made
         made = torch_internals.negated_view(made) if negated else made
-        made = rebuild.as_class(made, kind or (torch.nn.Parameter if row.is_parameter else Tensor), row.requires_grad)
+        made = as_class(made, kind or (torch.nn.Parameter if row.is_parameter else Tensor), row.requires_grad)
         self.numbered[key] = self.over_storage(made, row.storage) if row.storage else made
         if row.had_graph:
             self.detached.append(made)
@@ -163,23 +170,21 @@ class Loader:
         return made
 
     def set_gradient(self, tensor: Tensor, gradient: Any) -> None:
-        is_real = isinstance(gradient, Tensor) and not self.is_stand_in(gradient) and id(gradient) not in self.broken
-        if (
-            is_real
-            and not self.is_stand_in(tensor)
-            and (self.for_replay or id(gradient) not in self.late_parts or id(tensor) in self.late_parts)
-        ):
+        """Sets `.grad`, unless the gradient or the tensor was not saved, or the two are from different moments."""
+        is_tensor = isinstance(gradient, Tensor)
+        is_later = id(gradient) in self.late_parts and id(tensor) not in self.late_parts and not self.for_replay
+        if is_tensor and not (is_later or is_stand_in(gradient) or is_stand_in(tensor) or id(gradient) in self.broken):
             tensor.grad = gradient
-        else:
-            self.without_gradient.append(tensor)
-            if isinstance(gradient, Tensor) and self.is_stand_in(gradient):  # nothing will read these zeros
-                self.stand_ins.pop(torch_internals.storage_identity(gradient.untyped_storage()), None)
+            return
+        self.without_gradient.append(tensor)
+        if is_tensor and is_stand_in(gradient):  # nothing will read these zeros
+            self.stand_ins.pop(torch_internals.storage_identity(gradient.untyped_storage()), None)
 
     def over_storage(self, made: T, key: int) -> T:
-        """Notes what holds for a tensor or an array because of its memory."""
+        """Marks a tensor or an array as late or broken if the memory with this key is so."""
         if self._is_late(key):
             self.late_parts[id(made)] = made
-        if key in self._torn:
+        if key in self._torn and not self.for_replay:
             self.mark_broken(made, Missing(CHANGING))
         return made
 
@@ -190,10 +195,10 @@ class Loader:
         return self._storages[key]
 
     def array_memory(self, key: int) -> tuple[Any, bool]:
-        """Its bytes, and whether the array that owned them may take a copy of its own."""
+        """Returns the bytes with this key, and whether the array that owned them may take a copy of its own."""
         is_private = key not in self._outer and key not in self._within and key not in self._viewed
-        size = self._entry("storages", key)[0]
-        if is_private and self._has(name := f"storage {key}") and not (self._in_file and size > LARGE):
+        size = self._storage_rows[str(key)][0]
+        if is_private and (name := f"storage {key}") in self._archives and not (self._in_file and size > LARGE):
             try:
                 blob = self._blob(name)
             except StateError as error:
@@ -216,8 +221,8 @@ class Loader:
         return self._late[key]
 
     def shared(self, source: int, place: int, copy: Any) -> Any:
-        """A list, dict or set that another pickle has too: the first one, or the late one with the key `source`."""
-        if source and source not in self._late:
+        """Returns a list, dict or set from another pickle: the first one, or the late one with the key `source`."""
+        if source:
             self.late(source)
         unpickler = self._unpicklers.get(f"late {source}" if source else "reached")
         found = unpickler.at(place) if unpickler else None
@@ -226,31 +231,25 @@ class Loader:
         return copy if found is None else found
 
     def original(self, place: int) -> Any:
+        """Returns the container of which `copies` has a copy, once the first pickle is loaded."""
         return self._unpicklers["reached"].at(place, refresh=True)
 
-    def is_stand_in(self, tensor: Tensor) -> bool:
-        return (
-            bool(self._zeros)
-            and torch_internals.has_storage(tensor)
-            and torch_internals.storage_identity(tensor.untyped_storage()) in self._zeros
-        )
-
     def _is_late(self, key: int) -> bool:
-        return bool(self._entry("storages", key)[3]) and key not in self._exact
+        return bool(self._storage_rows[str(key)][3]) and key not in self._exact
 
     def _note_late(self, key: int) -> None:
         if self._is_late(key):
-            self.taken_late.append(self._entry("storages", key)[2])
+            self.taken_late.append(self._storage_rows[str(key)][2])
 
     def _load_storage(self, key: int) -> UntypedStorage | Missing:
-        size, device, variable, _ = self._entry("storages", key)
+        size, device, variable, _ = self._storage_rows[str(key)]
         outer, offset = self._within.get(key, (0, 0))
-        if outer and self._has(f"storage {outer}") and self._is_late(outer) == self._is_late(key):
+        if outer and f"storage {outer}" in self._archives and self._is_late(outer) == self._is_late(key):
             whole = self.storage(outer)
             if isinstance(whole, Missing):
                 return whole
             storage: UntypedStorage = whole[offset : offset + size]
-        elif self._has(name := f"storage {key}"):
+        elif (name := f"storage {key}") in self._archives:
             try:
                 storage = self._place(self._blob(name), torch.device(device))
             except (StateError, torch.OutOfMemoryError) as error:
@@ -261,7 +260,6 @@ class Loader:
             self.flaws += 1
             storage = zeros(size)
             self.stand_ins[torch_internals.storage_identity(storage)] = variable, size
-            self._zeros.add(torch_internals.storage_identity(storage))
         self._note_late(key)
         if self._on_gpu and device != "cpu":
             self._on_gpu(storage, torch.device(device))
@@ -277,16 +275,15 @@ class Loader:
             self.moved_to_cpu |= device.type == "cpu"
         data = torch.empty(len(blob), dtype=torch.uint8, device=device)
         for start in range(0, len(blob), _CHUNK):
-            data[start : start + _CHUNK].copy_(
-                torch.frombuffer(bytearray(blob[start : start + _CHUNK]), dtype=torch.uint8)
-            )
+            part = slice(start, start + _CHUNK)
+            data[part].copy_(torch.frombuffer(bytearray(blob[part]), dtype=torch.uint8))
         return data.untyped_storage()
 
     def _load_late(self, key: int) -> Any:
         name = f"late {key}"
-        if not self._has(name):
+        if name not in self._archives:
             return Missing(_LATE_NOT_SAVED)
-        names = itertools.takewhile(self._has, (f"{name} buffer {number}" for number in itertools.count()))
+        names = itertools.takewhile(self._archives.__contains__, (f"{name} buffer {n}" for n in itertools.count()))
         flaws, self._depth = self.flaws, self._depth + 1
         try:
             buffers = [self._blob(each) if self._in_file else bytearray(self._blob(each)) for each in names]
@@ -306,18 +303,8 @@ class Loader:
             self.parts[id(value)] = ()
         return value
 
-    def _keys(self, table: str) -> set[int]:
-        return {key for archive in self._archives for key in archive.index.get(table, ())}
-
-    def _entry(self, table: str, key: int) -> Any:
-        tables = [each.index[table] for each in reversed(self._archives)]
-        return next(entries[str(key)] for entries in tables if str(key) in entries)
-
-    def _has(self, name: str) -> bool:
-        return any(name in archive for archive in self._archives)
-
     def _blob(self, name: str) -> memoryview:
-        return next(each for each in self._archives if name in each).blob(name, verify=not self._in_file)
+        return self._archives[name].blob(name, verify=not self._in_file)
 
 
 def _reason(error: Exception) -> str:
@@ -325,8 +312,19 @@ def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, StateError) else f"something that failed to load ({error!r:.200})"
 
 
+def as_class(made: Tensor, kind: type, requires_grad: bool) -> Any:
+    if kind is Tensor:
+        return made.requires_grad_(requires_grad)
+    return torch_internals.make_subclass(kind, made, requires_grad)
+
+
+def is_stand_in(tensor: Tensor) -> bool:
+    """Says whether a tensor holds `zeros` in place of data that was not copied."""
+    return torch_internals.has_storage(tensor) and hasattr(tensor.untyped_storage(), "_cudadoc_zeros")
+
+
 def zeros(size: int) -> UntypedStorage:
-    """Pages that have never been written all share the system's one page of zeros, so these take no memory."""
+    """Makes a storage of zeros that takes no memory, since pages that were never written all share one page."""
     if hasattr(mmap, "MAP_PRIVATE"):
         no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MAP_DENYWRITE") else 0)
         pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
@@ -353,7 +351,7 @@ class _Unpickler(pickle.Unpickler):
         return super().load()
 
     def at(self, place: int, refresh: bool = False) -> Any:
-        """What it has made for a place in its memo, if that was so when it was first asked during this `load`."""
+        """Returns the memo's object at a place, or None. Reading the memo copies it, so that is done once a `load`."""
         if self._made is None or (place not in self._made and (refresh or self._is_stale)):
             self._made, self._is_stale = self.memo.copy(), False  # type: ignore[attr-defined]
         return self._made.get(place)

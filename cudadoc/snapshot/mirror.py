@@ -1,18 +1,20 @@
 """Host copies of GPU memory, kept from cell to cell. It holds no storage alive.
 
+`Tensor._version` misses too many writes, so a checksum decides whether a copy is still right.
 Each call into CUDA costs more than copying a small tensor, so small storages that lie side by side form one span.
 """
 
 from __future__ import annotations
 
+import collections
 import ctypes
+import itertools
 import mmap
 import operator
 import threading
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -21,12 +23,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ..capture.context import is_fatal
 from ..program.objects.sizes import LARGE
 from ..support import faults, memory, torch_internals
-from .checksum import checksums
-from .memory_blocks import raw
+from .memory_blocks import checksums, raw
+from .references import CopyPriority, HostCopy, Interest, Stored
 
-if TYPE_CHECKING:
-    from .references import Stored
-
+_BLOCK = 512  # bytes: torch rounds each allocation on the GPU up to this
 _CHUNK = 64 * 2**20
 _WATCHED_FROM = 64 * memory.MB
 _SCARCE = 300 * memory.MB
@@ -36,63 +36,81 @@ _PAGE = 4096  # each byte of a shorter gap shares a page with one of the two sto
 _SEGMENT = 2 * 2**20  # torch keeps small storages in allocations of this size
 
 
-@dataclass(eq=False)
-class Copy:
-    address: int
-    weak: list[StorageWeakRef]  # to the first and the last storage in it
-    checksum: int | None
-    data: Tensor | None  # None once it has been given up
-
-    @property
-    def size(self) -> int:
-        return 0 if (data := self.data) is None else len(data)
-
-
 class Span:
     """Storages on one GPU, in the order of their addresses, with nothing but short gaps between them."""
 
-    def __init__(self, members: list[Stored], size: int) -> None:
-        self.members, self.size, self.address = members, size, members[0].address
-        self.key = members[0].device, self.address, size
+    def __init__(self, members: list[Stored]) -> None:
+        self.members, self.device, self.address = members, members[0].device, members[0].address
+        self.size = members[-1].address + members[-1].size - self.address
+        self.key = self.device, self.address, self.size
 
     def view(self) -> Tensor:
-        first = self.members[0]
         if len(self.members) == 1:
-            return raw(first.source)
-        return raw(torch_internals.storage_at_address(self.address, torch.device("cuda", first.device), self.size))
+            return raw(self.members[0].source)
+        return raw(torch_internals.storage_at_address(self.address, torch.device("cuda", self.device), self.size))
 
 
-def spans_of(storages: list[Stored]) -> list[Span]:
-    """Joins storages into spans, and keeps their order as far as it can. No storage may be empty."""
-    spans: list[Span] = []
-    members: list[Stored] = []
-    start = end = 0
-    joins = False
+def spans_that_fit(storages: list[Stored], limit: float) -> list[Span]:
+    """Chooses the storages that get memory, and joins them into spans, the most valuable first. None may be empty."""
+    chosen: list[Stored] = []
+    for group in sorted(_groups(storages), key=_rank):
+        if (size := sum(stored.size + -stored.size % _BLOCK for stored in group)) <= limit:
+            limit -= size
+            chosen += group
+    runs: list[list[Stored]] = []
     can_join = bool(torch_internals.storage_at_address)
-    for stored in sorted(storages, key=operator.attrgetter("device", "address")):
-        address, is_small = stored.address, can_join and stored.size <= LARGE
-        is_next = joins and 0 <= address - end < _PAGE and address // _SEGMENT == start // _SEGMENT
-        if not (is_small and is_next and stored.device == members[0].device):
-            if members:
-                spans.append(Span(members, end - start))
-            members, start = [], address
-        members.append(stored)
-        end, joins = address + stored.size, is_small
-    if members:
-        spans.append(Span(members, end - start))
-    places = {stored: place for place, stored in enumerate(storages)}
-    return sorted(spans, key=lambda span: min(map(places.__getitem__, span.members)))
+    for stored in sorted(chosen, key=operator.attrgetter("device", "address")):
+        if can_join and runs and _are_neighbours(runs[-1][-1], stored):
+            runs[-1].append(stored)
+        else:
+            runs.append([stored])
+    places = {stored: place for place, stored in enumerate(chosen)}
+    return [Span(run) for run in sorted(runs, key=lambda run: min(map(places.__getitem__, run)))]
+
+
+def _are_neighbours(first: Stored, second: Stored) -> bool:
+    is_near = 0 <= second.address - first.address - first.size < _PAGE and first.device == second.device
+    is_small = first.size <= LARGE and second.size <= LARGE
+    return is_near and is_small and first.address // _SEGMENT == second.address // _SEGMENT
+
+
+def _groups(storages: list[Stored]) -> Iterator[list[Stored]]:
+    """Groups what is of use only together: a model's frozen weights, apart from the smallest, such as statistics."""
+    frozen: dict[tuple[str, int], list[Stored]] = collections.defaultdict(list)
+    for stored in storages:
+        if stored.priority == CopyPriority.FROZEN:
+            frozen[stored.variable, stored.model].append(stored)
+        else:
+            yield [stored]
+    for group in frozen.values():
+        group.sort(key=lambda stored: stored.size)
+        small = sum(total <= LARGE for total in itertools.accumulate(stored.size for stored in group))
+        yield from filter(None, [group[:small], group[small:]])
+
+
+def _rank(group: list[Stored]) -> tuple[int, ...]:
+    priority, interest, size = group[0].priority, group[0].interest, sum(stored.size for stored in group)
+    if interest == Interest.REACHED and (size <= LARGE or priority <= CopyPriority.TRAINED):
+        return 0, priority if size > LARGE else -1, size
+    if priority == CopyPriority.TRAINED or (priority == CopyPriority.FROZEN and size <= LARGE):
+        return 1, interest, size
+    return 2, priority == CopyPriority.INPUT and size > LARGE, interest, priority, size
 
 
 class Mirror:
     def __init__(self) -> None:
-        self._copies: dict[tuple[int, int, int], Copy] = {}  # by device, address and size
+        self._copies: dict[tuple[int, int, int], HostCopy] = {}  # by device, address and size
         self._watchdog: threading.Thread | None = None
         self.readers: list[Connection] = []  # of forks that share the copies. Each is closed when its fork lets go
 
     @property
     def size(self) -> int:
         return sum(copy.size for copy in list(self._copies.values()))
+
+    def limit(self, limit_mb: float | None) -> float:
+        """Returns the bytes that the copies may take, for this value of the option `snapshot_mb`."""
+        room = memory.available() + self.size
+        return room / 4 if limit_mb is None else min(limit_mb * memory.MB, room * 0.8)
 
     def clear(self) -> None:
         self._drop(list(self._copies))
@@ -136,7 +154,7 @@ class Mirror:
             self._watchdog.start()
 
     def changed_since(self, spans: list[Span]) -> list[Stored]:
-        """The storages that no longer equal their copies, which means that a thread is writing to them."""
+        """Lists the storages that no longer equal their copies, which means that a thread is writing to them."""
         changed = []
         copied = [(span, copy) for span in spans if (copy := span.members[0].copy)]
         for (span, copy), checksum in zip(copied, _checksums([span for span, _ in copied]), strict=True):
@@ -158,16 +176,15 @@ class Mirror:
             del self.readers[0]
         return time.monotonic() - began
 
-    def _current(self, span: Span, checksum: int | None) -> Copy | None:
+    def _current(self, span: Span, checksum: int | None) -> HostCopy | None:
         copy = self._copies.get(span.key)
         return copy if copy and copy.size and checksum is not None and copy.checksum == checksum else None
 
     def _drop(self, keys: list[tuple[int, int, int]]) -> None:
         for key in keys:
-            self._copies[key].data = None
-            del self._copies[key]
+            self._copies.pop(key).data = None
 
-    def _update(self, span: Span, checksum: int | None, deadline: float) -> Copy | None:
+    def _update(self, span: Span, checksum: int | None, deadline: float) -> HostCopy | None:
         ends = [StorageWeakRef(stored.source) for stored in {span.members[0], span.members[-1]}]
         if current := self._current(span, checksum):
             current.weak = ends
@@ -183,11 +200,11 @@ class Mirror:
             if time.monotonic() > deadline:
                 return None
             data[start : start + _CHUNK].copy_(source[start : start + _CHUNK])
-        copy = self._copies[span.key] = Copy(span.address, ends, checksum, data)
+        copy = self._copies[span.key] = HostCopy(span.address, ends, checksum, data)
         return copy
 
     def _give_way(self) -> None:
-        """The user's own program comes first: when memory runs short, the largest copies go."""
+        """Gives up the largest copies whenever memory runs short, since the user's own program comes first."""
         while self.size >= _WATCHED_FROM:
             short = _SCARCE - memory.available()
             for copy in sorted(self._copies.copy().values(), key=lambda copy: -copy.size) if short > 0 else ():
@@ -198,7 +215,7 @@ class Mirror:
 
 
 def _readable(span: Span) -> Tensor:
-    """A kernel can read across two allocations, which a copy to the host may refuse to do."""
+    """Returns a span's bytes in one allocation. A GPU kernel can read across two, but a copy to the host may refuse."""
     view = span.view()
     try:
         return view if len(span.members) == 1 else view | 0
@@ -210,8 +227,8 @@ def _readable(span: Span) -> Tensor:
 def _checksums(spans: list[Span]) -> list[int | None]:
     found: dict[Span, int] = {}
     aligned = [span for span in spans if not span.address % 8]  # reading others as int64 would kill the GPU
-    for device in {span.key[0] for span in aligned}:
-        here = [span for span in aligned if span.key[0] == device]
+    for device in {span.device for span in aligned}:
+        here = [span for span in aligned if span.device == device]
         try:
             found.update(zip(here, checksums([span.view() for span in here]), strict=True))
         except RuntimeError as error:
@@ -220,7 +237,7 @@ def _checksums(spans: list[Span]) -> list[int | None]:
 
 
 def _pass_over(error: RuntimeError) -> None:
-    """A full GPU refuses memory, or the loading of a kernel. Copying needs neither."""
+    """Notes an error that leaves the GPU usable. A full GPU refuses memory and new kernels; copying needs neither."""
     if is_fatal(error):
         raise error
     faults.note("a kernel for the snapshot", error)

@@ -10,7 +10,7 @@ class MissingError(Exception):
 
 
 class Missing:
-    """Raises when it is used."""
+    """Stands for an object that is not there, and raises MissingError with the reason when it is used."""
 
     used: ClassVar[list[Missing]] = []  # kept here, since the user's code may swallow the exception
 
@@ -30,7 +30,7 @@ class Missing:
         raise MissingError(reason_for(self))
 
     def _ignore(self, *_: object) -> None:
-        """Pickle fills a container after making it."""
+        """Takes the elements that pickle puts into a container after making it."""
 
     __call__ = __iter__ = __next__ = __len__ = __getitem__ = __contains__ = __enter__ = __exit__ = _fail
     __array__ = __aiter__ = __anext__ = __await__ = _fail
@@ -38,7 +38,7 @@ class Missing:
 
 
 class Inert(Missing):
-    """For trackers and widgets, which a replay is better off without: it accepts every call and does nothing."""
+    """Stands for a tracker or a widget, which a replay is better off without. Every call does nothing."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

@@ -5,14 +5,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import marshal
-import math
 import operator
 import sys
 import time
 import traceback
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -28,10 +27,10 @@ from ..program.source.usage import globals_of
 from ..support import faults, torch_internals
 from . import rebuild, reducers
 from .digest import Budget, DigestWalk
-from .kinds import Kind, kind_of
-from .memory_blocks import ArrayBlock, address_of, block_of
+from .kinds import ClassTraits, traits_of
+from .memory_blocks import address_of, block_of
 from .reducers import LOADER, Recipe
-from .references import HOST, CopyPriority, Interest, References, Stored
+from .references import HOST, CopyPriority, Deferred, Interest, References, Stored
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _TEXTS = frozenset({str, bytes, bytearray})
@@ -39,8 +38,6 @@ CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 _QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
 _LAYER_ATTRIBUTES = vars(torch.nn.Module)["__dict__"].__get__
 _FEW = 32  # a container with no more elements is never judged as a whole
-_MAX_OBJECTS = 60_000
-_MAX_BYTES = 32 * 2**20
 _NEARBY = 300  # references
 _SAFE_DEPTH = 4000
 
@@ -50,53 +47,47 @@ class TooMuch(BaseException):
 
 
 class Pickler(cloudpickle.Pickler):
-    """Objects keep their identity across everything that one Pickler writes. Torch functions must be disabled.
+    """Pickles variables into `file`, and notes in `references` what it leaves out. Torch functions must be disabled.
 
+    Objects keep their identity across everything that one Pickler writes.
     A persistent id is "loader", "namespace", the key of a late object, or minus the key of a tensor.
     """
 
+    max_objects: float = 60_000  # in one variable that is on the host
+
     def __init__(
-        self,
-        write: Callable[[Any], object],
-        namespace: dict[str, Any],
-        references: References,
-        submodules: Collection[str],
-        deadline: float,
-        buffer_callback: Callable[[Any], bool] | None = None,
+        self, file: Any, references: References, deadline: float, in_band: Callable[[Any], bool] | None = None
     ) -> None:
-        self._output = _Output(write)
-        super().__init__(self._output, protocol=5, buffer_callback=buffer_callback)
+        super().__init__(file, protocol=5, buffer_callback=in_band)
+        self._references, self._deadline = references, deadline
         self.globals_read: set[str] = set()
-        self.loaders: list[Any] = []
         self.met: dict[int, bool] = {}  # by id(): containers of interest, and whether they have been pickled
         self.keeps_optimizer_state = True
-        self.reached_gpu = False  # the last variable holds GPU data or a model
-        self.alive: list[object] = []  # so that no id() in `references` is used again meanwhile
-        self._namespace, self._references, self._submodules, self._deadline = (
-            namespace,
-            references,
-            submodules,
-            deadline,
-        )
-        self._variable, self._interest, self._objects = "", Interest.REACHED, 0
-        self._max_objects, self._max_bytes = float(_MAX_OBJECTS), float(_MAX_BYTES)
+        self.with_gpu: set[str] = set()  # the variables that hold GPU data or a model
+        self.objects = 0  # in the last variable
+        self._alive: list[object] = []  # so that no id() in `references` is used again meanwhile
+        self._variable, self._interest = "", Interest.REACHED
         self._priorities: dict[int, CopyPriority] = {}  # by id() of a tensor, where its owner says more than it does
         self._models: dict[int, int] = {}  # by id() of a module's child: id() of the outermost module
         self._model = 0
         self._layer_classes: set[type] = set()
-        self._layouts: dict[tuple[str, ...], _Layout] = {}
+        self._readers: dict[tuple[str, ...], _LayerReader] = {}
         self._temporary: set[int] = set()  # made for a recipe, so they could not be found again later
 
     def add(self, name: str, value: object, interest: Interest, named: bool = True) -> None:
-        """Raises TooMuch or whatever pickling raises, after which the output is of no use."""
-        self._variable, self._interest, self._objects, self.reached_gpu = name, interest, 0, False
-        self._output.room, self._model = self._max_bytes, 0
+        """Pickles one variable. Raises TooMuch or whatever pickling raises, after which the output is of no use."""
+        self._variable, self._interest, self.objects, self._model = name, interest, 0, 0
         self.dump((name if named else "", value))
+
+    def has_met(self, value: object) -> bool:
+        """Says whether a variable's value is part of what has been pickled."""
+        identity = id(value)
+        return identity in self._references.keys or identity in self._references.late or self.met.get(identity, False)
 
     def persistent_id(self, value: Any) -> Any:
         cls = type(value)
-        self._objects += 1
-        if not self._objects & 1023 and self._is_too_much():
+        self.objects += 1
+        if not self.objects & 1023 and self._is_too_much():
             raise TooMuch
         if cls in _TEXTS:
             return self._late_key(value) if len(value) > LARGE else None
@@ -109,24 +100,24 @@ class Pickler(cloudpickle.Pickler):
         return "loader" if value is LOADER else None
 
     def _is_too_much(self) -> bool:
-        return (self._objects > self._max_objects and not self.reached_gpu) or time.monotonic() > self._deadline
+        is_too_many = self.objects > self.max_objects and self._variable not in self.with_gpu
+        return is_too_many or time.monotonic() > self._deadline
 
     def _container_id(self, value: Any) -> Any:
-        if value is self._namespace:
+        if value is self._references.namespace:
             return "namespace"
         if (identity := id(value)) in self._references.late:
             return self._references.late[identity].key
         if identity in self.met:
             self.met[identity] = True
-        return (
-            self._late_key(value) if len(value) > _FEW and identity not in self._temporary and is_large(value) else None
-        )
+        is_late = len(value) > _FEW and identity not in self._temporary and is_large(value)
+        return self._late_key(value) if is_late else None
 
     def _late_key(self, value: object) -> int | None:
-        return self._references.defer(value, self._variable, self._interest).key
+        return self._references.defer(value, self._variable, self._interest)
 
     def _ordinary_tensor_id(self, tensor: Tensor) -> int | None:
-        """None for one that needs a recipe. This is the path that thousands of tensors take, so it is kept short."""
+        """Returns a tensor's persistent id, or None if it needs a recipe. Thousands take this path, so it is short."""
         try:
             if tensor.__dict__ or tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
                 return None
@@ -140,6 +131,7 @@ class Pickler(cloudpickle.Pickler):
             return None
 
     def _row(self, tensor: Tensor, plain: Tensor, requires_grad: bool, gradient: Tensor | None, is_leaf: bool) -> int:
+        """Adds a TensorRow for a dense tensor, and returns its key."""
         references = self._references
         if (key := self._known_row(tensor)) is not None:
             return key
@@ -152,47 +144,38 @@ class Pickler(cloudpickle.Pickler):
         else:
             priority = self._priorities.get(id(tensor), CopyPriority.INPUT)
         if device != HOST:
-            self.reached_gpu = True
-        stored = 0 if device == HOST and plain.is_meta else self._stored(plain.untyped_storage(), device, priority).key
+            self.with_gpu.add(self._variable)
+        stored = 0 if device == HOST and plain.is_meta else self._storage_key(plain.untyped_storage(), device, priority)
         gradient_row = 0
         if gradient is not None:
             self._priorities[id(gradient)] = CopyPriority.GRADIENT
             gradient_row = self._row(gradient, gradient, False, None, True)
         references.count = references.keys[id(tensor)] = key = references.count + 1
-        offset, had_graph = plain.storage_offset(), not is_leaf
-        references.tensors[key] = (
-            stored,
-            dtype,
-            offset,
-            shape,
-            stride,
-            is_parameter,
-            requires_grad,
-            gradient_row,
-            had_graph,
-        )
-        self.alive.append(tensor)
+        geometry = stored, dtype, plain.storage_offset(), shape, stride
+        references.tensors[key] = (*geometry, is_parameter, requires_grad, gradient_row, not is_leaf)
+        self._alive.append(tensor)
         return key
 
     def _known_row(self, tensor: Tensor) -> int | None:
         return self._references.keys.get(id(tensor))
 
-    def _stored(self, storage: Any, device: int, priority: CopyPriority) -> Stored:
-        stored = self._references.of_storage(storage, device, priority, self._variable, self._interest)
+    def _storage_key(self, storage: Any, device: int, priority: CopyPriority) -> int:
+        place = storage.data_ptr(), storage.nbytes(), device
+        new = Stored(self._references.next_key(), storage, *place, priority, self._variable, self._interest)
+        stored = self._register(torch_internals.storage_identity(storage), new)
         stored.model = stored.model or self._model
-        return stored
+        return stored.key
 
-    def _stored_array(self, block: ArrayBlock) -> Stored:
-        return self._references.of_array(block, self._variable, self._interest)
+    def _register(self, identity: int, new: Stored) -> Stored:
+        """Returns the entry for a storage's or an array's memory, which is `new` unless it has been met before."""
+        return self._references.storages.setdefault(identity, new)
 
-    def note_gpu_tensors(self, tensors: list[Tensor], variable: str, interest: Interest) -> None:
-        """Those inside a late object, which must be copied now although they are pickled after the failure."""
-        self._variable, self._interest = variable, interest
+    def note_gpu_tensors(self, tensors: list[Tensor], late: Deferred) -> None:
+        """Has the GPU tensors inside a late object copied now, although they are pickled after the failure."""
+        self._variable, self._interest = late.variable, late.interest
         for tensor in tensors:
             with faults.may_fail("reading a tensor"):
-                self._of_tensor(tensor)
-                plain = reducers.plain_view(tensor)
-                for part in reducers.sparse_parts(plain) if plain.layout != torch.strided else ():
+                for part in (tensor, *reducers.sparse_parts(reducers.plain_view(tensor))):
                     self._of_tensor(part)
 
     def reducer_override(self, value: Any) -> Any:
@@ -201,7 +184,7 @@ class Pickler(cloudpickle.Pickler):
         try:
             if type(value) in self._layer_classes and (short := self._of_simple_layer(value)):
                 return short
-            recipe = self._recipe(value, kind_of(type(value)))
+            recipe = self._recipe(value, traits_of(type(value)))
         except RecursionError:
             raise
         except Exception as error:
@@ -214,13 +197,13 @@ class Pickler(cloudpickle.Pickler):
         return rebuild.call, made, state, recipe.items, recipe.pairs, rebuild.finish
 
     def _of_simple_layer(self, layer: Any) -> tuple[Any, ...] | None:
-        """A module with nothing but settings and ordinary tensors. A model has thousands, so each is one string."""
+        """Reduces a module that has only settings and ordinary tensors to one string, since a model has thousands."""
         own = _LAYER_ATTRIBUTES(layer)
-        if (layout := self._layouts.get(names := tuple(own))) is None:
-            layout = self._layouts[names] = _Layout.of(names)
-        if any(layout.unusual(own)) or id(layer) in self._references.late:
+        if (reader := self._readers.get(names := tuple(own))) is None:
+            reader = self._readers[names] = _LayerReader.of(names)
+        if any(reader.unusual(own)) or id(layer) in self._references.late:
             return None
-        settings = layout.settings(own)
+        settings = reader.settings(own)
         if not (_NUMBERS.issuperset(map(type, settings)) or all(map(_is_setting, settings))):
             return None
         stores: list[dict[str, int | None]] = []
@@ -236,32 +219,32 @@ class Pickler(cloudpickle.Pickler):
                 rows[name] = row = self._ordinary_tensor_id(tensor) if is_ordinary else None
                 if row is None and tensor is not None:
                     return None
-        state = marshal.dumps((layout.names, settings, *stores))
+        state = marshal.dumps((reader.names, settings, *stores))
         return rebuild.simple_layer, (LOADER, self._number(layer), type(layer), state)
 
     def _number(self, value: object) -> int:
-        """By it, a later pickle refers to the same object. A tensor's is that of its row."""
+        """Returns the number by which another pickle refers to the same object. A tensor's is the key of its row."""
         references = self._references
         if (number := references.keys.get(id(value))) is None:
             references.count = references.keys[id(value)] = number = references.count + 1
         return number
 
-    def _recipe(self, value: Any, kind: Kind) -> Recipe | str | None:
-        """Anything but a Recipe means that the object is saved by its name."""
+    def _recipe(self, value: Any, traits: ClassTraits) -> Recipe | str | None:
+        """Gives an object's recipe. Any other result means that the object is saved by its name."""
         if known := self._references.late.get(id(value)):
             return Recipe(rebuild.late, (LOADER, known.key))
-        match kind.way:
+        match traits.method:
             case "plain":
-                return self._of_plain(value, kind)
+                return self._of_plain(value, traits)
             case "code":
                 return self._of_code(value)
             case "tensor":
                 return self._of_tensor(value)
             case "array":
                 return self._of_array(value)
-            case "guarded":
+            case "attributes_or_hooks":
                 nearby = DigestWalk(Budget(_NEARBY)).of(value)
-                return self._by_hooks(value) if nearby.opaque and not nearby.gpu else self._of_plain(value, kind)
+                return self._by_hooks(value) if nearby.opaque and not nearby.gpu else self._of_plain(value, traits)
             case "value" | "stateful":
                 return self._if_large(value, reducers.size_of_state(value)) or reducers.own_recipe(value)
             case "holder":
@@ -278,7 +261,7 @@ class Pickler(cloudpickle.Pickler):
                 return reducers.of_file(value)
             case "inert":
                 return reducers.inert(value)
-            case "hooked":
+            case "hooks_only":
                 return self._by_hooks(value)
         return reducers.unpicklable(value)
 
@@ -286,37 +269,37 @@ class Pickler(cloudpickle.Pickler):
         return Recipe(rebuild.late, (LOADER, self._late_key(value)))
 
     def _if_large(self, value: object, size: int) -> Recipe | None:
+        """Leaves an object until a failure if it is large."""
         return Recipe(rebuild.late, (LOADER, self._late_key(value))) if size > LARGE else None
 
-    def _of_plain(self, value: Any, kind: Kind) -> Recipe:
+    def _of_plain(self, value: Any, traits: ClassTraits) -> Recipe:
         cls = type(value)
-        if issubclass(cls, torch.nn.Module) and kind.base is object:
-            self.reached_gpu = True  # or it may be about to: a model's objects are never left for later
+        if issubclass(cls, torch.nn.Module) and traits.base is object:
+            self.with_gpu.add(self._variable)  # or it may be about to: a model's objects are never left for later
             self._model = self._models.get(id(value), id(value))
             self._models.update(dict.fromkeys(map(id, dict.values(attributes(value).get("_modules", {}))), self._model))
             if buffers := attributes(value).get("_buffers"):  # quantised weights are often buffers
                 self._priorities.update(dict.fromkeys(map(id, dict.values(buffers)), CopyPriority.FROZEN))
-            if not kind.has_slots:
+            if not traits.has_slots:
                 self._layer_classes.add(cls)
-            return reducers.of_layer(value, kind)
-        if kind.base is not object and (late := self._if_large(value, weight(value))):
+            return reducers.of_layer(value, traits)
+        if traits.base is not object and (late := self._if_large(value, weight(value))):
             return late
-        recipe = reducers.of_plain(value, kind)
+        recipe = reducers.of_plain(value, traits)
         if issubclass(cls, torch.optim.Optimizer):
-            if not self.keeps_optimizer_state and "state" in attributes(value) and kind.base is object:
+            if not self.keeps_optimizer_state and "state" in attributes(value) and traits.base is object:
                 recipe.state[0]["state"] = collections.defaultdict(dict)
             for state in [state for state in attributes(value).get("state", {}).values() if is_a(state, dict)]:
                 self._priorities.update(dict.fromkeys(map(id, dict.values(state)), CopyPriority.TRAINED))
         elif issubclass(cls, (DataLoader, Dataset)):
             self._hold_weakly(value)
-            self.loaders += [value] if issubclass(cls, DataLoader) else []
         return self._with_temporaries(recipe)
 
     def _with_temporaries(self, recipe: Recipe) -> Recipe:
         for part in (*recipe.arguments, *(recipe.state if type(recipe.state) is tuple else [recipe.state])):
             if type(part) in CONTAINERS and len(part) > _FEW:
                 self._temporary.add(id(part))
-                self.alive.append(part)
+                self._alive.append(part)
         return recipe
 
     def _hold_weakly(self, value: object) -> None:
@@ -325,18 +308,15 @@ class Pickler(cloudpickle.Pickler):
 
     def _of_code(self, value: Any) -> Recipe | None:
         if path := reducers.import_path(value):
-            if path[1]:
-                return None
-            return Recipe(
-                rebuild.module, (path[0], tuple(each for each in self._submodules if each.startswith(path[0])))
-            )
+            module, name = path
+            return None if name else Recipe(rebuild.module, (module, self._references.submodules))
         if is_a(value, types.ModuleType):
             return reducers.unpicklable(value)
         self._hold_weakly(value)
         if type(value) is types.FunctionType:
-            if value.__globals__ is self._namespace:
+            if value.__globals__ is self._references.namespace:
                 self.globals_read |= globals_of(value.__code__)
-            if recipe := reducers.of_function(value, self._namespace):
+            if recipe := reducers.of_function(value, self._references.namespace):
                 return recipe
         made = super().reducer_override(value)
         return None if made is NotImplemented else Recipe(*made)
@@ -365,22 +345,25 @@ class Pickler(cloudpickle.Pickler):
         if array.dtype.hasobject:
             if array.dtype.kind != "O":
                 return self._by_hooks(array)
-            return self._if_large(array, weight(array)) or self._with_temporaries(
-                Recipe(
-                    rebuild.object_array, (array.shape,), (LOADER, array.ravel().tolist()), setter=rebuild.set_objects
-                )
+            if late := self._if_large(array, weight(array)):
+                return late
+            state = LOADER, array.ravel().tolist()
+            return self._with_temporaries(
+                Recipe(rebuild.object_array, (array.shape,), state, setter=rebuild.set_objects)
             )
         block = block_of(array)
         offset = address_of(array) - block.address if array.size else 0
         layout = array.dtype, array.shape, array.strides, offset, array.flags.writeable
         if reducers.is_mapped_file(block.root):
             return Recipe(rebuild.mapped_array, (LOADER, reducers.mapping_of(block), layout, type(array)))
-        stored = self._stored_array(block)
+        place = block.root, block.address, block.size, HOST, CopyPriority.INPUT
+        new = Stored(self._references.next_key(), *place, self._variable, self._interest, late=block.foreign)
+        stored = self._register(id(block.root), new)
         stored.viewed |= not array.flags.owndata
         return Recipe(rebuild.array, (LOADER, stored.key, layout))
 
 
-class _Layout(NamedTuple):
+class _LayerReader(NamedTuple):
     """Reads many of a module's attributes in one call."""
 
     names: tuple[str, ...]  # of its settings
@@ -388,7 +371,7 @@ class _Layout(NamedTuple):
     unusual: Callable[[dict[str, Any]], tuple[Any, ...]]  # its children and hooks
 
     @classmethod
-    def of(cls, names: tuple[str, ...]) -> _Layout:
+    def of(cls, names: tuple[str, ...]) -> _LayerReader:
         own = tuple(name for name in names if name not in rebuild.LAYER_MACHINERY)
         if len(own) < 2 or len(names) - len(own) < len(rebuild.LAYER_MACHINERY):  # its constructor did not run
             return cls((), tuple, lambda _: (True,))
@@ -407,28 +390,18 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 def _weight_of_column(part: Any) -> int:
-    """pandas keeps some columns in wrappers around arrays."""
-    if kind_of(type(part)).way == "table":
+    """Estimates the size of a part of a table. pandas keeps some columns in wrappers around arrays."""
+    if traits_of(type(part)).method == "table":
         return sum(map(_weight_of_column, pandas.table_parts(part)[1]))
-    inner = [part, *attributes(part).values(), *([part._ndarray] if kind_of(type(part)).way == "holder" else [])]
-    return sum(reducers.size_of_state(each) if kind_of(type(each)).way == "value" else weight(each) for each in inner)
-
-
-class _Output:
-    def __init__(self, write: Callable[[Any], object]) -> None:
-        self._write = write
-        self.room = math.inf
-
-    def write(self, data: Any) -> None:
-        self.room -= memoryview(data).nbytes
-        if self.room < 0:
-            raise TooMuch
-        self._write(data)
+    inner = [part, *attributes(part).values(), *([part._ndarray] if traits_of(type(part)).method == "holder" else [])]
+    return sum(
+        reducers.size_of_state(each) if traits_of(type(each)).method == "value" else weight(each) for each in inner
+    )
 
 
 @contextlib.contextmanager
 def bounded_recursion() -> Iterator[None]:
-    """Before Python 3.12, only the recursion limit keeps pickle from overflowing the stack, and users raise it."""
+    """Lowers a raised recursion limit. Before Python 3.12, nothing else keeps pickle from overflowing the stack."""
     limit = sys.getrecursionlimit()
     if sys.version_info >= (3, 12) or limit <= _SAFE_DEPTH:
         yield

@@ -15,9 +15,9 @@ from ..program.adapters import lightning
 from ..program.objects.peek import attributes, is_a
 from ..program.objects.walk import children, contents
 from ..support import faults
-from .loading import CHANGING, Loader
+from .loading import CHANGING, Loader, is_stand_in
 from .missing import Inert, Missing, reason_for
-from .variables import NOT_COPIED
+from .references import NOT_COPIED
 
 _TWO_MOMENTS = "large host data that the failing cell may have changed, beside data from before the cell"
 
@@ -37,8 +37,9 @@ class Contents:
 
 
 class RestorePlan:
-    """`existing` names the variables that stay as they are. Those in `tied` were restored from this state earlier.
+    """Loads all variables, and sorts them into `restored`, `held_back` and `kept`.
 
+    `existing` names the variables that stay as they are. Those in `tied` were restored from this state earlier.
     `containers` holds, by the name of the saved variable, the lists, dicts and sets that came back with those.
     """
 
@@ -82,18 +83,16 @@ class RestorePlan:
                 found.flaw = found.flaw or reason_for(part)
             elif is_a(part, Tensor):
                 found.tensors[id(part)] = part
-                found.flaw = found.flaw or (NOT_COPIED if loader.is_stand_in(part) else None)
+                found.flaw = found.flaw or (NOT_COPIED if is_stand_in(part) else None)
             elif is_a(part, Module) and is_a(weights := attributes(part).get("_parameters", ()), dict):
                 found.weights.update(map(id, weights.values()))
             elif is_a(part, Optimizer) and is_a(groups := attributes(part).get("param_groups", ()), list):
-                found.trained.update(
-                    id(weight) for group in groups if is_a(group, dict) for weight in group.get("params", ())
-                )
+                lists = (group.get("params", ()) for group in groups if is_a(group, dict))
+                found.trained.update(id(weight) for weights in lists for weight in weights)
                 optimizers[id(part)] = ()
-        apart = (
-            contents(value, loader.namespace, known=loader.parts | optimizers) if optimizers else found.tensors.values()
-        )
-        found.shown = found.tensors.keys() & set(map(id, apart))
+        found.shown = set(found.tensors)
+        if optimizers:
+            found.shown &= set(map(id, contents(value, loader.namespace, known=loader.parts | optimizers)))
         return found
 
     def _flaw(self, name: str) -> str | None:
@@ -114,6 +113,7 @@ class RestorePlan:
             untied, lost = untied | new, lost | new.keys()
 
     def _lack(self, name: str, existing: Collection[str], lost: set[str]) -> str | None:
+        """Says why the weights that `name` trains would not come back with it, or None if they would."""
         own, claims = self.contents[name], self._claims(name)
         if foreign := [other for other in claims if other in existing and not self._is_tied(other, own.trained)]:
             both = f"%cudadoc restore --overwrite {foreign[0]} {name}"
@@ -156,7 +156,7 @@ class RestorePlan:
         return name in self._tied and weights & self.contents[name].tensors.keys() <= self._loader.live
 
     def salvage(self) -> dict[str, tuple[str, Any]]:
-        """By a new name, what is whole of the models and optimizers that are held back, and the variable it is from."""
+        """Gives, by a new name, each held-back model's or optimizer's variable and what is whole of its state."""
         found: dict[str, tuple[str, Any]] = {}
         present = [self.contents[name] for name in (*self.restored, *self._tied) if name in self.contents]
         shown = set().union(*(each.tensors for each in present if each.weights))
@@ -173,30 +173,25 @@ class RestorePlan:
         return found
 
     def _whole_tensors(self, model: Any, shown: set[int]) -> dict[str, Tensor]:
-        """Such as the LoRA weights of a model whose frozen ones did not fit. Adds them to `shown`."""
+        """Gives a model's tensors that were saved, such as LoRA weights, unless all are `shown`. Adds them to that."""
         named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-        whole = {
-            name: part
-            for name, part in named
-            if is_a(part, Tensor) and not ((found := self._look_into(part)).flaw or found.late)
-        }
+        whole = {name: part for name, part in named if is_a(part, Tensor) and self._is_sound(part)}
         if shown.issuperset(map(id, whole.values())):
             return {}
         shown.update(map(id, whole.values()))
         return {name: part.detach() for name, part in whole.items()}
 
+    def _is_sound(self, value: object) -> bool:
+        found = self._look_into(value)
+        return not (found.flaw or found.late)
+
     def _cut_off_unsound_trainers(self) -> None:
-        """A Lightning module points to its Trainer, and through that to much that cannot be saved."""
-        candidates = [part for part in self._loader.numbered.values() if not is_a(part, Tensor)]
-        links = {
-            type(part): lightning.link_to_trainer(part) for part in {type(each): each for each in candidates}.values()
-        }
-        for part in candidates:
-            if (
-                (link := links[type(part)])
-                and (found := self._look_into(attributes(part).get(link)))
-                and (found.flaw or found.late)
-            ):
+        """Cuts a Lightning module's link to its Trainer, if that leads to anything that cannot come back."""
+        links: dict[type, str | None] = {}
+        for part in self._loader.numbered.values():
+            if type(part) not in links:
+                links[type(part)] = lightning.link_to_trainer(part)
+            if (link := links[type(part)]) and not self._is_sound(attributes(part).get(link)):
                 attributes(part)[link] = None
 
     def _rejoin_containers(self, live: Mapping[str, object]) -> None:

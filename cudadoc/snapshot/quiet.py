@@ -21,7 +21,7 @@ _HOUSEKEEPING |= {"portpicker", "google", "nest_asyncio", "nest_asyncio2", "sock
 
 @contextlib.contextmanager
 def unnoticed(uses_gpu: bool = True) -> Iterator[None]:
-    """Sets aside the modes that a cell may have left on. A collection would only walk cudadoc's own tables."""
+    """Sets aside the modes that a cell may have left on, and the collector, which would only walk cudadoc's tables."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch_internals.DisableTorchFunction())
         stack.enter_context(torch_internals.DisableTorchDispatch())
@@ -36,7 +36,7 @@ def unnoticed(uses_gpu: bool = True) -> Iterator[None]:
 
 
 def threads_at_work() -> bool:
-    """Whether another thread may change variables at any moment."""
+    """Says whether another thread may change variables at any moment."""
     own = threading.get_ident(), threading.main_thread().ident
     tops = [frame for thread, frame in sys._current_frames().items() if thread not in own]
     packages = {

@@ -1,14 +1,15 @@
-"""The states of the global random generators. Reading them draws nothing."""
+"""Reads and sets the states of the global random generators. Reading them draws nothing."""
 
 from __future__ import annotations
 
-import ctypes
 import pickle
 import random
 import sys
 import zlib
 
 import torch
+
+from .memory_blocks import bytes_of
 
 
 def capture() -> bytes:
@@ -26,7 +27,7 @@ def capture() -> bytes:
 
 
 def apply(captured: bytes, gpu: torch.Generator) -> None:
-    """`gpu` plays the GPU's generator. It cannot give the same numbers, so it is only seeded."""
+    """Sets the captured states. `gpu` plays the GPU's generator and cannot give its numbers, so it is only seeded."""
     python, cpu, legacy, gpu_seed = pickle.loads(captured)
     random.setstate(python)
     torch.set_rng_state(torch.frombuffer(bytearray(cpu), dtype=torch.uint8))
@@ -36,7 +37,3 @@ def apply(captured: bytes, gpu: torch.Generator) -> None:
 
         legacy["state"]["key"] = numpy.frombuffer(legacy["state"]["key"], numpy.uint32)
         numpy.random.set_state(legacy)
-
-
-def bytes_of(tensor: torch.Tensor) -> bytes:
-    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)

@@ -16,23 +16,22 @@ import types
 import weakref
 import zlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ..program.adapters import pandas
 from ..support import faults, torch_internals
+from . import imports
+from .loading import Loader, as_class
 from .missing import Inert, Missing, MissingError, Remains, reason_for
-
-if TYPE_CHECKING:
-    from .loading import Loader
-
 
 # The attributes of every module that are empty containers until something is put into them.
 LAYER_MACHINERY = {name: type(part) for name, part in vars(torch.nn.Module()).items() if isinstance(part, (dict, set))}
 
 
 def call(loader: Loader, number: int, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """Makes the object with this number, unless it exists. `finish` then gives it its state."""
     if number in loader.numbered:
         return loader.numbered[number]
     lacking = next((each for each in (function, *arguments) if type(each) is Missing), None)
@@ -80,7 +79,7 @@ def inert(reason: str) -> Missing:
 
 
 def set_state(made: Any, state: Any) -> None:
-    """What pickle does by default."""
+    """Sets an object's state as pickle does by default."""
     if hasattr(type(made), "__setstate__"):
         made.__setstate__(state)
     else:
@@ -122,7 +121,7 @@ def set_optimizer(made: Any, state: tuple[dict[str, Any], dict[str, Any] | None]
 
 
 def container(kind: type, base: Any, *content: Any) -> Any:
-    """An object of a class that derives from a built-in one."""
+    """Makes an object of a class that derives from a built-in one."""
     return base.__new__(kind, *content)
 
 
@@ -149,7 +148,7 @@ def dead_reference() -> Any:
 
 
 def set_shared_state(made: Any, state: dict[str, Any]) -> None:
-    """All instances of accelerate's state classes share one `__dict__`."""
+    """Sets the one `__dict__` that all instances of one of accelerate's state classes share."""
     shared = type(made)._shared_state
     if not shared:
         shared.update(state)
@@ -157,10 +156,7 @@ def set_shared_state(made: Any, state: dict[str, Any]) -> None:
 
 
 def module(name: str, submodules: tuple[str, ...]) -> types.ModuleType:
-    for submodule in submodules:
-        with faults.may_fail(f"importing {submodule}"):
-            importlib.import_module(submodule)
-    return importlib.import_module(name)
+    return imports.with_submodules(name, submodules)
 
 
 def function(
@@ -192,7 +188,7 @@ def set_cell(made: types.CellType, state: tuple[Any]) -> None:
 def tensor(
     loader: Loader, key: int, dtype: torch.dtype, layout: tuple[Any, ...], kind: type, requires_grad: bool
 ) -> Any:
-    """Format 1's, as is `set_tensor`."""
+    """Makes a tensor of format 1, which `set_tensor` completes."""
     storage = loader.storage(key)
     if isinstance(storage, Missing):
         return storage
@@ -200,12 +196,6 @@ def tensor(
     made = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *geometry)
     made = made.conj() if conjugate else made
     return loader.over_storage(as_class(made, kind, requires_grad), key)
-
-
-def as_class(made: torch.Tensor, kind: type, requires_grad: bool) -> Any:
-    if kind is torch.Tensor:
-        return made.requires_grad_(requires_grad)
-    return torch_internals.make_subclass(kind, made, requires_grad)
 
 
 def listed_tensor(loader: Loader, key: int, kind: type, conjugate: bool, negated: bool) -> Any:
@@ -224,11 +214,9 @@ def set_tensor_extras(made: torch.Tensor, state: tuple[Loader, Any, dict[str, An
 
 def set_tensor(made: torch.Tensor, state: tuple[Loader, Any, dict[str, Any], bool]) -> None:
     loader, gradient, attributes, had_graph = state
-    made.__dict__.update(attributes)
+    set_tensor_extras(made, (loader, gradient, attributes, (None, None)))
     if had_graph:
         loader.detached.append(made)
-    if gradient is not None:
-        loader.set_gradient(made, gradient)
 
 
 def sparse(layout: str, size: tuple[int, ...], parts: tuple[Any, ...], coalesced: bool) -> torch.Tensor:
@@ -259,29 +247,26 @@ def array(loader: Loader, key: int, layout: tuple[Any, ...]) -> Any:
 def _array_over(memory: Any, layout: tuple[Any, ...]) -> Any:
     dtype, shape, strides, offset, _ = layout
     numpy = importlib.import_module("numpy")
-    return (
-        numpy.empty(shape, dtype)
-        if 0 in shape or not dtype.itemsize
-        else numpy.ndarray(shape, dtype, memory, offset, strides)
-    )
+    is_empty = 0 in shape or not dtype.itemsize
+    return numpy.empty(shape, dtype) if is_empty else numpy.ndarray(shape, dtype, memory, offset, strides)
 
 
 def mapped_array(loader: Loader, mapping: tuple[Any, ...], layout: tuple[Any, ...], kind: type) -> Any:
     path, mode, offset, size, stamp = mapping
     numpy = importlib.import_module("numpy")
     mapped = numpy.memmap(path, numpy.uint8, "r+" if mode == "w+" else mode, offset, size)
-    now = (
-        ((status := os.stat(path)).st_size, status.st_mtime_ns)
-        if mode == "r"
-        else stamp is not None and zlib.crc32(mapped)
-    )
-    if not loader.for_replay and now != stamp:
+    if not loader.for_replay and (stamp is None or stamp != stamp_of_map(path, mode, mapped)):
         raise MissingError(f"a memory map of {path}, which {'may have' if stamp is None else 'has'} changed since")
     made = _array_over(mapped, layout).view(kind)
     if kind is numpy.memmap:
         made._mmap, made.filename, made.offset, made.mode = mapped._mmap, mapped.filename, offset, mode
     made.flags.writeable = layout[-1]
     return made
+
+
+def stamp_of_map(path: str, mode: str, data: Any) -> object:
+    """Returns what shows that a memory map's file is the same. A write through a map may not change the date."""
+    return ((status := os.stat(path)).st_size, status.st_mtime_ns) if mode == "r" else zlib.crc32(data)
 
 
 def object_array(shape: tuple[int, ...]) -> Any:
@@ -317,7 +302,7 @@ def attribute(module_name: str, name: str) -> Any:
 
 
 def fresh(module_name: str, name: str) -> Any:
-    """A new lock, stream or event in place of the old one."""
+    """Makes a new lock, stream or event in place of the old one."""
     return attribute(module_name, name)()
 
 

@@ -9,11 +9,9 @@ import io
 import marshal
 import mmap
 import os
-import random
 import sys
 import types
 import weakref
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -22,12 +20,11 @@ import torch
 from torch import Tensor
 
 from ..program.adapters import accelerate
-from ..program.objects.peek import attributes, is_a, module_of, package_of, slots
+from ..program.objects.peek import attributes, inherits, is_a, module_of, package_of, slots
 from ..program.objects.sizes import LARGE
 from ..support import torch_internals
 from . import kinds, rebuild
-from .memory_blocks import ArrayBlock, host_bytes
-from .randomness import bytes_of
+from .memory_blocks import ArrayBlock, bytes_of, host_bytes
 
 LOADER = object()  # stands for the Loader that will read the pickle
 _COMPARED_MAP = 16 * LARGE  # the largest writable memory map whose contents are compared
@@ -35,7 +32,7 @@ _TENSOR: Any = Tensor
 
 
 class Recipe(NamedTuple):
-    """As `__reduce__` gives it."""
+    """How to rebuild an object, in the form that `__reduce__` returns."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -61,17 +58,17 @@ def inert(value: object) -> Recipe:
 
 
 def own_recipe(value: Any) -> Recipe | str:
-    """Runs the object's pickling hooks, and may raise. A string is the name of a global."""
-    if value is _global("random", "_inst") or value is _global("numpy.random.mtrand", "_rand"):  # `seed` must reach it
-        home = ("random", "_inst") if type(value) is random.Random else ("numpy.random.mtrand", "_rand")
-        return Recipe(rebuild.attribute, home)
+    """Runs the object's pickling hooks, which may raise, and returns its recipe or the name of a global."""
+    for home in ("random", "_inst"), ("numpy.random.mtrand", "_rand"):
+        if value is _global(*home):  # `seed` must reach it
+            return Recipe(rebuild.attribute, home)
     reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
     made = reduce(value) if reduce else value.__reduce_ex__(5)
     return made if isinstance(made, str) else Recipe(*made)
 
 
 def size_of_state(value: Any) -> int:
-    """Of an object whose recipe copies out its data. Nothing is copied to find out."""
+    """Returns how many bytes an object's own recipe would copy, without copying them."""
     if package_of(type(value)) == "pyarrow":
         return int(value.get_total_buffer_size() if hasattr(value, "nbytes") else getattr(value, "size", 0))
     size = sys.getsizeof(value)
@@ -79,7 +76,7 @@ def size_of_state(value: Any) -> int:
 
 
 def _global(module: str, name: str) -> object:
-    """Found without waking a lazy module."""
+    """Looks up a dotted name in an imported module, without waking a lazy one."""
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = vars(found).get(part) if is_a(found, type) else attributes(found).get(part)
@@ -88,7 +85,7 @@ def _global(module: str, name: str) -> object:
 
 
 def import_path(value: Any) -> tuple[str, str] | None:
-    """The module and name by which another process finds a class, a function or a module, whose name is then ""."""
+    """Returns the module and name under which another process finds a class or function. A module's name is empty."""
     if is_a(value, types.ModuleType):
         name = attributes(value).get("__name__")
         return (name, "") if type(name) is str and name in sys.modules else None
@@ -102,12 +99,8 @@ def import_path(value: Any) -> tuple[str, str] | None:
     return (module, name) if type(module) is str and module != "__main__" and _global(module, name) is value else None
 
 
-def is_importable(value: Any) -> bool:
-    return import_path(value) is not None
-
-
 def of_function(function: types.FunctionType, namespace: dict[str, Any]) -> Recipe | None:
-    """None for one that belongs to no module. cloudpickle takes those, though it forgets their file names."""
+    """Gives a function's recipe, or None if it has no module. cloudpickle takes those, but forgets their file names."""
     is_compiled = function.__code__.co_filename.endswith(torch_internals.COMPILED_WRAPPER_FILE)
     if is_compiled and (original := vars(function).get(torch_internals.COMPILED_FUNCTION)) is not None:
         return Recipe(torch.compile, (original,))
@@ -122,21 +115,21 @@ def of_function(function: types.FunctionType, namespace: dict[str, Any]) -> Reci
     return Recipe(rebuild.function, arguments, state, setter=rebuild.set_function)
 
 
-def of_layer(layer: object, kind: kinds.Kind) -> Recipe:
-    """Most of a module's attributes are empty tables of hooks, which are made anew."""
+def of_layer(layer: object, traits: kinds.ClassTraits) -> Recipe:
+    """Gives the recipe of an `nn.Module`, without its empty tables of hooks, which are made anew."""
     machinery = rebuild.LAYER_MACHINERY
     state = {name: part for name, part in attributes(layer).items() if name not in machinery or part}
     state.pop(torch_internals.COMPILED_CALL, None)
-    parts = state, slots(layer) if kind.has_slots else None
+    parts = state, slots(layer) if traits.has_slots else None
     return Recipe(rebuild.instance, (type(layer),), parts, setter=rebuild.set_layer)
 
 
-def of_plain(value: Any, kind: kinds.Kind) -> Recipe:
-    """The state, and a container's arguments, are tuples of parts that were made here."""
-    cls, base, own = type(value), kind.base, attributes(value)
+def of_plain(value: Any, traits: kinds.ClassTraits) -> Recipe:
+    """Gives the recipe of an object from its attributes and elements. The lists and dicts in it are temporary."""
+    cls, base, own = type(value), traits.base, attributes(value)
     if accelerate.shares_state(cls, own):
         return Recipe(rebuild.instance, (cls,), dict(own), setter=rebuild.set_shared_state)
-    own, in_slots = dict(own), slots(value) if kind.has_slots else None
+    own, in_slots = dict(own), slots(value) if traits.has_slots else None
     if is_a(value, torch.utils.data.DataLoader) and own.get(torch_internals.PERSISTENT_ITERATOR) is not None:
         own[torch_internals.PERSISTENT_ITERATOR] = rebuild.Workers()
     if base is object:
@@ -152,13 +145,10 @@ def of_plain(value: Any, kind: kinds.Kind) -> Recipe:
     else:
         elements = list(base.__iter__(value))
         setting = vars(base)["maxlen"].__get__(value) if base is collections.deque else None
-    state = (base, elements, setting, own, in_slots, _is_own_dict(value))
+    # Dicts whose keys double as attributes are often made by `self.__dict__ = self`.
+    is_own_dict = issubclass(base, dict) and bool(own) and object.__getattribute__(value, "__dict__") is value
+    state = (base, elements, setting, own, in_slots, is_own_dict)
     return Recipe(rebuild.container, (cls, base), state, setter=rebuild.set_container)
-
-
-def _is_own_dict(value: object) -> bool:
-    """Dicts whose keys double as attributes are often made by `self.__dict__ = self`."""
-    return is_a(value, dict) and bool(attributes(value)) and object.__getattribute__(value, "__dict__") is value
 
 
 def of_special(value: Any) -> Recipe | str:
@@ -172,18 +162,16 @@ def of_special(value: Any) -> Recipe | str:
     if cls is types.MappingProxyType:
         return Recipe(cls, tuple(gc.get_referents(value)))
     if cls is kinds.CACHED_FUNCTION:
-        return (
-            own_recipe(value)
-            if is_importable(value)
-            else Recipe(rebuild.cached, (value.__wrapped__, value.cache_parameters()))
-        )
+        if import_path(value):
+            return own_recipe(value)
+        return Recipe(rebuild.cached, (value.__wrapped__, value.cache_parameters()))
     if cls in kinds.FRESH:
         return Recipe(rebuild.fresh, kinds.FRESH[cls])
     if value is torch.default_generator:
         return Recipe(rebuild.attribute, ("torch", "default_generator"))
     if cls is torch.Generator:
-        return Recipe(rebuild.generator, (LOADER, str(value.device), value.initial_seed(), generator_state(value)))
-    if kinds.is_shell(cls):
+        return Recipe(rebuild.generator, (LOADER, str(value.device), value.initial_seed(), bytes_of(value.get_state())))
+    if inherits(value, "IPython", "InteractiveShell"):
         return Recipe(rebuild.shell, (LOADER,))
     return Recipe(torch.compile, (attributes(value)["_modules"][torch_internals.COMPILED_MODULE],))
 
@@ -194,10 +182,6 @@ def referent(reference: Any) -> object:
     with contextlib.suppress(ReferenceError):
         return reference.__sizeof__.__self__
     return None
-
-
-def generator_state(generator: torch.Generator) -> bytes:
-    return bytes_of(generator.get_state())
 
 
 def of_file(file: Any) -> Recipe:
@@ -216,27 +200,25 @@ def is_mapped_file(root: Any) -> bool:
 
 
 def mapping_of(block: ArrayBlock) -> tuple[Any, ...]:
-    """Where a memory map lies, and what shows that its file is still the same. A write may not change the date."""
-    root = block.root
-    if root.mode == "r":
-        stamp: object = (status := os.stat(root.filename)).st_size, status.st_mtime_ns
-    else:
-        stamp = zlib.crc32(host_bytes(block.address, block.size)) if block.size <= _COMPARED_MAP else None
+    """Says where a memory map lies, with a stamp of its file if that is cheap."""
+    root, stamp = block.root, None
+    if root.mode == "r" or block.size <= _COMPARED_MAP:
+        stamp = rebuild.stamp_of_map(root.filename, root.mode, host_bytes(block.address, block.size))
     return os.fspath(root.filename), root.mode, root.offset, block.size, stamp
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """A subclass whose data is in other tensors, among its attributes."""
+    """Says whether a tensor keeps its data in other tensors, among its attributes."""
     return type(tensor).__torch_dispatch__ is not torch_internals.no_torch_dispatch
 
 
 def is_paged(tensor: Tensor) -> bool:
-    """bitsandbytes passes off managed GPU memory as a host tensor, and would end the process if given a real one."""
+    """Says whether bitsandbytes passes off GPU memory as this host tensor. Given a real one, it ends the process."""
     return attributes(tensor).get("is_paged") is True
 
 
 def plain_view(tensor: Tensor) -> Tensor:
-    """The same data, without a subclass's properties. Torch functions must be disabled."""
+    """Returns the same data, without a subclass's properties. Torch functions must be disabled."""
     return tensor if type(tensor) in (Tensor, torch.nn.Parameter) else Tensor.detach(tensor)
 
 
@@ -245,13 +227,16 @@ def is_leaf(tensor: Tensor) -> bool:
 
 
 def autograd_state(tensor: Tensor) -> tuple[bool, Tensor | None, tuple[Any, Any]]:
-    """`requires_grad`, the gradient, and the two tables of hooks."""
+    """Returns `requires_grad`, the gradient, and the two tables of hooks."""
     keeps_gradient = is_leaf(tensor) or _TENSOR.retains_grad.__get__(tensor)
     gradient = _TENSOR.grad.__get__(tensor) if keeps_gradient else None
     return _TENSOR.requires_grad.__get__(tensor), gradient, torch_internals.hooks_of(tensor)
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Returns the dense tensors inside a sparse one, or none for a dense one."""
+    if tensor.layout == torch.strided:
+        return ()
     tensor = tensor.detach()
     if tensor.layout == torch.sparse_coo:
         return torch_internals.sparse_indices(tensor), torch_internals.sparse_values(tensor)
@@ -268,7 +253,7 @@ def of_sparse(tensor: Tensor) -> Recipe:
 
 
 def of_rare_tensor(tensor: Tensor) -> Recipe:
-    """Quantized and nested tensors, which only torch.save knows how to take apart. It runs their hooks."""
+    """Gives the recipe of a quantized or nested tensor, which only torch.save can take apart. That runs hooks."""
     if not tensor.is_cpu:
         return unpicklable(tensor)
     saved = io.BytesIO()

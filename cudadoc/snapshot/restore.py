@@ -15,7 +15,7 @@ from ..program.objects.walk import contents
 from . import account, imports, quiet, state_files
 from .archive import Archive, StateError
 from .loading import Loader
-from .notebooks import Notebook
+from .notebooks import NotebookIdentity
 from .plan import RestorePlan
 
 _CONTAINERS = (list, dict, set)
@@ -34,7 +34,7 @@ class _Given:
         self.names |= {name: id(value) for name, value in plan.restored.items()}
         variables = set(map(id, plan.values.values()))
         for number, part in loader.numbered.items():
-            if id(part) in handed and (id(part) in variables or not _is_passing(part)):
+            if id(part) in handed and (id(part) in variables or not _is_transient(part)):
                 self.numbers[id(part)] = number, id(type(part))
         for name, value in plan.values.items():
             if id(value) in handed and type(value) in _CONTAINERS:
@@ -48,23 +48,22 @@ class Restorer:
         self._last_earlier: tuple[Path | None, object] = None, None  # the state that `--earlier` took, and the command
         self.restored: set[str] = set()
 
-    def offer(self, notebook: Notebook) -> str | None:
-        """A sentence about the saved state, if there is any."""
+    def offer(self, notebook: NotebookIdentity) -> str | None:
+        """Returns a sentence about the notebook's saved state, if there is any."""
         try:
-            paths = state_files.find(notebook.located()).own
+            paths, _ = state_files.find(notebook)
             index = Archive(paths[0], read_only=True).index if paths else None
         except (OSError, StateError):
             return None
         return f"%cudadoc restore can bring back the variables {account.moment(index)}." if index else None
 
-    def restore(self, notebook: Notebook, only: Collection[str], overwrite: bool, earlier: bool = False) -> str:
-        """Returns what to tell the user."""
+    def restore(self, notebook: NotebookIdentity, only: Collection[str], overwrite: bool, earlier: bool = False) -> str:
+        """Restores the variables `only`, or all if none is named, and returns what to tell the user."""
         try:
             state_files.wait_for_writers(notebook)
-            state_files.follow_renaming(notebook)
-            own, beside = state_files.find(notebook.located())
-            indexes = {path: index for path in own[1:] or beside if (index := state_files.index_of(path))}
-            if not (paths := own[1:] + beside if earlier else own[:1]):
+            own, similar = state_files.find(notebook)
+            indexes = {path: index for path in own[1:] or similar if (index := state_files.index_of(path))}
+            if not (paths := own[1:] + similar if earlier else own[:1]):
                 return account.nothing_saved(earlier, next(iter(indexes.values()), None))
             path = (earlier and self._next_earlier(indexes, only, overwrite)) or paths[0]
             archive = Archive(path, read_only=True)
@@ -82,7 +81,7 @@ class Restorer:
         return told
 
     def _next_earlier(self, indexes: dict[Path, dict[str, Any]], only: Collection[str], overwrite: bool) -> Path | None:
-        """Stays with the last state for a new command, and goes on for a repeated one, to one that has something."""
+        """Chooses the next earlier state that has something to give. A new command may take the last one again."""
         (last, last_command), command, paths = self._last_earlier, (set(only), overwrite), list(indexes)
         start = paths.index(last) + (command == last_command) if last and last in paths else 0
         in_turn = paths[start:] + paths[:start]
@@ -126,22 +125,15 @@ class Restorer:
         return {id(part): part for part in contents(values, self._namespace, _MAX_WALKED)}
 
     def _stranded(self, plan: RestorePlan) -> list[str]:
-        """The optimizers that train a model which is about to be replaced."""
-        replaced = [self._namespace[name] for name in plan.restored if is_a(self._namespace.get(name), torch.nn.Module)]
-        weights = {id(part) for part in contents(replaced, self._namespace) if is_a(part, torch.nn.Parameter)}
-        left = {
-            name: value
-            for name, value in self._namespace.items()
-            if name not in plan.restored and not name.startswith("_")
-        }
-        optimizers = {name: value for name, value in left.items() if weights and is_a(value, torch.optim.Optimizer)}
-        return [
-            name
-            for name, value in optimizers.items()
-            if any(id(part) in weights for part in contents(value, self._namespace))
-        ]
+        """Names the optimizers that train a model which is about to be replaced."""
+        namespace = self._namespace
+        replaced = [namespace[name] for name in plan.restored if is_a(namespace.get(name), torch.nn.Module)]
+        weights = {key for key, part in self._parts(replaced).items() if is_a(part, torch.nn.Parameter)}
+        optimizers = [name for name, value in namespace.items() if weights and is_a(value, torch.optim.Optimizer)]
+        left = [name for name in optimizers if name not in plan.restored and not name.startswith("_")]
+        return [name for name in left if not weights.isdisjoint(self._parts([namespace[name]]))]
 
 
-def _is_passing(part: object) -> bool:
-    """Gradients and other plain tensors come and go, and a new one may get an old one's identity."""
+def _is_transient(part: object) -> bool:
+    """Says whether this is a gradient or another plain tensor. A new one may get an old one's identity."""
     return type(part) is torch.Tensor and not part.requires_grad

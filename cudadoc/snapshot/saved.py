@@ -2,114 +2,140 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import os
+import pickle
+import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-import torch
-
-from ..program.objects.peek import is_a
+from .. import sandbox
 from ..sandbox import forked
-from ..support import home, memory
-from . import quiet, state_files
+from ..support import children, faults, home, interrupts
+from . import saving, state_files
 from .archive import Archive, StateError, Stopped, Writer
-from .background import Background
-from .digest import Budget, DigestWalk
-from .loading import Loader
-from .notebooks import Notebook
-from .plan import RestorePlan
-from .references import CopyPriority, Interest
-from .saving import Saver
+from .mirror import Mirror
+from .notebooks import NotebookIdentity
+from .references import CopyPriority, Interest, Snapshot
 
-_TRIAL_SECONDS = 30
+_WRITER_SECONDS = 1800
 
 
 class Keeping(NamedTuple):
-    """How state is kept for a restore."""
+    """How a failure's state is kept for a restore."""
 
-    notebook: Notebook
-    path: Path
+    notebook: NotebookIdentity
     limit: float  # bytes, for the state of all notebooks
+    gpu_is_lost: bool
     facts: dict[str, Any]  # for the index
 
 
-@dataclasses.dataclass
-class _Written:
-    problem: str | None = None
-    restorable: list[str] = dataclasses.field(default_factory=list)
+class _Written(NamedTuple):
+    problem: str | None
+    restorable: list[str]
 
 
 class SavedState:
-    """Where there is a fork, writing goes on in the background, from the kernel's memory as it is now.
+    """Writes a snapshot. `variables` gives their values at the moment of the call.
 
-    Elsewhere it is done by `catch_up` or by the first `wait`, and nothing may change the variables until then.
+    Where there is a fork, it does the writing, from the kernel's memory as it is now, and outlives a restart.
+    Elsewhere `catch_up` or the first `wait` does it, and nothing may change the variables until then.
     State that is not kept for a restore lies in scratch, and only refers to what the state at `lender` has too.
     """
 
     def __init__(
         self,
-        saver: Saver,
-        keeping: Keeping | None,
-        replayable: bool = True,
+        snapshot: Snapshot,
+        variables: Callable[[], Mapping[str, Any]],
+        mirror: Mirror,
+        keeping: Keeping | None = None,
         lender: Path | None = None,
-        problem: str | None = None,
     ) -> None:
-        snapshot = saver.snapshot
-        self.folder, self.switches, self.loaders = snapshot.folder, snapshot.switches, snapshot.loaders
-        reached = [each for each in snapshot.references.storages.values() if each.interest == Interest.REACHED]
+        self._snapshot, self._variables, self._keeping, self._lender = snapshot, variables, keeping, lender
+        self.folder, self.switches = snapshot.folder, snapshot.switches
+        reached = [each for each in snapshot.storages.values() if each.interest == Interest.REACHED]
         # Weights that are only read stay in the file, but Windows counts all of a copy-on-write mapping as memory.
         counted = [each for each in reached if each.priority == CopyPriority.TRAINED or sys.platform == "win32"]
         self.trained_bytes = sum(each.size for each in counted)
-        self._saver, self._keeping, self._replayable, self._lender = saver, keeping, replayable, lender
+        self.kept_path: Path | None = None
         self._scratch = state_files.Scratch()
-        self._path = keeping.path if keeping else self._scratch.folder / "state"
-        file = state_files.begin(self._path)
-        # Once the GPU is lost, the writer has the only copy of the weights, and the kernel must restart anyway.
-        self._writing = Background(lambda let_go: self._write(file, let_go), file, saver.mirror, not saver.lost)
-        self._problem, self.is_forked = problem, bool(self._writing.group)
+        self._problem: str | None = None
+        try:
+            if keeping:
+                self._file = state_files.begin(path := state_files.new_path(keeping.notebook))
+                self.kept_path = path
+        except OSError as error:  # a replay can still be had
+            self._problem = _not_saved(error)
+        self._path = self.kept_path or self._scratch.folder / "state"
+        if not self.kept_path:
+            self._file = state_files.begin(self._path)
+        self._result: _Written | None = None  # stays None if the writing was cut short
+        self._receiver: Connection | None = None  # of the fork's result, until that has come
+        self._group = self._starter = 0  # the fork's process group, and the child that starts it and then ends
+        self._lock = threading.Lock()
+        if forked.AVAILABLE:
+            with interrupts.deferred():
+                self._fork(mirror, bool(keeping and keeping.gpu_is_lost))
 
     def catch_up(self) -> None:
         """Writes the file now, unless a fork does. From then on, a restart does not end the writing."""
-        self._writing.catch_up()
+        with interrupts.deferred(), self._lock, faults.optional("saving the variables"):
+            if not self._file.closed:
+                with self._file:
+                    self._result = self._write(lambda: None)
+            if self._starter:
+                with contextlib.suppress(ChildProcessError):  # the program may reap children itself
+                    os.waitpid(self._starter, 0)
+                self._starter = 0
 
     def wait(self, seconds: float) -> bool:
-        """Whether the writing has ended. Only then are `restorable` and `problem` known."""
-        return self._writing.wait(seconds)
+        """Says whether the writing has ended within the time. Only then are `restorable` and `problem` known."""
+        if seconds > 0:
+            self.catch_up()
+        if (receiver := self._receiver) and receiver.poll(max(0, seconds)):
+            with interrupts.deferred(), self._lock, contextlib.suppress(EOFError):
+                if self._receiver:
+                    self._receiver = None
+                    self._result, met = pickle.loads(receiver.recv_bytes())
+                    for fault in met:
+                        faults.add(fault)
+        with self._lock:
+            return self._file.closed and not self._receiver
 
     @property
     def restorable(self) -> list[str]:
-        """If the GPU is lost, the models and optimizers that a trial of the restore brought back."""
-        return self._writing.result.restorable if self._writing.result else []
+        """If the GPU is lost, the models and optimizers that a restore will bring back."""
+        return self._result.restorable if self._result else []
 
     @property
     def problem(self) -> str | None:
-        if result := self._writing.result:
-            return self._problem or result.problem
-        return not_saved("the process that wrote them was ended") if self.wait(0) else None
+        """A sentence that says why nothing is saved for a restore, if that is so."""
+        if self._result:
+            return self._problem or self._result.problem
+        return _not_saved("the process that wrote them was ended") if self.wait(0) else None
 
     def archives(self, deadline: float, stop: threading.Event, extra: Mapping[str, object]) -> list[str]:
         """Gives the files for a replay, with the values in `extra` as they are now. Raises StateError or Stopped."""
-        if not self._replayable:
+        if self._keeping and not self._keeping.facts["is failing cell"]:
             raise StateError("The variables were not copied before the cell.")
         while not self.wait(0.05):
             if stop.is_set():
                 raise Stopped
             if time.monotonic() > deadline:
                 raise StateError("The snapshot is still being written to disk.")
-        if not (result := self._writing.result) or result.problem:
+        if not self._result or self._result.problem:
             raise StateError("The snapshot could not be written to disk.")
-        archive = Archive(self._path, read_only=True)
-        written, rest = set(archive.index["blobs"]), self._scratch.folder / "rest"
-        room = state_files.room(rest.parent)
-        if (needed := self._saver.late_bytes(written)) > room:
-            raise StateError(f"It needs {memory.amount(needed)} of disk, and {memory.amount(room)} is free.")
+        archive, rest = Archive(self._path, read_only=True), self._scratch.folder / "rest"
         try:
             with home.replacing(rest) as file:
-                self._saver.write_rest(Writer(file, room, stop, [archive, *self._lenders()]), deadline, written, extra)
+                writer = Writer(file, state_files.room(rest.parent), stop, [archive, *self._lenders()])
+                saving.write_rest(self._snapshot, self._variables(), writer, archive, extra, deadline)
         except OSError as error:
             raise StateError(f"The data for it could not be written to disk: {error.strerror or error}.") from None
         return [str(self._path), str(rest)]
@@ -119,61 +145,85 @@ class SavedState:
         self._scratch.remove("rest")
 
     def close(self) -> None:
-        """What is being kept for a restore is still written to its end."""
-        if not self._keeping:
-            self._writing.cancel()
+        """Ends the writing and deletes the scratch files. State that is kept for a restore is still written."""
+        if not self.kept_path:
+            with self._lock:
+                self._file.close()
+            self.catch_up()
+            if not self.wait(0):
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(self._group, signal.SIGKILL)
+                self.wait(5)
         self._scratch.close()
+
+    def _fork(self, mirror: Mirror, gpu_is_lost: bool) -> None:
+        (receiver, sender), (reader, reading) = Pipe(duplex=False), Pipe(duplex=False)
+        with sender, reading:
+            try:
+                self._group = self._starter = forked.fork()
+            except OSError as error:  # there is no memory for it
+                faults.note("forking", error)
+                return
+            if not self._group:
+                self._be_writer(mirror, gpu_is_lost, sender, reading)
+        self._receiver = receiver
+        self._file.close()
+        mirror.readers.append(reader)
+        if gpu_is_lost:
+            mirror.clear()  # the writer has its own view of the copies, and a replay can use the memory
+
+    def _be_writer(self, mirror: Mirror, gpu_is_lost: bool, sender: Connection, reading: Connection) -> NoReturn:
+        """Leaves the kernel's process group and its sockets, forks again so that nobody need wait, and writes."""
+
+        def let_go() -> None:
+            mirror.discard_pages()
+            reading.close()
+            sandbox.confine(scratch.folder, self._path.parent)
+
+        try:
+            met: list[str] = []
+            faults.forward, scratch = met.append, state_files.Scratch()
+            with faults.optional("saving the variables"):
+                children.detach_fork()
+                if (
+                    not gpu_is_lost
+                ):  # if it is, this is the only copy of the weights, and the kernel must restart anyway
+                    children.make_expendable()
+                forked.detach_descriptors([sender.fileno(), reading.fileno(), self._file.fileno()])
+                if forked.fork():
+                    os._exit(0)
+                children.end_after(_WRITER_SECONDS)
+                self._result = self._write(let_go)
+            sender.send_bytes(pickle.dumps((self._result, met)))
+        finally:
+            os._exit(0)
 
     def _lenders(self) -> list[Archive]:
         if self._lender:
             state_files.wait_for(self._lender)
         return [Archive(self._lender, read_only=True)] if self._lender and state_files.index_of(self._lender) else []
 
-    def _write(self, file: BinaryIO, let_go: Callable[[], None]) -> _Written:
-        keeping, limit, facts = self._keeping, float(state_files.room(self._path.parent)), {}
+    def _write(self, let_go: Callable[[], None]) -> _Written:
+        """Writes the file. It calls `let_go` after it has read the mirror's copies, and before any user code runs."""
+        keeping = self._keeping if self.kept_path else None
+        limit, interest, facts = float(state_files.room(self._path.parent)), Interest.REACHED, {}
         if keeping:
-            facts = keeping.facts | {"notebook": dataclasses.asdict(keeping.notebook.located())}
-            limit = min(limit, keeping.limit)
+            limit, interest = min(limit, keeping.limit), Interest.IDLE
+            facts = keeping.facts | {"notebook": dataclasses.asdict(keeping.notebook.as_on_disk())}
         try:
-            self._saver.write(Writer(file, limit, lenders=self._lenders()), facts, not keeping, let_go)
-            state_files.complete(file, self._path)
+            writer = Writer(self._file, limit, lenders=self._lenders())
+            saving.write_copies(self._snapshot, writer, interest)
+            let_go()
+            saving.finish(self._snapshot, self._variables(), writer, interest, facts)
+            state_files.complete(self._file, self._path)
         except OSError as error:
-            state_files.abandon(file)
-            return _Written(not_saved(error))
+            state_files.abandon(self._file)
+            return _Written(_not_saved(error), [])
         if keeping:
             state_files.prune(self._path, keeping.limit)
-        if not (keeping and self._saver.lost):
-            return _Written()
-        if not forked.can_contain():
-            return _Written(restorable=self._plain_models())
-        return _Written(restorable=next(iter(forked.results(lambda: [self._trial()], _TRIAL_SECONDS)), []))
-
-    def _trial(self) -> list[str]:
-        """Loads the file, which runs the user's code, and names the models and optimizers that came back."""
-        stored = self._saver.snapshot.references.storages.values()
-        holders = {each.variable for each in stored if each.priority != CopyPriority.INPUT}
-        with quiet.unnoticed(uses_gpu=False):
-            plan = RestorePlan(Loader([Archive(self._path)], self._saver.namespace, trial=True), existing=())
-        main = (torch.nn.Module, torch.optim.Optimizer)
-        names = [name for name, value in plan.restored.items() if name in holders or is_a(value, main[1])]
-        return sorted(names, key=lambda name: not is_a(plan.restored[name], main[0]))
-
-    def _plain_models(self) -> list[str]:
-        """Names the models of which the file has every part, and runs none of their code to find out."""
-        archive, references = Archive(self._path, read_only=True), self._saver.snapshot.references
-        exact, found = set(archive.index["exact"]), []
-        stored = (each for each in references.storages.values() if not each.late or each.key in exact)
-        saved = {each.key for each in stored if f"storage {each.key}" in archive} - set(archive.index["torn"])
-        names = state_files.variables_in(archive.index) - set(archive.index["unsteady"])
-        for name, value in self._saver.variables().items():
-            if name in names and is_a(value, torch.nn.Module) and id(value) in references.keys:
-                with quiet.unnoticed(uses_gpu=False):
-                    walked = DigestWalk(Budget(10**6)).of(value)
-                rows = filter(None, (references.tensors.get(references.keys.get(part, 0)) for part in walked.seen))
-                is_plain = walked.complete and not walked.opaque and references.late.keys().isdisjoint(walked.seen)
-                found += [name] if is_plain and all(row[0] in saved for row in rows) else []
-        return found
+        is_promised = keeping and keeping.gpu_is_lost
+        return _Written(None, saving.restorable(self._snapshot, self._variables(), self._path) if is_promised else [])
 
 
-def not_saved(cause: OSError | str) -> str:
+def _not_saved(cause: OSError | str) -> str:
     return f"The variables could not be saved for `%cudadoc restore`: {getattr(cause, 'strerror', None) or cause}."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import os
 import re
@@ -17,13 +16,13 @@ import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import psutil
 
 from ..support import faults, home, interrupts
-from .archive import Archive, StateError, write_index
-from .notebooks import Notebook
+from .archive import Archive, StateError
+from .notebooks import NotebookIdentity
 
 _MAX_AGE = 30 * 24 * 3600
 _SCRATCH_NAME = re.compile(r"cudadoc-scratch-(?P<machine>[0-9a-f]{20})-(?P<pid>\d{1,9})-\w{8}")
@@ -31,7 +30,7 @@ _KEPT_FREE = 200 * 10**6  # bytes of disk that are left to the user
 
 
 def state_folder() -> Path:
-    """Raises OSError if it is not the user's own."""
+    """Returns the folder of saved state. Raises OSError if it is not the user's own."""
     return home.private_folder("state")
 
 
@@ -39,7 +38,7 @@ def room(folder: Path) -> int:
     return max(0, shutil.disk_usage(folder).free - _KEPT_FREE)
 
 
-def new_path(notebook: Notebook) -> Path:
+def new_path(notebook: NotebookIdentity) -> Path:
     return state_folder() / f"{_prefix(notebook)}{secrets.token_hex(8)}.state"
 
 
@@ -64,8 +63,8 @@ def abandon(file: BinaryIO) -> None:
         os.unlink(file.name)
 
 
-def wait_for_writers(notebook: Notebook) -> None:
-    """A kernel that is restarted right after a failure leaves a process behind that is still writing."""
+def wait_for_writers(notebook: NotebookIdentity) -> None:
+    """Waits for this kernel's writers. One may be left from before a restart that came right after a failure."""
     for path in state_folder().glob(f"{_prefix(notebook)}*.partial"):
         wait_for(path)
 
@@ -78,7 +77,7 @@ def wait_for(path: Path) -> None:
 
 
 def _try_lock(file: BinaryIO) -> bool:
-    """False if another has the lock. Where there are no locks, nothing is written in the background."""
+    """Locks a file, unless another process has. Outside Linux nothing is written in the background, or locked."""
     if sys.platform != "linux":
         return True
     import fcntl
@@ -90,29 +89,30 @@ def _try_lock(file: BinaryIO) -> bool:
     return True
 
 
-def _prefix(notebook: Notebook) -> str:
+def _prefix(notebook: NotebookIdentity) -> str:
     return f"{home.key_of(notebook.kernel or notebook.folder)}-"
 
 
-class FoundStates(NamedTuple):
-    own: list[Path]  # the newest first, and those of this kernel before others
-    beside: list[Path]  # of other kernels in this folder, when notebooks have no names
+def find(notebook: NotebookIdentity) -> tuple[list[Path], list[Path]]:
+    """Lists a notebook's own states, and those that may be its own: this kernel's first, and the newest first.
 
-
-def find(notebook: Notebook) -> FoundStates:
-    """`notebook` has been located. A damaged file counts if its name says that it is this kernel's."""
-    found = FoundStates([], [])
+    A file that is damaged, or in format 1, counts by its name.
+    """
+    notebook, prefix = notebook.as_on_disk(), _prefix(notebook)
     format_1 = f"{home.key_of(os.environ.get('JPY_SESSION_NAME') or notebook.folder)}.state"
-    indexes = {path: (changed, index_of(path)) for changed, _, path in _states(state_folder())}
-    # Writers may end in another order than they began.
-    order = {path: (index["time"] if index else changed, changed) for path, (changed, index) in indexes.items()}
-    for path in sorted(indexes, key=lambda path: (path.name.startswith(_prefix(notebook)), order[path]), reverse=True):
-        saved = Notebook.of(indexes[path][1] or {})
-        if notebook.owns(saved) if saved else path.name == format_1 or path.name.startswith(_prefix(notebook)):
-            found.own.append(path)
-        elif saved and notebook.is_beside(saved):
-            found.beside.append(path)
-    return found
+    ranked = []
+    for changed, _, path in _states(state_folder()):
+        index = index_of(path) or {}
+        # The index has the time of the snapshot. Writers may end in another order than they began.
+        ranked.append((path.name.startswith(prefix), index.get("time", changed), changed, path, index))
+    own, similar = [], []
+    for is_this_kernels, _, _, path, index in sorted(ranked, reverse=True):
+        saved = NotebookIdentity.of(index)
+        if notebook.owns(saved) if saved else is_this_kernels or path.name == format_1:
+            own.append(path)
+        elif saved and notebook.resembles(saved):
+            similar.append(path)
+    return own, similar
 
 
 def index_of(path: Path) -> dict[str, Any] | None:
@@ -122,27 +122,8 @@ def index_of(path: Path) -> dict[str, Any] | None:
         return None
 
 
-def follow_renaming(notebook: Notebook) -> None:
-    """Writes the notebook's new name into what its kernel saved under the old one, which another may take."""
-    for path in (home.root() / "state").glob(f"{_prefix(notebook)}*.state"):
-        with contextlib.suppress(OSError, StateError):
-            index, status = Archive(path, read_only=True).index, path.stat()
-            if (
-                (saved := Notebook.of(index))
-                and saved.name != notebook.name
-                and (now := notebook.located()).owns(saved)
-            ):
-                renamed = dataclasses.replace(now, cell_ids=list(dict.fromkeys(saved.cell_ids + now.cell_ids)))
-                with open(path, "ab", buffering=0) as file:
-                    try:
-                        write_index(file, index | {"notebook": dataclasses.asdict(renamed)})
-                        Archive(path, read_only=True)
-                    except (OSError, StateError):  # the disk is full
-                        file.truncate(status.st_size)
-                os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-
 def _states(parent: Path, pattern: str = "*.state") -> list[tuple[float, int, Path]]:
+    """Lists the time of the last change, the size and the path of each file."""
     files = []
     for path in parent.glob(pattern):
         with contextlib.suppress(OSError):
@@ -153,9 +134,8 @@ def _states(parent: Path, pattern: str = "*.state") -> list[tuple[float, int, Pa
 def prune(newest: Path, limit: float) -> None:
     """Deletes the states that are too old, then the oldest until the rest fits in `limit` bytes."""
     unwanted: list[Path] = []
-    for changed, size, path in sorted(
-        _states(newest.parent), key=lambda each: (each[2] == newest, each[0]), reverse=True
-    ):
+    newest_first = sorted(_states(newest.parent), key=lambda each: (each[2] == newest, each[0]), reverse=True)
+    for changed, size, path in newest_first:
         if (limit := limit - size) < 0 or time.time() - changed > _MAX_AGE:
             unwanted.append(path)
     for changed, _, path in _states(newest.parent, "*.partial"):  # what a killed writer left
@@ -187,7 +167,7 @@ class Scratch:
             parent = Path(tempfile.gettempdir())
         sweep(parent)
         with interrupts.deferred():
-            folder = Path(tempfile.mkdtemp(prefix=_scratch_name(), dir=parent))
+            folder = Path(tempfile.mkdtemp(prefix=f"cudadoc-scratch-{_machine()}-{os.getpid()}-", dir=parent))
             self._cleanup = weakref.finalize(self, _remove, folder, os.getpid(), _remove_at_death(folder))
         return folder
 
@@ -219,11 +199,6 @@ def _remove_at_death(folder: Path) -> int:
     return lifeline
 
 
-def _scratch_name() -> str:
-    """A prefix for temporary folders, by which `sweep` knows whose they are."""
-    return f"cudadoc-scratch-{_machine()}-{os.getpid()}-"
-
-
 def sweep(parent: Path) -> None:
     """Deletes the temporary folders of this machine's kernels that are gone, and old ones of other machines."""
     for folder in parent.glob("cudadoc-scratch-*"):
@@ -235,5 +210,5 @@ def sweep(parent: Path) -> None:
 
 
 def _machine() -> str:
-    """A home folder can be shared by hosts and containers, each with its own process ids."""
+    """Names this host or container. Several can share a home folder, each with its own process ids."""
     return home.key_of(f"{socket.gethostname()} {os.path.realpath('/proc/self/ns/pid').rpartition('/')[2]}")

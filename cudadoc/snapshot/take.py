@@ -4,69 +4,51 @@ from __future__ import annotations
 
 import ast
 import builtins
-import collections
-import itertools
+import io
 import os
 import sys
 import time
-import weakref
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
-from ..program.objects.peek import attributes
+from ..program.objects.peek import attributes, is_a
 from ..program.objects.sizes import LARGE
 from ..program.source import libraries
 from ..program.source.cell import Cell
 from ..program.source.usage import dotted_imports
-from ..support import memory, torch_internals
+from ..support import faults, torch_internals
 from . import quiet, reducers
 from .digest import ATOMS, Budget, DigestWalk
-from .host_data import HostData, Outlines
-from .mirror import Mirror, spans_of
-from .references import HOST, CopyPriority, Interest, References, Stored
-from .variables import VariablePickler
+from .host_data import HostData
+from .kinds import traits_of
+from .mirror import Mirror, spans_that_fit
+from .pickler import CONTAINERS, Pickler, TooMuch, bounded_recursion
+from .references import HOST, NOT_COPIED, CopyPriority, Interest, Snapshot
 
-_BLOCK = 512  # bytes: torch rounds each allocation on the GPU up to this
 _CAN_REACH_ANYTHING = {"__import__", "breakpoint", "eval", "exec", "get_ipython", "globals", "locals", "vars"}
-
-
-@dataclass
-class Snapshot:
-    time: float
-    folder: str
-    switches: dict[str, Any]  # torch's global settings
-    data: bytes  # the pickles of the reached variables, then of the others
-    streams: dict[str, dict[str, Any]]  # as the index of saved state has them
-    references: References
-    reached_count: int  # no higher key belongs to a reached variable
-    outlines: Outlines
-    names: set[str]  # of all variables
-    loaders: list[weakref.ref[Any]]
-    held: list[Stored]
-    submodules: Collection[str]
-    unsteady: list[str] = field(default_factory=list)  # variables that a thread changed meanwhile
-    torn: list[int] = field(default_factory=list)  # likewise, the keys of storages
-
-    def release(self) -> None:
-        """The cell has ended, so the host tensors that it moved to the GPU can go."""
-        for stored in self.held:
-            stored.source = None
-        self.held = []
+# Host data that the cell does not reach is copied only as far as that is quick. The rest is read after a failure.
+_EACH_UNREACHED = 5_000  # references
+_ALL_UNREACHED = 30_000
+_ALWAYS_QUICK = 200
+_UNREACHED_SECONDS = 1
+_MAX_PICKLED_BYTES = 32 * LARGE  # for one variable
+_NO_TIME = "more than could be copied in the time allowed"
 
 
 class Snapshotter:
-    """`hidden` holds the variables that IPython made itself, apart from `_exit_code`."""
+    """Takes a namespace's snapshots. `hidden` holds the variables that IPython made itself, apart from `_exit_code`."""
 
     def __init__(self, namespace: dict[str, Any], hidden: dict[str, Any]) -> None:
         self.namespace, self._hidden = namespace, hidden
         self.mirror = Mirror()
-        self._pickler = VariablePickler(namespace)
+        self.used: set[str] = set()  # variables that cells have reached. Their GPU tensors are copied, however many
+        self.too_large: dict[str, int] = {}  # by name: id() of a value that is left for later from now on
+        self.too_slow: dict[str, int] = {}  # by name: id() of a value that is not tried again unless it is reached
+        self._submodules: set[str] = set()
         self._starred: set[str] = set()  # the modules in `from module import *`
         self._imports: dict[str, tuple[object, tuple[str, str]]] = {}  # by name: the value and where it is from
-        self._limit_mb: float | None = None
 
     def variables(self) -> dict[str, Any]:
         hidden = self._hidden
@@ -74,12 +56,8 @@ class Snapshotter:
         named.pop("_exit_code", None)
         return {name: value for name, value in named.items() if name not in hidden or hidden[name] is not value}
 
-    def count_as_used(self, names: Collection[str]) -> None:
-        """Has their GPU tensors copied from now on, however many, also before cells that do not reach them."""
-        self._pickler.used.update(names)
-
     def can_use_gpu(self, cell: Cell) -> bool:
-        """False for a cell that only handles numbers, text and small containers of them."""
+        """Says whether a cell needs a snapshot. One that only handles numbers, text and small containers does not."""
         kinds = (ast.Import, ast.ImportFrom, ast.Await)
         if cell.magics or "get_ipython" in cell.body or any(isinstance(node, kinds) for node in ast.walk(cell.tree)):
             return True
@@ -90,38 +68,31 @@ class Snapshotter:
         return bool(unknown) or not (walked.complete and walked.only_data) or quiet.threads_at_work()
 
     def take(self, cell: Cell, limit_mb: float | None, seconds: float) -> Snapshot:
-        variables, used = self.variables(), cell.usage
-        self._pickler.submodules |= dotted_imports(cell.tree.body)
+        """Takes the snapshot of all variables before `cell`."""
+        variables, usage = self.variables(), cell.usage
+        self._submodules |= dotted_imports(cell.tree.body)
         self._starred |= _starred(cell)
-        reached = [name for name in variables if name in used.reads]
+        reached = [name for name in variables if name in usage.reads]
         starred = {name: attributes(sys.modules.get(name)) for name in self._starred if libraries.owns(name)}
         imports = self._find_imports(variables, starred)
         others = [name for name in variables if name not in imports]
-        snapshot = self._take(reached, variables, others, used.may_bind - used.deletes, limit_mb, seconds)
+        snapshot = self._take(reached, variables, others, usage.may_bind - usage.deletes, limit_mb, seconds)
         reached = snapshot.streams["reached"]["names"]
-        self._pickler.used = (self._pickler.used | set(reached)) & variables.keys()
+        self.used = (self.used | set(reached)) & variables.keys()
         snapshot.streams["others"]["imports"] = {name: path for name, path in imports.items() if name not in reached}
         constants = (name for name in others if any(own.get(name, own) is variables[name] for own in starred.values()))
         snapshot.streams["others"]["imported constants"] = list(constants)
         return snapshot
 
     def take_roots(self, roots: Mapping[str, object], limit_mb: float | None, seconds: float) -> Snapshot:
-        """Only these and the variables that their functions read, without gradients and the state of optimizers."""
+        """Takes only `roots` and the variables that their functions read, for the replay of one step.
+
+        A step ends before an optimizer reads anything, so gradients and the state of optimizers are left out.
+        """
         return self._take(list(roots), self.variables() | dict(roots), None, (), limit_mb, seconds)
 
-    def clear(self) -> None:
-        self.mirror.clear()
-
-    def describe(self) -> str:
-        size, limit = memory.amount(self.mirror.size), memory.amount(self._limit())
-        return f"Copies of GPU tensors take {size}, of {limit} allowed."
-
-    def _limit(self) -> float:
-        room = memory.available() + self.mirror.size
-        return room / 4 if self._limit_mb is None else min(self._limit_mb * memory.MB, room * 0.8)
-
     def _find_imports(self, variables: Mapping[str, Any], starred: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
-        """The variables that another kernel gets by importing them. There can be thousands, so each is judged once."""
+        """Finds the variables that another kernel can import. There can be thousands, so each is judged once."""
         known, found = self._imports, {}
         for name, value in variables.items():
             if name in known and known[name][0] is value:
@@ -142,83 +113,140 @@ class Snapshotter:
         limit_mb: float | None,
         seconds: float,
     ) -> Snapshot:
-        began, deadline, self._limit_mb = time.time(), time.monotonic() + seconds, limit_mb
-        switches = _switches()
+        began, deadline, switches = time.time(), time.monotonic() + seconds, _switches()
         with quiet.unnoticed():
             watched = {name: variables[name] for name in others or ()} if quiet.threads_at_work() else {}
             digests = _digests(watched)
             # Pickling gets a second more, since without the objects the storages would be of no use.
-            pickled = self._pickler.pickle(reached, variables, others, seconds + 1)
-            references, host = pickled.references, HostData(pickled, deadline)
+            snapshot, host = self._pickle(reached, variables, others, seconds + 1)
+            snapshot.time, snapshot.folder, snapshot.switches = began, os.getcwd(), switches
+            snapshot.identities = {name: id(value) for name, value in variables.items()}
             host.digest_late_objects()
-            on_gpu = [stored for stored in references.storages.values() if stored.device != HOST and stored.size]
+            storages = snapshot.storages.values()
+            on_gpu = [stored for stored in storages if stored.device != HOST and stored.size]
             on_gpu = [stored for stored in on_gpu if others is not None or stored.priority != CopyPriority.GRADIENT]
-            has_large = any(stored.size > LARGE for stored in references.storages.values())
-            limit = self._limit() if on_gpu or has_large else 0
-            spans = spans_of(_fitting(on_gpu, limit)) if on_gpu and not torch.cuda.is_current_stream_capturing() else []
+            limit = self.mirror.limit(limit_mb) if on_gpu or any(stored.size > LARGE for stored in storages) else 0
+            spans = spans_that_fit(on_gpu, limit) if on_gpu and not torch.cuda.is_current_stream_capturing() else []
             self.mirror.refresh(spans, limit, deadline, keep_others=others is None)
-            held = host.copy(rebound, limit - self.mirror.size)
-            snapshot = Snapshot(
-                began,
-                os.getcwd(),
-                switches,
-                pickled.output.getvalue(),
-                {
-                    "reached": {"names": pickled.reached, "skipped": pickled.skipped},
-                    "others": {"names": pickled.others, "skipped": pickled.skipped_others, "follows": "reached"},
-                },
-                references,
-                pickled.reached_count,
-                host.outlines(variables),
-                set(variables),
-                [weakref.ref(loader) for loader in pickled.pickler.loaders],
-                held,
-                tuple(self._pickler.submodules),
-            )
+            host.copy(rebound, limit - self.mirror.size, deadline)
+            host.outline_variables(variables)
             if watched:
                 snapshot.torn = [stored.key for stored in self.mirror.changed_since(spans)]
                 snapshot.unsteady = [name for name, digest in _digests(watched).items() if digest != digests[name]]
-            kept = set(held)
-            for stored in references.storages.values():
-                if stored not in kept:
-                    stored.source = None
-            for late in references.late.values():
+            for stored in set(storages).difference(snapshot.held):
+                stored.source = None
+            for late in snapshot.late.values():
                 late.value = None
-            del pickled, host  # before collections start again
+            del host  # with its pickler, before collections start again
         return snapshot
 
-
-def _fitting(storages: list[Stored], limit: float) -> list[Stored]:
-    """Chooses the storages that get memory, the most valuable first."""
-    chosen: list[Stored] = []
-    for group in sorted(_groups(storages), key=_rank):
-        if (size := sum(stored.size + -stored.size % _BLOCK for stored in group)) <= limit:
-            limit -= size
-            chosen += group
-    return chosen
-
-
-def _groups(storages: list[Stored]) -> Iterator[list[Stored]]:
-    """Groups what is of use only together: a model's frozen weights, apart from the smallest, such as statistics."""
-    frozen: dict[tuple[str, int], list[Stored]] = collections.defaultdict(list)
-    for stored in storages:
-        if stored.priority == CopyPriority.FROZEN:
-            frozen[stored.variable, stored.model].append(stored)
-        else:
-            yield [stored]
-    for group in frozen.values():
-        group.sort(key=lambda stored: stored.size)
-        small = sum(total <= LARGE for total in itertools.accumulate(stored.size for stored in group))
-        yield from filter(None, [group[:small], group[small:]])
+    def _pickle(
+        self, reached: list[str], variables: dict[str, Any], others: list[str] | None, seconds: float
+    ) -> tuple[Snapshot, HostData]:
+        """Pickles the variables, and starts over whenever one spoils the output, so that it costs no other."""
+        failed: dict[str, str] = {}
+        while True:
+            snapshot = Snapshot(self.namespace, tuple(self._submodules))
+            pickling = _Pickling(self, snapshot, variables, failed, time.monotonic() + seconds)
+            pickling.pickler.keeps_optimizer_state = others is not None
+            with bounded_recursion():
+                if pickling.add_reached(reached) and pickling.add_others(others or ()):
+                    snapshot.data = pickling.output.getvalue()
+                    return snapshot, HostData(snapshot, pickling.pickler)
 
 
-def _rank(group: list[Stored]) -> tuple[int, ...]:
-    priority, interest, size = group[0].priority, group[0].interest, sum(stored.size for stored in group)
-    if interest == Interest.REACHED and (size <= LARGE or priority <= CopyPriority.TRAINED):
-        return 0, priority if size > LARGE else -1, size
-    if priority == CopyPriority.TRAINED or (priority == CopyPriority.FROZEN and size <= LARGE):
-        return 1, interest, size
-    return 2, priority == CopyPriority.INPUT and size > LARGE, interest, priority, size
+class _Pickling:
+    """One try at pickling the variables. A method returns False if a variable has spoiled the output.
+
+    The next try leaves that variable for later, or finds it in `failed`, which holds the reasons by name.
+    """
+
+    def __init__(
+        self, owner: Snapshotter, snapshot: Snapshot, variables: dict[str, Any], failed: dict[str, str], deadline: float
+    ) -> None:
+        self._owner, self._snapshot, self._variables, self._failed = owner, snapshot, variables, failed
+        self.output = _LimitedOutput()
+        self.pickler = Pickler(self.output, snapshot, deadline)
+        self.pickler.met = {id(value): False for value in variables.values() if type(value) in CONTAINERS}
+        self._seen: set[str] = set()
+        snapshot.streams["reached"] = {"names": [], "skipped": {}}
+        snapshot.streams["others"] = {"names": [], "skipped": {}, "follows": "reached"}
+
+    def add_reached(self, names: Collection[str]) -> bool:
+        """Adds these variables, those that their functions read, and the other names of their parts."""
+        variables, seen = self._variables, self._seen
+        while names:
+            seen.update(names)
+            for name in sorted(names, key=self._order):
+                if not self._add(name, Interest.REACHED, self._failed.get(name)):
+                    return False
+            names = [name for name in sorted(self.pickler.globals_read - seen) if name in variables]
+            names = names or [name for name in variables if name not in seen and self.pickler.has_met(variables[name])]
+        self._snapshot.reached_count = self._snapshot.count
+        return True
+
+    def add_others(self, names: Collection[str]) -> bool:
+        """Adds those of these variables that were not reached. A large one on the host is left for later."""
+        deadline, left, used = time.monotonic() + _UNREACHED_SECONDS, _ALL_UNREACHED, self._owner.used
+        unreached = (name for name in names if name not in self._seen)
+        for name in sorted(unreached, key=lambda name: (name not in used, self._order(name))):
+            value, interest = self._variables[name], Interest.USED if name in used else Interest.IDLE
+            reason = self._failed.get(name) or (_NO_TIME if self._owner.too_slow.get(name) == id(value) else None)
+            if not reason and type(value) not in ATOMS and self._order(name) > 1 and not self.pickler.has_met(value):
+                allowed = max(_ALWAYS_QUICK, min(_EACH_UNREACHED, left))
+                walked = DigestWalk(Budget(allowed), until_model=True).of(value)
+                left -= allowed - int(walked.budget.references)
+                if time.monotonic() > deadline and not walked.complete:
+                    reason = _NO_TIME
+                elif not (walked.complete or walked.has_model or (walked.gpu and name in used)):
+                    reason = NOT_COPIED if walked.gpu else None
+                    if not reason and traits_of(type(value)).method != "code":
+                        self._snapshot.defer(value, name, interest)
+            if not self._add(name, interest, reason):
+                return False
+        return True
+
+    def _add(self, name: str, interest: Interest, reason_to_skip: str | None) -> bool:
+        value = self._variables[name]
+        listing = self._snapshot.streams["reached" if interest == Interest.REACHED else "others"]
+        if reason_to_skip:
+            listing["skipped"][name] = reason_to_skip
+            return True
+        is_too_large = self._owner.too_large.get(name) == id(value)
+        if is_too_large and not self.pickler.has_met(value):
+            self._snapshot.defer(value, name, interest)
+        self.output.room = _MAX_PICKLED_BYTES
+        try:
+            self.pickler.add(name, value, interest)
+        except TooMuch:
+            if name in self.pickler.with_gpu or is_too_large:
+                self._failed[name], self._owner.too_slow[name] = _NO_TIME, id(value)
+            else:
+                self._owner.too_large[name] = id(value)
+            return False
+        except Exception as error:
+            faults.note(f"pickling {name}", error)
+            is_deep = is_a(error, RecursionError) or is_a(error.__cause__, RecursionError)
+            unsavable = f"something that cannot be saved ({type(error).__name__})"
+            self._failed[name] = "a value that is nested too deeply" if is_deep else unsavable
+            return False
+        listing["names"].append(name)
+        return True
+
+    def _order(self, name: str) -> int:
+        """Puts tensors and models first, then optimizers. Memory is charged to the first variable that reaches it."""
+        value = self._variables[name]
+        return 0 if is_a(value, torch.Tensor, torch.nn.Module) else 1 if is_a(value, torch.optim.Optimizer) else 2
+
+
+class _LimitedOutput(io.BytesIO):
+    room = 0  # bytes
+
+    def write(self, data: Any) -> int:
+        self.room -= memoryview(data).nbytes
+        if self.room < 0:
+            raise TooMuch
+        return super().write(data)
 
 
 def _digests(values: Mapping[str, object]) -> dict[str, int]:

@@ -21,6 +21,12 @@ EVERYTHING = """print(
 )"""
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_resets(living_kernel):
+    """`%reset` and a restore collect garbage, which need not walk all that the libraries have imported."""
+    living_kernel.ok("import gc, pandas, torch._dynamo\ngc.freeze()")
+
+
 @pytest.fixture
 def start(living_kernel, tmp_path):
     """Empties the shared kernel and puts it in a new folder, with cudadoc or without."""

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 
@@ -5,3 +7,11 @@ import pytest
 def own_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("CUDADOC_HOME", str(tmp_path_factory.mktemp("home")))
     monkeypatch.delenv("JPY_SESSION_NAME", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """A restore ends with a collection, which need not walk all that pytest has imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

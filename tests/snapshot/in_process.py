@@ -43,9 +43,7 @@ class Kernel:
         return cell
 
     def restore(self, *names, overwrite=False, earlier=False):
-        told = self.state.restore(list(names), overwrite, earlier)
-        self.state._saved_files.close()
-        return told
+        return self.state.restore(list(names), overwrite, earlier)
 
     def value(self, expression):
         return eval(expression, self.variables)

@@ -4,7 +4,6 @@ import time
 
 import pytest
 
-pytestmark = pytest.mark.colab
 MIRROR = "__import__('cudadoc').notebook.extension.loaded.session.state._snapshotter.mirror"
 COPY_IS_RIGHT = f"""
 def copy_is_right(tensor):
@@ -16,7 +15,14 @@ def copy_is_right(tensor):
 """
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_resets(living_kernel):
+    """`%reset` collects garbage, which need not walk all that torch has imported."""
+    living_kernel.ok("import gc, numpy, torch._dynamo\ngc.freeze()")
+
+
 @pytest.mark.simulated
+@pytest.mark.colab
 def test_only_what_has_changed_is_copied_and_not_for_a_cell_without_tensors(guarded):
     guarded.ok("a, b = torch.rand(10**6).cuda(), torch.rand(10**6).cuda()\ndef f():\n    return len(a)")
 
@@ -29,6 +35,7 @@ def test_only_what_has_changed_is_copied_and_not_for_a_cell_without_tensors(guar
     assert [copied(cell) for cell in cells] == [0, 2, 0, 0, 1, 0, 0]
 
 
+@pytest.mark.colab
 def test_writes_that_the_version_counter_misses_are_seen(guarded):
     guarded.ok(
         COPY_IS_RIGHT,
@@ -42,6 +49,7 @@ def test_writes_that_the_version_counter_misses_are_seen(guarded):
     assert guarded.value("[copy_is_right(each) for each in net.state_dict().values()]") == [True] * 7
 
 
+@pytest.mark.colab
 def test_deleting_frees_the_gpu_the_copy_and_host_data_at_once(guarded):
     guarded.ok(
         "import gc, weakref, numpy\ngc.collect()\nclass Row: pass",
@@ -120,6 +128,7 @@ def test_memory_at_an_odd_address_is_copied_without_killing_the_gpu(guarded):
 
 
 @pytest.mark.simulated
+@pytest.mark.colab
 def test_thousands_of_small_tensors_take_few_calls_into_cuda(guarded):
     guarded.ok(COPY_IS_RIGHT, "many = [torch.full((4,), n, device='cuda') for n in range(3000)]")
     before = guarded.counter("launches")
@@ -130,6 +139,7 @@ def test_thousands_of_small_tensors_take_few_calls_into_cuda(guarded):
     assert guarded.value("all(map(copy_is_right, many[::50]))")
 
 
+@pytest.mark.colab
 def test_modes_that_span_cells_are_neither_disturbed_nor_heard_from(guarded, take_faults):
     guarded.ok("x = torch.ones(10**6).cuda()\nmode = torch.inference_mode(); mode.__enter__();", "x.add_(1);")
     guarded.ok("x.add_(1); torch.cuda.set_sync_debug_mode(2)")
@@ -151,13 +161,12 @@ def test_unloading_frees_the_copies_and_ends_their_watchdog(guarded):
     guarded.ok("%unload_ext cudadoc", "mirror._watchdog.join(30)")
 
     assert guarded.value("[mirror.size, mirror._watchdog.is_alive()]") == [0, False]
-    assert guarded.value("torch.serialization._open_zipfile_writer.__module__") == "torch.serialization"
 
 
 STOP = "F.embedding(torch.tensor([9]).cuda(), torch.ones(2, 2).cuda())"
 HELD_WRITER = f"""
 import os, pathlib, threading, time, cudadoc.snapshot.saving as saving
-def held(*arguments, real=saving.Saver.write, **named):
+def held(*arguments, real=saving.write_copies, **named):
     pathlib.Path("score").write_text(pathlib.Path("/proc/self/oom_score_adj").read_text())
     while not os.path.exists("go"):
         time.sleep(0.02)
@@ -167,10 +176,11 @@ def wait(mirror={MIRROR}):
     pathlib.Path("waiting").touch()
     return mirror._wait_for_readers()
 weights = nn.Parameter(torch.zeros(5 * 10**6).cuda())
-real_write, saving.Saver.write = saving.Saver.write, held
+real_write, saving.write_copies = saving.write_copies, held
 """
 
 
+@pytest.mark.colab
 def test_the_copies_are_not_replaced_under_a_writer_which_goes_first_and_survives_an_interrupt(guarded):
     guarded.ok("%config CudaDoc.auto_replay = False", HELD_WRITER)
     request = guarded.send(f"{MIRROR}._wait_for_readers = wait\nweights.data += 1\nweights, {STOP}")
@@ -181,7 +191,7 @@ def test_the_copies_are_not_replaced_under_a_writer_which_goes_first_and_survive
         assert guarded.wait(request).reports
     finally:
         (guarded.folder / "go").touch()
-        guarded.ok("saving.Saver.write = real_write", "%config CudaDoc.auto_replay = True")
+        guarded.ok("saving.write_copies = real_write", "%config CudaDoc.auto_replay = True")
 
     guarded.ok("%cudadoc restore --overwrite weights")
     assert (guarded.value("weights.max().item()"), (guarded.folder / "score").read_text()) == (0, "1000\n")
@@ -196,6 +206,7 @@ def wait_once(span, real=module._readable):
 """
 
 
+@pytest.mark.colab
 def test_an_interrupt_during_a_snapshot_stops_the_cell_and_spoils_no_later_one(guarded):
     guarded.ok(
         SLOW_COPY, "import gc\nweights = torch.zeros(10**6).cuda()", "weights += 1\nmodule._readable = wait_once"

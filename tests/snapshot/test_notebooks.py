@@ -1,7 +1,8 @@
-"""Saved state follows its notebook, and goes to no other."""
+"""Saved state goes to its own notebook, and to no other unasked."""
 
 import json
 import os
+import re
 
 import pytest
 
@@ -29,7 +30,7 @@ def owner_for(kernel, **options):
 
 @pytest.mark.parametrize("on_disk", [True, False])
 def test_a_notebook_that_is_renamed_while_it_runs(open_notebook, tmp_path, on_disk):
-    kernel = open_notebook("Untitled.ipynb", "a", on_disk).run("owner = 'a'")
+    kernel = open_notebook("Untitled.ipynb", "a", on_disk).run("owner = 'a'", cell_id="first-of-a")
     if on_disk:
         (tmp_path / "Untitled.ipynb").rename(tmp_path / "train.ipynb")
     kernel.fail("import os")
@@ -38,11 +39,21 @@ def test_a_notebook_that_is_renamed_while_it_runs(open_notebook, tmp_path, on_di
 
     restarted = open_notebook("train.ipynb", "a", on_disk)
 
-    assert "variables of train.ipynb from before the failing cell, In [2] (import os)" in restarted.restore()
+    assert "from before the failing cell, In [2] (import os)" in restarted.restore()
     assert restarted.value("owner") == "a"
     assert owner_for(open_notebook("Untitled.ipynb", "c", on_disk)) is None
     assert owner_for(open_notebook("other.ipynb", "d", on_disk)) is None
-    assert owner_for(open_notebook("train.ipynb", "next day", on_disk)) == "a"
+    assert owner_for(open_notebook("train.ipynb", "next day", on_disk)) is None
+    assert owner_for(open_notebook("train.ipynb", "next day", on_disk), earlier=True) == ("a" if on_disk else None)
+
+
+def test_a_new_notebook_that_takes_the_name_before_the_failure_gets_nothing(open_notebook, tmp_path):
+    kernel = open_notebook("Untitled.ipynb", "a").run("owner = 'a'")
+    (tmp_path / "Untitled.ipynb").rename(tmp_path / "train.ipynb")
+    new = open_notebook("Untitled.ipynb", "b")
+    kernel.fail()
+
+    assert [owner_for(new), owner_for(new, earlier=True)] == [None, None]
 
 
 def test_a_notebook_that_is_renamed_copied_or_deleted_after_its_kernel_has_ended(open_notebook, tmp_path):
@@ -50,11 +61,14 @@ def test_a_notebook_that_is_renamed_copied_or_deleted_after_its_kernel_has_ended
     (tmp_path / "Untitled.ipynb").rename(tmp_path / "train.ipynb")
     (tmp_path / "copy.ipynb").write_bytes((tmp_path / "train.ipynb").read_bytes())
 
-    assert [owner_for(open_notebook(name, name)) for name in ("Untitled.ipynb", "copy.ipynb", "train.ipynb")] == [
-        None,
-        None,
-        "a",
-    ]
+    kernels = [open_notebook(name, name) for name in ("Untitled.ipynb", "copy.ipynb", "train.ipynb")]
+
+    assert [owner_for(kernel) for kernel in kernels] == [None] * 3
+    assert re.search("of Untitled.ipynb .* %cudadoc restore --earlier", kernels[2].restore())
+    assert [owner_for(kernel, earlier=True) for kernel in kernels[::2]] == [None, "a"]
+
+    (tmp_path / "copy.ipynb").replace(tmp_path / "Untitled.ipynb")
+    assert owner_for(open_notebook("Untitled.ipynb", "copy under the old name")) is None
 
     (tmp_path / "train.ipynb").unlink()
     (tmp_path / "Untitled.ipynb").unlink()

@@ -17,7 +17,6 @@ from cudadoc.snapshot.loading import Loader
 from cudadoc.support import home
 from tests.snapshot.in_process import Kernel
 
-pytestmark = pytest.mark.colab
 TRAINED = """
 import torch
 from torch import nn
@@ -43,6 +42,7 @@ def restarted(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("order", ["model opt schedule losses history", "schedule history opt model losses"])
+@pytest.mark.colab
 def test_separate_commands_keep_the_ties(restarted, order):
     kernel = restarted(TRAINED, "model.eval()")
 
@@ -66,6 +66,7 @@ def test_an_optimizer_is_held_back_from_a_model_that_was_built_anew(restarted):
 @pytest.mark.parametrize(
     "way", ["sys.path.append('src')\nimport nets", "os.chdir('src'); sys.path.insert(0, '')\nimport space.nets as nets"]
 )
+@pytest.mark.colab
 def test_a_class_is_imported_from_where_it_was(restarted, tmp_path, monkeypatch, way):
     (tmp_path / "src/space").mkdir(parents=True)
     (tmp_path / "src/width.txt").write_text("4")
@@ -131,6 +132,7 @@ def test_no_later_stop_costs_the_weights_that_a_stopped_cell_trained(tmp_path):
     assert len(list((home.root() / "state").iterdir())) == 3
 
 
+@pytest.mark.colab
 def test_the_state_at_a_stop_has_only_what_has_changed_and_a_step_reads(tmp_path):
     cell = "import numpy\nrows, array = [str(n) for n in range(10**5)], numpy.random.rand(10**6)"
     kernel = Kernel(tmp_path).run(TRAINED.replace("4", "100_000"), cell)
@@ -159,6 +161,7 @@ def test_replacing_a_model_names_the_optimizer_that_is_left_behind(restarted):
     assert kernel.value(f"{TIED}, model.weight.tolist()") == (True, saved)
 
 
+@pytest.mark.colab
 def test_hooks_come_back_and_new_ones_do_not_replace_them(restarted):
     hooks = "model.register_forward_hook(lambda *_: losses.append('forward'))\n"
     kernel = restarted(TRAINED, hooks + "opt.register_step_post_hook(lambda *_: losses.append('step'))", "model.eval()")
@@ -170,8 +173,8 @@ def test_hooks_come_back_and_new_ones_do_not_replace_them(restarted):
 
 
 def test_the_text_is_short_and_names_the_losses_first(restarted):
-    setup = "from numpy import *\nfrom torch import save\nstream = (n for n in [1])\nmodel.bias.data[0] = nan"
-    kernel = restarted(TRAINED, setup, "score = 1\nsave(model.state_dict(), 'best.pt')")
+    setup = "from numpy import *\nstream = (n for n in [1])\nmodel.bias.data[0] = nan"
+    kernel = restarted(TRAINED, setup, "score = 1\nmodel.eval()")
 
     lines = kernel.restore().splitlines()
 
@@ -180,12 +183,12 @@ def test_the_text_is_short_and_names_the_losses_first(restarted):
         "  Any training done inside the failing cell is lost, and so is what it made: score.",
         "  model already held NaN or inf, in bias. Load a checkpoint or start anew.",
         lines[4],
-        "The failing cell wrote these with torch.save, the newest first: best.pt.",
     ]
     assert re.fullmatch(r"  Restored: model, opt, schedule, .{,300}; also \d{3} imports and definitions\.", lines[4])
     assert kernel.value("arange(2).tolist()") == [0, 1]
 
 
+@pytest.mark.colab
 def test_only_what_comes_back_is_promised(tmp_path):
     holder = "class Learner: pass\nlearn = Learner()\nlearn.model, learn.batches = nn.Linear(2, 2), (n for n in [1])"
 
@@ -226,6 +229,7 @@ rude = Hooked(None, lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
 @pytest.mark.skipif(not forked.AVAILABLE, reason="hooks run only in a fork")
+@pytest.mark.colab
 def test_hooks_run_where_they_can_change_nothing_and_a_crash_costs_only_their_object(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     kernel = Kernel(tmp_path).run(TRAINED, HOOKS, "import numpy\nlarge = numpy.ones(10**6)")
@@ -252,6 +256,7 @@ def test_where_nothing_contains_them_no_hook_runs_and_a_plain_model_comes_back(t
     assert restarted.value(TIED)
 
 
+@pytest.mark.colab
 def test_no_code_of_a_librarys_objects_runs_before_a_cell(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     kernel = Kernel(tmp_path).run(
@@ -286,6 +291,7 @@ def test_stop_ends_the_writing_for_a_replay_and_leaves_no_file(tmp_path):
     assert not list(home.root().rglob("rest*"))
 
 
+@pytest.mark.colab
 def test_writing_for_a_replay_leaves_another_threads_warning_filter_alone(tmp_path):
     saved = Kernel(tmp_path).run("large = list(range(10**5))").fail("len(large)")
     thread = threading.Thread(target=saved.archives, args=(float("inf"), threading.Event(), {"extra": [1]}))

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cudadoc.program.source.cell import Cell
-from cudadoc.snapshot import Snapshotter, state_files
+from cudadoc.snapshot import Snapshotter, saving, state_files
 from cudadoc.snapshot.archive import Archive, StateError, Writer
-from cudadoc.snapshot.checksum import checksums
 from cudadoc.snapshot.loading import Loader
+from cudadoc.snapshot.memory_blocks import checksums
 from cudadoc.snapshot.missing import Missing
-from cudadoc.snapshot.saving import Saver
+from cudadoc.snapshot.references import Interest
 
 
 @pytest.fixture(scope="module")
@@ -34,8 +34,8 @@ def round_trip(namespace, text, path, meanwhile=""):
     exec(meanwhile, namespace)
     path.unlink(missing_ok=True)
     with open(path, "wb") as file:
-        saver = Saver(snapshot, namespace, snapshotter.variables, snapshotter.mirror, lost=False)
-        saver.write(Writer(file, 10**9), {}, reached_only=False, let_go=lambda: None)
+        saving.write_copies(snapshot, writer := Writer(file, 10**9), Interest.IDLE)
+        saving.finish(snapshot, snapshotter.variables(), writer, Interest.IDLE, {})
     path.chmod(0o600)
     loaded = {}
     loaded.update(Loader([Archive(path)], loaded).variables("reached"))
