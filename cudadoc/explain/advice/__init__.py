@@ -61,32 +61,35 @@ def add_limit(finding: Finding, evidence: Evidence | None, variables: Mapping[st
 def _add_limit(facts: Facts, evidence: Evidence | None) -> None:
     finding = facts.finding
     with faults.optional("finding the limit"):
-        facts.limit, earlier = find_limit(facts, evidence.limit_address if evidence else None), finding.limit
-        if facts.limit:
-            if earlier is None or (earlier.inferred and not facts.limit.source.inferred):
-                finding.limit = facts.limit.source
-            mark_lookup(facts, facts.limit)
+        facts.limit = find_limit(facts, evidence.limit_address if evidence else None) or facts.limit
+        source, earlier = facts.limit.source, finding.limit
+        if source and (earlier is None or (earlier.inferred and not source.inferred)):
+            finding.limit = source
+        mark_lookup(facts)
     with faults.optional("naming the tokens"):
-        if finding.picture and not finding.picture.tokens and finding.valid.kind == "token" and facts.vocabulary:
+        if finding.picture and not finding.picture.tokens and facts.kind == "token" and facts.vocabulary:
             name_tokens(finding.picture, facts.vocabulary.text)
 
 
 def _first_answer(facts: Facts) -> list[Advice]:
-    """After a fault there is no advice, since a later cause counts on the earlier ones having been ruled out."""
+    """Asks the causes in turn. A fault ends the search, since a cause counts on the earlier ones being ruled out."""
     with faults.optional("the advice"):
         return to_advice(facts, next(filter(None, (cause(facts) for cause in causes_for(facts))), []))
     return []
 
 
 def _is_worse(new: list[Advice], old: list[Advice], facts: Facts) -> bool:
-    """Later calls lack the frames, and the user's variables may have changed. Only new evidence may overrule."""
+    """Says whether the old advice should stay.
+
+    Later calls lack the frames, and the user's variables may have changed, so only new evidence may overrule it.
+    """
     if not old:
         return False
     if new and new[0].cause == old[0].cause:
         gains = [_RANKS.get(each[0].certainty, 0) + any(part.fix for part in each) for each in (old, new)]
-        lists_more_samples = facts.scanned and old[0].cause in LISTING_CAUSES
+        lists_more_samples = facts.scan and old[0].cause in LISTING_CAUSES
         return gains[1] < gains[0] if lists_more_samples else gains[1] <= gains[0]
-    knows_more = (facts.scanned and facts.prevalence.complete) or facts.origin.first_non_finite is not None
+    knows_more = (facts.scan and facts.prevalence.complete) or facts.origin.first_non_finite is not None
     if knows_more and old[0].certainty != "shown":
         return not new and facts.role not in ("label", "mask", "category") and not facts.is_non_finite
     if not new or (old[0].certainty == "shown" and not knows_more):

@@ -21,7 +21,7 @@ class Proposal:
 
 
 def to_advice(facts: Facts, proposals: list[Proposal]) -> list[Advice]:
-    """One item for each place to paste at. A check that has no line is left out, unless it comes first."""
+    """Makes one item for each place to paste at. A check that has no line is left out, unless it comes first."""
     advice = []
     for proposal in proposals:
         cause, certainty, purpose = proposal.cause, proposals[0].certainty, proposal.purpose

@@ -1,1 +1,1 @@
-"""Where a bad value came from: traced in the replay's process, and inferred from earlier cells in the kernel."""
+"""Where a bad value came from: its samples, the earlier statements that made it, and what a replay traced."""

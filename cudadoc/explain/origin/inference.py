@@ -4,220 +4,179 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections import deque
 
+from ...program.objects import peek
+from ...program.source.bindings import Bindings
 from ...program.source.cell import Cell
 from ...program.source.document import Statement
-from ...program.source.slicing import Program, backward_slice
-from ...program.source.usage import DEFINITIONS, changed_by, reads_and_binds
+from ...program.source.flow import MAPPING_METHODS, Flow, Hop, ItemKey
+from ...program.source.nodes import constant, item_name, last_name, variable_of
+from ...program.source.usage import changed_by, nodes_in
 from ...report import Finding, Origin, Site, Step
-from . import mapped
 from .holders import Holders
 
-MAX_STEPS = 8  # of a trail
-
+_MAX_STEPS = 8
+_MAX_NAMES_FOLLOWED = 200
 _READING = ("__getitem__", "__call__", "forward")  # as against a function given to `.map`, which ran earlier
 
-
-def variable_of(expression: str) -> str:
-    return re.split(r"[.\[]", expression)[0]
+Keys = tuple[ItemKey, ...]
+_Use = tuple[str, Statement, Keys]  # a global's name, the statement that reads it, and the items that lead to the value
 
 
 def dataset_to_follow(origin: Origin) -> str | None:
-    """The variable from which a sample's trail leads further back, unless it starts in a file or a transform."""
+    """Returns the variable from which a sample's trail leads back, unless the trail starts in a file or a transform."""
     is_from_file = any(sample.file_holds_value for sample in origin.shown_samples)
     is_computed = origin.made_by == "transform" and origin.made_at and origin.made_at.function in _READING
     has_start = origin.trail and (is_from_file or is_computed)
     return variable_of(origin.dataset) if origin.samples and origin.dataset and not has_start else None
 
 
-def statements_run(program: Program, finding: Finding, with_rest_of_loop: bool = False) -> list[Statement]:
-    """The top-level statements before the failing one. Where that is in a function, they all count."""
-    failing = _statement_at(program, finding.site)
-    if failing is None or failing.definition:
-        return program.top_level
-    outermost = failing
-    while outermost.parent:
-        outermost = outermost.parent
-    end = (outermost.node.end_lineno or 0) if with_rest_of_loop else failing.line - 1
-    return [each for each in program.top_level if each.document is not failing.document or each.line <= end]
+def line_of(site: Site) -> tuple[object, ...]:
+    return site.cell, site.file, site.line
 
 
-def _statement_at(program: Program, site: Site) -> Statement | None:
-    for document in reversed(program.documents):
-        here = document.site(site.line)
-        if (here.cell, here.file, here.code) == (site.cell, site.file, site.code):
-            return document.statement_at(site.line)
-    return None
-
-
-def add_inferred_steps(finding: Finding, holders: list[str], program: Program, variables: Mapping[str, Any]) -> None:
-    """`holders` held the value. Without any, the oldest known line gives the names to follow."""
-    origin = finding.origin = finding.origin or Origin()
-    if not program.documents:
+def add_inferred_steps(finding: Finding, origin: Origin, holder: str | None, bindings: Bindings) -> None:
+    """Puts the statements that made the value before the trail. `holder` is a variable that held the value."""
+    if not bindings.program.top_level:
         return
-    walk = _Walk(finding, origin, program, variables)
-    wanted, statements = walk.start_from(holders[0]) if holders else walk.start_from_line()
-    known = {(site.cell, site.file, site.line) for site in (finding.site, *(step.site for step in origin.trail))}
-    steps = []
-    for step in walk.steps(wanted, statements):
-        if (place := (step.site.cell, step.site.file, step.site.line)) not in known:
-            known.add(place)
-            steps.append(step)
-    seen = origin.trail
-    if len(steps) + len(seen) > MAX_STEPS:  # the ends tell the most
+    known = {line_of(finding.site), *(line_of(step.site) for step in origin.trail)}
+    found = {line_of(step.site): step for step in _Search(finding, origin, bindings).steps(holder)}
+    steps, seen = [step for line, step in found.items() if line not in known], origin.trail
+    if len(steps) + len(seen) > _MAX_STEPS:  # the ends tell the most
         seen = seen if len(seen) <= 3 else [*seen[:2], seen[-1]]
-        room = MAX_STEPS - len(seen)
+        room = _MAX_STEPS - len(seen)
         steps = steps if len(steps) <= room else [*steps[: room // 2], *steps[room // 2 - room :]]
     origin.trail = [*reversed(steps), *seen]
 
 
-class _Walk:
-    def __init__(self, finding: Finding, origin: Origin, program: Program, variables: Mapping[str, Any]) -> None:
-        self._finding, self._origin, self._program = finding, origin, program
-        self._holders = Holders(finding, variables)
-        self._field_keys = set(re.findall(r"'([^']+)'", origin.sample_field or "")[-1:])
-        self._keys = set(self._field_keys)  # the columns and keys that the value is known to pass through
-        self._is_explained = False  # a statement has spelled the value out, so what else it read does not matter
-        self._is_left_out = False
+class _Search:
+    """Goes from variable to variable. `Flow` says which ones a statement takes the value from."""
 
-    def start_from(self, holder: str) -> tuple[set[str], list[Statement]]:
-        statements, failing = statements_run(self._program, self._finding), self._program.documents[-1]
-        wanted = {holder} | self._holders.sharing_storage(holder)
-        is_made_there = not isinstance(failing, Cell) or holder in failing.usage.may_bind - failing.usage.reads
-        if not is_made_there and not self._origin.samples:  # it held the value when that cell began
-            statements = [statement for statement in statements if statement.document is not failing]
-        return wanted, statements
+    def __init__(self, finding: Finding, origin: Origin, bindings: Bindings) -> None:
+        self._finding, self._origin, self._bindings, self._program = finding, origin, bindings, bindings.program
+        self._holders = Holders(finding, bindings.variables)
+        self._is_explained = False  # a statement has spelled the value out, so what others read does not matter
 
-    def start_from_line(self) -> tuple[set[str], list[Statement]]:
-        program, trail = self._program, self._origin.trail
-        start = _statement_at(program, trail[0].site if trail else self._finding.site)
-        if start and not start.definition:
-            targets = changed_by(start.node) if isinstance(start.node, ast.Assign) else set()
-            return self._among(reads_and_binds(start.node)[0] - targets), program.before(start)
-        failing = program.documents[-1]
-        reads = failing.usage.reads if isinstance(failing, Cell) else set()
-        return self._among(reads), [statement for statement in program.top_level if statement.document is not failing]
+    def steps(self, holder: str | None) -> list[Step]:
+        """Returns the steps, newest first."""
+        at, waiting = self._start_from(holder) if holder else self._start_from_line()
+        found: dict[Statement, list[Step]] = {}
+        followed: set[tuple[Statement, str, Keys]] = set()
+        while waiting and len(followed) < _MAX_NAMES_FOLLOWED:
+            name, reader, keys = waiting.popleft()
+            for statement in self._bindings.of_name(name, at if reader.definition else reader):
+                if (statement, name, keys) in followed or self._writes_elsewhere(statement, name, keys):
+                    continue
+                followed.add((statement, name, keys))
+                flow = Flow(self._bindings, wide=True, stops_at_globals=True)
+                hops = flow.behind(*flow.written(statement, name, keys, "data"))
+                found[statement] = found.get(statement) or self._steps_of(statement, name, keys, hops)
+                self._is_explained |= self._spells_out(statement)
+                waiting += [] if self._is_explained else self._sources(statement, hops, is_guess=not holder)
+        return [step for statement in reversed(self._program.before(at)) for step in found.get(statement, ())]
 
-    def steps(self, wanted: set[str], statements: list[Statement]) -> Iterator[Step]:
-        """Newest first."""
-        statements = [
-            each for each in statements if not isinstance(each.node, (*DEFINITIONS, ast.Import, ast.ImportFrom))
-        ]
-        for statement, touched in backward_slice(wanted, statements, self._program.effects, self._follow):
-            changed = self._program.changes(statement.node) & touched
-            name = min(changed or touched)
-            self._is_left_out = bool(changed) and self._writes_elsewhere(statement, name)
-            inside = None if self._is_left_out else self._inside_functions(statement, name)
-            if inside is None:
-                continue
-            site = statement.document.site(self._own_line(statement))
-            yield Step(site, f"changes `{name}`" if changed else f"sets `{name}`", inferred=True)
-            yield from inside
-            if changed:
-                yield from self._inside_method(statement, name)
-                if self._origin.made_by == "data" and not self._is_explained and self._is_spelled_out(statement):
-                    self._origin.made_at = site
+    def _start_from(self, holder: str) -> tuple[Statement, deque[_Use]]:
+        failing, last = self._program.statement_at(self._finding.site), self._program.documents[-1]
+        at = failing if failing and not failing.definition else self._program.top_level[-1]
+        if isinstance(last, Cell) and holder not in last.usage.may_bind - last.usage.reads and not self._origin.samples:
+            at = next(iter(last.statements), at)  # the variable held the value when that cell began
+        field = self._origin.sample_field if holder == variable_of(self._origin.dataset or "") else None
+        keys = tuple(int(key) if key.isdecimal() else key for key in re.findall(r"[^\[\]'.]+", field or ""))
+        return at, deque((name, at, keys) for name in sorted({holder} | self._holders.sharing_storage(holder)))
 
-    def _follow(self, statement: Statement, touched: set[str]) -> Iterable[str]:
-        node = statement.node
-        changed = self._program.changes(node) & touched
-        self._is_explained |= bool(changed) and self._is_spelled_out(statement)
-        if self._is_left_out or self._is_explained or (changed and isinstance(node, ast.Expr)):
-            return ()
-        source = _source_of(node, touched)
-        self._keys |= _texts_in(source or node)
-        return self._among(reads_and_binds(ast.Expr(source) if source else node)[0] - changed)
+    def _start_from_line(self) -> tuple[Statement, deque[_Use]]:
+        """Starts with what the oldest known line reads or, for a line in a function, what the failing cell reads."""
+        trail, last = self._origin.trail, self._program.documents[-1]
+        at = self._program.statement_at(trail[0].site if trail else self._finding.site)
+        if at and not at.definition:
+            names = self._program.effects(at).reads - (
+                changed_by(at.node) if isinstance(at.node, ast.Assign) else set()
+            )
+        else:
+            at = next(iter(last.statements), self._program.top_level[-1])
+            names = self._program.with_globals(last.usage.reads) if isinstance(last, Cell) else set()
+        return at, deque((name, at, ()) for name in sorted(self._data_among(names)))
 
-    def _among(self, names: set[str]) -> set[str]:
-        return self._holders.among(
-            self._program.with_globals(names) - self._program.definitions.keys() - self._program.imported
-        )
+    def _sources(self, statement: Statement, hops: list[Hop], is_guess: bool) -> list[_Use]:
+        """Lists the globals among the hops that could have supplied the value, or else all that a statement reads."""
+        uses, reads = [], self._program.effects(statement).reads
+        for hop in hops:
+            node = hop.node.func if isinstance(hop.node, ast.Call) else hop.node  # a tokenizer is called
+            is_read = isinstance(node, ast.Name) and node.id in self._program.effects(hop.statement).reads
+            if is_read and not hop.statement.function_owning(name := last_name(node)):
+                uses.append((name, hop.statement, hop.keys))
+        if not self._data_among({use[0] for use in uses}) and not isinstance(statement.node, ast.Expr):
+            uses = [(name, statement, ()) for name in sorted(reads)]
+        rivals = reads if is_guess else set()  # the search may have started from an innocent variable
+        data = self._data_among({use[0] for use in uses} | rivals)
+        return [use for use in uses if use[0] in data]
 
-    def _is_spelled_out(self, statement: Statement) -> bool:
-        """Whether it writes the bad value itself, as `labels[3] = 255` does."""
-        return isinstance(statement.node, ast.Assign) and self._holders.is_bad_number(_number(statement.node.value))
+    def _data_among(self, names: set[str]) -> set[str]:
+        return self._holders.among(names - self._program.definitions.keys() - self._program.imported)
 
-    def _writes_elsewhere(self, statement: Statement, name: str) -> bool:
-        """Whether it writes another column or key, or spells out another number."""
+    def _writes_elsewhere(self, statement: Statement, name: str, keys: Keys) -> bool:
+        """Says whether a statement writes another column or key of the variable, or spells out another number."""
         node = statement.node
         target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
-        if not isinstance(target, (ast.Subscript, ast.Attribute)) or not self._holders.holds(name):
+        if not isinstance(target, (ast.Subscript, ast.Attribute)):
             return False
-        if self._is_explained:
-            return not self._is_spelled_out(statement)
-        if isinstance(node, ast.Assign) and (number := _number(node.value)) is not None:
-            return not self._holders.is_bad_number(number)
-        written = self._holders.keys_of(name, _texts_in(target) | {getattr(target, "attr", "")})
-        return bool(written) and not any(written.values()) and not written.keys() & self._keys
+        is_number = isinstance(node, ast.Assign) and peek.is_number(peek.evaluate(node.value, {}))
+        if self._holders.holds(name) and (self._is_explained or is_number):
+            return not self._spells_out(statement)
+        item = item_name(target)
+        can_tell = self._holders.holds(name) or any(type(key) is str for key in keys)
+        return bool(can_tell and item and item not in keys and self._holders.part_lacks_value(name, item))
 
-    def _own_line(self, statement: Statement) -> int:
-        """In a dict literal over several lines, the entry that holds the value."""
-        entries = [(key, value) for key, value in mapped.entries_in(statement.node) if not isinstance(value, ast.Dict)]
-        spelled = [value for _, value in entries if self._spells(value)]
-        by_key = [value for key, value in entries if key in self._field_keys]
+    def _steps_of(self, statement: Statement, name: str, keys: Keys, hops: list[Hop]) -> list[Step]:
+        """Returns a statement's step, and then those within the user's function that did its work."""
+        is_change = name in self._program.effects(statement).changes
+        note = f"changes `{name}`" if is_change else f"sets `{name}`"
+        step = Step(statement.document.site(self._own_line(statement, keys)), note, inferred=True)
+        if self._origin.made_by == "data" and not self._is_explained and self._spells_out(statement):
+            self._origin.made_at = step.site
+        if statement.calls(MAPPING_METHODS) and keys and type(keys[0]) is str:
+            return self._steps_of_map(step, statement, name, [hop for hop in hops if hop.stage == "transform"])
+        for call in statement.calls()[:1] if is_change else ():
+            method = self._bindings.function_behind(call.func, statement)
+            writes = [each for each in (method.body if method else ()) if "self" in changed_by(each.node)]
+            return [step, *(Step(each.site, note, inferred=True) for each in writes[-1:])]
+        return [step]
+
+    def _steps_of_map(self, step: Step, statement: Statement, name: str, hops: list[Hop]) -> list[Step]:
+        """Adds the lines of a function given to `.map` that make the field. A map that leaves it alone is no step."""
+        making = [hop for hop in hops if not hop.keys and not isinstance(hop.node, (ast.Name, ast.stmt))]
+        making += [hop for hop in hops if not hop.keys and isinstance(hop.node, ast.AugAssign)]
+        if not making:  # a tokenizer returns its columns without naming them, so only a label's can be ruled out
+            was_read = any(hop.statement is not statement or isinstance(hop.node, ast.Lambda) for hop in hops)
+            return [] if was_read and self._finding.valid.kind == "label" else [step]
+        inside = [hop for hop in making if hop.statement is not statement]
+        spelling = [hop for hop in inside if self._spells(hop.node)]
+        sites = [hop.site for hop in [*inside[:1], *spelling[:1]]]
+        is_computed = spelling or (inside and isinstance(inside[0].node, (ast.BinOp, ast.AugAssign)))
+        if is_computed and self._origin.made_by in ("data", "sample"):
+            self._origin.made_by, self._origin.made_at = "transform", sites[-1]
+        return [step, *(Step(site, f"computes that field of `{name}`", inferred=True) for site in sites)]
+
+    def _own_line(self, statement: Statement, keys: Keys) -> int:
+        """Returns a statement's line or, in a dict literal over several lines, that of the entry with the value."""
+        literals = [node for node in nodes_in(statement.node) if isinstance(node, ast.Dict)]
+        entries = [pair for each in literals for pair in zip(each.keys, each.values, strict=True)]
+        spelled = [value for _, value in entries if not isinstance(value, ast.Dict) and self._spells(value)]
+        by_key = [value for key, value in entries if type(constant(key)) is str and constant(key) in keys[-1:]]
         chosen = [value for value in by_key if value in spelled] or by_key or spelled
         return chosen[0].lineno if len(chosen) == 1 else statement.line
 
+    def _spells_out(self, statement: Statement) -> bool:
+        """Says whether a statement writes the bad value itself into a variable, as `labels[3] = 255` does."""
+        match statement.node:
+            case ast.Assign([ast.Subscript() | ast.Attribute()], value):
+                return peek.evaluate(value, {}) in self._holders.bad
+        return False
+
     def _spells(self, node: ast.AST) -> bool:
-        """Whether the bad value is written in it, other than as a subscript or a keyword's value."""
-        if (number := _number(node)) is not None:
-            return self._holders.is_bad_number(number)
+        """Says whether the bad value is written in an expression, other than as a subscript or a keyword's value."""
+        if peek.is_number(number := peek.evaluate(node, {})):
+            return number in self._holders.bad
         parts = [node.value] if isinstance(node, ast.Subscript) else ast.iter_child_nodes(node)
-        return any(self._spells(part) for part in parts if not isinstance(part, (ast.keyword, ast.Compare, ast.stmt)))
-
-    def _inside_functions(self, statement: Statement, name: str) -> list[Step] | None:
-        """The steps within the functions that it gives to `.map`, newest first. None if they leave the field alone."""
-        given = mapped.functions_given(statement)
-        defined = [found for node in given if (found := self._program.definitions.get(getattr(node, "id", "")))]
-        steps: list[Step] = []
-        for function in defined:
-            if making := mapped.making_of(self._field_keys, function, self._program, self._spells):
-                steps += [Step(site, f"computes that field of `{name}`", inferred=True) for site in making.sites]
-                self._keys |= _texts_in(function.node)
-                if making.computes and self._origin.made_by in ("data", "sample"):
-                    self._origin.made_by, self._origin.made_at = "transform", making.sites[-1]
-        # A tokenizer returns its columns without naming them, so only a label's column can be ruled out.
-        are_all_seen = len(given) == len(defined) + sum(isinstance(node, ast.Lambda) for node in given) > 0
-        can_tell = are_all_seen and self._field_keys and self._finding.valid.kind == "label"
-        named = set().union(*(_texts_in(each.node) for each in (statement, *defined)))
-        return None if can_tell and not named & self._keys and not self._program.changes(statement.node) else steps
-
-    def _inside_method(self, call: Statement, name: str) -> Iterator[Step]:
-        """If the statement calls a method that the user defined: that method's last write to its object."""
-        method = getattr(getattr(getattr(call.node, "value", None), "func", None), "attr", None)
-        for document in reversed(self._program.documents):
-            body = [
-                each
-                for each in document.statements
-                if each.definition and each.definition.definition and each.site.function == method
-            ]
-            if writes := [each for each in body if "self" in changed_by(each.node)]:
-                yield Step(writes[-1].site, f"changes `{name}`", inferred=True)
-                return
-
-
-def _source_of(node: ast.stmt, touched: set[str]) -> ast.expr | None:
-    """What an assignment gives these names. Of `x, y = a, b`, that is one element."""
-    if not isinstance(node, (ast.Assign, ast.AugAssign)):
-        return None
-    target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-    if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple) and len(target.elts) == len(node.value.elts):
-        pairs = zip(target.elts, node.value.elts, strict=True)
-        return ast.Tuple([value for name, value in pairs if getattr(name, "id", None) in {*touched, None}], ast.Load())
-    return node.value
-
-
-def _texts_in(node: ast.AST) -> set[str]:
-    return {part.value for part in ast.walk(node) if isinstance(part, ast.Constant) and type(part.value) is str}
-
-
-def _number(node: ast.AST | None) -> float | None:
-    if (
-        isinstance(node, ast.UnaryOp)
-        and isinstance(node.op, ast.USub)
-        and (number := _number(node.operand)) is not None
-    ):
-        return -number
-    return float(node.value) if isinstance(node, ast.Constant) and isinstance(node.value, (int, float)) else None
+        return any(self._spells(part) for part in parts if not isinstance(part, (ast.keyword, ast.Compare)))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...capture.evidence.verdict import Evidence
-from ...program.source.slicing import Program
+from ...program.source.bindings import Bindings, documents_around
 from ...report import Origin
 from ...support import faults, torch_internals
 from ..samples.identify import identify
@@ -16,7 +16,7 @@ from .inference import add_inferred_steps, dataset_to_follow
 
 
 def add_origin(evidence: Evidence, variables: Mapping[str, Any], alive: bool) -> None:
-    """`alive` says that the GPU can still be read. The finding keeps no origin if nothing is known."""
+    """Gives the finding its origin, unless nothing is known. `alive` says that the GPU can still be read."""
     finding = evidence.finding
     with torch_internals.DisableTorchFunction(), torch_internals.DisableTorchDispatch():
         origin = finding.origin = identify(finding, evidence.values, variables, alive) or Origin()
@@ -26,9 +26,9 @@ def add_origin(evidence: Evidence, variables: Mapping[str, Any], alive: bool) ->
         with faults.optional("the inferred steps"):
             holder = dataset_to_follow(origin)
             if holder or origin.non_finite_parameters:
-                program = Program.around(finding.site)
-                weights.add_last_change(finding, origin, program, variables)
+                bindings = Bindings(documents_around(finding.site), variables)
+                weights.add_last_change(finding, origin, bindings)
                 if holder:
-                    add_inferred_steps(finding, [holder], program, variables)
+                    add_inferred_steps(finding, origin, holder, bindings)
     if origin == Origin():
         finding.origin = None

@@ -6,12 +6,12 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...program.source.bindings import Bindings
 from ...program.source.document import Document
-from ...program.source.slicing import Program
 from ...report import Finding, Origin, Step
 from ...support import faults, torch_internals
 from . import weights
-from .inference import add_inferred_steps, dataset_to_follow
+from .inference import add_inferred_steps, dataset_to_follow, line_of
 
 # These describe the batch that really failed, where a replay may have met another.
 _OF_THE_BATCH = """samples sample_files dataset came_with shown_samples loader batch_field sample_field conversion
@@ -26,7 +26,10 @@ def add_replayed(
     cells: Sequence[Document],
     variables: Mapping[str, Any],
 ) -> None:
-    """`holders` held the value when the replay began, and `goes_on` says that its trail leads back from there."""
+    """Gives the finding an origin that joins the replayed one with its own.
+
+    `holders` held the value when the replay began, and `goes_on` says that its trail leads back from there.
+    """
     known, origin = finding.origin or Origin(), copy.deepcopy(replayed or Origin())
     finding.origin = origin
     if (known.link or known.changes_when_read) and not _is_refuted(known, origin):
@@ -42,25 +45,21 @@ def add_replayed(
         followed = dataset_to_follow(origin)
         holders, goes_on = holders or [followed or ""], followed is not None
     with faults.optional("the inferred steps"), torch_internals.DisableTorchFunction():
-        program = Program(cells)
+        bindings = Bindings(cells, variables)
         origin.parameters_changed_at = known.parameters_changed_at
-        weights.add_last_change(finding, origin, program, variables)
+        weights.add_last_change(finding, origin, bindings)
         if goes_on:
-            add_inferred_steps(finding, holders, program, variables)
+            add_inferred_steps(finding, origin, next(iter(holders), None), bindings)
 
 
 def _is_refuted(known: Origin, replayed: Origin) -> bool:
-    """The samples only had the same values, and the replay saw the value being made from none of them."""
+    """Says whether the samples only had the same values by chance, since the replay saw the value being made."""
     is_by_chance = known.link is not None and not known.link.is_certain and known.link.test == "range"
     return bool(is_by_chance and known.samples and not known.conversion and replayed.made_by in ("loop", "model"))
 
 
 def joined_steps(in_dataset: list[Step], traced: list[Step]) -> list[Step]:
-    """Of two steps for one line, the traced one stays, since it has the operator."""
-
-    def line(step: Step) -> tuple[object, ...]:
-        return step.site.cell, step.site.file, step.site.line
-
-    by_line = {line(step): step for step in traced}
-    seen = set(map(line, in_dataset))
-    return [by_line.get(line(step), step) for step in in_dataset] + [step for step in traced if line(step) not in seen]
+    """Joins two trails. Of two steps for one line, the traced one stays, since it has the operator."""
+    steps = {line_of(step.site): step for step in traced}
+    first = [steps.get(line_of(step.site), step) for step in in_dataset]
+    return first + [step for step in traced if all(line_of(step.site) != line_of(each.site) for each in in_dataset)]

@@ -1,102 +1,121 @@
-"""Finds parameters that already hold NaN or inf, and the line that last changed them."""
+"""The one search for parameters that already hold NaN or inf, and for the line that last changed them."""
 
 from __future__ import annotations
 
 import ast
 import itertools
-import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ...program.objects.peek import is_a
+from ...program.objects.peek import is_a, lineage
 from ...program.objects.walk import children, contents
-from ...program.source import frames
+from ...program.source.bindings import Bindings, documents_around
 from ...program.source.document import Statement
-from ...program.source.slicing import Program
-from ...program.source.usage import nodes_in, reads_and_binds
+from ...program.source.nodes import last_name, receiver, variable_of
+from ...program.source.usage import changed_by
 from ...report import Finding, Origin
 from ..samples.link import is_cast_of_non_finite
-from .inference import statements_run, variable_of
+from ..stored_numbers import NumberReader
 
 _MAX_NAMED = 8
 _MAX_WALKED = 20_000
-_LEAVES_VALUES = re.compile(r"zero_grad|eval|to|cuda|cpu|requires_grad_|register_\w+|backward|freeze|unfreeze")
+_LEAVES_VALUES = r"zero_grad|eval|to|cuda|cpu|requires_grad_|register_\w+|backward|freeze|unfreeze|clip_grad\w*"
 
 
 def add_non_finite(finding: Finding, origin: Origin, variables: Mapping[str, Any], alive: bool) -> None:
-    """Looks at the models that the failing cell uses. `alive` says that the GPU can be read."""
-    if not (
-        {"nan", "inf", "-inf"} & set(finding.bad_values) or origin.from_non_finite or is_cast_of_non_finite(finding)
-    ):
-        return
-    program = Program.around(finding.site)
-    nodes = [node for document in program.documents[-1:] for node in ast.walk(document.tree)]
-    used = program.with_globals({node.id for node in nodes if isinstance(node, ast.Name)})
+    """Names the bad parameters of the models that the failing cell or file uses. `alive` says the GPU can be read."""
+    is_non_finite = any(isinstance(value, str) for value in finding.bad_values)
+    if is_non_finite or origin.from_non_finite or is_cast_of_non_finite(finding):
+        program = Bindings(documents_around(finding.site), variables).program
+        nodes = (node for document in program.current for node in ast.walk(document.tree))
+        used = program.with_globals({node.id for node in nodes if isinstance(node, ast.Name)}) & variables.keys()
+        names = sorted(used, key=lambda name: (not is_a(variables[name], nn.Module), name))
+        found = parameters_of((name, variables[name]) for name in names)
+        origin.non_finite_parameters = non_finite_among(found, NumberReader(alive))
+
+
+def parameters_of(holders: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
+    """Returns the parameters of these models, or of agents and trainers that hold models, by their paths."""
     seen: set[int] = set()
-    roots = sorted(used & variables.keys(), key=lambda name: (not is_a(variables[name], torch.nn.Module), name))
-    parameters = (found for name in roots for found in _parameters(name, variables[name], seen))
-    wrong = (name for name, parameter in parameters if (alive or parameter.is_cpu) and _is_non_finite(parameter))
-    origin.non_finite_parameters = list(itertools.islice(wrong, _MAX_NAMED))
+    return dict(found for path, value in holders for found in _parameters(path, value, seen, may_hold_models=True))
 
 
-def _parameters(path: str, value: Any, seen: set[int], depth: int = 1) -> Iterator[tuple[str, Tensor]]:
-    """`depth` is how many objects that are not modules, such as an agent or a Trainer, may lie on the way."""
-    if id(value) in seen:
+def non_finite_among(parameters: dict[str, Tensor], reader: NumberReader) -> list[str]:
+    paths = (path for path, parameter in parameters.items() if reader.has_non_finite(parameter))
+    return list(itertools.islice(paths, _MAX_NAMED))
+
+
+def _parameters(path: str, value: Any, seen: set[int], may_hold_models: bool) -> Iterator[tuple[str, Tensor]]:
+    is_module = is_a(value, nn.Module)
+    if id(value) in seen or len(seen) > _MAX_WALKED:
         return
-    if is_a(value, torch.nn.Parameter):
+    if is_a(value, nn.Parameter):
         seen.add(id(value))
         yield path, value
-    elif is_a(value, torch.nn.Module) or (depth and not is_a(value, Tensor)):
-        is_module = is_a(value, torch.nn.Module)
+    elif is_module or (may_hold_models and not is_a(value, Tensor)):
         seen.update([id(value)] if is_module else [])
         for step, part in children(value, _MAX_WALKED if is_module else 200):
-            yield from _parameters(path + step, part, seen, 0 if is_module else depth - 1)
+            yield from _parameters(path + step, part, seen, may_hold_models=False)
 
 
-def _is_non_finite(parameter: Tensor) -> bool:
-    if type(parameter) is not torch.nn.Parameter or not parameter.is_floating_point() or parameter.is_meta:
-        return False
-    try:
-        return bool(parameter.numel()) and not parameter.detach().max().item() < math.inf
-    except (RuntimeError, TypeError):  # 8-bit floats and the like
-        return False
+def add_last_change(finding: Finding, origin: Origin, bindings: Bindings) -> None:
+    if origin.non_finite_parameters and not origin.parameters_changed_at:
+        model = variable_of(origin.non_finite_parameters[0])
+        statement = last_change(finding, model, parameters_of([(model, bindings.variables.get(model))]), bindings)
+        origin.parameters_changed_at = statement.site if statement else None
 
 
-def add_last_change(finding: Finding, origin: Origin, program: Program, variables: Mapping[str, Any]) -> None:
-    if not origin.non_finite_parameters or origin.parameters_changed_at:
-        return
-    model = variable_of(origin.non_finite_parameters[0])
-    own = {id(parameter) for _, parameter in _parameters(model, variables.get(model), set())}
-    has_repeated = bool(finding.runs)
-    statements = statements_run(program, finding, with_rest_of_loop=has_repeated)
-    if not has_repeated and (failing := frames.statement_at(finding.site)) and failing.definition:
-        statements = [statement for statement in statements if statement.document is not program.documents[-1]]
-    holds: dict[str, bool] = {}
-    for statement in reversed(statements):
-        if model in reads_and_binds(statement.node)[1] - reads_and_binds(statement.node)[0]:
-            origin.parameters_changed_at = statement.site
-            return
-        for name in _may_change(statement, program) & variables.keys():
-            if name not in holds:
-                holds[name] = any(id(part) in own for part in contents(variables[name], {}, _MAX_WALKED))
-            if holds[name] and "Scheduler" not in "".join(base.__name__ for base in type(variables[name]).__mro__):
-                origin.parameters_changed_at = statement.site
-                return
+def last_change(finding: Finding, model: str, parameters: dict[str, Tensor], bindings: Bindings) -> Statement | None:
+    """Returns the last statement that could have changed a model's parameters, or else the one that built it."""
+    own = {id(parameter) for path, parameter in parameters.items() if variable_of(path) == model}
+
+    def holds_weights(name: str, at: Statement) -> bool:
+        value = bindings.value(ast.Name(name), at)
+        if value is None:  # a function's own optimizer is known only by its name
+            return any(re.search(r"(?i)opt|scaler", ast.unparse(call)) for call in at.calls("step"))
+        is_scheduler = any("Scheduler" in kind for _, kind, _ in lineage(type(value)))
+        return not is_scheduler and any(id(part) in own for part in contents(value, {}, _MAX_WALKED))
+
+    for statement in _statements_run(finding, bindings):
+        effects = bindings.program.effects(statement)
+        builds_model = not statement.definition and model in effects.may_bind - effects.reads
+        if builds_model or any(holds_weights(name, statement) for name in _may_change(statement)):
+            return statement
+    return None
 
 
-def _may_change(statement: Statement, program: Program) -> set[str]:
-    """The variables whose tensors it may write: `model.eval()` writes none, and `scaler.step(optimizer)` does."""
-    names = program.changes(statement.node)
-    for call in (node for node in nodes_in(statement.node) if isinstance(node, ast.Call)):
-        method = getattr(call.func, "attr", "")
-        owner = getattr(getattr(call.func, "value", None), "id", "")
-        is_mode = method == "train" and "trainer" not in owner.lower() and not call.keywords
-        if is_mode or _LEAVES_VALUES.fullmatch(method) or method.startswith("clip_grad"):
-            return set()
-        if method in ("step", "fit"):
-            names |= {argument.id for argument in call.args if isinstance(argument, ast.Name)}
-    return names
+def _statements_run(finding: Finding, bindings: Bindings) -> Iterator[Statement]:
+    """Yields the statements before the failure, newest first, with those in the user's functions that they call."""
+    program = bindings.program
+    failing = program.statement_at(finding.site)
+    for document in reversed(program.documents):
+        statements = [each for each in document.statements if not each.definition]
+        if failing and failing in statements:  # the rest of its loop may have run, but nothing below that
+            statements = [each for each in statements if each.line <= (failing.ancestors[-1].node.end_lineno or 0)]
+        statements = list(_with_callees(statements, bindings, set()))
+        if failing and failing in statements and document in program.current and not finding.runs:
+            statements = statements[: statements.index(failing)]
+        yield from reversed(statements)
+
+
+def _with_callees(statements: list[Statement], bindings: Bindings, entered: set[Statement]) -> Iterator[Statement]:
+    for statement in statements:
+        yield statement
+        for call in statement.calls():
+            if (function := bindings.function_behind(call.func, statement)) and function not in entered:
+                entered.add(function)
+                yield from _with_callees(function.body, bindings, entered)
+
+
+def _may_change(statement: Statement) -> set[str]:
+    """Returns the names whose tensors a statement may write: none for `model.eval()`, both for `scaler.step(opt)`."""
+    switches_mode = any(
+        not call.keywords and "trainer" not in last_name(receiver(call)).lower() for call in statement.calls("train")
+    )
+    if switches_mode or statement.calls(_LEAVES_VALUES):
+        return set()
+    given = (each for call in statement.calls("step|fit") for each in call.args)
+    return changed_by(statement.node) | {each.id for each in given if isinstance(each, ast.Name)}

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from types import GetSetDescriptorType, MemberDescriptorType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ _MRO = vars(type)["__mro__"].__get__
 _MEMBERS = vars(type)["__dict__"].__get__
 _NAME = vars(type)["__name__"].__get__
 _MODULE = vars(type)["__module__"].__get__
+_ARITHMETIC: dict[type, Any] = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 MODULE_STORES = ("_modules", "_parameters", "_buffers")
 
 
@@ -39,17 +41,17 @@ def package_of(kind: type) -> str:
 
 
 def lineage(kind: type) -> list[tuple[str, str, Mapping[str, Any]]]:
-    """The module, name and own members of a class and each of its bases but `object`."""
+    """Lists the module, name and own members of a class and each of its bases but `object`."""
     return [(module_of(base), _NAME(base), _MEMBERS(base)) for base in _MRO(kind)[:-1]]
 
 
 def inherits(value: object, package: str, *names: str) -> bool:
-    """Whether it derives from one of a library's classes, which need not be imported to ask."""
+    """Says whether a value derives from one of a library's classes, which need not be imported to ask."""
     return any(_NAME(base) in names and package_of(base) == package for base in _MRO(type(value)))
 
 
 def attributes(value: object) -> dict[str, Any]:
-    """The instance's own `__dict__`. Of one that is a subclass of dict, it is a plain copy."""
+    """Returns an instance's own `__dict__`, or a plain copy if that is of a subclass of dict."""
     for base in _MRO(type(value)):
         if (slot := _MEMBERS(base).get("__dict__")) is not None:
             found: Any = slot.__get__(value) if type(slot) in (GetSetDescriptorType, MemberDescriptorType) else None
@@ -58,7 +60,7 @@ def attributes(value: object) -> dict[str, Any]:
 
 
 def slots(value: object) -> dict[str, Any]:
-    """What the instance holds in its `__slots__`."""
+    """Returns what an instance holds in its `__slots__`."""
     found = {}
     for base in _MRO(type(value)):
         members = _MEMBERS(base)
@@ -70,7 +72,7 @@ def slots(value: object) -> dict[str, Any]:
 
 
 def attribute(value: object, name: str) -> Any:
-    """A stored attribute, a module's child or parameter, or a class's constant. None if it would take code."""
+    """Returns a stored attribute, a module's child or parameter, or a class's constant. None if it would take code."""
     own = attributes(value)
     if name in own:
         return own[name]
@@ -101,26 +103,56 @@ def address(tensor: Any) -> int | None:
         return None
 
 
-def evaluate(node: ast.AST, variables: Mapping[str, object]) -> Any:
-    """The value of a constant, a name, `a.b`, `a["b"]` or a tensor's size. None for anything else."""
+def is_number(value: object) -> bool:
+    return type(value) in (int, float)
+
+
+def length(value: Any) -> int | None:
+    kinds: tuple[Any, ...] = (list, tuple, dict, str, set)
+    for kind in kinds:
+        if is_a(value, kind):
+            return int(kind.__len__(value))
+    sizes = value.shape if package_of(type(value)) == "numpy" and class_name(value) == "ndarray" else shape(value)
+    return sizes[0] if sizes else None
+
+
+class NameLookup(Protocol):
+    def get(self, name: str, /) -> Any: ...
+
+
+def evaluate(node: ast.AST | None, variables: NameLookup, read: Callable[[Any, str], Any] = attribute) -> Any:
+    """Works out constants, names, attributes, items, sizes and sums. Returns None for what would take code."""
+
+    def value_of(part: ast.AST) -> Any:
+        return evaluate(part, variables, read)
+
     match node:
         case ast.Constant(value):
             return value
         case ast.Name(name):
             return variables.get(name)
+        case ast.UnaryOp(ast.USub(), operand):
+            return -value if is_number(value := value_of(operand)) else None
+        case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
+            first, second = value_of(left), value_of(right)
+            return _ARITHMETIC[type(op)](first, second) if is_number(first) and is_number(second) else None
         case ast.Call(ast.Name("len"), [owner]):
-            return _size(evaluate(owner, variables), 0)
-        case ast.Call(ast.Attribute(owner, "size"), [ast.Constant(int(dim))]):
-            return _size(evaluate(owner, variables), dim)
-        case ast.Subscript(ast.Attribute(owner, "shape"), ast.Constant(int(dim))):
-            return _size(evaluate(owner, variables), dim)
+            return length(value_of(owner))
+        case ast.Call(ast.Attribute(owner, "size"), [dim]):
+            return item(shape(value_of(owner)), value_of(dim))
+        case ast.Attribute(owner, "shape"):
+            return shape(value_of(owner))
         case ast.Attribute(owner, name):
-            return attribute(evaluate(owner, variables), name)
-        case ast.Subscript(owner, ast.Constant(key)):
-            return found.get(key) if type(found := evaluate(owner, variables)) is dict else None
+            return read(value_of(owner), name)
+        case ast.Subscript(owner, key):
+            return item(value_of(owner), value_of(key))
     return None
 
 
-def _size(tensor: object, dim: int) -> int | None:
-    sizes = shape(tensor) or []
-    return sizes[dim] if dim < len(sizes) else None
+def item(container: Any, key: object) -> Any:
+    """Returns an element of a list, tuple or dict, or None if it has no such element."""
+    if type(key) is int and type(container) in (list, tuple):
+        return container[key] if -len(container) <= key < len(container) else None
+    if not is_a(container, dict):
+        container = attribute(container, "data")  # a UserDict, such as a tokenizer's result
+    return dict.get(container, key) if is_a(container, dict) and type(key) in (str, int) else None

@@ -20,12 +20,12 @@ _HOLDS_GPU_DATA = -(2**80)
 
 
 def is_large(value: object) -> bool:
-    """Whether it should be left until a failure. Anything seen to hold GPU data cannot wait."""
+    """Says whether saving a value should wait until a failure. Anything seen to hold GPU data cannot wait."""
     return weight(value) > LARGE
 
 
 def weight(value: Any, depth: int = 3) -> int:
-    """A rough size in bytes, judged from a few elements. Torch functions must be disabled."""
+    """Estimates a size in bytes from a few elements. Torch functions must be disabled."""
     kind = type(value)
     if kind in (int, float, bool, type(None)):
         return _OBJECT // 2

@@ -23,7 +23,7 @@ UNWRITABLE = "[...]"  # the step to a child that no plain expression reaches
 
 
 def children(value: object, limit: int = sys.maxsize) -> list[tuple[str, Any]]:
-    """The first `limit` things that `value` holds directly, each with the step to it: `.name`, `[0]` or `['key']`.
+    """Lists the first `limit` things that `value` holds directly, each with its step: `.name`, `[0]` or `['key']`.
 
     Elements come first, then a module's children, parameters and buffers, then attributes and slots. Classes,
     functions and Python modules have none, and the numbers in an array or a tensor are not children.
@@ -47,7 +47,7 @@ def _elements(value: Any, limit: int) -> list[tuple[str, Any]]:
 
 
 def _has_plain_keys(mapping: Any) -> bool:
-    """An OrderedDict hashes each key as it is iterated over, which could run the key's code."""
+    """Says whether hashing the keys, as iterating over an OrderedDict does, runs none of the user's code."""
     return set(map(type, dict.keys(mapping))) <= {str, int}
 
 
@@ -76,7 +76,7 @@ def _key_step(key: object) -> str:
 def contents(
     value: object, namespace: dict[str, Any], limit: int = sys.maxsize, known: Mapping[int, Sequence[Any]] | None = None
 ) -> Iterator[Any]:
-    """Everything that `value` keeps alive, nearest first, but not the globals of its functions or library classes.
+    """Yields all that `value` keeps alive, nearest first, but not the globals of its functions or library classes.
 
     Unlike `children`, this also enters closures, bound methods and objects written in C, to which no path leads.
     `known` gives, by id(), what to take as an object's parts.

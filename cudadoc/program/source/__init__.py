@@ -1,1 +1,1 @@
-"""The user's code: cells as typed, what they read and write, and which frames are the user's own."""
+"""The user's code: the cells that have run, who assigned what in them, and which frames are the user's own."""

@@ -29,7 +29,7 @@ class Cell(Document):
         self.lines = re.split(r"\r?\n", self.text)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A syntax tree can be too deep to pickle."""
+        """Leaves out the syntax tree, which can be too deep to pickle."""
         return {name: value for name, value in vars(self).items() if name not in ("tree", "statements")}
 
     @property
@@ -38,12 +38,12 @@ class Cell(Document):
 
     @cached_property
     def magics(self) -> list[str]:
-        """The cell magics it starts with."""
+        """Lists the cell magics that it starts with."""
         return [match[1] for line in self.lines[: self.body_start] if (match := _CELL_MAGIC.match(line))]
 
     @cached_property
     def body_start(self) -> int:
-        """How many blank lines and cell magics come before the code."""
+        """Counts the blank lines and cell magics that come before the code."""
         return next((n for n, line in enumerate(self.lines) if line.strip() and not _CELL_MAGIC.match(line)), 0)
 
     @property
@@ -52,14 +52,14 @@ class Cell(Document):
 
     @cached_property
     def compiled_start(self) -> int:
-        """How many lines IPython drops before it compiles. A last %%cudadebug line stays, as a comment."""
+        """Counts the lines that IPython drops before it compiles. A last %%cudadebug line stays, as a comment."""
         if self.magics[-1:] != ["cudadebug"]:
             return self.body_start
         return max(n for n in range(self.body_start) if self.lines[n].strip())
 
     @property
     def body(self) -> str:
-        """The code without its cell magics, as IPython translates and numbers it."""
+        """Returns the code without its cell magics, as IPython translates and numbers it."""
         return "\n" * (self.body_start - self.compiled_start) + self._translation.source
 
     @cached_property
@@ -74,7 +74,7 @@ class Cell(Document):
         return Site(super().site(line).code, line, self.count, function=function, cell_id=self.id)
 
     def editor_line(self, compiled_line: int) -> int:
-        """IPython drops the lines before the body, and joins a magic's continuation lines into one."""
+        """Turns a line number of the compiled code, which lacks leading and continued lines, into the editor's."""
         index, origins = compiled_line - 1 - (self.body_start - self.compiled_start), self._translation.origins
         return self.body_start + (origins[index] if 0 <= index < len(origins) else index) + 1
 

@@ -5,23 +5,25 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...report import Site
 from . import syntax
-from .usage import DEFINITIONS, blocks_of
+from .nodes import called
+from .usage import DEFINITIONS, FUNCTIONS, blocks_of, nodes_in, parameters_of, usage
 
 
 class Document:
-    """Line numbers are the editor's."""
+    """The source of a cell or a file. Its line numbers are the editor's."""
 
     lines: list[str]  # as typed
     place: str  # "In [3]", or a file's path
 
     @property
     def python_lines(self) -> list[str]:
-        """The text that `tree` is parsed from: `lines` without IPython's syntax."""
+        """Returns the text that `tree` is parsed from: `lines` without IPython's syntax."""
         return self.lines
 
     def site(self, line: int, function: str | None = None) -> Site:
@@ -30,18 +32,18 @@ class Document:
 
     @functools.cached_property
     def tree(self) -> ast.Module:
-        """Empty if it is not Python. It is shared, so do not change it."""
+        """Returns the syntax tree, which is empty if the text is not Python. It is shared, so do not change it."""
         return syntax.parse("\n".join(self.python_lines)) or ast.Module([], [])
 
     @functools.cached_property
     def statements(self) -> list[Statement]:
-        """All of them in order, those inside loops, branches, functions and classes too."""
+        """Lists all statements in order, those inside loops, branches, functions and classes too."""
         return list(self._statements(self.tree.body, None))
 
     def statement_at(self, line: int) -> Statement | None:
-        """The innermost statement that holds this line. Of `a; b`, it is the first."""
+        """Returns the innermost statement that holds this line. Of `a; b`, that is the first."""
         holding = [each for each in self.statements if each.line <= line <= (each.node.end_lineno or 0)]
-        return max(holding, key=lambda statement: (statement.line, statement.depth), default=None)
+        return max(holding, key=lambda statement: (statement.line, len(statement.ancestors)), default=None)
 
     def _statements(self, block: list[ast.stmt], parent: Statement | None) -> Iterator[Statement]:
         for node in block:
@@ -61,22 +63,65 @@ class Statement:
         return self.node.lineno
 
     @property
-    def depth(self) -> int:
-        return self.parent.depth + 1 if self.parent else 0
+    def name(self) -> str:
+        """Returns the name of the function or class that it defines, and "" for any other statement."""
+        return self.node.name if isinstance(self.node, DEFINITIONS) else ""
 
     @property
+    def is_function(self) -> bool:
+        return isinstance(self.node, FUNCTIONS)
+
+    @functools.cached_property
+    def ancestors(self) -> list[Statement]:
+        """Lists the statement itself, and then those that hold it."""
+        return [self, *(self.parent.ancestors if self.parent else ())]
+
+    @functools.cached_property
     def definition(self) -> Statement | None:
-        """The innermost function or class that holds it."""
-        parent = self.parent
-        return parent if parent is None or isinstance(parent.node, DEFINITIONS) else parent.definition
+        """Returns the innermost function or class that holds it."""
+        return next((each for each in self.ancestors[1:] if each.name), None)
+
+    @property
+    def function(self) -> Statement | None:
+        return next((each for each in self.ancestors[1:] if each.is_function), None)
+
+    @property
+    def owner_class(self) -> Statement | None:
+        return next((each for each in self.ancestors if isinstance(each.node, ast.ClassDef)), None)
+
+    @property
+    def loop(self) -> Statement | None:
+        """Returns the innermost loop around it, within its own function."""
+        loops = (each for each in self.ancestors[1:] if isinstance(each.node, (ast.For, ast.While)))
+        return next((each for each in loops if each.definition is self.definition), None)
+
+    @property
+    def is_in_loop(self) -> bool:
+        """Says whether it is a `for` loop's header, or runs anew at each pass of a loop."""
+        return isinstance(self.node, ast.For) or self.loop is not None
+
+    @property
+    def body(self) -> list[Statement]:
+        """Lists the statements of a function or class, without those of the definitions inside it."""
+        return [each for each in self.document.statements if each.definition is self]
+
+    @functools.cached_property
+    def local_names(self) -> set[str]:
+        """Returns a function's parameters and variables."""
+        node = self.node
+        return parameters_of(node) | usage(node.body).may_bind if isinstance(node, FUNCTIONS) else set()
 
     @property
     def site(self) -> Site:
-        return self.document.site(self.line, getattr(self.definition and self.definition.node, "name", None))
+        return self.document.site(self.line, self.definition.name if self.definition else None)
 
     @property
+    def where(self) -> str:
+        return f"{self.document.place}, line {self.line}"
+
+    @functools.cached_property
     def text(self) -> str:
-        """Its code without its indentation. Of a loop, branch or definition, only the header."""
+        """Returns its code without the indentation. Of a loop, branch or definition, only the header."""
         code = self.code(self.node)
         body = getattr(self.node, "body", None)
         if isinstance(body, list) and body[0].lineno > self.line:
@@ -87,21 +132,42 @@ class Statement:
         return code.replace("\n" + " " * self.node.col_offset, "\n")
 
     def code(self, node: ast.stmt | ast.expr | ast.keyword) -> str:
-        """The text of one of its nodes."""
+        """Returns the text of one of its nodes."""
         lines = [line.encode() for line in self.document.python_lines[node.lineno - 1 : node.end_lineno]]
         lines[-1] = lines[-1][: node.end_col_offset]
         lines[0] = lines[0][node.col_offset :]
         return b"\n".join(lines).decode()
 
+    def calls(self, pattern: str = ".*") -> list[ast.Call]:
+        """Lists its calls of the functions and methods whose own name matches the pattern, outer ones first."""
+        calls = (node for node in nodes_in(self.node) if isinstance(node, ast.Call))
+        return [call for call in calls if re.fullmatch(pattern, called(call))]
 
-class File(Document):
+    def method(self, name: str) -> Statement | None:
+        return next((each for each in self.body if each.name == name), None)
+
+    def function_owning(self, name: str) -> Statement | None:
+        """Returns the function whose variable a name is at this statement, or None for a global."""
+        return next((each for each in self.ancestors[1:] if name in each.local_names), None)
+
+
+def document_with(site: Site, documents: Sequence[Document]) -> Document | None:
+    """Returns the newest of the documents that has this very line."""
+    for document in reversed(documents):
+        here = document.site(site.line)
+        if (here.cell, here.file, here.code) == (site.cell, site.file, site.code):
+            return document
+    return None
+
+
+class SourceFile(Document):
     def __init__(self, path: str, text: str) -> None:
         self.place, self.lines = path, text.split("\n")
 
 
-def file(path: str) -> File:
-    """As tracebacks show it, which is how it was when it was first read."""
+def file(path: str) -> SourceFile:
+    """Returns a file as tracebacks show it, which is how it was when Python first read it."""
     return _file(path, "".join(linecache.getlines(path)))
 
 
-_file = functools.lru_cache(maxsize=16)(File)
+_file = functools.lru_cache(maxsize=16)(SourceFile)

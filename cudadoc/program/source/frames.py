@@ -19,7 +19,7 @@ library_files: set[str] = set()  # the installed files met so far: a short cut f
 
 
 def is_own(code: CodeType) -> bool:
-    """Whether this is cudadoc's code."""
+    """Says whether this is cudadoc's code."""
     return code.co_filename.startswith(libraries.OWN_FOLDER)
 
 
@@ -43,23 +43,19 @@ def _is_users_file(filename: str, module: str) -> bool:
 
 
 def document_of(site: Site) -> document.Document | None:
-    if site.file:
-        return document.file(site.file)
-    same = (cell for cell in reversed(history.runs) if cell.count == site.cell)
-    return next((cell for cell in same if cell.site(site.line).code == site.code), None)
+    """Returns the cell or file that holds a site's line, or None if its source is gone or has changed."""
+    return document.document_with(site, [document.file(site.file)] if site.file else history.runs)
 
 
 def statement_at(site: Site) -> document.Statement | None:
-    """The statement that holds the site's line, or None if its source is gone or has changed."""
-    found = document_of(site)
-    return found.statement_at(site.line) if found and found.site(site.line).code == site.code else None
+    return found.statement_at(site.line) if (found := document_of(site)) else None
 
 
 def _timed_cell(code: CodeType) -> Cell | None:
-    """The cell whose %%time body holds this code. For a %time line there is none: its caller is the site."""
+    """Returns the cell whose %%time body holds this code. For a %time line there is none: its caller is the site."""
     timed = [cell for cell in reversed(history.runs) if {"time", "timeit"} & set(cell.magics)]
     if code.co_name.startswith("<") or (code.co_filename == "<magic-timeit>" and code.co_name == "inner"):
-        newest = next(reversed(history.runs), None)
+        newest = history.runs[-1] if history.runs else None
         return newest if timed and timed[0] is newest else None
     for cell in timed:
         first = cell.editor_line(code.co_firstlineno) - 1
@@ -69,7 +65,7 @@ def _timed_cell(code: CodeType) -> Cell | None:
 
 
 def user_frame(frame: FrameType | None) -> FrameType | None:
-    """The innermost frame of the user's own code, from this one outwards."""
+    """Returns the innermost frame of the user's own code, from this one outwards."""
     while frame is not None and not is_users(frame):
         frame = frame.f_back
     return frame
@@ -94,7 +90,7 @@ def site_at(code: CodeType, instruction: int, line: int) -> Site:
 
 
 def traceback_site(traceback: TracebackType | None) -> Site | None:
-    """The innermost line of the user's own code in a traceback."""
+    """Returns the innermost line of the user's own code in a traceback."""
     site = None
     while traceback is not None:
         if is_users(traceback.tb_frame) and not calls_compiled_graph(traceback.tb_frame.f_code, traceback.tb_lineno):
@@ -104,7 +100,7 @@ def traceback_site(traceback: TracebackType | None) -> Site | None:
 
 
 def calls_compiled_graph(code: CodeType, line: int) -> bool:
-    """Dynamo's rewritten code has no line of its own for a call of a graph, and gives the function's first."""
+    """Says whether a line stands for a call of a graph, for which Dynamo gives the function's first line."""
     graphs = ("__compiled_fn", "__resume_at")
     return line == code.co_firstlineno and any(name.startswith(graphs) for name in code.co_names)
 

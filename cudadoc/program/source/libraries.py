@@ -22,7 +22,7 @@ _KNOWN_PACKAGES = {
 
 
 def holds(path: str) -> bool:
-    """Whether Python or an installer put this file there. An editable install's files are the user's."""
+    """Says whether Python or an installer put this file there. An editable install's files are the user's."""
     if path.startswith(_SYSTEM_FOLDERS) or "site-packages" in path or "dist-packages" in path:
         return True
     file = PurePath(os.path.abspath(path))
@@ -33,7 +33,7 @@ def holds(path: str) -> bool:
 
 
 def owns(module: str) -> bool:
-    """Whether a module belongs to a library. Libraries also generate modules into temporary folders."""
+    """Says whether a module belongs to a library. Libraries also generate modules into temporary folders."""
     package = module.partition(".")[0]
     imported = sys.modules.get(package)
     if package == "__main__" or imported is None:
@@ -45,7 +45,7 @@ def owns(module: str) -> bool:
 
 
 def _is_unsloths(folder: PurePath) -> bool:
-    """Whether unsloth generates its models and trainers here: where it is told to, or in the temporary folder."""
+    """Says whether unsloth generates its models and trainers here: where it is told to, or in the temporary folder."""
     if "unsloth_compiled_cache" in folder.parts:
         return True
     chosen = getattr(sys.modules.get("unsloth_zoo.compiler"), "UNSLOTH_COMPILE_LOCATION", None)
@@ -57,6 +57,6 @@ def _is_unsloths(folder: PurePath) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _installed_in(folder: PurePath) -> frozenset[str]:
-    """The top-level names that `pip install --target` wrote into a folder."""
+    """Returns the top-level names that `pip install --target` wrote into a folder."""
     records = (distribution.read_text("RECORD") or "" for distribution in metadata.distributions(path=[str(folder)]))
     return frozenset(line.partition(",")[0].partition("/")[0] for record in records for line in record.splitlines())

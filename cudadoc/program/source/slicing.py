@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ...report import Site
-from . import frames, history
 from .cell import Cell
-from .document import Document, Statement
-from .usage import DEFINITIONS, changed_by, nodes_in, reads_and_binds, statements_in, usage
+from .document import Document, Statement, document_with
+from .usage import FUNCTIONS, changed_by, nodes_in, reads_and_binds, statements_in
 
-Step = TypeVar("Step")
+_Part = TypeVar("_Part", Cell, Statement)
 
 
 @dataclass
@@ -28,23 +27,16 @@ class Effects:
 
 
 def backward_slice(
-    names: Iterable[str],
-    steps: Sequence[Step],
-    effects: Callable[[Step], Effects],
-    follow: Callable[[Step, set[str]], Iterable[str]] | None = None,
-) -> Iterator[tuple[Step, set[str]]]:
-    """The steps that these names depend on, newest first, each with the wanted names that it binds or changes.
-
-    What such a step reads is wanted in turn. `follow`, given the same pair, can choose other names instead.
-    """
+    names: Iterable[str], parts: Sequence[_Part], effects: Callable[[_Part], Effects]
+) -> Iterator[tuple[_Part, set[str]]]:
+    """Yields the cells or statements that the names depend on, newest first, each with the wanted names it writes."""
     wanted = set(names)
-    for step in reversed(steps):
-        found = effects(step)
+    for part in reversed(parts):
+        found = effects(part)
         touched = (found.may_bind | found.changes) & wanted
         if touched or found.always:
-            yield step, touched
-            wanted -= found.binds
-            wanted.update(follow(step, touched) if follow else found.reads)
+            yield part, touched
+            wanted = (wanted - found.binds) | found.reads
 
 
 class Program:
@@ -53,40 +45,44 @@ class Program:
     def __init__(self, documents: Iterable[Document]) -> None:
         self.documents = list(documents)
         self.top_level = [each for document in self.documents for each in document.statements if not each.definition]
-        self.definitions = {each.node.name: each for each in self.top_level if isinstance(each.node, DEFINITIONS)}
+        self.definitions = {each.name: each for each in self.top_level if each.name}
         imports = (each.node for each in self.top_level if isinstance(each.node, (ast.Import, ast.ImportFrom)))
         self.imported = {name for node in imports for name in reads_and_binds(node)[1]}
+        self._effects: dict[Statement, Effects] = {}
 
-    @classmethod
-    def around(cls, site: Site) -> Program:
-        """The cells that this process has run, and the site's own file if it is in one."""
-        own = frames.document_of(site) if site.file else None
-        newest = set(map(id, history.by_filename.values()))
-        return cls([*(cell for cell in history.runs if id(cell) in newest), *filter(None, [own])])
+    @property
+    def current(self) -> list[Document]:
+        """Returns the newest cell, and the file after it if there is one."""
+        cells: list[Document] = [each for each in self.documents if isinstance(each, Cell)]
+        return cells[-1:] + [each for each in self.documents[-1:] if not isinstance(each, Cell)]
 
-    def behind(
-        self,
-        names: Iterable[str],
-        at: Statement | None = None,
-        follow: Callable[[Statement, set[str]], Iterable[str]] | None = None,
-    ) -> Iterator[tuple[Statement, set[str]]]:
-        """The backward slice of these names over statements, as they are just before `at`, or else at the end."""
-        steps = self.before(at) if at else self.top_level
-        scope = at.definition.node if at and at.definition else None
-        if not isinstance(scope, (ast.FunctionDef, ast.AsyncFunctionDef)):
-            return backward_slice(names, steps, self.effects, follow)
-        local = {node.arg for node in ast.walk(scope.args) if isinstance(node, ast.arg)}
-        local |= usage(scope.body).may_bind
+    def statement_at(self, site: Site) -> Statement | None:
+        found = document_with(site, self.documents)
+        return found.statement_at(site.line) if found else None
 
-        def in_scope(statement: Statement) -> Effects:
-            """A global is not the function's variable of the same name. Parameters are not followed to callers."""
-            found, hidden = self.effects(statement), set() if statement.definition else local
-            return Effects(found.reads, found.may_bind - hidden, found.binds - hidden, found.changes - hidden)
+    def behind(self, names: Iterable[str], at: Statement | None = None) -> Iterator[tuple[Statement, set[str]]]:
+        """Yields the backward slice of the names over statements, as they are just before `at`, or else at the end."""
+        return backward_slice(names, self.before(at), lambda statement: self._seen_from(at, statement))
 
-        return backward_slice(names, steps, in_scope, follow)
+    def writers(self, name: str, at: Statement | None) -> Iterator[Statement]:
+        """Yields the statements before `at` that bind a name or write into it, newest first."""
+        for statement in reversed(self.before(at)):
+            found = self._seen_from(at, statement)
+            if name in found.may_bind or name in found.changes:
+                yield statement
 
-    def before(self, statement: Statement) -> list[Statement]:
-        """What can have run before it. A function may be called at any time, so all top-level statements count."""
+    def _seen_from(self, at: Statement | None, statement: Statement) -> Effects:
+        """Returns a statement's effects, without those on globals that the function around `at` hides."""
+        found = self.effects(statement)
+        if statement.definition or not at or not at.definition:
+            return found
+        hidden = at.definition.local_names
+        return Effects(found.reads, found.may_bind - hidden, found.binds - hidden, found.changes - hidden)
+
+    def before(self, statement: Statement | None) -> list[Statement]:
+        """Lists what can have run before a statement. For one in a function, all top-level statements count."""
+        if statement is None:
+            return self.top_level
         scope, own = statement.definition, statement.document.statements
         earlier = [each for each in own[: own.index(statement)] if each.definition is scope]
         if scope:
@@ -94,11 +90,13 @@ class Program:
         return self.top_level[: self.top_level.index(statement)] if statement in self.top_level else earlier
 
     def effects(self, statement: Statement) -> Effects:
-        """Of a loop or a branch, only the header counts."""
-        reads, binds = reads_and_binds(statement.node)
-        changes = self.changes(statement.node) - self.imported
-        certain = statement.parent is statement.definition  # one inside a branch may not have run
-        return Effects(self.with_globals(reads), binds, binds - changes if certain else set(), changes)
+        """Returns what a statement does to names. Of a loop or a branch, only the header counts."""
+        if statement not in self._effects:
+            reads, binds = reads_and_binds(statement.node)
+            changes = self.changes(statement.node) - self.imported
+            certain = binds - changes if statement.parent is statement.definition else set()  # a branch may not run
+            self._effects[statement] = Effects(self.with_globals(reads), binds, certain, changes)
+        return self._effects[statement]
 
     def cell_effects(self, cell: Cell) -> Effects:
         used = cell.usage
@@ -107,11 +105,11 @@ class Program:
         return Effects(self.with_globals(used.reads) - (binds - used.reads), set(used.may_bind), binds, changes)
 
     def changes(self, node: ast.stmt) -> set[str]:
-        """What a statement changes in place, also through the user's own functions that it calls."""
+        """Returns the names that a statement changes in place, also through the user's own functions that it calls."""
         changes = changed_by(node)
         for call in (each for each in nodes_in(node) if isinstance(each, ast.Call)):
             definition = self.definitions.get(getattr(call.func, "id", ""))
-            if definition and isinstance(called := definition.node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+            if definition and isinstance(called := definition.node, FUNCTIONS):
                 body = list(statements_in(called.body))
                 inside = {name for each in body for name in changed_by(each)}
                 changes |= inside & reads_and_binds(called)[0]
@@ -121,7 +119,7 @@ class Program:
         return changes
 
     def with_globals(self, names: Collection[str]) -> set[str]:
-        """A function reads its globals when it is called, and they may have been bound after it was defined."""
+        """Adds the globals that the user's functions among these names read, as they do when they are called."""
         found, waiting = set(names), list(names)
         while waiting:
             if definition := self.definitions.get(waiting.pop()):

@@ -30,7 +30,7 @@ def parse(source: str) -> ast.Module | None:
 
 
 def translate(typed: list[str]) -> Translation:
-    """`typed` has no line ends, and starts with a line of code. IPython is imported only for what is not Python."""
+    """Turns typed lines, of which the first is code, into Python. IPython is imported only if they are not Python."""
     origins = list(range(len(typed)))
     untouched = Translation("\n".join(typed), origins, typed)
     if parse(untouched.source) and not typed[0].startswith("In ["):  # that prompt reads as an annotation

@@ -9,9 +9,12 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
+from typing import Any
 
-DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+from .nodes import base_name, called
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _BY_NAME = {"eval", "exec", "globals", "locals", "vars"}
 # Methods that change their object even when their result is used, and those that never do.
@@ -44,11 +47,7 @@ def _follow(statements: list[ast.stmt], bound: set[str], found: Usage) -> set[st
     """Returns the names that are surely bound after these statements."""
     bound = set(bound)
     for statement in statements:
-        loads: set[str] = set()
-        stores: set[str] = set()
-        blocks = blocks_of(statement)
-        for part in _header(statement) if blocks else [statement]:
-            _scan(part, loads, stores)
+        (loads, stores), blocks = reads_and_binds(statement), blocks_of(statement)
         found.reads |= loads - bound
         found.may_bind |= stores
         if isinstance(statement, ast.Delete):
@@ -68,13 +67,14 @@ def blocks_of(statement: ast.stmt) -> list[list[ast.stmt]]:
     return blocks + [part.body for part in (*getattr(statement, "handlers", ()), *getattr(statement, "cases", ()))]
 
 
-def _header(statement: ast.stmt) -> Iterator[ast.AST]:
-    """The parts of a compound statement that are not statements."""
+def _own_parts(statement: ast.stmt) -> list[ast.AST]:
+    """Returns a simple statement itself, or the parts of a loop or branch that are not statements."""
+    if not blocks_of(statement):
+        return [statement]
+    parts: list[ast.AST] = []
     for child in ast.iter_child_nodes(statement):
-        if isinstance(child, (ast.ExceptHandler, ast.match_case)):
-            yield from (part for part in ast.iter_child_nodes(child) if not isinstance(part, ast.stmt))
-        elif not isinstance(child, ast.stmt):
-            yield child
+        parts += ast.iter_child_nodes(child) if isinstance(child, (ast.ExceptHandler, ast.match_case)) else [child]
+    return [part for part in parts if not isinstance(part, ast.stmt)]
 
 
 def _scan(node: ast.AST, loads: set[str], stores: set[str]) -> None:
@@ -83,7 +83,7 @@ def _scan(node: ast.AST, loads: set[str], stores: set[str]) -> None:
             (loads if isinstance(node.ctx, ast.Load) else stores).add(node.id)
     elif isinstance(node, ast.alias):
         stores.add(node.asname or node.name.partition(".")[0])
-    elif isinstance(node, (*_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef)):
+    elif isinstance(node, (*DEFINITIONS, *_COMPREHENSIONS, ast.Lambda)):
         loads |= _outer_names(node)
         if isinstance(node, DEFINITIONS):
             stores.add(node.name)
@@ -95,7 +95,7 @@ def _scan(node: ast.AST, loads: set[str], stores: set[str]) -> None:
 
 
 def _outer_names(scope: ast.AST) -> set[str]:
-    """What a function, class or comprehension reads from outside itself."""
+    """Returns what a function, class or comprehension reads from outside itself."""
     loads: set[str] = set()
     local: set[str] = set()
     outside: set[str] = set()
@@ -103,8 +103,8 @@ def _outer_names(scope: ast.AST) -> set[str]:
         _scan(child, outside if isinstance(child, ast.arguments) else loads, local)
     if isinstance(scope, ast.ClassDef):  # its methods do not see its names
         return loads
-    if isinstance(scope, _FUNCTIONS):
-        local |= {node.arg for node in ast.walk(scope.args) if isinstance(node, ast.arg)}
+    if isinstance(scope, (*FUNCTIONS, ast.Lambda)):
+        local |= parameters_of(scope)
         body = scope.body if isinstance(scope.body, list) else []
         local -= {name for node in statements_in(body) if isinstance(node, ast.Global) for name in node.names}
     elif isinstance(scope, _COMPREHENSIONS):
@@ -112,8 +112,12 @@ def _outer_names(scope: ast.AST) -> set[str]:
     return (loads - local) | outside
 
 
+def parameters_of(function: Any) -> set[str]:
+    return {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+
+
 def statements_in(block: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """In order, including those inside loops and branches, but not those inside definitions."""
+    """Yields a block's statements in order, with those inside loops and branches but not those inside definitions."""
     for statement in block:
         yield statement
         for inner in blocks_of(statement):
@@ -121,23 +125,23 @@ def statements_in(block: list[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def reads_and_binds(statement: ast.stmt) -> tuple[set[str], set[str]]:
-    """What one statement reads and binds. Of a compound statement, only the first line counts."""
+    """Returns the names that one statement reads, and those that it binds. Of a loop or branch, the header counts."""
     loads: set[str] = set()
     stores: set[str] = set()
-    for part in _header(statement) if blocks_of(statement) else [statement]:
+    for part in _own_parts(statement):
         _scan(part, loads, stores)
     return loads, stores
 
 
 def nodes_in(statement: ast.stmt) -> Iterator[ast.AST]:
-    """The nodes that one statement runs, outer ones first: none of a definition, and a loop's or branch's header."""
+    """Yields the nodes that one statement runs, outer ones first: none of a definition, and a loop's header only."""
     if not isinstance(statement, DEFINITIONS):
-        for part in _header(statement) if blocks_of(statement) else [statement]:
+        for part in _own_parts(statement):
             yield from ast.walk(part)
 
 
 def changed_by(statement: ast.stmt) -> set[str]:
-    """The names whose objects one statement probably changes in place."""
+    """Returns the names whose objects one statement probably changes in place."""
     targets: list[ast.expr] = []
     for node in nodes_in(statement):
         if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
@@ -147,31 +151,25 @@ def changed_by(statement: ast.stmt) -> set[str]:
         elif isinstance(node, ast.Call):
             unused = isinstance(statement, ast.Expr) and statement.value is node
             targets += _changed_by_call(node, unused)
-    return {name for target in targets if (name := _base_name(target))}
+    return {name for target in targets if (name := base_name(target))}
 
 
 def _changed_by_call(call: ast.Call, result_unused: bool) -> Iterable[ast.expr]:
-    name = call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+    name = called(call)
     if isinstance(call.func, ast.Attribute) and (_CHANGING.match(name) or (result_unused and not _LOOKING.match(name))):
         yield call.func.value
     if _CHANGE_ARGUMENT.match(name):
         yield from call.args[:1]
 
 
-def _base_name(node: ast.expr) -> str | None:
-    while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
-        node = node.func if isinstance(node, ast.Call) else node.value
-    return node.id if isinstance(node, ast.Name) else None
-
-
 def dotted_imports(statements: list[ast.stmt]) -> set[str]:
-    """`import a.b` binds only `a`, which may lack `b` in another process."""
+    """Returns each `a.b` of an `import a.b`. That binds only `a`, which may lack `b` in another process."""
     imports = (statement for statement in statements_in(statements) if isinstance(statement, ast.Import))
     return {alias.name for each in imports for alias in each.names if "." in alias.name and not alias.asname}
 
 
 @functools.lru_cache(maxsize=1024)
 def globals_of(code: CodeType) -> frozenset[str]:
-    """The global names that a function, or any nested in it, reads."""
+    """Returns the global names that a function, or any nested in it, reads."""
     names = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     return frozenset(names.union(*(globals_of(inner) for inner in code.co_consts if isinstance(inner, CodeType))))

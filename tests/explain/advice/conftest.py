@@ -2,13 +2,7 @@ import pytest
 
 from tests import gpu
 from tests.explain.advice.example import START_AFRESH
-from tests.kernel import LOAD, Notebook
-
-SETUP = [
-    LOAD,
-    "%config CudaDoc.guard = True",
-    "_folder = __import__('os').getcwd(); _own = {*globals(), '_own', '_name'}",
-]
+from tests.kernel import LOAD_PROTECTED, Notebook
 
 
 @pytest.fixture(scope="package")
@@ -16,12 +10,12 @@ def shared_kernel():
     if gpu.kind() == "none":
         pytest.skip("needs a GPU, or a CUDA build of torch and g++ for the simulated one")
     with Notebook(USE_HUB_KERNELS="NO") as notebook:
-        notebook.ok(*SETUP)
+        notebook.ok(LOAD_PROTECTED, "_folder = __import__('os').getcwd(); _own = {*globals(), '_own', '_name'}")
         yield notebook
 
 
 @pytest.fixture
-def guarded(shared_kernel):
-    """A kernel under the guard, with no variables, cells or files left from other tests."""
+def protected(shared_kernel):
+    """A kernel in the default mode, with no variables, cells or files left from other tests."""
     shared_kernel.ok(START_AFRESH)
     return shared_kernel

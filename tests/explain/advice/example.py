@@ -90,7 +90,9 @@ class Example:
 
 
 def _cell_of(site, cells):
-    return next(cell for cell in cells if len(cell) >= site["line"] and cell[site["line"] - 1].strip() == site["code"])
+    return next(
+        cell for cell in reversed(cells) if len(cell) >= site["line"] and cell[site["line"] - 1].strip() == site["code"]
+    )
 
 
 def load(path):

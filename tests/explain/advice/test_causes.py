@@ -10,10 +10,10 @@ from tests.explain.advice.example import EXAMPLES
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("example", EXAMPLES.values(), ids=str)
-def test_advice_fits_and_its_fix_gives_the_right_outcome(guarded, example):
-    report = example.fail(guarded)
+def test_advice_fits_and_its_fix_gives_the_right_outcome(protected, example):
+    report = example.fail(protected)
     example.check(report)
-    example.mend(guarded, report)
+    example.mend(protected, report)
 
 
 def test_the_manual_lists_every_cause():

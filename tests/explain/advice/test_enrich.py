@@ -27,17 +27,17 @@ def with_first_nan(op, dtype):
 @pytest.mark.parametrize(
     "name", ["word_added_to_a_dict", "generation_outgrows_a_hand_written_model", "void_255", "one_based_timesteps"]
 )
-def test_a_second_call_without_evidence_changes_nothing(guarded, name):
-    first = EXAMPLES[name].fail(guarded)
-    second = again(guarded)
+def test_a_second_call_without_evidence_changes_nothing(protected, name):
+    first = EXAMPLES[name].fail(protected)
+    second = again(protected)
     assert first["advice"]
     assert (second["advice"], second["finding"]) == (first["advice"], first["finding"])
 
 
-def test_limit_and_tokens_survive_a_call_that_cannot_see_the_variables(guarded):
-    first = EXAMPLES["word_added_to_a_dict"].fail(guarded)["finding"]
+def test_limit_and_tokens_survive_a_call_that_cannot_see_the_variables(protected):
+    first = EXAMPLES["word_added_to_a_dict"].fail(protected)["finding"]
     assert first["picture"]["tokens"] == {"0": "the", "1": "kettle", "4": "<pad>"}
-    assert again(guarded, variables="{}")["finding"] == first
+    assert again(protected, variables="{}")["finding"] == first
 
 
 @pytest.mark.parametrize(
@@ -52,14 +52,14 @@ def test_limit_and_tokens_survive_a_call_that_cannot_see_the_variables(guarded):
         ("overflow_under_autocast", "aten::scaled_dot_product_attention", "float16", ["float16_overflow"]),
     ],
 )
-def test_the_first_nan_overrules_the_earlier_guess(guarded, name, op, dtype, causes):
-    EXAMPLES[name].fail(guarded)
-    assert [advice["cause"] for advice in again(guarded, with_first_nan(op, dtype))["advice"]] == causes
+def test_the_first_nan_overrules_the_earlier_guess(protected, name, op, dtype, causes):
+    EXAMPLES[name].fail(protected)
+    assert [advice["cause"] for advice in again(protected, with_first_nan(op, dtype))["advice"]] == causes
 
 
-def test_without_columns_the_failing_one_of_three_lookups_is_marked(guarded):
-    EXAMPLES["generation_outgrows_a_hand_written_model"].fail(guarded)
-    finding = again(guarded, "report.finding.site.columns = None")["finding"]
+def test_without_columns_the_failing_one_of_three_lookups_is_marked(protected):
+    EXAMPLES["generation_outgrows_a_hand_written_model"].fail(protected)
+    finding = again(protected, "report.finding.site.columns = None")["finding"]
     assert finding["site"]["code"][slice(*finding["site"]["columns"])].startswith("self.pos(")
     assert finding["limit"] == {
         "variable": "lm",
@@ -69,20 +69,22 @@ def test_without_columns_the_failing_one_of_three_lookups_is_marked(guarded):
     }
 
 
-@pytest.mark.parametrize("name", ["void_255", "one_based_on_the_gpu", "logits_into_the_function"])
-def test_the_fix_is_the_same_without_columns(guarded, name):
-    first = EXAMPLES[name].fail(guarded)
-    assert again(guarded, "report.finding.site.columns = None")["advice"] == first["advice"]
+@pytest.mark.parametrize(
+    "name", ["void_255", "one_based_on_the_gpu", "logits_into_the_function", "edges_in_a_subscript"]
+)
+def test_the_fix_is_the_same_without_columns(protected, name):
+    first = EXAMPLES[name].fail(protected)
+    assert again(protected, "report.finding.site.columns = None")["advice"] == first["advice"]
 
 
-def test_two_models_that_could_have_set_the_limit_name_neither(guarded):
-    guarded.ok(PREAMBLE, "teacher, student = nn.Linear(4, 3), nn.Linear(4, 3)")
-    (report,) = guarded.run("F.cross_entropy(torch.randn(1, 3), torch.tensor([9]))").reports
+def test_two_models_that_could_have_set_the_limit_name_neither(protected):
+    protected.ok(PREAMBLE, "teacher, student = nn.Linear(4, 3), nn.Linear(4, 3)")
+    (report,) = protected.run("F.cross_entropy(torch.randn(1, 3).cuda(), torch.tensor([9]).cuda())").reports
     assert report["finding"]["limit"] is None
 
 
-def test_it_runs_no_code_of_the_users_and_keeps_nothing_alive(guarded):
-    guarded.ok(
+def test_it_runs_no_code_of_the_users_and_keeps_nothing_alive(protected):
+    protected.ok(
         PREAMBLE,
         """
 import gc, weakref
@@ -115,8 +117,8 @@ held = [lazy, {"tokenizer": lazy}]
 labels = [1, 2, lazy]
 """,
     )
-    guarded.run("net.words(torch.tensor([0, 3]))")
-    guarded.ok(
+    protected.run("net.words.cuda()(torch.tensor([0, 3]).cuda())")
+    protected.ok(
         AGAIN + "report.finding.limit = None\n"
         "other = {'net': Net(), 'ids': torch.tensor([0, 1, 3]), 'lazy': lazy, 'held': held, 'labels': labels,\n"
         "         'vocab': vocab, 'stream': stream}\n"
@@ -125,8 +127,8 @@ labels = [1, 2, lazy]
         "gc.disable(); calls.clear(); enrich(report, None, other); made = list(calls); del other\n"
         "left = [ref() is not None for ref in alive]; gc.enable()"
     )
-    assert guarded.value("[report.finding.limit.module, report.advice[0].cause]") == ["words", "tokens_added"]
-    assert guarded.value("[made, left, next(stream), state.equal(torch.get_rng_state())]") == [
+    assert protected.value("[report.finding.limit.module, report.advice[0].cause]") == ["words", "tokens_added"]
+    assert protected.value("[made, left, next(stream), state.equal(torch.get_rng_state())]") == [
         [],
         [False, False],
         0,
@@ -134,9 +136,9 @@ labels = [1, 2, lazy]
     ]
 
 
-def test_its_work_stops_growing_with_the_users_variables(guarded):
-    EXAMPLES["one_based_on_the_gpu"].fail(guarded)
-    guarded.ok(
+def test_its_work_stops_growing_with_the_users_variables(protected):
+    EXAMPLES["one_based_on_the_gpu"].fail(protected)
+    protected.ok(
         AGAIN
         + """
 import sys
@@ -155,8 +157,8 @@ def steps(size):
     sys.setprofile(None)
     return len(counted)
 
-small, large = steps(6_000), steps(18_000)
+small, large = steps(3_000), steps(9_000)
 """
     )
-    assert guarded.value("large") < 1.2 * guarded.value("small")
-    assert guarded.value("report.advice[0].cause") == "labels_one_based"
+    assert protected.value("large") < 1.2 * protected.value("small")
+    assert protected.value("report.advice[0].cause") == "labels_one_based"

@@ -61,7 +61,7 @@ def test_a_missing_import_is_added_and_any_other_name_withholds_the_whole_fix(pr
 )
 def test_changing_keywords_keeps_every_other_argument(keywords, changes, separator):
     arguments = separator.join(["'ü'", *(f"{name}={code}" for name, code in keywords.items())])
-    statement = document.File("cell", f"if x:\n    y = loss({arguments})").statement_at(2)
+    statement = document.SourceFile("cell", f"if x:\n    y = loss({arguments})").statement_at(2)
     call = ast.parse(with_keywords(statement, statement.node.value, **changes).code).body[0].value
     wanted = {name: code for name, code in (keywords | changes).items() if code}
     assert {each.arg: ast.unparse(each.value) for each in call.keywords} == wanted

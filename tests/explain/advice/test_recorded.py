@@ -27,13 +27,13 @@ def test_advice_needs_nothing_from_the_dead_gpu(notebook, example):
     example.check(report)
 
 
-def test_advice_without_code_is_a_whole_sentence(guarded):
-    library = guarded.folder / "site-packages"
+def test_advice_without_code_is_a_whole_sentence(protected):
+    library = protected.folder / "site-packages"
     library.mkdir()
     (library / "losses.py").write_text("import torch\ndef dice(y):\n    return torch.nn.functional.one_hot(y, 3)\n")
-    guarded.ok(f"import sys, torch\nsys.path.append({str(library)!r})\nimport losses")
+    protected.ok(f"import sys, torch\nsys.path.append({str(library)!r})\nimport losses")
 
-    [advice] = guarded.run("losses.dice(torch.tensor([0, 2, 255]).cuda())").reports[0]["advice"]
+    [advice] = protected.run("losses.dice(torch.tensor([0, 2, 255]).cuda())").reports[0]["advice"]
 
     assert (advice["cause"], advice["fix"]) == ("ignore_index", None)
     assert "pass 255" in advice["text"] and advice["text"].endswith("out of both its arguments.")

@@ -39,17 +39,17 @@ assert mixed(similarity, vectors).isfinite().all()
 
 
 @pytest.mark.parametrize("example", [Example(PADDED_ATTENTION), Example(AUTOCAST_IN_A_CALLER)], ids=str)
-def test_the_replay_bears_the_advice_out(guarded, example):
-    assert all(advice["certainty"] != "shown" for advice in example.fail(guarded)["advice"])
-    report = guarded.report("replay")
+def test_the_replay_bears_the_advice_out(protected, example):
+    assert all(advice["certainty"] != "shown" for advice in example.fail(protected)["advice"])
+    report = protected.report("replay")
     assert report["advice"][0]["certainty"] == "shown" and not report["suggestions"]
     example.check(report)
-    example.mend(guarded, report)
+    example.mend(protected, report)
 
 
-def test_the_replay_sees_the_softmax_within_categorical(guarded):
-    EXAMPLES["no_legal_move_by_where"].fail(guarded)
-    (advice,) = guarded.report("replay")["advice"]
+def test_the_replay_sees_the_softmax_within_categorical(protected):
+    EXAMPLES["no_legal_move_by_where"].fail(protected)
+    (advice,) = protected.report("replay")["advice"]
     assert advice["text"].startswith("The first NaN came from a softmax")
 
 
@@ -77,17 +77,17 @@ for x, y in loader:
         ("i % 3 + 1", "labels_one_based"),
     ],
 )
-def test_a_scan_settles_what_one_batch_cannot_and_is_not_advised_again(guarded, label, cause):
-    first = Example(f"labels: {cause}\n{LABELS_IN_FILES.format(label)}").fail(guarded)
-    guarded.ok("%cudadoc scan")
-    report = guarded.report()
+def test_a_scan_settles_what_one_batch_cannot_and_is_not_advised_again(protected, label, cause):
+    first = Example(f"labels: {cause}\n{LABELS_IN_FILES.format(label)}").fail(protected)
+    protected.ok("%cudadoc scan")
+    report = protected.report()
     assert first["advice"] and report["scan"]["state"] == "done"
     assert report["advice"][0]["cause"] == cause and not report["suggestions"]
     if cause == "stray_samples":
         assert "scan" in first["suggestions"][0] and "not in {3, 2001}" in report["advice"][0]["fix"]
 
 
-def test_advice_stays_when_the_data_has_been_repaired_before_a_replay(guarded):
-    first = EXAMPLES["one_based_in_both_splits"].fail(guarded)
-    guarded.ok("y_train, y_test = y_train - 1, y_test - 1")
-    assert guarded.report("replay")["advice"] == first["advice"]
+def test_advice_stays_when_the_data_has_been_repaired_before_a_replay(protected):
+    first = EXAMPLES["one_based_in_both_splits"].fail(protected)
+    protected.ok("y_train, y_test = y_train - 1, y_test - 1")
+    assert protected.report("replay")["advice"] == first["advice"]

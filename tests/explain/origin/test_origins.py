@@ -156,3 +156,68 @@ def test_a_replay_tells_the_model_from_the_loop(guarded):
     origin = origin_of(guarded, "ids = torch.arange(3).cuda() * 1\nF.one_hot(Shift()(ids), 3)")
 
     assert (origin["made_by"], origin["made_at"]["code"]) == ("model", "return ids + 2")
+
+
+POLICY = "policy = nn.Linear(4, 2).cuda()\nopt = torch.optim.SGD(policy.parameters(), 0.1)\nx = torch.ones(1, 4).cuda()"
+TRAINING = """
+def draw(net):
+    return net(x).softmax(1).multinomial(1)
+def spoil(net, optimizer):
+    (net.weight * torch.nan).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+def train(net):
+    own_opt = torch.optim.SGD(net.parameters(), 0.1)
+    for _ in range(2):
+        draw(net)
+        (net.weight * torch.nan).sum().backward()
+        own_opt.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("cell", "step"),
+    [
+        ("train(policy)", "own_opt.step()"),
+        ("spoil(policy, opt)\ndraw(policy)\ntrain(policy)", "optimizer.step()"),
+        ("spoil(policy, opt)\nsampling.draw(policy, x)", "optimizer.step()"),
+    ],
+)
+def test_bad_weights_and_their_last_step_are_found_through_functions_and_files(guarded, cell, step):
+    (guarded.folder / "sampling.py").write_text("def draw(net, x):\n    return net(x).softmax(1).multinomial(1)\n")
+    guarded.ok(f"import sampling\n{POLICY}", TRAINING)
+
+    origin = guarded.run(cell).reports[-1]["finding"]["origin"]
+
+    assert (origin["non_finite_parameters"], origin["parameters_changed_at"]["code"]) == (["policy.weight"], step)
+
+
+def test_the_line_that_computes_a_field_within_a_map_is_a_step(guarded):
+    pytest.importorskip("datasets")
+    guarded.ok("""
+import datasets
+stars = [1, 2, 3, 9] * 2
+def add_label(row):
+    row["words"] = 2
+    row["label"] = row["stars"] - 1
+    return row
+rows = datasets.Dataset.from_dict({"stars": stars}).map(add_label)
+rows = rows.map(lambda row: {"ids": 1})
+loader = torch.utils.data.DataLoader(rows, 4)
+""")
+
+    origin = guarded.run(TRAIN).reports[-1]["finding"]["origin"]
+
+    assert (origin["made_by"], origin["made_at"]["code"]) == ("transform", 'row["label"] = row["stars"] - 1')
+    assert lines(origin)[0].startswith("stars =") and not any(
+        "ids" in line or "words" in line for line in lines(origin)
+    )
+
+
+def test_reloading_neither_repeats_nor_loses_a_run(guarded):
+    guarded.ok("from cudadoc.program.source import history", "y = 0", "y -= 1", "%reload_ext cudadoc", "y -= 1")
+    guarded.ok("%unload_ext cudadoc", "y += 5", "%load_ext cudadoc")
+
+    texts = guarded.value("[cell.text for cell in history.typed() if cell.text.startswith('y')]")
+
+    assert texts == ["y = 0", "y -= 1", "y -= 1", "y += 5"]

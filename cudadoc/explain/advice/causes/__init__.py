@@ -22,10 +22,10 @@ from . import (
     tokens,
 )
 
-Cause = Callable[[Facts], list[Proposal]]
+CauseTest = Callable[[Facts], list[Proposal]]
 
 # Within each list, the first that answers is the one heard.
-_NON_FINITE: list[Cause] = [
+_NON_FINITE: list[CauseTest] = [
     non_finite.tiny_temperature,
     non_finite.fully_masked_softmax,
     non_finite.in_the_inputs,
@@ -33,7 +33,7 @@ _NON_FINITE: list[Cause] = [
     non_finite.in_the_weights,
     non_finite.from_arithmetic,
 ]
-_OUT_OF_RANGE_NUMBERS: list[Cause] = [
+_OUT_OF_RANGE_NUMBERS: list[CauseTest] = [
     probabilities.logits,
     probabilities.spoiled_probability,
     probabilities.targets,
@@ -41,7 +41,7 @@ _OUT_OF_RANGE_NUMBERS: list[Cause] = [
     probabilities.no_weight,
     probabilities.negative_scale,
 ]
-_INDICES: list[Cause] = [
+_INDICES: list[CauseTest] = [
     # The role alone says what the value is.
     lookups.changed_before_backward,
     sequences.image_tokens,
@@ -98,7 +98,7 @@ _INDICES: list[Cause] = [
 ]
 
 
-def causes_for(facts: Facts) -> list[Cause]:
+def causes_for(facts: Facts) -> list[CauseTest]:
     if facts.is_data_changed:
         return [computed.changed_by_reading]
     if facts.is_non_finite:

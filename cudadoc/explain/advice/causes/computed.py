@@ -5,15 +5,15 @@ from __future__ import annotations
 import ast
 import re
 
+from ....program.source.nodes import called, constant, last_name
 from .. import thresholds
 from ..facts import Facts
-from ..facts.makers import Maker
-from ..facts.nodes import called, last_name, where
 from ..facts.non_finite import float16_autocast
+from ..facts.suspects import SuspectOperation
 from ..fixes import recode
 from ..fixes.edits import Edit, operand, put_through, replace, with_keywords
 from ..fixes.resize import resized
-from ..phrases import at, noun, quoted, some, the_size
+from ..phrases import at, noun, some, spot, the_size
 from ..proposal import Proposal
 
 _COUNT = re.compile(r"(?i)^n$|^n_|num_|bins|size|levels")
@@ -21,7 +21,7 @@ _BATCH_SIZE = re.compile(r"(?i)batch_?size|^(bs|bsz|b)$")
 
 
 def never_filled(facts: Facts) -> list[Proposal]:
-    empty, is_garbage = facts.maker("empty"), max(map(abs, facts.numbers)) >= thresholds.GARBAGE
+    empty, is_garbage = facts.suspect("empty"), max(map(abs, facts.numbers)) >= thresholds.GARBAGE
     if empty and (is_garbage or facts.largest > 2 * facts.bound or facts.numbers[0] < -1):
         text = (
             f"The {noun(facts)} start as uninitialised memory ({empty.where}), and values such as {facts.numbers[-1]} "
@@ -33,7 +33,7 @@ def never_filled(facts: Facts) -> list[Proposal]:
 
 
 def wrapped_around(facts: Facts) -> list[Proposal]:
-    if not (cast := facts.maker("narrow")):
+    if not (cast := facts.suspect("narrow")):
         return []
     text = (
         f"The {noun(facts)} pass through an integer type that ends at {cast.amount:,} ({cast.where}), so larger ones "
@@ -43,7 +43,7 @@ def wrapped_around(facts: Facts) -> list[Proposal]:
 
 
 def drawn_too_high(facts: Facts) -> list[Proposal]:
-    draw = facts.maker("draw")
+    draw = facts.suspect("draw")
     if not draw or not draw.operand:
         return []
     if facts.is_class and called(draw.node) in ("range", "arange") and draw.stage != "loop":
@@ -53,13 +53,10 @@ def drawn_too_high(facts: Facts) -> list[Proposal]:
     is_miscounted = ends_at_the_size and 0 in facts.prevalence.counts
     if draw.stage == "data" and facts.role not in ("index", "timestep") and not is_miscounted:
         return []
-    assert isinstance(draw.node, ast.Call)
-    code, end = quoted(draw.statement.code(draw.node)), draw.statement.code(draw.operand)
-    text = (
-        f"{code} ({draw.where}) gives values up to {draw.amount:,}, but {the_size(facts)}, so the last valid one is "
-        f"{facts.bound - 1:,}."
-    )
-    if _BATCH_SIZE.search(last_name(draw.operand)) and facts.call and facts.call.other and _is_a_batch(facts):
+    end, last = draw.statement.code(draw.operand), facts.bound - 1
+    text = f"{spot(draw)} gives values up to {draw.amount:,}, but {the_size(facts)}, so the last valid one is {last:,}."
+    is_a_batch = any(isinstance(hop.statement.node, ast.For) for hop in facts.flow_of_table)
+    if _BATCH_SIZE.search(last_name(draw.operand)) and facts.call and facts.call.other and is_a_batch:
         actual = f"{operand(facts.call.statement, facts.call.other)}.shape[{facts.finding.tensors[1].limit_dim}]"
         text += f" This batch is smaller than `{end}`, as the last one of an epoch often is. Use its own size."
         return [Proposal("drawn_too_high", text, [replace(draw.statement, {draw.operand: actual})], "shown")]
@@ -72,15 +69,8 @@ def drawn_too_high(facts: Facts) -> list[Proposal]:
     return [Proposal("schedule_too_short" if facts.role == "timestep" else "drawn_too_high", text, [], "shown")]
 
 
-def _is_a_batch(facts: Facts) -> bool:
-    """Whether the indexed tensor comes from a loop over data."""
-    call = facts.call
-    hops = facts.flow_of(call.statement, call.other) if call and call.other else []
-    return any(isinstance(hop.statement.node, ast.For) for hop in hops)
-
-
-def _one_lower(facts: Facts, draw: Maker) -> list[Edit]:
-    """Timesteps from 1 to T become 0 to T - 1. Elsewhere only the end moves."""
+def _one_lower(facts: Facts, draw: SuspectOperation) -> list[Edit]:
+    """Lowers a draw by one. Timesteps from 1 to T become 0 to T - 1; elsewhere only the end moves."""
     end, statement = draw.operand, draw.statement
     assert end is not None and isinstance(draw.node, ast.Call)
     match end:
@@ -90,7 +80,7 @@ def _one_lower(facts: Facts, draw: Maker) -> list[Edit]:
             lower = str(number - 1)
         case _:
             lower = f"{operand(statement, end)} - 1"
-    starts = [each for each in draw.node.args[:2] if each is not end and getattr(each, "value", None) == 1]
+    starts = [each for each in draw.node.args[:2] if each is not end and constant(each) == 1]
     moves_start = not facts.reserves_zero and not facts.is_class
     return [replace(statement, {end: lower, **{each: "0" for each in starts if moves_start}})]
 
@@ -109,21 +99,18 @@ def rounded_up(facts: Facts) -> list[Proposal]:
                 if value == bound or (value is None and _COUNT.search(last_name(factor))):
                     rounds = any(called(each.node) in ("round", "ceil") for each in casts)
                     scaled = f"{operand(statement, other)} * ({statement.code(factor)} - 1){'' if rounds else ' + 0.5'}"
-                    text += (
-                        f"scaled up to it, at the top of its range{at(statement)}. Scale so that the top is the last "
-                        "index."
-                    )
+                    text += f"scaled up to it, at the top of its range{at(statement)}. "
+                    text += "Scale so that the top is the last index."
                     return [Proposal("rounded_up", text, [replace(statement, {node: scaled})])]
     for hop in casts:
-        if bound > thresholds.EXACT_IN_FLOAT16 and (header := float16_autocast(facts, [hop.statement])):
+        if bound > thresholds.EXACT_IN_FLOAT16 and (
+            header := float16_autocast([hop.statement, *facts.bindings.running])
+        ):
             text += (
                 f"rounded up to it{at(hop.statement)}: float16 cannot hold every whole number above 2048. Compute "
                 "indices without autocast."
             )
-            autocast = next(
-                call for each, call in facts.bindings.calls if each is header and called(call) == "autocast"
-            )
-            return [Proposal("rounded_up", text, [with_keywords(header, autocast, enabled=False)])]
+            return [Proposal("rounded_up", text, [with_keywords(header, header.calls("autocast")[0], enabled=False)])]
         function = getattr(hop.node, "func", None)
         if called(hop.node) in ("round", "ceil") and isinstance(function, ast.Attribute) and not facts.is_class:
             edit = replace(hop.statement, {function: f"{operand(hop.statement, function.value)}.floor"})
@@ -138,7 +125,7 @@ def _is_cast_to_integer(node: ast.AST) -> bool:
 
 
 def last_bucket(facts: Facts) -> list[Proposal]:
-    bucket = facts.maker("bucket")
+    bucket = facts.suspect("bucket")
     if not bucket or not bucket.operand or facts.largest > facts.bound + 1:
         return []
     text = (
@@ -153,11 +140,15 @@ def last_bucket(facts: Facts) -> list[Proposal]:
 
 
 def shifted(facts: Facts) -> list[Proposal]:
-    """Code added or subtracted a constant, and the values would be valid without that."""
-    shift, counts = facts.maker("shift"), facts.prevalence.counts
-    if not shift or facts.maker("pad", "write", "default", "fill") or facts.role in ("ctc_target", "box_label", "node"):
+    """Recognises a constant that code added or subtracted, without which the values would be valid."""
+    shift, counts = facts.suspect("shift"), facts.prevalence.counts
+    if (
+        not shift
+        or facts.suspect("pad", "write", "default", "fill")
+        or facts.role in ("ctc_target", "box_label", "node")
+    ):
         return []
-    made = f"{quoted(shift.statement.code(shift.node))} ({shift.where})"
+    made = spot(shift)
     if shift.amount < 0:
         if counts and max(counts) - shift.amount >= facts.bound:
             text = (
@@ -168,62 +159,54 @@ def shifted(facts: Facts) -> list[Proposal]:
             )
             return [Proposal("labels_shifted", text, [], "open")] if facts.is_class else []
         text = f"{made} takes the {noun(facts)} down to {facts.numbers[0]}. "
-        if _may_have_run_twice(facts, shift):
+        if _has_run_twice(facts, shift):
             text += (
-                "That line changes data from an earlier cell, so it has probably run more than once. Load the data "
-                "afresh and run it once. If the error stays, the values started at 0: drop the line."
+                "That line has run more than once on the same data. Load the data afresh and run it once. If the error "
+                "stays, the values started at 0: drop the line."
             )
             return [Proposal("labels_shifted", text)]
         if not facts.is_class:
-            return [
-                Proposal(
-                    "off_by_one",
-                    text + "So it got a 0, such as an empty sequence's length or a first step. Handle that case apart.",
-                )
-            ]
+            text += "So it got a 0, such as an empty sequence's length or a first step. Handle that case apart."
+            return [Proposal("off_by_one", text)]
         text += "So they probably start at 0 already. Drop the subtraction, and load them afresh."
         return [Proposal("labels_shifted", text, recode.without_shift(facts, shift.statement, shift.node))]
     if shift.stage == "data" and facts.role != "index":
         return []  # the stored data counts from 1, which has its own advice
     text = f"{made} takes the {noun(facts)} up to {facts.largest:,}, but {the_size(facts)}. "
-    if facts.finding.valid.kind == "token" or facts.reserves_zero:
+    if facts.kind == "token" or facts.reserves_zero:
         text += f"If that is to keep 0 for padding, the size must grow by {shift.amount} too."
         return [Proposal("off_by_one", text, resized(facts, facts.bound + shift.amount))]
     if facts.is_class:
         text += "PyTorch counts classes from 0, so drop the addition."
         return [Proposal("off_by_one", text, recode.without_shift(facts, shift.statement, shift.node))]
-    return [
-        Proposal("off_by_one", text + "The last element has none after it: stop one earlier, or treat the last apart.")
-    ]
+    text += "The last element has none after it: stop one earlier, or treat the last apart."
+    return [Proposal("off_by_one", text)]
 
 
-def _may_have_run_twice(facts: Facts, shift: Maker) -> bool:
-    """The history keeps one run of a cell, so only the form of the line can tell."""
-    statement = shift.statement
-    effects = facts.bindings.program.effects(statement)
-    updated = (effects.may_bind | effects.changes) & effects.reads if shift.stage == "data" else set()
-    earlier = [facts.bindings.definition(name, statement) for name in updated]
-    return any(each and each.document is not statement.document for each in earlier)
+def _has_run_twice(facts: Facts, shift: SuspectOperation) -> bool:
+    """Says whether the value went through a shift's line in more than one run of a cell."""
+    runs = {id(each.statement.document) for each in facts.suspects if each.statement.text == shift.statement.text}
+    return len(runs) > 1
 
 
 def written_constant(facts: Facts) -> list[Proposal]:
-    writer = facts.maker("fill", "pad", "default", "write")
-    is_data = writer and writer.stage == "data" and writer.operation == "write" and not writer.statement.definition
+    writer = facts.suspect("fill", "pad", "default", "write")
+    is_data = writer and writer.stage == "data" and writer.kind == "write" and not writer.statement.definition
     if not writer or not writer.operand or is_data or len(facts.numbers) > 1:
         return []
     text = (
-        f"The {facts.numbers[0]} is not in the data: {quoted(writer.statement.code(writer.node))} ({writer.where}) "
-        f"writes it, and {the_size(facts)}, so the valid ones are 0 to {facts.bound - 1:,}. "
+        f"The {facts.numbers[0]} is not in the data: {spot(writer)} writes it, and {the_size(facts)}, so the valid "
+        f"ones are 0 to {facts.bound - 1:,}. "
     )
-    if facts.finding.valid.kind == "token" and facts.numbers == [facts.bound]:
+    if facts.kind == "token" and facts.numbers == [facts.bound]:
         text += "An extra id for unknown items, padding or a mask needs a row of its own."
         return [Proposal("written_by_code", text, resized(facts, facts.bound + 1), "shown")]
-    if facts.finding.valid.kind == "index" and not facts.is_class:
+    if facts.kind == "index" and not facts.is_class:
         text += (
             'It probably stands for "none", and a later step was to replace or drop it. Find out why nothing was '
             "found there, as with a search radius that does not suit the data's scale, and leave those places out."
         )
-    elif writer.operation == "default":
+    elif writer.kind == "default":
         text += (
             "It stands for whatever that line does not find. Look at which items those are, and give them a valid "
             "number of their own."
@@ -234,7 +217,7 @@ def written_constant(facts: Facts) -> list[Proposal]:
 
 
 def changed_by_reading(facts: Facts) -> list[Proposal]:
-    """Such a change may have made the value, or may only hide where it came from."""
+    """Answers for a dataset that changes as it is read. That may have made the value, or only hide its origin."""
     dataset = f"`{facts.origin.dataset}`" if facts.origin.dataset else "the dataset"
     text = (
         f"Loading a sample of {dataset} changes what the next load gives, so the values depend on how often each was "
@@ -252,11 +235,8 @@ def made_after_loading(facts: Facts) -> list[Proposal]:
     if origin.conversion and origin.conversion.startswith(("*", "/")):  # a rescaled field is still the data's own
         return []
     who = {"collator": "the collator", "loop": "the loop", "model": "the model"}[origin.made_by]
-    lines = [
-        where(hop.statement)
-        for hop in facts.flow
-        if hop.stage in ("loop", "collator") and isinstance(hop.node, (ast.BinOp, ast.Call))
-    ]
+    late = [hop for hop in facts.flow if hop.stage in ("loop", "collator")]
+    lines = [hop.statement.where for hop in late if isinstance(hop.node, (ast.BinOp, ast.Call))]
     place = origin.made_at.where if origin.made_at else "; ".join(list(dict.fromkeys(lines))[:3])
     text = (
         f"No sample holds {some(facts.numbers)}: {who} computes it{f' ({place})' if place else ''}, and "

@@ -9,6 +9,7 @@ from torch import nn
 
 from ....program.adapters import torch_geometric
 from ....program.objects import peek
+from ....program.source.nodes import variable_of
 from ..facts import Facts
 from ..fixes import recode
 from ..fixes.edits import Edit, after
@@ -17,7 +18,7 @@ from ..proposal import Proposal
 
 
 def split_by_data_parallel(facts: Facts) -> list[Proposal]:
-    if facts.finding.valid.kind != "index" or facts.role not in ("node", "index") or facts.numbers[0] < 0:
+    if facts.kind != "index" or facts.role not in ("node", "index") or facts.is_negative:
         return []
     wrappers = (model for model in facts.namespace.models if type(model.module) is nn.DataParallel)
     wrapper = next((each for each in wrappers if len(peek.attribute(each.module, "device_ids") or ()) > 1), None)
@@ -35,7 +36,7 @@ def split_by_data_parallel(facts: Facts) -> list[Proposal]:
 
 
 def one_based_edges(facts: Facts) -> list[Proposal]:
-    if facts.role != "node" or facts.numbers[0] < 0 or torch_geometric.pools_graphs(facts.finding.frames):
+    if facts.role != "node" or facts.is_negative or torch_geometric.pools_graphs(facts.finding.frames):
         return []
     bound, column = facts.bound, facts.column
     has_zero = _holds_node_zero(facts)
@@ -69,17 +70,15 @@ def _holds_node_zero(facts: Facts) -> bool:
         return False
     if not torch_geometric.adds_self_loops(facts.finding.frames) or not facts.batch_counts:
         return True
-    return facts.batch_counts.get(0, 0) > facts.count // (facts.finding.tensors[0].shape[0] or 1)
+    return facts.batch_counts.get(0, 0) > facts.count // (facts.shape[0] or 1)
 
 
 def _shifted(facts: Facts) -> list[Edit]:
-    """Both rows of the edge list must change, so the line names the whole of it."""
+    """Subtracts 1 from the whole edge list, since both its rows must change."""
     for path, tensor in facts.namespace.tensors:
         shape = peek.shape(tensor) or []
         if re.search(r"(?i)edge\w*\W*$", path) and len(shape) == 2 and 2 in shape:
-            made = facts.bindings.definition(
-                next(node.id for node in ast.walk(ast.parse(path)) if isinstance(node, ast.Name))
-            )
-            if made and not facts.is_in_loop(made):
+            made = facts.bindings.definition(variable_of(path))
+            if made and not made.is_in_loop:
                 return [after(made, f"{path} = {path} - 1")]
     return []

@@ -8,11 +8,11 @@ import re
 from torch.utils.data import Subset
 
 from ....program.objects import peek
+from ....program.source.nodes import argument, bare, called, receiver
 from ..facts import Facts
-from ..facts.nodes import argument, bare, called, receiver, words
-from ..facts.scope import length
+from ..facts.names import words
 from ..fixes.edits import put_through, replace
-from ..phrases import at, noun, quoted, the_size
+from ..phrases import noun, quoted, spot, the_size
 from ..proposal import Proposal
 
 _SEARCHES = ("argmax", "argmin", "argsort", "topk", "nonzero", "multinomial")
@@ -31,32 +31,28 @@ def changed_before_backward(facts: Facts) -> list[Proposal]:
 
 
 def indexed_twice(facts: Facts) -> list[Proposal]:
-    """An index that numbers a whole tensor is used on a selection from it."""
+    """Recognises an index that numbers a whole tensor, and is used on a selection from it."""
     call = facts.call
-    if not call or not call.other or not call.bad or facts.numbers[0] < 0 or facts.finding.valid.kind != "index":
+    if not call or not call.other or not call.bad or facts.is_negative or facts.kind != "index":
         return []
     index, table = ast.unparse(bare(call.bad)), quoted(call.statement.code(call.other))
-    for hop in facts.flow_of(call.statement, call.other):
+    for hop in facts.flow_of_table:
         if not isinstance(hop.node, ast.Subscript) or hop.stage == "transform":
             continue
         chosen = hop.node.slice.elts[0] if isinstance(hop.node.slice, ast.Tuple) else hop.node.slice
-        selection = f"{quoted(hop.statement.code(hop.node))}{at(hop.statement)}"
-        if ast.unparse(chosen) == index and hop.stage != "data" and not isinstance(chosen, ast.Constant):
+        if isinstance(chosen, ast.Constant):
+            continue
+        if ast.unparse(chosen) == index and hop.stage != "data":
             text = (
-                f"{table} is already selected by `{index}`, in {selection}, so it has only {facts.bound:,} of the "
+                f"{table} is already selected by `{index}`, in {spot(hop)}, so it has only {facts.bound:,} of the "
                 f"rows that `{index}` numbers. Do not index that subset twice."
             )
             edits = [replace(call.statement, {call.node: call.statement.code(call.other)})] if call.node else []
             return [Proposal("indexed_twice", text, edits if facts.finding.call == "index" else [], "shown")]
-        whole = facts.bindings.value(ast.Call(ast.Name("len"), [hop.node.value], []), hop.statement)
-        if (
-            whole
-            and whole > facts.largest
-            and facts.finding.tensors[1].limit_dim == 0
-            and not isinstance(chosen, ast.Constant)
-        ):
+        whole = peek.length(facts.bindings.value(hop.node.value, hop.statement))
+        if whole and whole > facts.largest and facts.finding.tensors[1].limit_dim == 0:
             text = (
-                f"{table} is a subset of {facts.bound:,} rows, from {selection}, while the {noun(facts)} reach "
+                f"{table} is a subset of {facts.bound:,} rows, from {spot(hop)}, while the {noun(facts)} reach "
                 f"{facts.largest:,} and so probably number all {whole:,}. Index the whole tensor, or renumber them "
                 "for the subset."
             )
@@ -65,11 +61,11 @@ def indexed_twice(facts: Facts) -> list[Proposal]:
 
 
 def wrong_dimension(facts: Facts) -> list[Proposal]:
-    """The index fits another dimension of the same tensor."""
+    """Recognises an index that fits another dimension of the same tensor."""
     finding, call = facts.finding, facts.call
-    if finding.valid.kind != "index" or len(finding.tensors) < 2 or facts.numbers[0] < 0 or facts.role == "node":
+    if facts.kind != "index" or len(finding.tensors) < 2 or facts.is_negative or facts.role == "node":
         return []
-    index, (_, table) = finding.tensors[0].shape, finding.tensors[:2]
+    index, table = facts.shape, finding.tensors[1]
     used, is_gather = table.limit_dim or 0, finding.call.startswith(("gather", "scatter", "take_along"))
     for dim, size in enumerate(table.shape):
         if is_gather:  # in every dimension but the indexed one, the two shapes agree
@@ -82,10 +78,9 @@ def wrong_dimension(facts: Facts) -> list[Proposal]:
                 f"size {size:,}, in a tensor of shape {tuple(table.shape)}. It is probably meant for that one, or the "
                 "tensor is transposed."
             )
-            edits = []
-            if is_gather and call and call.direct and isinstance(call.node, ast.Call):
-                given = argument(call.node, 0 if receiver(call.node) else 1, "dim")
-                edits = [replace(call.statement, {given: str(dim)})] if given else []
+            node = call.direct_call if call and is_gather else None
+            given = node and argument(node, 0 if receiver(node) else 1, "dim")
+            edits = [replace(call.statement, {given: str(dim)})] if call and given else []
             return [Proposal("wrong_dimension", text, edits)]
     return []
 
@@ -94,21 +89,17 @@ def swapped_coordinates(facts: Facts) -> list[Proposal]:
     call, table = facts.call, facts.finding.tensors[-1]
     parts = getattr(getattr(call and call.node, "slice", None), "elts", [])
     if (
-        not call
-        or len(parts) != len(table.shape)
-        or facts.numbers[0] < 0
+        facts.role != "index"
+        or facts.is_negative
+        or not call
         or call.bad not in parts
-        or facts.role != "index"
+        or len(parts) != len(table.shape)
     ):
         return []
     for part, size in zip(parts, table.shape, strict=True):
         other = facts.reader.numbers(facts.bindings.value(part, call.statement)) if size > facts.largest else None
-        if (
-            other
-            and other.values.numel() == facts.count
-            and int(other.values.max()) < facts.bound
-            and "arange" not in ast.unparse(part)
-        ):
+        fits = other and other.values.numel() == facts.count and int(other.values.max()) < facts.bound
+        if fits and "arange" not in ast.unparse(part):
             first, second = call.statement.code(call.bad), call.statement.code(part)  # type: ignore[arg-type]
             text = (
                 f"`{first}` and `{second}` each fit the other's dimension of a tensor of shape {tuple(table.shape)}, "
@@ -119,11 +110,11 @@ def swapped_coordinates(facts: Facts) -> list[Proposal]:
 
 
 def numbers_the_whole_dataset(facts: Facts) -> list[Proposal]:
-    if facts.role not in ("index", "category") or facts.numbers[0] < 0:
+    if facts.role not in ("index", "category") or facts.is_negative:
         return []
     for path, value in facts.namespace.others:
         indices = peek.attribute(value, "indices") if peek.is_a(value, Subset) else None
-        if type(indices) is list and length(indices) == facts.bound and set(facts.numbers) <= set(indices):
+        if type(indices) is list and len(indices) == facts.bound and set(facts.numbers) <= set(indices):
             text = (
                 f"`{path}` is a subset of {facts.bound:,} samples, and {the_size(facts)}. But its samples keep their "
                 f"numbers in the whole dataset, which reach {facts.largest:,}. Size it by `len({path}.dataset)`."
@@ -133,16 +124,13 @@ def numbers_the_whole_dataset(facts: Facts) -> list[Proposal]:
 
 
 def found_in_another_tensor(facts: Facts) -> list[Proposal]:
-    """`argmax`, `topk` and the like number the dimension that they searched."""
+    """Recognises an index from `argmax`, `topk` or the like, which numbers the dimension that was searched."""
     search = next((hop for hop in facts.flow if called(hop.node) in _SEARCHES), None)
-    if not search or facts.numbers[0] < 0 or facts.finding.valid.kind == "label" or facts.makers:
+    if not search or facts.is_negative or facts.kind == "label" or facts.suspects:
         return []
     code = search.statement.code(search.node)
-    text = (
-        f"The {noun(facts)} come from {quoted(code)}{at(search.statement)} and reach {facts.largest:,}, but "
-        f"{the_size(facts)}. "
-    )
-    if re.search(r"flatten|(view|reshape)\([^)]*-1\)|argm..\(\)", code) and facts.finding.valid.kind == "index":
+    text = f"The {noun(facts)} come from {spot(search)} and reach {facts.largest:,}, but {the_size(facts)}. "
+    if re.search(r"flatten|(view|reshape)\([^)]*-1\)|argm..\(\)", code) and facts.kind == "index":
         text += "They number the flattened tensor: index that too, or split them with `torch.unravel_index`."
     else:
         text += "They number the dimension that was searched there, so that must have the same size and meaning."
@@ -153,18 +141,14 @@ def length_as_position(facts: Facts) -> list[Proposal]:
     call = facts.call
     if facts.numbers != [facts.bound] or facts.role not in ("index", "position") or not call or not call.bad:
         return []
-    is_counted = any(
-        called(hop.node) == "sum" and re.search(r"(?i)mask|pad|!=", ast.unparse(hop.node)) for hop in facts.flow
-    )
+    sums = (ast.unparse(hop.node) for hop in facts.flow if called(hop.node) == "sum")
+    is_counted = any(re.search(r"(?i)mask|pad|!=", code) for code in sums)
     is_lowered = any(isinstance(hop.node, ast.BinOp) and isinstance(hop.node.op, ast.Sub) for hop in facts.flow)
     if not is_counted and not any(map(_LENGTH.search, facts.names_on_the_way[:4])):
         return []
     text = f"{facts.subject('The index')} is probably a length, and reaches {facts.bound:,} while {the_size(facts)}. "
     if is_lowered:
-        return [
-            Proposal(
-                "length_as_position", text + "So the lengths were probably measured before the sequences were cut."
-            )
-        ]
+        text += "So the lengths were probably measured before the sequences were cut."
+        return [Proposal("length_as_position", text)]
     text += "The last element lies at the length minus 1; the shorter rows have been reading their padding."
     return [Proposal("length_as_position", text, [put_through(call.statement, call.bad, "{x} - 1")])]

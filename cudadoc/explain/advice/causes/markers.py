@@ -6,10 +6,9 @@ import ast
 import re
 
 from ....program.adapters import transformers
-from ....report.advice import Certainty
+from ....program.source.nodes import argument
 from ..facts import Facts
-from ..facts.declared import PLACEHOLDER
-from ..facts.nodes import argument
+from ..facts.names import PLACEHOLDER
 from ..fixes import markers, recode, samples
 from ..fixes.edits import put_through
 from ..fixes.resize import resized
@@ -53,8 +52,8 @@ def not_ignored(facts: Facts) -> list[Proposal]:
     if len(facts.numbers) != 1 or facts.role in ("ctc_target", "box_label", "node"):
         return []
     marker, found = facts.numbers[0], facts.prevalence
-    writer, declared = facts.maker("pad", "write", "default", "fill"), facts.marker_declaration(marker)
-    is_padding = bool(writer and writer.operation == "pad") or facts.fills_row_ends(marker)
+    writer, declared = facts.suspect("pad", "write", "default", "fill"), facts.marker_declaration(marker)
+    is_padding = bool(writer and writer.kind == "pad") or fills_row_ends(facts, marker)
     is_usual = marker in _USUAL_MARKERS and (marker < 0 or (facts.is_class and facts.bound <= _BYTE_CLASSES))
     if facts.role == "index" and marker >= 0:
         return []
@@ -62,7 +61,7 @@ def not_ignored(facts: Facts) -> list[Proposal]:
         return []
     if found.amount == "few" and not (declared or is_padding or marker == -100):
         return []
-    if marker == -1 and not (writer or declared or is_padding) and (encoder := facts.maker("encode")):
+    if marker == -1 and not (writer or declared or is_padding) and (encoder := facts.suspect("encode")):
         text = (
             f"-1 is the code that {encoder.where} gives a missing value, or one outside the known categories; "
             f'{how_many(facts)} have it. Fill or drop those before you encode, or make "unknown" a category of its '
@@ -70,7 +69,7 @@ def not_ignored(facts: Facts) -> list[Proposal]:
         )
         return [Proposal("missing_category", text, [], "shown")]
     meaning = "unlabelled pixels" if facts.role == "mask" else "padding" if is_padding else "padding or missing labels"
-    if writer and writer.operation == "default":
+    if writer and writer.kind == "default":
         meaning = "items that a lookup did not find"
     elif not facts.is_class:
         meaning = "padding"
@@ -78,19 +77,24 @@ def not_ignored(facts: Facts) -> list[Proposal]:
     evidence = f"{who}{writer.where}" if writer else declared or ("it fills the ends of rows" if is_padding else "")
     subject = facts.subject("the mask" if facts.role == "mask" else "the labels" if facts.is_class else "the ids")
     text = f"In {subject}, {marker} probably marks {meaning}{f' ({evidence})' if evidence else ''}"
-    certainty: Certainty = "shown" if writer or declared or (found.whole and marker != -1) else "likely"
     if "nll_loss" in facts.finding.op:
-        proposals = [ignored_by_the_loss(facts, marker, text)]
+        proposal = ignored_by_the_loss(facts, marker, text)
     else:
-        proposals = [
-            _in_an_embedding(facts, marker, text)
-            if facts.finding.valid.kind == "token"
-            else _in_a_lookup(facts, marker, text)
-        ]
-    proposals[0].certainty = certainty
+        proposal = (_in_an_embedding if facts.kind == "token" else _in_a_lookup)(facts, marker, text)
+    proposal.certainty = "shown" if writer or declared or (found.whole and marker != -1) else "likely"
     if marker == -1 and facts.is_class and not evidence and facts.bound - 1 not in found.counts:
-        return _padding_or_class(facts, proposals[0])
-    return proposals
+        return _padding_or_class(facts, proposal)
+    return [proposal]
+
+
+def fills_row_ends(facts: Facts, value: int) -> bool:
+    """Says whether a value lies only at the ends of sequences, as padding does."""
+    stored = facts.column.numbers.values if facts.column else None
+    rows = stored if stored is not None and stored.dim() == 2 else facts.values
+    if rows is None or rows.dim() != 2 or rows.shape[1] < 2:
+        return False
+    marked = (rows == value).char()
+    return bool(marked.sum() > 1 and (marked.diff(dim=1) >= 0).all() and not marked[:, 0].any())
 
 
 def _padding_or_class(facts: Facts, ignoring: Proposal) -> list[Proposal]:
@@ -109,41 +113,37 @@ def _padding_or_class(facts: Facts, ignoring: Proposal) -> list[Proposal]:
 
 
 def ignored_by_the_loss(facts: Facts, marker: int, start: str) -> Proposal:
-    ignored, picture = facts.finding.valid.ignore, facts.finding.picture
+    ignored, picture = facts.ignored, facts.finding.picture
     text = f"{start}, but the loss skips only {ignored}."
     is_in_use = ignored != -100 or bool(picture and any(bar.state == "ignored" for bar in picture.bars))
     if not is_in_use and (edits := markers.with_ignore_index(facts, marker)):
-        return Proposal(
-            "ignore_index", f"{text} Pass `ignore_index={marker}`, and leave those out of any accuracy too.", edits
-        )
+        text += f" Pass `ignore_index={marker}`, and leave those out of any accuracy too."
+        return Proposal("ignore_index", text, edits)
     is_a_class = ignored is not None and facts.is_valid(ignored)
-    if is_a_class and facts.maker("pad") and (edits := markers.with_ignore_index(facts, marker)):
+    if is_a_class and facts.suspect("pad") and (edits := markers.with_ignore_index(facts, marker)):
         text += f" That is a valid class, which is then never learnt. Pass `ignore_index={marker}` in its place."
         return Proposal("ignore_index", text, edits)
     text += f" Mark those with {ignored}, its `ignore_index`, instead."
-    return Proposal("ignore_index", text, markers.relabelled(facts, marker, ignored or 0))
+    edits = recode.at_the_call(facts, f"{{x}}.masked_fill({{x}} == {marker}, {ignored or 0})")
+    return Proposal("ignore_index", text, edits)
 
 
 def _in_an_embedding(facts: Facts, marker: int, start: str) -> Proposal:
     text = f"{start}, but an embedding cannot skip anything. "
     if marker == facts.bound:
-        return Proposal(
-            "ignore_index", f"{text}It needs a row for that id too, and {the_size(facts)}.", resized(facts, marker + 1)
-        )
+        text += f"It needs a row for that id too, and {the_size(facts)}."
+        return Proposal("ignore_index", text, resized(facts, marker + 1))
     if marker == -100 and (edits := markers.copied_labels(facts, marker)):
         text += "The labels and the inputs are one tensor here. Put the -100 into a copy that only the loss gets."
         return Proposal("ignore_index", text, edits)
-    if (writer := facts.maker("default")) is not None:
-        return Proposal(
-            "ignore_index",
-            f"{text}Give unknown items an id of their own at {writer.where}, and count it in the table's size.",
-        )
+    if (writer := facts.suspect("default")) is not None:
+        text += f"Give unknown items an id of their own at {writer.where}, and count it in the table's size."
+        return Proposal("ignore_index", text)
     padding = markers.padding_id(facts)
-    text += (
-        "Keep the pad id in the inputs, and -100 in the labels only."
-        if marker == -100
-        else "Pad with an id that has a row."
-    )
+    if marker == -100:
+        text += "Keep the pad id in the inputs, and -100 in the labels only."
+    else:
+        text += "Pad with an id that has a row."
     if padding is None:
         text += " Set one aside for it with `padding_idx`, since reusing a real id would feed that item to the model."
     return Proposal("ignore_index", text, [] if padding is None else markers.with_stand_in(facts, marker, padding))

@@ -18,9 +18,8 @@ def blended(facts: Facts) -> list[Proposal]:
     if counts:
         common = sorted(counts, key=counts.__getitem__)[-facts.bound - 1 :]
         between = [value for value in counts if not facts.is_valid(value) and value != 255 and value not in common]
-        is_border = sum(counts[value] for value in between) < thresholds.BORDER_PIXELS * facts.count * (
-            2 if edits else 1
-        )
+        share = sum(counts[value] for value in between) / facts.count
+        is_border = share < thresholds.BORDER_PIXELS * (2 if edits else 1)
         fits = is_border and len(between) >= (2 if edits else thresholds.BLENDED_VALUES)
     else:
         fits = bool(edits) and bad[-1] > 2 * facts.bound
@@ -31,21 +30,17 @@ def blended(facts: Facts) -> list[Proposal]:
         "so it was probably resized like a picture, which blends the class numbers along each border"
     )
     text += "." if edits else " (saving it as a JPEG does too)."
-    proposals = [
-        Proposal("mask_blended", f"{text} Resize masks with nearest-neighbour sampling, and store them as PNG.", edits)
-    ]
-    if facts.largest == 255 and facts.finding.valid.ignore not in (None, 255):
+    text += " Resize masks with nearest-neighbour sampling, and store them as PNG."
+    proposals = [Proposal("mask_blended", text, edits)]
+    if facts.largest == 255 and facts.ignored not in (None, 255):
         is_binary = facts.bound == 2 and counts.get(1, 0) < counts.get(255, 0) * thresholds.RARE_BESIDE_A_CLASS
-        proposals.append(
-            _white_as_one(facts)
-            if is_binary
-            else ignored_by_the_loss(facts, 255, "That leaves 255, which probably marks unlabelled pixels")
-        )
+        rest = "That leaves 255, which probably marks unlabelled pixels"
+        proposals.append(_white_as_one(facts) if is_binary else ignored_by_the_loss(facts, 255, rest))
     return proposals
 
 
 def black_and_white(facts: Facts) -> list[Proposal]:
-    """A 255 that is the foreground. Ignoring it would train on the background alone, without any error."""
+    """Recognises a 255 that is the foreground. Ignoring it would train on the background alone, without any error."""
     if not facts.is_class or facts.numbers != [255] or facts.bound > 2 or 1 in facts.prevalence.counts:
         return []
     return [_white_as_one(facts)] if facts.role == "mask" and not facts.marker_declaration(255) else []
@@ -66,7 +61,7 @@ def _white_as_one(facts: Facts) -> Proposal:
 
 
 def colours(facts: Facts) -> list[Proposal]:
-    """A few bright values that cover whole regions are the grey levels or channels of a palette's colours."""
+    """Recognises a palette's grey levels or channels, by a few bright values that cover whole regions."""
     found = facts.prevalence
     values = [value for value in found.counts if value != 255 or len(found.counts) <= facts.bound]
     bright = [value for value in values if value >= facts.bound]
@@ -87,24 +82,12 @@ def colours(facts: Facts) -> list[Proposal]:
         proposals = [Proposal("mask_colours", text, edits)]
         if len(values) == facts.bound:
             covers, mapped = recode.recode(facts, recode.renumber(facts, values))
-            proposals.append(
-                Proposal(
-                    "mask_colours",
-                    f"If it has no palette, map each value to a class.{covers}",
-                    mapped,
-                    purpose="alternative",
-                )
-            )
+            text = f"If it has no palette, map each value to a class.{covers}"
+            proposals.append(Proposal("mask_colours", text, mapped, purpose="alternative"))
         return proposals
     text += "Renumber them: map each to its class, with one table for all the masks."
     if len(values) != facts.bound:
-        return [
-            Proposal(
-                "mask_colours",
-                f"{text} Count the values to find them all.",
-                samples.count_values(facts),
-                purpose="check",
-            )
-        ]
+        text += " Count the values to find them all."
+        return [Proposal("mask_colours", text, samples.count_values(facts), purpose="check")]
     covers, edits = recode.recode(facts, recode.renumber(facts, values))
     return [Proposal("mask_colours", text + covers, edits, "shown" if found.whole else "likely")]

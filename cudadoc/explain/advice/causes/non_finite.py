@@ -8,15 +8,17 @@ import re
 import torch
 
 from ....program.objects import peek
+from ....program.source.bindings import Located
 from ....program.source.document import Statement
+from ....program.source.flow import calls_among
+from ....program.source.nodes import argument, bare, called, last_name
 from ....report.render.words import number
 from .. import thresholds
 from ..facts import Facts
-from ..facts.nodes import called, where
-from ..facts.non_finite import float16_autocast, is_risky
+from ..facts.non_finite import float16_autocast, risky_among
 from ..fixes import floats
-from ..fixes.edits import operand, replace
-from ..phrases import at, quoted, some
+from ..fixes.edits import put_through
+from ..phrases import at, quoted, some, spot
 from ..proposal import Proposal
 
 _ATTENTION = re.compile(r"attention|transformer_encoder")
@@ -37,58 +39,54 @@ _REQUIREMENTS = {
     "acos": "Its input is probably just outside -1 to 1, from rounding.",
     "mean": "It is probably taken over no elements.",
 }
-_SAME_REQUIREMENT = {
-    "rsqrt": "sqrt",
-    "var": "std",
-    "asin": "acos",
-    "log2": "log",
-    "log10": "log",
-    "log1p": "log",
-    "reciprocal": "div",
-}
-
-
-def _operator(facts: Facts) -> str:
-    first = facts.non_finite.first
-    return (first.op or "").partition("::")[2].strip("_") if first else ""
+_SAME_REQUIREMENT = {"rsqrt": "sqrt", "var": "std", "asin": "acos", "reciprocal": "div"}
+_TEMPERATURE = re.compile(r"(?i)temp(erature)?|tau|T")
 
 
 def _lead(facts: Facts) -> str:
     return "The bad index is a NaN or inf that was cast to an integer. " if facts.is_cast_nan else ""
 
 
+def _autocast(facts: Facts, statements: list[Statement]) -> bool:
+    """Says whether the statements or their callers run under float16 autocast, or the bad argument is float16."""
+    return facts.dtype == "float16" or bool(float16_autocast([*statements, *facts.bindings.running]))
+
+
 def tiny_temperature(facts: Facts) -> list[Proposal]:
     found = facts.non_finite
-    if not found.temperature or facts.role != "sampling_weight" or found.bad_parameters:
+    if facts.role != "sampling_weight" or found.bad_parameters or not (temperature := _temperature(facts)):
         return []
-    (statement, node), value = found.temperature
-    is_first = _operator(facts) == "div" and found.first_statement is statement
+    statement, node = temperature
+    value = facts.bindings.number(node, statement)
+    is_first = found.operator == "div" and found.first_statement is statement
     if not (is_first if value is None else value <= thresholds.TINY_TEMPERATURE):
         return []
     given = "is too close to zero" if value is None else f"is {number(value)}"
     text = f"The temperature {given}{at(statement)}, and dividing the scores by it makes them infinite. "
-    division = next(
-        (each for each in ast.walk(statement.node) if isinstance(each, ast.BinOp) and each.right is node), None
-    )
-    if division is None or value == 0:
+    divided = [each.left for each in ast.walk(statement.node) if isinstance(each, ast.BinOp) and each.right is node]
+    if not divided or value == 0:
         text += "To always take the likeliest token, use `argmax`, or `do_sample=False` in `generate`."
         return [Proposal("tiny_temperature", text, [], "shown")]
     text += "Take the `argmax` for such a temperature, or divide in float32."
-    return [
-        Proposal(
-            "tiny_temperature",
-            text,
-            [replace(statement, {division.left: f"{operand(statement, division.left)}.float()"})],
-            "shown",
-        )
-    ]
+    return [Proposal("tiny_temperature", text, [put_through(statement, divided[0], "{x}.float()")], "shown")]
+
+
+def _temperature(facts: Facts) -> Located | None:
+    """Returns the divisor of the scores, or the setting of `generate`."""
+    for hop in facts.inputs:
+        match hop.node:
+            case ast.BinOp(_, ast.Div(), divisor) | ast.AugAssign(_, ast.Div(), divisor):
+                if _TEMPERATURE.fullmatch(last_name(divisor)):
+                    return Located(hop.statement, divisor)
+    if (call := facts.call) and isinstance(call.node, ast.Call) and (given := argument(call.node, None, "temperature")):
+        return Located(call.statement, given)
+    return None
 
 
 def fully_masked_softmax(facts: Facts) -> list[Proposal]:
-    finding, found, operator = facts.finding, facts.non_finite, _operator(facts)
-    is_masked = any(
-        floats.MINUS_INFINITY.search(each.text) or "key_padding_mask" in each.text for each in found.statements
-    )
+    finding, found, operator = facts.finding, facts.non_finite, facts.non_finite.operator
+    code = "\n".join(each.text for each in found.statements)
+    is_masked = floats.MINUS_INFINITY.search(code) or "key_padding_mask" in code
     if found.first:
         # These hold a softmax among other steps, any of which could be at fault.
         is_composite = _ATTENTION.search(operator) or (operator == "sub" and _NORMALISES.search(found.first.site.code))
@@ -98,13 +96,15 @@ def fully_masked_softmax(facts: Facts) -> list[Proposal]:
             f"The first NaN came from a softmax ({found.first.site.where}), so every score in one row was probably -inf"
         )
     else:
-        shape, count = finding.tensors[0].shape or [1], finding.bad_count
-        has_softmax = any(re.search(r"(?i)softmax|categorical", each.text) for each in found.statements)
+        shape, count = facts.shape or [1], finding.bad_count
+        has_softmax = re.search(r"(?i)softmax|categorical", code)
         is_whole_rows = count is not None and count % shape[-1] == 0
-        has_other_source = (
-            found.bad_parameters or found.bad_input or (count == facts.count and facts.report.context != "alive")
-        )
-        if not (is_whole_rows and is_masked and has_softmax and finding.bad_values == ["nan"]) or has_other_source:
+        may_be_weights = found.bad_parameters or (count == facts.count and facts.report.context != "alive")
+        if (
+            not (is_whole_rows and is_masked and has_softmax and finding.bad_values == ["nan"])
+            or may_be_weights
+            or found.bad_input
+        ):
             return []
         text = f"Whole rows of {facts.subject('its input')} are NaN, so the mask probably hides every score in them"
     text += (
@@ -120,27 +120,19 @@ def in_the_inputs(facts: Facts) -> list[Proposal]:
     if source is None or (found.first and source.operation and not found.bad_parameters):
         return []
     text = _lead(facts) + _spoiled_weights(facts)
-    if source.operation:
-        statement, node = source.operation
-        kind = "std" if re.search(r"\.(std|var)\(\)", ast.unparse(node)) else called(node) or "div"
-        if facts.finding.tensors[0].dtype == "float16" or float16_autocast(facts, [statement]):
+    if hop := source.operation:
+        kind = "std" if re.search(r"\.(std|var)\(\)", ast.unparse(hop.node)) else called(hop.node) or "div"
+        if _autocast(facts, [hop.statement]):
             return []
         text += (
-            f"`{source.name}` holds NaN or inf, probably from {quoted(statement.code(node))}{at(statement)}. "
-            f"{_advice_for(facts, kind, statement)}"
+            f"`{source.name}` holds NaN or inf, probably from {spot(hop)}. {_advice_for(facts, kind, hop.statement)}"
         )
         return [Proposal("nan_from_arithmetic", text)]
-    if source.is_computed:
-        if found.first:
-            return []
-        if float16_autocast(facts, found.statements) or facts.finding.tensors[0].dtype == "float16":
-            return []
-        text += (
-            f"`{source.name}`{at(source.statement)} already holds NaN or inf. Check what that line computes it from."
-        )
-        return [Proposal("nan_in_inputs", text)]
     within = f" in {some(map(quoted, source.columns))}" if source.columns else ""
     text += f"`{source.name}`{at(source.statement)} already holds NaN or inf{within}"
+    if source.is_computed:
+        text += ". Check what that line computes it from."
+        return [] if found.first or _autocast(facts, found.statements) else [Proposal("nan_in_inputs", text)]
     if source.mapping:
         text += (
             f". `map`{at(source.mapping)} gives NaN for each value that its table lacks, so look for another "
@@ -150,20 +142,12 @@ def in_the_inputs(facts: Facts) -> list[Proposal]:
     may_drop = source.share <= thresholds.FEW_SAMPLES or (facts.is_cast_nan and source.share < 1)
     text += ", so the fault is in the data. "
     if not source.columns or source.share == 1:
-        return [
-            Proposal(
-                "nan_in_inputs",
-                f"{text}Find out why those values are missing, and fill them or drop their rows where the data is "
-                "loaded.",
-                [],
-                "shown",
-            )
-        ]
-    text += (
-        "Drop the rows with missing values."
-        if may_drop
-        else f"Up to {source.share:.0%} of the rows lack a value, so fill them in, for instance with the median."
-    )
+        text += "Find out why those values are missing, and fill them or drop their rows where the data is loaded."
+        return [Proposal("nan_in_inputs", text, [], "shown")]
+    if may_drop:
+        text += "Drop the rows with missing values."
+    else:
+        text += f"Up to {source.share:.0%} of the rows lack a value, so fill them in, for instance with the median."
     return [Proposal("nan_in_inputs", text, floats.without_gaps(source, may_drop), "shown")]
 
 
@@ -171,8 +155,8 @@ def _spoiled_weights(facts: Facts) -> str:
     found = facts.non_finite
     if not (names := found.bad_parameters):
         return ""
-    step = found.optimizer_step
-    since = f", and were last changed at {where(step)}" if step else ""
+    step = found.last_change
+    since = f", and were last changed at {step.where}" if step else ""
     return (
         f"The weights hold NaN or inf ({some(f'`{name}`' for name in names)}){since}. They stay so: load a "
         "checkpoint or build the model again. "
@@ -180,8 +164,8 @@ def _spoiled_weights(facts: Facts) -> str:
 
 
 def float16_overflow(facts: Facts) -> list[Proposal]:
-    found, operator = facts.non_finite, _operator(facts)
-    model, autocast = found.half_model, float16_autocast(facts, found.statements)
+    found = facts.non_finite
+    model, operator = found.half_model, found.operator
     if found.first and not (model and found.bad_parameters):
         if found.first.dtype != "float16" or _NOT_OVERFLOW.search(operator):
             return []
@@ -189,14 +173,14 @@ def float16_overflow(facts: Facts) -> list[Proposal]:
             f"The first inf or NaN came from `{operator}` ({found.first.site.where}) in float16, which ends at 65504, "
             "so a value probably overflowed. "
         )
-    elif model or ((autocast or facts.finding.tensors[0].dtype == "float16") and not found.bad_parameters):
+    elif model or (_autocast(facts, found.statements) and not found.bad_parameters):
         text = (
             f"{f'`{model}` runs' if model else 'This runs'} in float16, which ends at 65504, so a likely cause is an "
             "overflow that turned into NaN. "
         )
     else:
         return []
-    if model and found.bad_parameters and found.optimizer_step:
+    if model and found.bad_parameters and found.last_change:
         text = (
             f"{_spoiled_weights(facts)}`{model}` is trained with float16 weights, in which gradients overflow and "
             "Adam's epsilon rounds to zero. Keep the weights in float32, and use autocast with a `GradScaler`."
@@ -215,20 +199,14 @@ def in_the_weights(facts: Facts) -> list[Proposal]:
     if not found.bad_parameters:
         return []
     text = _lead(facts) + _spoiled_weights(facts)
-    if not found.optimizer_step:
-        return [
-            Proposal(
-                "nan_in_weights",
-                text + "No training step is in sight, so check the checkpoint that they came from.",
-                [],
-                "shown",
-            )
-        ]
+    if not found.last_change:
+        text += "No training step is in sight, so check the checkpoint that they came from."
+        return [Proposal("nan_in_weights", text, [], "shown")]
     optimizers = (value for _, value in facts.namespace.others if peek.is_a(value, torch.optim.Optimizer))
     rates = [group.get("lr") for each in optimizers for group in peek.attributes(each).get("param_groups", ())]
     highest = max((rate for rate in rates if type(rate) in (int, float)), default=0)
     if found.first:
-        text += f"The first came from `{_operator(facts)}` ({found.first.site.where}). "
+        text += f"The first came from `{found.operator}` ({found.first.site.where}). "
     if unscaled := _unscaled(facts):
         text += f"{unscaled} "
     elif highest >= thresholds.HIGH_LEARNING_RATE:
@@ -246,25 +224,23 @@ def in_the_weights(facts: Facts) -> list[Proposal]:
 
 def from_arithmetic(facts: Facts) -> list[Proposal]:
     found = facts.non_finite
-    if found.first and (operator := _operator(facts)):
+    if found.first and (operator := found.operator):
         text = (
             f"The first NaN or inf came from `{operator}` ({found.first.site.where}). "
             f"{_advice_for(facts, operator, found.first_statement)}"
         )
         return [Proposal("nan_from_arithmetic", _lead(facts) + text.strip(), [], "shown")]
-    risky = [hop for hop in found.flow if is_risky(hop.node) and isinstance(hop.node, ast.expr)]
+    risky = risky_among(facts.inputs)
     if len({hop.statement for hop in risky}) != 1:
         return []
     hop = risky[0]
-    text = (
-        f"On its way, {quoted(hop.statement.code(hop.node))}{at(hop.statement)} can give NaN or inf. "
-        f"{_advice_for(facts, called(hop.node) or 'div', hop.statement)}"
-    )
+    advice = _advice_for(facts, called(hop.node) or "div", hop.statement)
+    text = f"On its way, {spot(hop)} can give NaN or inf. {advice}"
     return [Proposal("nan_from_arithmetic", _lead(facts) + text, [], "open")]
 
 
 def _advice_for(facts: Facts, operator: str, statement: Statement | None) -> str:
-    operator = _SAME_REQUIREMENT.get(operator, operator)
+    operator = "log" if operator in ("log2", "log10", "log1p") else _SAME_REQUIREMENT.get(operator, operator)
     if operator == "exp" and statement and re.search(r"/.*sum\(|log\(.*sum\(|sum\(.*\.log\(", statement.text):
         return "Its input is too large. As the result is normalised by its sum, use `softmax` or `logsumexp`."
     if operator not in ("div", "log", "sqrt", "std", "acos", "mean") and (unscaled := _unscaled(facts)):
@@ -273,9 +249,15 @@ def _advice_for(facts: Facts, operator: str, statement: Statement | None) -> str
 
 
 def _unscaled(facts: Facts) -> str:
-    if not (found := facts.non_finite.unscaled_input):
-        return ""
-    return (
-        f"The model's input {quoted(found[0])} reaches {found[1]:,.0f}, so it is probably not scaled. Normalise the "
-        "inputs to about 1."
-    )
+    """Returns a sentence on a model's input that is large, or "" if there is none."""
+    for statement, call in calls_among(filter(facts.calls_module, facts.inputs)):
+        given = bare(call.args[0]) if call.args else None
+        tensor = facts.bindings.value(given, statement)
+        if given and peek.is_a(tensor, torch.Tensor) and facts.reader.has_non_finite(tensor) is False:
+            largest = max(abs(float(end)) for end in torch.aminmax(tensor.detach()))
+            if largest >= thresholds.UNSCALED:
+                return (
+                    f"The model's input {quoted(statement.code(given))} reaches {largest:,.0f}, so it is probably not "
+                    "scaled. Normalise the inputs to about 1."
+                )
+    return ""

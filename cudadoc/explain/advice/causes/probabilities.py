@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 from ....program.objects import peek
+from ....program.source.flow import Hop
+from ....program.source.nodes import called
 from ....report.render.words import number
 from .. import thresholds
 from ..facts import Facts
-from ..facts.flow import Hop
-from ..facts.nodes import called, last_name
 from ..fixes import floats, recode
-from ..fixes.edits import put_through, replace
-from ..phrases import at, quoted, some
+from ..fixes.edits import replace, with_bad_argument
+from ..phrases import at, some, spot
 from ..proposal import Proposal
 
 
@@ -31,7 +31,7 @@ def _runs(facts: Facts, otherwise: str) -> str:
 
 
 def _last_layer(facts: Facts) -> str:
-    """The class of the last module or function that the values came out of."""
+    """Names the last module or function that the values came out of, in lower case."""
     for hop in facts.flow:
         if isinstance(hop.node, ast.Call):
             module = facts.bindings.value(hop.node.func, hop.statement)
@@ -45,32 +45,22 @@ def _last_layer(facts: Facts) -> str:
 
 
 def _arithmetic(facts: Facts) -> Hop | None:
-    return next(
-        (hop for hop in facts.flow if isinstance(hop.node, (ast.BinOp, ast.AugAssign)) or called(hop.node) == "sum"),
-        None,
-    )
+    hops = (hop for hop in facts.flow if isinstance(hop.node, (ast.BinOp, ast.AugAssign)) or called(hop.node) == "sum")
+    return next(hops, None)
 
 
 def logits(facts: Facts) -> list[Proposal]:
     low, high = _ends(facts)
     last = _last_layer(facts)
-    if (
-        facts.role != "prediction"
-        or (low > -thresholds.ROUNDING and high < 1 + thresholds.ROUNDING)
-        or last in ("sigmoid", "softmax")
-    ):
+    is_near = low > -thresholds.ROUNDING and high < 1 + thresholds.ROUNDING
+    if facts.role != "prediction" or is_near or last in ("sigmoid", "softmax"):
         return []
     text = f"{_runs(facts, 'the input')}, so they are probably "
     if facts.finding.op != "aten::binary_cross_entropy":
-        is_image = low >= 0 and high >= thresholds.BRIGHT
-        text += (
-            "pixel values. Divide them by 255."
-            if is_image
-            else (
-                "scores or normalised values, and not probabilities. Put them through a sigmoid, or leave out the "
-                "normalisation."
-            )
-        )
+        if low >= 0 and high >= thresholds.BRIGHT:
+            return [Proposal("not_probabilities", text + "pixel values. Divide them by 255.")]
+        text += "scores or normalised values, and not probabilities. "
+        text += "Put them through a sigmoid, or leave out the normalisation."
         return [Proposal("not_probabilities", text)]
     if last in ("tanh", "relu", "log_softmax", "logsigmoid"):
         text += (
@@ -89,20 +79,15 @@ def spoiled_probability(facts: Facts) -> list[Proposal]:
     if facts.role != "prediction" or not (hop := _arithmetic(facts)):
         return []
     low, high = _ends(facts)
-    text = (
-        f"{_runs(facts, 'the input')}. They probably were probabilities until "
-        f"{quoted(hop.statement.code(hop.node))}{at(hop.statement)}. "
-    )
+    text = f"{_runs(facts, 'the input')}. They probably were probabilities until {spot(hop)}. "
     added = hop.node if isinstance(hop.node, ast.BinOp) and isinstance(hop.node.op, ast.Add) else None
     if added and 0 < (facts.bindings.number(added.right, hop.statement) or 0) < thresholds.ROUNDING:
         text += "That epsilon takes a 1 just past the end. The loss guards its own logarithm, so it needs none."
         return [Proposal("not_probabilities", text, [replace(hop.statement, {added: hop.statement.code(added.left)})])]
-    step = torch.finfo(getattr(torch, facts.finding.tensors[0].dtype)).eps
+    step = torch.finfo(getattr(torch, facts.dtype)).eps
     if max(-low, high - 1) <= min(thresholds.ROUNDING_STEPS * step, thresholds.ROUNDING):
         text += "They miss the range by no more than a rounding error, so here it is safe to clamp them."
-        call = facts.call
-        edits = [put_through(call.statement, call.bad, "{x}.clamp(0, 1)")] if call and call.bad else []
-        return [Proposal("not_probabilities", text, edits, "shown")]
+        return [Proposal("not_probabilities", text, with_bad_argument(facts, "{x}.clamp(0, 1)"), "shown")]
     text += "Average them rather than add them, or combine the scores before the sigmoid."
     return [Proposal("not_probabilities", text)]
 
@@ -113,68 +98,44 @@ def targets(facts: Facts) -> list[Proposal]:
     (low, high), values = _ends(facts), facts.values
     distinct = values.unique().tolist() if values is not None else []
     text = _runs(facts, "the target")
-    if low >= 0 and thresholds.BRIGHT <= high <= 255 and (high == 255 or len(facts.finding.tensors[0].shape) >= 3):
+    if low >= 0 and thresholds.BRIGHT <= high <= 255 and (high == 255 or len(facts.shape) >= 3):
         if len(distinct) == 3 and distinct[1] == 1:
-            return [
-                Proposal(
-                    "ignore_index",
-                    f"{text}. Beside 0 and 1, 255 probably marks unlabelled pixels. Select the others from both "
-                    "arguments of the loss.",
-                )
-            ]
+            text += ". Beside 0 and 1, 255 probably marks unlabelled pixels."
+            return [Proposal("ignore_index", f"{text} Select the others from both arguments of the loss.")]
         text += ", so it is probably an image that still runs from 0 to 255. Scale it to run from 0 to 1."
         return [Proposal("bce_target_255", text, recode.at_the_call(facts, "{x} / 255"))]
     if distinct in ([-1, 1], [1, 2]):
-        is_signed = distinct[0] < 0
         text += (
             f", and are only {some(map(int, distinct))}, which probably stand for the two classes. Make them 0 and 1, "
             "for every split."
         )
-        return [
-            Proposal(
-                "labels_signed" if is_signed else "labels_one_based",
-                text,
-                recode.at_the_call(facts, "({x} + 1) / 2" if is_signed else "{x} - 1"),
-            )
-        ]
+        cause, template = ("labels_signed", "({x} + 1) / 2") if low < 0 else ("labels_one_based", "{x} - 1")
+        return [Proposal(cause, text, recode.at_the_call(facts, template))]
     if distinct and all(value == int(value) for value in distinct):
         if low < 0:
-            return [
-                Proposal(
-                    "ignore_index",
-                    f"{text}. The negative value probably marks missing labels, which this loss cannot skip. Select "
-                    "the others from both its arguments.",
-                )
-            ]
+            text += ". The negative value probably marks missing labels, which this loss cannot skip."
+            return [Proposal("ignore_index", f"{text} Select the others from both its arguments.")]
         text += (
             ". These are probably class numbers, and this loss is for two classes, 0 and 1. Use `CrossEntropyLoss`, "
             "with an output for each class."
         )
         return [Proposal("bce_targets", text)]
-    normalising = next(
-        (each for each, call in facts.bindings.calls if last_name(call.func) in ("Normalize", "StandardScaler")), None
-    )
-    if (
-        low < -thresholds.ROUNDING
-        and (normalising or len(facts.finding.tensors[0].shape) > 1)
-        and not _arithmetic(facts)
-    ):
+    normalising = next((each for each, _ in facts.bindings.calls_to("Normalize|StandardScaler")), None)
+    if hop := _arithmetic(facts):
+        text += (
+            f", after {spot(hop)}. This loss needs targets from 0 to 1, so smoothing, noise or scaling must keep "
+            "within that."
+        )
+    elif low < -thresholds.ROUNDING and (normalising or len(facts.shape) > 1):
         text += (
             f", so it was probably normalised{at(normalising)}. This loss needs targets from 0 to 1: leave that step "
             "out for the target, or use `MSELoss`."
         )
-    elif low > -1 and high < 2 and not _arithmetic(facts):
-        made = next(
-            (each.statement for each in facts.flow if facts.call and each.statement is not facts.call.statement), None
-        )
+    elif low > -1 and high < 2:
+        made = next((each.statement for each in facts.flow if each.statement is not facts.flow[0].statement), None)
         text += (
             f"{at(made)}, just outside 0 to 1. Smoothed or noisy labels and interpolated images must keep within that "
             "range."
-        )
-    elif hop := _arithmetic(facts):
-        text += (
-            f", after {quoted(hop.statement.code(hop.node))}{at(hop.statement)}. This loss needs targets from 0 to 1, "
-            "so smoothing, noise or scaling must keep within that."
         )
     else:
         text += (
@@ -185,7 +146,7 @@ def targets(facts: Facts) -> list[Proposal]:
 
 
 def negative_weights(facts: Facts) -> list[Proposal]:
-    if facts.finding.valid.kind != "weight":
+    if facts.kind != "weight":
         return []
     is_log = _ends(facts)[1] <= 0 or _last_layer(facts) == "log_softmax"
     kind, cure = ("log-probabilities", "exp()") if is_log else ("raw scores", "softmax(-1)")
@@ -195,13 +156,11 @@ def negative_weights(facts: Facts) -> list[Proposal]:
         f"{_runs(facts, 'the weights')}, so they are probably {kind}. Sampling needs probabilities: apply `{cure}`, "
         "or pass them to `Categorical` as `logits=`."
     )
-    call = facts.call
-    edits = [put_through(call.statement, call.bad, f"{{x}}.{cure}")] if call and call.bad else []
-    return [Proposal("not_probabilities", text, edits)]
+    return [Proposal("not_probabilities", text, with_bad_argument(facts, f"{{x}}.{cure}"))]
 
 
 def no_weight(facts: Facts) -> list[Proposal]:
-    if facts.finding.valid.kind != "row_total":
+    if facts.kind != "row_total":
         return []
     hop = _arithmetic(facts) or next((each for each in facts.flow if isinstance(each.node, ast.Assign)), None)
     text = (
@@ -215,10 +174,8 @@ def no_weight(facts: Facts) -> list[Proposal]:
 def negative_scale(facts: Facts) -> list[Proposal]:
     if facts.role != "scale":
         return []
-    call = facts.call
     text = (
         f"{_runs(facts, 'it')}, so it is probably a layer's raw output or a logarithm. Make it positive with "
         "`softplus` or `exp` where it is computed."
     )
-    edits = [put_through(call.statement, call.bad, "torch.nn.functional.softplus({x})")] if call and call.bad else []
-    return [Proposal("negative_scale", text, edits)]
+    return [Proposal("negative_scale", text, with_bad_argument(facts, "torch.nn.functional.softplus({x})"))]

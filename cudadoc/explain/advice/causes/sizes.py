@@ -7,11 +7,12 @@ import math
 import re
 
 from ....program.objects import peek
+from ....program.source.nodes import argument, base_name, called, variable_of
 from .. import thresholds
 from ..facts import Facts
-from ..facts.declared import blank_of, declared_count
+from ..facts.declared import declared_count
 from ..facts.limit import last_layer, output_size
-from ..facts.nodes import argument, called, words
+from ..facts.names import words
 from ..facts.size import SIZE_NAME
 from ..fixes import recode, resize, samples
 from ..fixes.edits import Edit, replace
@@ -23,14 +24,14 @@ _SIZE_SETTINGS = ("out_features", "num_embeddings", "num_labels", "num_classes",
 
 
 def set_without_effect(facts: Facts) -> list[Proposal]:
-    """The user gave the model the right size in a way that does not reach the layer that failed."""
-    layer = facts.limit and facts.limit.layer
-    if facts.numbers[0] < 0 or facts.finding.valid.kind == "index":
+    """Recognises a right size that was set in a way which does not reach the failing layer."""
+    layer = facts.limit.layer
+    if facts.is_negative or facts.kind == "index":
         return []
     for statement in facts.bindings.statements:
         match statement.node:
             case ast.Assign([ast.Attribute(_, name) as target], value) if layer and not statement.definition:
-                if re.split(r"\W", ast.unparse(target))[0] != re.split(r"\W", layer.path)[0]:
+                if base_name(target) != variable_of(layer.path):
                     continue
                 size = facts.bindings.number(value, statement)
                 if name in _SIZE_SETTINGS and size and size > facts.largest:
@@ -43,20 +44,18 @@ def set_without_effect(facts: Facts) -> list[Proposal]:
 
 
 def head_not_used(facts: Facts) -> list[Proposal]:
-    """A layer of the right size exists, and nothing calls it."""
-    layer = facts.limit and facts.limit.layer
-    if facts.role not in ("label", "mask") or "nll_loss" not in facts.finding.op or facts.numbers[0] < 0:
+    """Recognises a layer of the right size that nothing calls."""
+    layer = facts.limit.layer
+    if facts.role not in ("label", "mask") or "nll_loss" not in facts.finding.op or facts.is_negative:
         return []
-    for model in (
-        [layer.model] if layer else [each for each in facts.namespace.models if facts.distance(each.path) < math.inf]
-    ):
+    near = [each for each in facts.namespace.models if facts.distance(each.path) < math.inf]
+    for model in [layer.model] if layer else near:
         for head in model.children:
             last, name = last_layer(head), head.path.removeprefix(model.path)
             outputs = (size[1] or 0) if last and (size := output_size(last.module)) else 0
             mentions = [each for each in facts.bindings.statements if re.search(rf"{re.escape(name)}\b", each.text)]
-            is_only_set = all(
-                isinstance(each.node, ast.Assign) and name not in ast.unparse(each.node.value) for each in mentions
-            )
+            nodes = (each.node for each in mentions)
+            is_only_set = all(isinstance(node, ast.Assign) and name not in ast.unparse(node.value) for node in nodes)
             if outputs > facts.largest and name.startswith(".") and mentions and is_only_set:
                 text = (
                     f"`{head.path}`{at(mentions[0])} has {outputs:,} outputs, enough for these labels, but the scores "
@@ -69,7 +68,7 @@ def head_not_used(facts: Facts) -> list[Proposal]:
 
 def swapped_arguments(facts: Facts) -> list[Proposal]:
     size, width = facts.size, peek.integer(facts.table, "embedding_dim")
-    if not size or not width or width <= facts.largest or facts.numbers[0] < 0 or len(size.constructor.args) < 2:
+    if not size or not width or width <= facts.largest or facts.is_negative or len(size.constructor.args) < 2:
         return []
     first, second = size.constructor.args[:2]
     is_count = SIZE_NAME.search(ast.unparse(second)) or called(second) == "len"
@@ -80,22 +79,20 @@ def swapped_arguments(facts: Facts) -> list[Proposal]:
         f"`nn.Embedding` takes the number of rows first and their width second. Here they are probably swapped: it has "
         f"{facts.bound:,} rows of width {width:,}, and the ids reach {facts.largest:,}."
     )
-    return [
-        Proposal("arguments_swapped", text, [replace(built, {first: built.code(second), second: built.code(first)})])
-    ]
+    swapped = replace(built, {first: built.code(second), second: built.code(first)})
+    return [Proposal("arguments_swapped", text, [swapped])]
 
 
 def no_blank(facts: Facts) -> list[Proposal]:
     if facts.role != "ctc_target":
         return []
-    if facts.numbers[0] < 0:
+    if facts.is_negative:
         text = (
             f"CTC reads each target up to its length, and met the padding {some(facts.numbers)}. So the target lengths "
             "probably count the padding. Pass the number of real symbols in each."
         )
         return [Proposal("ctc_lengths", text)]
-    blank, counts = blank_of(facts), facts.prevalence.counts
-    if facts.numbers != [facts.bound] or blank != 0 or 0 in counts:
+    if facts.numbers != [facts.bound] or _sets_blank(facts) or 0 in facts.prevalence.counts:
         return []
     text = (
         f"CTC needs an output for each symbol and one more for the blank, which is 0 here. The symbols run up to "
@@ -105,10 +102,19 @@ def no_blank(facts: Facts) -> list[Proposal]:
     return [Proposal("ctc_blank", text, resize.resized(facts, facts.bound + 1), "shown")]
 
 
+def _sets_blank(facts: Facts) -> bool:
+    """Says whether the CTC loss takes another class than 0 for its blank."""
+    if not (call := facts.call) or not isinstance(node := call.node, ast.Call):
+        return False
+    given = argument(node, 4 if called(node) == "ctc_loss" else None, "blank")
+    loss = facts.bindings.value(node.func, call.statement)
+    return bool(facts.bindings.number(given, call.statement) or peek.integer(loss, "blank"))
+
+
 def no_background(facts: Facts) -> list[Proposal]:
     if (
         facts.role != "box_label"
-        or facts.numbers[0] < 0
+        or facts.is_negative
         or (facts.prevalence.amount == "few" and facts.largest > facts.bound)
     ):
         return []
@@ -126,18 +132,12 @@ def no_background(facts: Facts) -> list[Proposal]:
             f". Category ids often have gaps, as COCO's 80 run up to 90. Either number your categories from 1, or make "
             f"`num_classes` the largest id plus 1, which is at least {largest + 1}."
         )
-    return [
-        Proposal(
-            "background_class",
-            text,
-            resize.resized(facts, largest + 1),
-            "shown" if largest == facts.bound else "likely",
-        )
-    ]
+    edits = resize.resized(facts, largest + 1)
+    return [Proposal("background_class", text, edits, "shown" if largest == facts.bound else "likely")]
 
 
 def by_largest_value(facts: Facts) -> list[Proposal]:
-    """The size was taken from the data's largest value, which leaves no room for that value itself."""
+    """Recognises a size that was taken from the data's largest value, which leaves no room for that value itself."""
     size, found = facts.size, facts.prevalence
     if not size or facts.numbers != [facts.bound] or max([*found.counts, facts.bound]) != facts.bound:
         return []
@@ -156,10 +156,10 @@ def by_largest_value(facts: Facts) -> list[Proposal]:
 
 def too_few_outputs(facts: Facts) -> list[Proposal]:
     found, bound = facts.prevalence, facts.bound
-    if not facts.is_class or facts.numbers[0] < 0:
+    if not facts.is_class or facts.is_negative:
         return []
-    values = {*found.counts, *(value for each in facts.splits for value in each.counts if value >= 0)}
-    needed = max([facts.largest, *values - {facts.finding.valid.ignore}]) + 1
+    values = [value for value in facts.values_in_all_splits if value >= 0]
+    needed = max([facts.largest, *values]) + 1
     names = next((each for each in facts.classes if each.count > bound and max(each.numbers) + 1 >= needed), None)
     count, code = declared_count(facts), None
     extra = [value for value in values if bound <= value < needed]
@@ -173,10 +173,10 @@ def too_few_outputs(facts: Facts) -> list[Proposal]:
     elif facts.reserves_zero and needed == bound + 1 and found.amount != "few":
         reason = f"0 is kept for padding and the labels go up to {bound}, which makes {needed} classes"
     elif is_filled or (count and count[1] == needed and found.amount != "few"):
-        reason = f"The labels in {found.subject} go up to {needed - 1:,}, so there are probably {needed:,} classes"
+        reason = f"The labels in {found.split} go up to {needed - 1:,}, so there are probably {needed:,} classes"
     elif not found.whole and _looks_like_classes(facts, needed):
         reason = (
-            f"The labels in {found.subject} go up to {needed - 1:,}, so there are probably at least {needed:,} classes"
+            f"The labels in {found.split} go up to {needed - 1:,}, so there are probably at least {needed:,} classes"
         )
     else:
         return []
@@ -209,18 +209,17 @@ def too_few_outputs(facts: Facts) -> list[Proposal]:
 
 
 def _one_class_or_none(facts: Facts, start: str, needed: int, widening: list[Edit]) -> list[Proposal]:
-    """The data has more values than the user has names."""
+    """Gives both readings of data that has more values than the user has names."""
     text = (
         f"{start} Look up what each value means in the dataset's description: the extra one may be a class, or mark "
         "what is unlabelled."
     )
+    as_class = 'If it is a class, such as "background" or "other", it needs an output too.'
     proposals = [
         Proposal("too_few_outputs", text, [], "open", "check"),
-        Proposal(
-            "too_few_outputs", 'If it is a class, such as "background" or "other", it needs an output too.', widening
-        ),
+        Proposal("too_few_outputs", as_class, widening),
     ]
-    if needed == facts.bound + 1 and (ignored := facts.finding.valid.ignore) is not None:
+    if needed == facts.bound + 1 and (ignored := facts.ignored) is not None:
         edits = recode.at_the_call(facts, f"torch.where(({{x}} == 0) | ({{x}} == {ignored}), {ignored}, {{x}} - 1)")
         text = "If 0 means unlabelled and the names start at 1, skip it and move the rest down, in the evaluation too."
         proposals.append(Proposal("ignore_index", text, edits, purpose="alternative"))
@@ -228,13 +227,13 @@ def _one_class_or_none(facts: Facts, start: str, needed: int, widening: list[Edi
 
 
 def not_classes(facts: Facts) -> list[Proposal]:
-    """Row numbers or quantities in place of the labels. A layer as wide as those would run, and learn nothing."""
+    """Recognises row numbers or quantities in place of the labels. A layer that wide would run, and learn nothing."""
     found, size = facts.prevalence, facts.origin.dataset_size
-    if facts.role != "label" or facts.finding.valid.kind != "label" or facts.classes or found.amount != "many":
+    if facts.role != "label" or facts.kind != "label" or facts.classes or found.amount != "many":
         return []
     if facts.bound == 1 and len(found.counts) > thresholds.MAX_CLASSES_FOR_ONE_OUTPUT:
         text = (
-            f"{capitalised(found.subject)} holds {len(found.counts):,} different values, and {the_size(facts)}. That "
+            f"{capitalised(found.split)} holds {len(found.counts):,} different values, and {the_size(facts)}. That "
             "is probably a quantity to predict, which needs float targets and a loss such as `MSELoss`. If they are "
             "classes, each needs an output."
         )
@@ -242,7 +241,7 @@ def not_classes(facts: Facts) -> list[Proposal]:
     is_distinct = set(found.counts.values()) == {1} and len(found.counts) > facts.bound
     if is_distinct and size and thresholds.FILLED * size <= facts.largest < size:
         text = (
-            f"No value in {found.subject} repeats, and they reach {facts.largest:,} in a dataset of {size:,}, so they "
+            f"No value in {found.split} repeats, and they reach {facts.largest:,} in a dataset of {size:,}, so they "
             "are probably the samples' own numbers and not their labels. Check the order in which the batch is "
             "unpacked."
         )
@@ -251,7 +250,7 @@ def not_classes(facts: Facts) -> list[Proposal]:
 
 
 def _looks_like_classes(facts: Facts, needed: int) -> bool:
-    """Whether the batch could be a fair sample of 0 to `needed` - 1, rather than valid labels and a stray value."""
+    """Says whether the batch could be a fair sample of 0 to `needed` - 1, and not valid labels with a stray value."""
     bad, bound, finding, found = facts.numbers, facts.bound, facts.finding, facts.prevalence
     if finding.bad_count is None or found.amount == "few" or (facts.role == "mask" and needed > thresholds.BRIGHT * 2):
         return False
@@ -265,7 +264,7 @@ def _looks_like_classes(facts: Facts, needed: int) -> bool:
 
 
 def short_schedule(facts: Facts) -> list[Proposal]:
-    if facts.role != "timestep" or facts.numbers[0] < 0:
+    if facts.role != "timestep" or facts.is_negative:
         return []
     text = (
         f"The timesteps reach {facts.largest:,}, but {the_size(facts)}, which covers 0 to {facts.bound - 1:,}. Take "
@@ -275,29 +274,25 @@ def short_schedule(facts: Facts) -> list[Proposal]:
 
 
 def table_too_small(facts: Facts) -> list[Proposal]:
-    """Ids that fill a larger range than the table has rows for."""
+    """Recognises ids that fill a larger range than the table has rows for."""
     found = facts.prevalence
-    if facts.finding.valid.kind != "token" or facts.numbers[0] < 0 or not found.counts or facts.is_pretrained:
+    if facts.kind != "token" or facts.is_negative or not found.counts or facts.is_pretrained:
         return []
-    needed = max(max(each) for each in [found.counts, *(split.counts for split in facts.splits)]) + 1
+    needed = facts.values_in_all_splits[-1] + 1
     is_filled = len(found.counts) >= thresholds.FILLED * needed and found.whole
     if found.amount == "few" or not (is_filled or (len(facts.numbers) > 1 and _looks_like_classes(facts, needed))):
         return []
     least = "" if found.whole else "at least "
     text = (
-        f"The {noun(facts)} in {found.subject} are spread over 0 to {needed - 1:,}, so they probably need "
+        f"The {noun(facts)} in {found.split} are spread over 0 to {needed - 1:,}, so they probably need "
         f"{least}{needed:,} rows, but {the_size(facts)}. Size it from the same vocabulary or data that makes the ids."
     )
-    loads = any(
-        called(call) in ("load_state_dict", "from_pretrained") and not argument(call, None, "config")
-        for _, call in facts.bindings.calls
-    )
-    if loads:
+    edits = resize.resized(facts, needed)
+    if not all(
+        argument(call, None, "config") for _, call in facts.bindings.calls_to("load_state_dict|from_pretrained")
+    ):
+        edits = []
         text += (
             " If its weights are already trained, encode the data as it was then instead: new rows would be untrained."
         )
-    return [
-        Proposal(
-            "table_too_small", text, [] if loads else resize.resized(facts, needed), "shown" if is_filled else "likely"
-        )
-    ]
+    return [Proposal("table_too_small", text, edits, "shown" if is_filled else "likely")]

@@ -5,65 +5,58 @@ from __future__ import annotations
 from ....program.adapters import adapt
 from ..facts import Facts
 from ..fixes import samples
-from ..phrases import at, capitalised, how_many, quoted, some, the_size
+from ..phrases import at, capitalised, how_many, numbered, quoted, some, the_size
 from ..proposal import Proposal
 
 _MAX_FILES = 3
 
 
 def stray(facts: Facts) -> list[Proposal]:
-    """A few samples with a wrong value, in data that is otherwise right."""
+    """Recognises a few samples with a wrong value, in data that is otherwise right."""
     found, scan = facts.prevalence, facts.report.scan
     if found.amount != "few" or any(each.numbers.keys() >= set(facts.numbers) for each in facts.classes):
         return []
     bad = [value for value in found.counts if not facts.is_valid(value)] or facts.numbers
-    known, is_one = samples.known_bad_samples(facts), found.affected == 1
-    such = "values such as " if known and len(known) < found.affected and not found.whole else ""
+    known, is_one = samples.known_bad_samples(facts), found.bad_samples == 1
+    such = "values such as " if known and len(known) < found.bad_samples and not found.whole else ""
     text = f"Only {how_many(facts)} {'holds' if is_one else 'hold'} {such}{some(bad)}{_which(facts, known)}, "
     text += f"so the fault is probably in {'that sample' if is_one else 'those samples'} and not in the model."
-    if writer := facts.maker("write", "default"):
+    if writer := facts.suspect("write", "default"):
         text += f" {writer.where} writes the {facts.bindings.number(writer.operand, writer.statement)}."
     if bad == [facts.bound] and facts.role == "label" and not facts.classes:
         text += f" (Only if {facts.bound} is a real but rare class does it need an output of its own.)"
     elif bad == [facts.bound] and facts.role == "category":
         text += f" (Only if {facts.bound} is a real but rare category does it need a row of its own.)"
-    is_listed = (
-        found.complete and (len(known) == found.affected or not known) and not (scan and scan.state == "running")
-    )
-    text += (
-        f" Correct {'it' if is_one else 'them'} in the data, or leave {'it' if is_one else 'them'} out to go on "
-        "training."
-    )
-    if known and len(known) < found.affected:
+    is_listed = found.complete and len(known) in (0, found.bad_samples) and not (scan and scan.state == "running")
+    them = "it" if is_one else "them"
+    text += f" Correct {them} in the data, or leave {them} out to go on training."
+    if known and len(known) < found.bad_samples:
         text += f" Only {len(known)} of them can be named so far."
     return [Proposal("stray_samples", text, samples.left_out(facts, known), "shown" if is_listed else "likely")]
 
 
 def _which(facts: Facts, known: list[int]) -> str:
-    scan, column, rows = facts.report.scan, facts.column, facts.prevalence.rows
+    scan, column, rows = facts.report.scan, facts.column, facts.prevalence.bad_rows
     files = [each.file for each in scan.offenders] if scan and scan.offenders else facts.origin.sample_files
     if named := [quoted(file) for file in files[:_MAX_FILES] if file]:
-        return (
-            f" (sample{'s' if len(known) > 1 else ''} {some(known)}: "
-            f"{', '.join(named)}{', ...' if len(files) > _MAX_FILES else ''})"
-        )
+        return f" ({numbered('sample', known)}: {', '.join(named)}{', ...' if len(files) > _MAX_FILES else ''})"
     if column and rows and column.container in ("frame", "series"):
         labels = [adapt(column.value).row(position)[0] for position in rows]
-        return f" (row{'s' if len(rows) > 1 else ''} {some(labels)} of `{column.holder}`)"
+        return f" ({numbered('row', labels)} of `{column.holder}`)"
     if known:
-        return f" (sample{'s' if len(known) > 1 else ''} {some(known)})"
-    return f" (row{'s' if len(rows) > 1 else ''} {some(rows)} of `{column.holder}`)" if column and rows else ""
+        return f" ({numbered('sample', known)})"
+    return f" ({numbered('row', rows)} of `{column.holder}`)" if column and rows else ""
 
 
 def undecided(facts: Facts) -> list[Proposal]:
-    """Stored labels that may be a few mistakes, or classes that the model lacks."""
+    """Answers for stored labels that may be a few mistakes, or classes that the model lacks."""
     found = facts.prevalence
-    if facts.role not in ("label", "mask") or facts.numbers[0] < 0 or facts.finding.valid.kind != "label":
+    if facts.role not in ("label", "mask") or facts.is_negative or facts.kind != "label":
         return []
-    share = f" in {how_many(facts)}" if found.surveyed > 1 else ""
-    writer = facts.maker("write", "default")
+    share = f" in {how_many(facts)}" if found.samples > 1 else ""
+    writer = facts.suspect("write", "default")
     text = (
-        f"{capitalised(found.subject)} holds {some(facts.numbers)}{share}{at(writer.statement if writer else None)}, "
+        f"{capitalised(found.split)} holds {some(facts.numbers)}{share}{at(writer.statement if writer else None)}, "
         f"and {the_size(facts)}. "
     )
     if names := next((each for each in facts.classes if each.count == facts.bound), None):

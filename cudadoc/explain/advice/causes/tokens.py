@@ -6,10 +6,10 @@ import ast
 import re
 
 from ....program.adapters import transformers
+from ....program.source.nodes import argument, variable_of
 from .. import thresholds
 from ..facts import Facts
 from ..facts.namespace import Layer
-from ..facts.nodes import argument, called
 from ..facts.vocabulary import Vocabulary
 from ..fixes import resize
 from ..fixes.edits import Edit, before, operand, replace, with_keywords
@@ -19,7 +19,7 @@ from ..proposal import Proposal
 
 def outside_vocabulary(facts: Facts) -> list[Proposal]:
     vocabulary, model = facts.vocabulary, _pretrained_model(facts)
-    if facts.numbers[0] < 0:
+    if facts.is_negative:
         return []
     if vocabulary is None:
         return _just_past_the_end(facts, model) if model else []
@@ -39,16 +39,10 @@ def outside_vocabulary(facts: Facts) -> list[Proposal]:
         return [Proposal("tokens_added", text, resize.for_vocabulary(facts, vocabulary), "shown")]
     if model:
         text += "Tokens were probably added without resizing the model. Do that before you create the optimizer."
-        edits = resize.resized_embeddings(facts, model, vocabulary.size_code, re.split(r"\W", vocabulary.path)[0])
+        edits = resize.resized_embeddings(facts, model, vocabulary.size_code, variable_of(vocabulary.path))
         return [Proposal("tokens_added", text, edits, "shown"), *_frozen_rows(facts, model)]
-    other = next(
-        (
-            each
-            for each in facts.vocabularies
-            if each.base_size == facts.bound and each.path != vocabulary.path and not each.text(facts.largest)
-        ),
-        None,
-    )
+    fitting = (each for each in facts.vocabularies if each.base_size == facts.bound and each is not vocabulary)
+    other = next((each for each in fitting if not each.text(facts.largest)), None)
     if other and any(other.text(each) != vocabulary.text(each) for each in (1, facts.bound - 1)):
         text += f"That is the size of `{other.path}`, so the two vocabularies are probably mixed up."
     else:
@@ -57,9 +51,10 @@ def outside_vocabulary(facts: Facts) -> list[Proposal]:
 
 
 def _pretrained_model(facts: Facts) -> Layer | None:
-    lineage = facts.limit.layer.lineage if facts.limit and facts.limit.layer else []
-    is_vocabulary = bool(facts.limit and facts.limit.key == "vocab_size") or facts.finding.valid.kind == "token"
-    return next((each for each in lineage if is_vocabulary and transformers.is_pretrained_model(each.module)), None)
+    is_vocabulary = facts.limit.key == "vocab_size" or facts.kind == "token"
+    return next(
+        (each for each in facts.limit.lineage if is_vocabulary and transformers.is_pretrained_model(each.module)), None
+    )
 
 
 def _own_tokenizer(facts: Facts, vocabulary: Vocabulary, checkpoint: str) -> list[Edit]:
@@ -72,9 +67,8 @@ def _own_tokenizer(facts: Facts, vocabulary: Vocabulary, checkpoint: str) -> lis
 
 
 def _frozen_rows(facts: Facts, model: Layer) -> list[Proposal]:
-    lineage = facts.limit.layer.lineage if facts.limit and facts.limit.layer else []
-    configs = [call for _, call in facts.bindings.calls if called(call) == "LoraConfig"]
-    if not configs and not any(transformers.is_peft_model(each.module) for each in lineage):
+    configs = [call for _, call in facts.bindings.calls_to("LoraConfig")]
+    if not configs and not any(transformers.is_peft_model(each.module) for each in facts.limit.lineage):
         return []
     if configs and re.search(r"embed|wte|trainable_token", ast.unparse(configs[0])):
         return []
@@ -86,13 +80,8 @@ def _frozen_rows(facts: Facts, model: Layer) -> list[Proposal]:
 
 
 def _just_past_the_end(facts: Facts, model: Layer) -> list[Proposal]:
-    """With no tokenizer to ask, added tokens still show in their ids, which follow a pretrained table's last row."""
-    if (
-        facts.role != "token"
-        or not facts.limit
-        or facts.limit.key != "vocab_size"
-        or facts.maker("pad", "fill", "write")
-    ):
+    """Recognises added tokens with no tokenizer to ask, by ids that follow a pretrained table's last row."""
+    if facts.role != "token" or facts.limit.key != "vocab_size" or facts.suspect("pad", "fill", "write"):
         return []
     if transformers.special_id_settings(model.module, facts.largest):
         return []
@@ -110,7 +99,7 @@ def _just_past_the_end(facts: Facts, model: Layer) -> list[Proposal]:
 
 
 def special_id(facts: Facts) -> list[Proposal]:
-    """The model's own settings put an id into its input that it has no row for."""
+    """Recognises an id that the model's own settings put into its input, and that it has no row for."""
     model = _pretrained_model(facts)
     settings = transformers.special_id_settings(model.module, facts.numbers[0]) if model else []
     if not model or not settings or len(facts.numbers) > 1 or facts.role != "token":
@@ -124,7 +113,7 @@ def special_id(facts: Facts) -> list[Proposal]:
 
 
 def token_types(facts: Facts) -> list[Proposal]:
-    if facts.role != "token_type" or facts.numbers[0] < 0:
+    if facts.role != "token_type" or facts.is_negative:
         return []
     if facts.largest >= thresholds.MAX_TOKEN_TYPES:
         text = (
@@ -134,11 +123,8 @@ def token_types(facts: Facts) -> list[Proposal]:
         return [Proposal("token_types", text)]
     text = f"The token types go up to {facts.largest}, but {the_size(facts)}. "
     if facts.call and facts.call.direct:
-        return [
-            Proposal(
-                "token_types", f"{text}It probably needs a row for each.", resize.resized(facts, facts.largest + 1)
-            )
-        ]
+        text += "It probably needs a row for each."
+        return [Proposal("token_types", text, resize.resized(facts, facts.largest + 1))]
     if facts.bound == 1:
         text += (
             "The model was trained without them, and they probably come from another model's tokenizer. Leave them out."

@@ -5,12 +5,14 @@ from __future__ import annotations
 import ast
 import re
 from dataclasses import dataclass
+from typing import TypeGuard
 
+from ....program.objects import peek
 from ....program.source import frames
 from ....program.source.document import Statement
+from ....program.source.nodes import argument, receiver
 from ....program.source.usage import nodes_in
-from ....report import Finding
-from .nodes import argument, calls_in, receiver
+from ....report import Finding, Site
 
 THIN_WRAPPER = re.compile(r"torch[/\\]nn[/\\](functional|modules[/\\](loss|sparse))\.py$")
 _LOSS = r"(?i).*(loss|crit|entropy|bce|cost|objective|ctc).*|ce"
@@ -18,7 +20,7 @@ _INDEX_METHODS = ("gather", "index_select", "scatter", "index_add", "index_copy"
 
 
 @dataclass
-class Call:
+class FailingCall:
     statement: Statement
     node: ast.expr | None  # a call or a subscript
     direct: bool  # the user's line passed the bad argument to the operator itself, not to a library's model
@@ -29,15 +31,31 @@ class Call:
     def callee(self) -> str:
         return self.statement.code(self.node.func) if isinstance(self.node, ast.Call) else ""
 
+    @property
+    def direct_call(self) -> ast.Call | None:
+        """Returns the node, if it is a call of the operator itself."""
+        return self.node if self.direct and isinstance(self.node, ast.Call) else None
 
-def read_call(finding: Finding) -> Call | None:
+    @property
+    def names(self) -> set[str]:
+        """Returns the names in the argument that sets the limit, or else in the whole call."""
+        nodes = ast.walk(self.other or self.node or self.statement.node)
+        return {node.id for node in nodes if isinstance(node, ast.Name)}
+
+
+def code_of(site: Site) -> str:
+    """Returns the marked part of a site's line, or else all of it."""
+    return site.code[slice(*site.columns)] if site.columns else site.code
+
+
+def read_call(finding: Finding) -> FailingCall | None:
     first = frames.statement_at(finding.site)
     if first is None:
         return None
     statement, node = _marked(finding, first) or (first, _guessed(finding, first))
     if finding.backward and "backward" in statement.text:
         node = None
-    call = Call(statement, node, all(THIN_WRAPPER.search(frame.file or "") for frame in finding.frames))
+    call = FailingCall(statement, node, all(THIN_WRAPPER.search(frame.file or "") for frame in finding.frames))
     if isinstance(node, ast.Subscript):
         call.bad, call.other = _subscript(finding, node.slice), node.value
     elif isinstance(node, ast.Call) and call.direct:
@@ -46,7 +64,7 @@ def read_call(finding: Finding) -> Call | None:
 
 
 def _marked(finding: Finding, first: Statement) -> tuple[Statement, ast.expr] | None:
-    """The smallest call or subscript around the columns that Python gave."""
+    """Returns the smallest call or subscript around the columns that Python gave."""
     site, document = finding.site, first.document
     typed = document.lines[site.line - 1]
     if not site.columns or typed != document.python_lines[site.line - 1]:
@@ -66,17 +84,23 @@ def _marked(finding: Finding, first: Statement) -> tuple[Statement, ast.expr] | 
 
 
 def _guessed(finding: Finding, statement: Statement) -> ast.expr | None:
-    """Without columns, as on Python 3.10, the call is known only if no other in the statement could be it."""
-    calls = calls_in(statement, ".*")
+    """Finds the call without columns, as on Python 3.10. It is known only if no other in the statement could be it."""
+    calls = statement.calls()
     options: list[ast.expr]
     if finding.call in ("index", "index_put") and not finding.frames:
-        options = [node for node in nodes_in(statement.node) if isinstance(node, ast.Subscript)]
-    elif not (options := [*calls_in(statement, re.escape(finding.call))]):
+        options = [node for node in nodes_in(statement.node) if _may_take_tensor(node)]
+    elif not (options := [*statement.calls(re.escape(finding.call))]):
         is_loss = "loss" in finding.op or "entropy" in finding.op
         losses = [call for call in calls if len(call.args) >= 2 and re.fullmatch(_LOSS, ast.unparse(call.func))]
         outermost = [call for call in calls if call is getattr(statement.node, "value", None) and finding.frames]
         options = [*(losses if is_loss and losses else outermost or calls)]
     return options[0] if len(options) == 1 else None
+
+
+def _may_take_tensor(node: ast.AST) -> TypeGuard[ast.Subscript]:
+    """Says whether a node is a subscript with more than numbers and slices, unlike the inner one of `x[edges[0]]`."""
+    parts = getattr(node.slice, "elts", [node.slice]) if isinstance(node, ast.Subscript) else []
+    return not all(isinstance(each, ast.Slice) or peek.evaluate(each, {}) is not None for each in parts)
 
 
 def _subscript(finding: Finding, index: ast.expr) -> ast.expr | None:

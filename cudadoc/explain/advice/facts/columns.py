@@ -8,36 +8,32 @@ from __future__ import annotations
 import ast
 import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from ....program.adapters import adapt, datasets, pandas
+from ....program.adapters import adapt, pandas
 from ....program.objects import peek
 from ....program.source.document import Statement
-from ...stored_numbers import MAX_ELEMENTS, MAX_LIST, Numbers, is_array, whole_counts
+from ....program.source.flow import Hop, ItemKey, TableColumn
+from ....program.source.nodes import base_name, variable_of
+from ....report.usual_causes import Role
+from ...stored_numbers import MAX_LIST, Numbers, is_array, table_columns
 from .. import thresholds
-from .flow import Flow, Hop, Key, TableColumn
-from .nodes import base_name, without_split, words
+from .basic import BasicFacts
+from .names import LABELS, without_split
+from .role import CLASS_ROLES
 
-if TYPE_CHECKING:
-    from . import Facts
-
-LABEL_WORDS = words("y|yb|ys|labels?|lbls?|targets?|class|classes|masks?|tags?|gt|seg")
 _MAX_CANDIDATES = 24
-_MAX_COLUMNS = 200
 _MAX_SPLITS = 6
 
 Container = Literal["tensor", "array", "series", "frame", "list", "records", "arrow", "other"]
 
 
-@dataclass
+@dataclasses.dataclass
 class Column:
     holder: str  # an expression for the object that holds it
-    key: Key | None  # the column within that
+    key: ItemKey | None  # the column within that
     container: Container
     value: Any
     numbers: Numbers
@@ -53,190 +49,152 @@ class Column:
 
     @property
     def variable(self) -> str:
-        return base_name(ast.parse(self.holder, mode="eval").body)
+        return variable_of(self.holder)
 
-    @cached_property
+    @property
     def counts(self) -> dict[int, int]:
-        return whole_counts(self.numbers.values)
+        return self.numbers.counts
 
 
-def find_column(facts: Facts) -> Column | None:
-    """The largest stored column on the value's way that holds all the batch's values, and of those the earliest."""
-    on_the_way = list(_on_the_way(facts))
-    fitting = [column for column in on_the_way if _holds_batch(facts, column)]
-    if fitting and facts.is_class and facts.is_filtered:  # further back lie classes that never reach the model
-        drawn = fitting[0].counts if len(fitting) > 1 else facts.batch_counts
-        fitting = [column for column in fitting if _could_give(column, drawn)]
-    if facts.role == "category":  # a table may hold other features beside the argument
-        is_table = [
-            each.key is None and each.numbers.values.dim() > len(facts.finding.tensors[0].shape) for each in fitting
+class ColumnSearch:
+    def __init__(self, facts: BasicFacts, role: Role) -> None:
+        self._facts, self._bindings, self._role = facts, facts.bindings, role
+
+    def behind_batch(self) -> Column | None:
+        """Returns the largest, and then earliest, column on the value's way that holds all the batch's values."""
+        facts, on_the_way = self._facts, list(self._on_the_way())
+        fitting = list(filter(self._holds_batch, on_the_way))
+        if fitting and self._role in CLASS_ROLES and facts.is_filtered:  # further back lie classes that are left out
+            drawn = fitting[0].counts if len(fitting) > 1 else facts.batch_counts
+            fitting = [each for each in fitting if _could_give(each, drawn)]
+        if self._role == "category":  # a table may hold other features beside the argument
+            fitting = [
+                each for each in fitting if each.key is not None or each.numbers.values.dim() <= len(facts.shape)
+            ]
+        if not on_the_way and self._role in CLASS_ROLES:
+            named = filter(self._holds_batch, self._named_like_labels())
+            fitting = [each for each in named if _could_give(each, facts.batch_counts)]
+            fitting = fitting if len({tuple(each.counts) for each in fitting}) == 1 else []
+        return max(reversed(fitting), key=lambda each: each.numbers.values.numel(), default=None)
+
+    def other_splits(self, column: Column) -> list[Column]:
+        """Lists the columns that are named like this one, and are not made from it."""
+        found: list[Column] = []
+        for path, value in self._facts.namespace.data:
+            is_twin = without_split(path) == without_split(column.holder)
+            is_same_field = type(column.key) is str and path.isidentifier() and type(value) is type(column.value)
+            if (is_twin or is_same_field) and path != column.holder and len(found) < _MAX_SPLITS:
+                found += self._columns(path, value, () if column.key is None else (column.key,))
+        found = [each for each in found if each.key == column.key and each.variable in self._facts.variables]
+        sources = {each.holder: self._made_from(each.variable) for each in [column, *found]}
+        found = [each for each in found if not sources[each.holder] & sources.keys()]
+        return [each for each in found if each.holder not in sources[column.holder]]
+
+    def _made_from(self, variable: str) -> set[str]:
+        definition = self._bindings.definition(variable)
+        value = getattr(definition and definition.node, "value", None)
+        hops = self._facts.inputs_of(Hop(definition, value)) if definition and value else []
+        return {hop.node.id for hop in hops if isinstance(hop.node, ast.Name)} - {variable}
+
+    def _on_the_way(self) -> Iterator[Column]:
+        seen: set[tuple[int, tuple[ItemKey, ...]]] = set()
+        for hop in self._facts.flow:
+            node = hop.node
+            if not isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) or not self._is_stored(hop):
+                continue
+            value = self._bindings.value(node, hop.statement)
+            if value is None or (id(value), hop.keys) in seen or len(seen) == _MAX_CANDIDATES:
+                continue
+            seen.add((id(value), hop.keys))
+            is_global = hop.statement.function_owning(base_name(node)) is None
+            path = ast.unparse(node) if is_global else self._facts.namespace.path_of(value) or ast.unparse(node)
+            for column in self._columns(path, value, hop.keys):
+                column.statement = hop.statement if is_global else None
+                yield column
+
+    def _is_stored(self, hop: Hop) -> bool:
+        """Says whether a hop's variable outlives a step of the loop, and still holds what it held at the hop."""
+        name, bindings, call = base_name(hop.node), self._bindings, self._facts.call
+        if hop.statement.function_owning(name):
+            return hop.stage == "data" or (name == "self" and hop.stage == "transform")
+        definition = bindings.definition(name, hop.statement)
+        if definition is None:
+            return True
+        running = [*bindings.running[:1], *([call.statement] if call else [])]
+        now = next((each for each in running if not each.definition), None)
+        is_current = hop.statement.definition is not None or definition is bindings.definition(name, now)
+        return is_current and not definition.is_in_loop and not definition.calls("next")
+
+    def _named_like_labels(self) -> Iterator[Column]:
+        options: list[tuple[str, Any, tuple[ItemKey, ...]]] = []
+        for path, value in self._facts.namespace.data:
+            names = [] if pandas.is_series(value) else adapt(value).column_names()
+            options += [(path, value, (name,)) for name in names if type(name) is str and LABELS.search(name)]
+            options += [(path, value, ())] if LABELS.search(path.rpartition(".")[2]) and not names else []
+        for option in options[:_MAX_CANDIDATES]:
+            yield from (each for each in self._columns(*option) if each.numbers.values.numel() > self._facts.count)
+
+    def _columns(self, path: str, value: Any, keys: tuple[ItemKey, ...]) -> list[Column]:
+        """Returns the one column that the keys lead to within a value, or that alone could be the argument."""
+        names = [key for key in keys if type(key) is str]
+        if splits := adapt(value).splits():
+            split = names[0] if len(names) > 1 else next(iter(splits))
+            return self._columns(f"{path}[{split!r}]", splits.get(split), keys[-1:])
+        if inner := self._within_dataset(
+            path, value, keys
+        ):  # assigning to a dataset's copy need not change its samples
+            return [dataclasses.replace(column, container="other") for each in inner for column in self._columns(*each)]
+        container, parts = self._parts(value, keys)
+        read = {key: self._facts.reader.numbers(part) for key, part in parts.items()}
+        found = [Column(path, key, container, value, numbers) for key, numbers in read.items() if numbers]
+        if len(found) > 1:
+            found = list(filter(self._holds_batch, found))
+        if len(found) > 1:
+            found = [each for each in found if max(each.counts) == self._facts.largest]
+        return found if len(found) == 1 else []
+
+    def _within_dataset(self, path: str, value: Any, keys: tuple[ItemKey, ...]) -> list[tuple[str, Any, Any]]:
+        """Lists the paths, values and keys that lead further into one of torch's loaders or datasets."""
+        if peek.is_a(value, DataLoader):
+            return [(f"{path}.dataset", peek.attribute(value, "dataset"), keys)]
+        if type(value) is TensorDataset and keys and type(keys[0]) is int and keys[0] < len(value.tensors):
+            return [(f"{path}.tensors[{keys[0]}]", value.tensors[keys[0]], keys[1:])]
+        has_labels = self._role in CLASS_ROLES and peek.package_of(type(value)) == "torchvision"
+        return [(f"{path}.{name}", peek.attribute(value, name), ()) for name in ("targets", "labels") if has_labels]
+
+    def _parts(self, value: Any, keys: tuple[ItemKey, ...]) -> tuple[Container, dict[Any, Any]]:
+        """Returns the kind of a container, and its parts that the keys may lead to, each under its own key."""
+        name = next((key for key in reversed(keys) if type(key) is str), None)
+        if pandas.is_series(value):
+            return "series", {None: value}
+        if pandas.is_table(value):
+            return "frame", table_columns(value, [name] if name else None)
+        if adapt(value).is_table:  # a Trainer's collator renames `label` to `labels`
+            return "arrow", table_columns(value, ["labels", "label"] if name == "labels" else [name])
+        if type(value) is list:
+            if keys and 0 < len(value) <= MAX_LIST and type(value[0]) in (dict, tuple):
+                return "records", {keys[0]: [peek.item(row, keys[0]) for row in value]}
+            return "list", {None: value}
+        if not self._facts.reader.is_readable(value):
+            return "other", {}
+        container: Container = "array" if is_array(value) else "tensor"
+        chosen = next((key for key in keys if isinstance(key, TableColumn)), None)
+        if chosen is None or value.ndim < 2:
+            return container, {None: value}
+        numbers = [
+            n for n in range(value.shape[-1])[:_MAX_CANDIDATES] if chosen.number in (None, n, n - value.shape[-1])
         ]
-        fitting = [each for each, unsure in zip(fitting, is_table, strict=True) if not unsure]
-    if not on_the_way:
-        fitting = [
-            column
-            for column in _by_name(facts)
-            if _holds_batch(facts, column) and _could_give(column, facts.batch_counts)
-        ]
-        fitting = fitting if len({tuple(column.counts) for column in fitting}) == 1 else []
-    return max(reversed(fitting), key=lambda column: column.numbers.values.numel(), default=None)
+        return container, {TableColumn(n): value[..., n] for n in numbers}
 
-
-def other_splits(facts: Facts, column: Column) -> list[Column]:
-    """The columns that are named like this one, and are not made from it."""
-    found: list[Column] = []
-    for path, value in [*facts.namespace.tensors, *facts.namespace.others]:
-        is_twin = path != column.holder and without_split(path) == without_split(column.holder)
-        is_same_field = type(column.key) is str and path.isidentifier() and type(value) is type(column.value)
-        if (is_twin or (is_same_field and path != column.holder)) and len(found) < _MAX_SPLITS:
-            found += _columns(facts, path, value, (column.key,) if column.key is not None else ())
-    found = [each for each in found if each.key == column.key and each.variable in facts.scope.variables]
-    sources = {each.holder: _made_from(facts, each) for each in [column, *found]}
-    return [
-        each
-        for each in found
-        if not sources[each.holder] & sources.keys() and each.holder not in sources[column.holder]
-    ]
-
-
-def _made_from(facts: Facts, column: Column) -> set[str]:
-    definition = facts.bindings.definition(column.variable)
-    value = getattr(definition and definition.node, "value", None)
-    if not definition or not value:
-        return set()
-    hops = Flow(facts.bindings, wide=True).behind(Hop(definition, value))
-    return {hop.node.id for hop in hops if isinstance(hop.node, ast.Name)} - {column.variable}
-
-
-def _on_the_way(facts: Facts) -> Iterator[Column]:
-    seen: set[tuple[int, tuple[Key, ...]]] = set()
-    for hop in facts.flow:
-        node = hop.node
-        if not isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) or not _is_stored(facts, hop):
-            continue
-        value = facts.bindings.value(node, hop.statement)
-        if value is None or (id(value), hop.keys) in seen or len(seen) == _MAX_CANDIDATES:
-            continue
-        seen.add((id(value), hop.keys))
-        is_global = facts.scope.owner(base_name(node), hop.statement) is None
-        path = ast.unparse(node) if is_global else facts.namespace.path_of(value) or ast.unparse(node)
-        for column in _columns(facts, path, value, hop.keys):
-            column.statement = hop.statement if is_global else None
-            yield column
-
-
-def _is_stored(facts: Facts, hop: Hop) -> bool:
-    """Whether it outlives a step of the loop."""
-    name = base_name(hop.node)
-    if facts.scope.owner(name, hop.statement):
-        return hop.stage == "data" or (name == "self" and hop.stage == "transform")
-    definition = facts.bindings.definition(name, hop.statement)
-    if definition is None:
-        return True
-    is_a_batch = isinstance(value := getattr(definition.node, "value", None), ast.Call) and "next(" in ast.unparse(
-        value
-    )
-    return not is_a_batch and not facts.is_in_loop(definition) and facts.is_current(name, hop.statement)
-
-
-def _by_name(facts: Facts) -> Iterator[Column]:
-    if not facts.is_class:
-        return
-    looked = 0
-    for path, value in [*facts.namespace.tensors, *facts.namespace.others]:
-        keys = _column_names(value) if _is_frame(value) else []
-        keys += ["label", "labels"] if datasets.is_arrow_dataset(value) else []
-        options: list[tuple[Key, ...]] = [(key,) for key in keys if LABEL_WORDS.search(key)]
-        for option in options or ([()] if LABEL_WORDS.search(path.rpartition(".")[2]) else []):
-            if (looked := looked + 1) <= _MAX_CANDIDATES:
-                columns = _columns(facts, path, value, option)
-                yield from (each for each in columns if each.numbers.values.numel() > facts.count)
-
-
-def _columns(facts: Facts, path: str, value: Any, keys: tuple[Key, ...]) -> Iterator[Column]:
-    """What `keys` lead to within a value. Of a table with no key, every column that could be the argument."""
-    names = [key for key in keys if type(key) is str]
-    key: Key | None = names[-1] if names else None
-    container: Container
-    options: list[tuple[Key | None, Any]]
-    if splits := adapt(value).splits():
-        for split, part in list(splits.items())[:1] if len(names) < 2 else [(names[0], splits.get(names[0]))]:
-            yield from _columns(facts, f"{path}[{split!r}]", part, keys[-1:])
-        return
-    if _is_frame(value):
-        container, present = "frame", _column_names(value)
-        options = [(name, value[name]) for name in ([key] if key in present else [] if key else present)]
-    elif datasets.is_arrow_dataset(value):
-        wanted = ["labels", "label"] if key == "labels" else [key] if isinstance(key, str) else []
-        container, options = "arrow", [(n, adapt(value).column(n)) for n in wanted if len(value) <= MAX_ELEMENTS]
-    elif type(value) is list and 0 < len(value) <= MAX_LIST and type(value[0]) in (dict, tuple) and keys:
-        container, options = "records", [(keys[0], [_field(row, keys[0]) for row in value])]
-    elif peek.is_a(value, Tensor) or is_array(value):
-        container = "array" if is_array(value) else "tensor"
-        options = _table_columns(facts, value, keys)
-    elif pandas.is_series(value) or type(value) is list:
-        container, options = "list" if type(value) is list else "series", [(None, value)]
-    elif peek.is_a(value, DataLoader):
-        yield from _read_only(_columns(facts, f"{path}.dataset", peek.attribute(value, "dataset"), keys))
-        return
-    elif type(value) is TensorDataset and keys and type(keys[0]) is int and keys[0] < len(value.tensors):
-        yield from _read_only(_columns(facts, f"{path}.tensors[{keys[0]}]", value.tensors[keys[0]], keys[1:]))
-        return
-    else:
-        for name in ("targets", "labels") if facts.is_class and peek.package_of(type(value)) == "torchvision" else ():
-            yield from _read_only(_columns(facts, f"{path}.{name}", peek.attribute(value, name), ()))
-        return
-    found = [Column(path, key, container, value, n) for key, data in options if (n := facts.reader.numbers(data))]
-    if len(found) > 1:
-        found = [each for each in found if _holds_batch(facts, each)]
-    if len(found) > 1:
-        found = [each for each in found if max(each.counts) == facts.largest]
-    yield from found if len(found) == 1 else ()
-
-
-def _read_only(columns: Iterator[Column]) -> Iterator[Column]:
-    """Assigning to a dataset's own copy of its labels need not change what it gives."""
-    return (dataclasses.replace(column, container="other") for column in columns)
-
-
-def _table_columns(facts: Facts, value: Any, keys: tuple[Key, ...]) -> list[tuple[Key | None, Any]]:
-    chosen = next((key for key in keys if isinstance(key, TableColumn)), None)
-    if chosen is None or value.ndim < 2:
-        return [(None, value)]
-    if not (is_array(value) or facts.reader.is_readable(value)):
-        return []
-    numbers = range(value.shape[-1])[:_MAX_CANDIDATES]
-    return [(TableColumn(n), value[..., n]) for n in numbers if chosen.number in (None, n, n - value.shape[-1])]
-
-
-def _field(row: Any, key: Key) -> object:
-    if type(row) is tuple:
-        return row[key] if type(key) is int and key < len(row) else None
-    return row.get(key) if type(row) is dict else None
-
-
-def _is_frame(value: object) -> bool:
-    return pandas.is_table(value) and not pandas.is_series(value)
-
-
-def _column_names(frame: Any) -> list[str]:
-    table = adapt(frame)
-    names = table.column_names() if len(frame) <= MAX_ELEMENTS and frame.shape[1] <= _MAX_COLUMNS else []
-    return [name for name in names if type(name) is str and table.column(name) is not None]
-
-
-def _holds_batch(facts: Facts, column: Column) -> bool:
-    """A collator or a library may add padding or self-loops, so the lowest value need not be stored."""
-    batch = set(facts.batch_counts) - {0} if facts.role != "node" else set()
-    return column.counts.keys() >= {*facts.numbers, *batch}
+    def _holds_batch(self, column: Column) -> bool:
+        """Says whether a column has the batch's values. A collator or library may add 0 as padding, or self-loops."""
+        batch = set(self._facts.batch_counts) - {0} if self._role != "node" else set()
+        return column.counts.keys() >= {*self._facts.numbers, *batch}
 
 
 def _could_give(column: Column, drawn: dict[int, int]) -> bool:
-    """Whether as many random draws from the column would keep to the values that these do, or nearly all of it does."""
+    """Says whether random draws from a column could keep to the values that were drawn."""
+    draws = sum(drawn.values())
     share = sum(count for value, count in column.counts.items() if value in drawn) / sum(column.counts.values())
-    is_nearly_all_distinct = 2 * len(drawn) > sum(drawn.values()) > 0  # too few draws to miss anything
-    return (
-        is_nearly_all_distinct
-        or share >= thresholds.FILLED
-        or (bool(drawn) and share ** sum(drawn.values()) > thresholds.CHANCE)
-    )
+    is_nearly_all_distinct = 2 * len(drawn) > draws > 0  # too few draws to miss anything
+    return is_nearly_all_distinct or share >= thresholds.FILLED or (draws > 0 and share**draws > thresholds.CHANCE)

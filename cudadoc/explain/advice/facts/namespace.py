@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,17 +24,7 @@ _MAX_LAYERS_EACH = 400
 _REPEATED = 8  # in a longer list of layers, those in the middle are taken for copies and not opened
 _SHELL_NAMES = re.compile(r"_+|_\w*\d|_i+|_[iod]h|__\w+__|In|Out|exit|quit|get_ipython")
 _SCALARS = {int, float, bool, str, bytes, type(None), set, range, ModuleType, BuiltinFunctionType}
-_CLOSED_PACKAGES = {
-    "IPython",
-    "ipykernel",
-    "ipywidgets",
-    "cudadoc",
-    "matplotlib",
-    "numpy",
-    "pandas",
-    "tokenizers",
-    "pyarrow",
-}
+_CLOSED_PACKAGES = re.compile("IPython|ipykernel|ipywidgets|cudadoc|matplotlib|numpy|pandas|tokenizers|pyarrow")
 
 
 class Held(NamedTuple):
@@ -48,7 +39,7 @@ class Layer(NamedTuple):
 
     @property
     def lineage(self) -> list[Layer]:
-        """From the user's variable down to this layer."""
+        """Lists the layers from the user's variable down to this one."""
         return [*(self.parent.lineage if self.parent else ()), self]
 
     @property
@@ -62,7 +53,7 @@ class Layer(NamedTuple):
 
 
 class NamespaceIndex:
-    """Shallow things come first. When the budget runs out, it is the deep ones that are missed."""
+    """What the variables hold, shallow things first. When the budget runs out, it is the deep ones that are missed."""
 
     def __init__(
         self, variables: Mapping[str, object], mentioned: set[str], local: Sequence[Mapping[str, object]] = ()
@@ -74,13 +65,14 @@ class NamespaceIndex:
         self._seen: set[int] = set()
         for names in (variables, *local):  # a global's name is the more useful, so those come first
             self._walk(names, mentioned)
+        self.data = [*self.tensors, *self.others]
         self.layers = list(self._layers())
 
     def path_of(self, value: object) -> str | None:
-        return next((path for path, each in [*self.tensors, *self.others] if each is value), None)
+        return next((path for path, each in self.data if each is value), None)
 
     def instance_of(self, class_name: str, preferred: str | None) -> object:
-        """An object of this class: the one at the preferred path, or else the first."""
+        """Returns an object of this class: the one at the preferred path, or else the first."""
         held = [*self.others, *(Held(layer.path, layer.module) for layer in self.layers)]
         found = [each for each in held if peek.class_name(each.value) == class_name]
         return min(found, key=lambda each: each.path != preferred).value if found else None
@@ -127,15 +119,14 @@ class NamespaceIndex:
                     if opened and len(seen) + len(queue) < _MAX_LAYERS_EACH:
                         children = layer.children
                         is_stack = len(children) > _REPEATED and children[0].path.endswith("]")
-                        queue += [
-                            (each, not is_stack or each is children[0] or each is children[-1]) for each in children
-                        ]
+                        copies = range(1, len(children) - 1) if is_stack else ()
+                        queue += [(each, n not in copies) for n, each in enumerate(children)]
 
 
 def _parts(path: str, value: Any) -> list[tuple[str, Any]]:
     if type(value) is FunctionType:
         return _closure(value) if value.__module__ == "__main__" else []
-    if peek.package_of(type(value)) in _CLOSED_PACKAGES or transformers.is_tokenizer(value):
+    if _CLOSED_PACKAGES.fullmatch(peek.package_of(type(value))) or transformers.is_tokenizer(value):
         return []
     if (graph := adapt(value).fields()) is not None:
         return [(f"{path}.{name}", part) for name, part in graph.items()]
@@ -149,11 +140,6 @@ def _parts(path: str, value: Any) -> list[tuple[str, Any]]:
 
 
 def _closure(function: FunctionType) -> list[tuple[str, Any]]:
-    """What a function has captured goes by the name that it has in the source."""
-    found = []
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            found.append((name, cell.cell_contents))
-        except ValueError:  # not assigned yet
-            continue
-    return found
+    """Lists what a function has captured, by the names in its source."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return [(name, content) for name, cell in cells for content in gc.get_referents(cell)]  # none for an empty cell

@@ -7,16 +7,16 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ....program.adapters import transformers
 from ....program.objects import peek
+from ....program.source.nodes import variable_of
 from ....support import faults
+from .basic import BasicFacts
+from .names import POSITIONS, SEGMENTS
 from .namespace import NamespaceIndex
-from .role import POSITIONS, SEGMENTS
-
-if TYPE_CHECKING:
-    from . import Facts
+from .size import Size
 
 _WORDS_TO_IDS = re.compile(r"(?i)(vocab\w*|stoi|w2i|(word|tok|token|char|ch)s?_?(2|to)_?i\w*)\W*$")
 _IDS_TO_WORDS = re.compile(r"(?i)(vocab\w*|itos|i2w|i(d|dx|ndex|x)_?(2|to)_?(word|tok|char|ch)\w*)\W*$")
@@ -45,20 +45,20 @@ def find_vocabularies(namespace: NamespaceIndex) -> list[Vocabulary]:
     return list(islice(filter(None, found), _MAX_VOCABULARIES))
 
 
-def vocabulary_of(facts: Facts) -> Vocabulary | None:
-    """The tokenizer or word list that the failing table or the model's outputs stand for, if only one fits."""
-    kind, bound, names = facts.finding.valid.kind, facts.bound, facts.table_words
-    if kind not in ("token", "label") or POSITIONS.search(names) or SEGMENTS.search(names):
+def vocabulary_of(facts: BasicFacts, vocabularies: list[Vocabulary], size: Size | None) -> Vocabulary | None:
+    """Returns the tokenizer or word list that the failing table or the model's outputs stand for, if only one fits."""
+    kind, bound, names = facts.kind, facts.bound, facts.table_words
+    if POSITIONS.search(names) or SEGMENTS.search(names):
         return None
-    sized = [each for each in facts.vocabularies if abs(each.base_size - bound) <= max(4, bound // 100)]
-    knowing = [each for each in facts.vocabularies if all(map(each.text, facts.numbers))]
-    used = [each for each in knowing if _variable(each) in facts.names_on_the_way]
-    if kind == "label" and not (facts.limit and facts.limit.key == "vocab_size"):
+    sized = [each for each in vocabularies if abs(each.base_size - bound) <= max(4, bound // 100)]
+    knowing = [each for each in vocabularies if all(map(each.text, facts.numbers))]
+    used = [each for each in knowing if variable_of(each.path) in facts.names_on_the_way]
+    if kind == "label" and facts.limit.key != "vocab_size":
         knowing = sized = [each for each in used if each in sized and not each.is_tokenizer]
     elif not facts.is_pretrained:
-        related = {*facts.names_on_the_way, *re.findall(r"\w+", facts.size.code if facts.size else "")}
+        related = {*facts.names_on_the_way, *re.findall(r"\w+", size.code if size else "")}
         # The table could be for anything, unless it is fed from the vocabulary or is near its size.
-        sized = [each for each in sized if each in knowing or _variable(each) in related]
+        sized = [each for each in sized if each in knowing or variable_of(each.path) in related]
         near = [each for each in knowing if each.text(2 * bound + 4) is None]
         knowing = used or near or [each for each in knowing if facts.distance(each.path) < math.inf]
     fitting = [each for each in sized if each in knowing] or knowing or sized
@@ -66,10 +66,6 @@ def vocabulary_of(facts: Facts) -> Vocabulary | None:
     samples = [*facts.numbers[:3], 1, bound // 2, bound - 1]
     agree = len({tuple(map(each.text, samples)) for each in fitting}) == 1
     return min(fitting, key=lambda each: facts.distance(each.path)) if agree else None
-
-
-def _variable(vocabulary: Vocabulary) -> str:
-    return re.split(r"\W", vocabulary.path)[0]
 
 
 def _tokenizer(path: str, value: Any) -> Vocabulary | None:
@@ -91,7 +87,7 @@ def _word_list(path: str, value: Any) -> Vocabulary | None:
 
 
 def _inverse(ids: dict[str, int]) -> Callable[[int], object]:
-    """Words are nearly always numbered in order, with a few special ones first or last. That saves inverting it all."""
+    """Returns a lookup from ids to words. It searches near the id and at both ends, where special words lie."""
     words: list[str] = []
 
     def lookup(number: int) -> object:

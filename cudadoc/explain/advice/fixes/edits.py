@@ -10,7 +10,7 @@ from ....program.source.document import Statement
 from ....program.source.usage import nodes_in
 from ....report.advice import Placement
 from ..facts import Facts
-from ..facts.nodes import ancestors, without_split
+from ..facts.names import without_split
 
 _PLAIN_OPERANDS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant)
 
@@ -22,7 +22,7 @@ class Edit(NamedTuple):
 
     @property
     def last_line(self) -> int | None:
-        """Of a loop or a branch, only the header is replaced."""
+        """Returns the last line that the edit replaces or follows. Of a loop or branch, only the header is replaced."""
         if self.statement is None:
             return None
         return self.statement.node.end_lineno if self.placement == "after" else _header_end(self.statement)
@@ -33,13 +33,13 @@ def before(statement: Statement, code: str) -> Edit:
 
 
 def after(statement: Statement, code: str) -> Edit:
-    """After the whole loop or branch that holds the statement, so that it runs once."""
-    outermost = [each for each in ancestors(statement) if each.definition is statement.definition][-1]
+    """Adds code after the whole loop or branch that holds the statement, so that it runs once."""
+    outermost = [each for each in statement.ancestors if each.definition is statement.definition][-1]
     return Edit(code, "after", outermost)
 
 
 def replace(statement: Statement, changes: Mapping[Any, str]) -> Edit:
-    """The statement's lines with these nodes replaced, and all else kept as it was typed."""
+    """Rewrites a statement's lines with these nodes replaced, and all else kept as it was typed."""
     spans = {
         (node.lineno, node.col_offset, node.end_lineno, node.end_col_offset): code for node, code in changes.items()
     }
@@ -68,7 +68,7 @@ def with_keywords(statement: Statement, call: ast.Call, **changes: object) -> Ed
 
 
 def operand(statement: Statement, node: ast.expr) -> str:
-    """Its code, safe to put an operator or a method after."""
+    """Returns an expression's code, safe to put an operator or a method after."""
     return statement.code(node) if isinstance(node, _PLAIN_OPERANDS) else f"({statement.code(node)})"
 
 
@@ -84,8 +84,13 @@ def put_through(statement: Statement, node: ast.expr, template: str) -> Edit:
     return replace(statement, {node: f"({code})" if binds_tighter and not is_plain else code})
 
 
+def with_bad_argument(facts: Facts, template: str) -> list[Edit]:
+    """Puts the bad argument through a template within the failing call, if the argument is known."""
+    return [put_through(facts.call.statement, facts.call.bad, template)] if facts.call and facts.call.bad else []
+
+
 def twins(facts: Facts, statement: Statement, node: ast.AST) -> list[tuple[Statement, Any]]:
-    """This node, and the same one in each statement that does the same for another split."""
+    """Lists this node, and the same one in each statement that does the same for another split."""
     shape, position = without_split(ast.unparse(statement.node)), list(ast.walk(statement.node)).index(node)
     found = {statement.text: statement}
     for other in facts.bindings.statements:
@@ -95,7 +100,7 @@ def twins(facts: Facts, statement: Statement, node: ast.AST) -> list[tuple[State
 
 
 def unused_name(facts: Facts, name: str) -> str:
-    while name in facts.scope.variables:
+    while name in facts.variables:
         name += "_"
     return name
 

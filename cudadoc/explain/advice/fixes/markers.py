@@ -5,35 +5,29 @@ from __future__ import annotations
 import ast
 
 from ....program.objects import peek
+from ....program.source.flow import calls_among
+from ....program.source.nodes import argument, base_name, called, constant
 from ....program.source.usage import nodes_in
 from ..facts import Facts
-from ..facts.nodes import argument, base_name, called, calls_in
 from .edits import Edit, operand, replace, twins, with_keywords
-from .recode import at_the_call
-
-_LOSSES = "CrossEntropyLoss|NLLLoss"
 
 
 def with_ignore_index(facts: Facts, marker: int) -> list[Edit]:
     call = facts.call
-    if not call or not call.direct or not isinstance(node := call.node, ast.Call):
+    if not call or not (node := call.direct_call):
         return []
     if called(node) in ("cross_entropy", "nll_loss"):
         return [with_keywords(each, twin, ignore_index=marker) for each, twin in twins(facts, call.statement, node)]
     if isinstance(node.func, ast.Call):
         return [with_keywords(call.statement, node.func, ignore_index=marker)]
-    for hop in facts.flow_of(call.statement, node.func):
-        if isinstance(hop.node, ast.Call) and hop.node in calls_in(hop.statement, _LOSSES):
-            return [with_keywords(hop.statement, hop.node, ignore_index=marker)]
+    for statement, maker in calls_among(facts.flow_of(call.statement, node.func)):
+        if called(maker) in ("CrossEntropyLoss", "NLLLoss"):
+            return [with_keywords(statement, maker, ignore_index=marker)]
     return [Edit(f"{call.callee}.ignore_index = {marker}", "before", call.statement)]
 
 
-def relabelled(facts: Facts, marker: int, replacement: int | str) -> list[Edit]:
-    return at_the_call(facts, f"{{x}}.masked_fill({{x}} == {marker}, {replacement})")
-
-
 def with_stand_in(facts: Facts, marker: int, replacement: int | str) -> list[Edit]:
-    """Within the call alone, so that a loss further down still sees the marker."""
+    """Replaces the marker within the call alone, so that a loss further down still sees the marker."""
     hop = facts.passed
     if hop is None or hop.keys or not isinstance(hop.node, ast.expr):
         return []
@@ -50,14 +44,14 @@ def zeroed_lookup(facts: Facts, marker: int) -> list[Edit]:
     stand_in, keep = f"{bad}.masked_fill({bad} == {marker}, 0)", f"({bad} != {marker})"
     if finding.call.startswith("scatter") and isinstance(call.node, ast.Call):
         written = argument(call.node, 2, "value")
-        if not isinstance(written, ast.Constant) or written.value != 1:
+        if not written or constant(written) != 1:
             return []
         return [replace(statement, {call.bad: stand_in, written: f"{keep}.to(torch.{finding.tensors[1].dtype})"})]
     extra_dims = {"one_hot": 1, "gather": 0, "take_along_dim": 0, "index": len(finding.tensors[-1].shape) - 1}
-    is_one_of_several = isinstance(call.node, ast.Subscript) and isinstance(call.node.slice, ast.Tuple)
     if finding.call not in extra_dims:
         return []
-    dims = extra_dims[finding.call] - (len(call.node.slice.elts) - 1 if is_one_of_several else 0)  # type: ignore[attr-defined]
+    other_indices = getattr(getattr(call.node, "slice", None), "elts", [])[1:]
+    dims = extra_dims[finding.call] - len(other_indices)
     keep += f"[...{', None' * dims}]" if dims > 0 else ""
     whole, part = statement.code(call.node), statement.code(call.bad)
     head, _, tail = whole.rpartition(part)
@@ -70,8 +64,7 @@ def copied_labels(facts: Facts, marker: int) -> list[Edit]:
     for statement in bindings.statements:
         match statement.node:
             case ast.Assign([ast.Subscript(target)], value) if bindings.number(value, statement) == marker:
-                aliases = [each for each in bindings.of_name(base_name(target), statement) if each is not statement]
-                for alias in aliases:
+                for alias in bindings.of_name(base_name(target), statement):
                     match alias.node:
                         case ast.Assign([name], ast.Name() | ast.Attribute() | ast.Subscript() as shared):
                             if ast.unparse(name) == ast.unparse(target):
@@ -80,8 +73,8 @@ def copied_labels(facts: Facts, marker: int) -> list[Edit]:
 
 
 def padding_id(facts: Facts) -> int | str | None:
-    """An id that the inputs can be padded with: the one that the marker overwrote, or the table's own."""
-    if writer := facts.maker("write"):
+    """Returns an id that the inputs can be padded with: the one that the marker overwrote, or the table's own."""
+    if writer := facts.suspect("write"):
         for node in nodes_in(writer.statement.node):
             match node:
                 case ast.Compare(left, [ast.Eq()], [right]) if "mask" not in ast.unparse(left):

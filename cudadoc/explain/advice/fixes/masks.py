@@ -6,8 +6,9 @@ import ast
 import re
 
 from ....program.source.document import Statement
+from ....program.source.flow import calls_among
+from ....program.source.nodes import argument, called, receiver
 from ..facts import Facts
-from ..facts.nodes import argument, called, receiver
 from .edits import Edit, replace, with_keywords
 
 _MASK = re.compile(r"(?i)mask|label|target|seg|annot|trimap|(^|[^a-z])(gt|y|lbl|msk)($|[^a-z])")
@@ -15,14 +16,11 @@ _SCORES = re.compile(r"(?i)logit|pred|out|score")
 
 
 def nearest_resize(facts: Facts) -> list[Edit]:
-    """A statement that resizes a mask with blending, changed so that it does not."""
-    on_the_way = [(hop.statement, hop.node) for hop in facts.flow if isinstance(hop.node, ast.Call)]
+    """Changes a statement that resizes a mask with blending, so that it does not blend."""
     named = [(each, call) for each, call in facts.bindings.calls if _MASK.search(each.text.partition("=")[0])]
-    for statement, call in [*on_the_way, *named]:
-        is_resize = (
-            called(call) in ("resize", "Resize", "interpolate") and "nearest" not in statement.code(call).lower()
-        )
-        if is_resize and not _SCORES.search(statement.text.partition("=")[0]) and (edit := _nearest(statement, call)):
+    for statement, call in [*calls_among(facts.flow), *named]:
+        blends = called(call) in ("resize", "Resize", "interpolate") and "nearest" not in statement.code(call).lower()
+        if blends and not _SCORES.search(statement.text.partition("=")[0]) and (edit := _nearest(statement, call)):
             return [edit]
     return []
 

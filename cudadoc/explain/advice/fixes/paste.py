@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import ast
 import builtins
 
 from ....program.source import syntax
-from ....program.source.document import Statement
-from ....program.source.usage import reads_and_binds, usage
+from ....program.source.usage import parameters_of, reads_and_binds, usage
 from ..facts import Facts
-from ..facts.nodes import FUNCTIONS, function_of
 from .edits import Edit
 
 _IMPORTS = {
@@ -25,7 +22,7 @@ _IMPORTS = {
 
 
 def pasteable(facts: Facts, edits: list[Edit]) -> list[Edit]:
-    """The edits with the imports that they lack, or none of them if one would fail. Half a fix can hide a bug."""
+    """Adds the imports that the edits lack. Returns no edit if one would fail, since half a fix can hide a bug."""
     checked = []
     for edit in edits:
         missing = missing_names(facts, edit)
@@ -40,7 +37,7 @@ def first_pasteable(facts: Facts, *options: list[Edit]) -> list[Edit]:
 
 
 def missing_names(facts: Facts, edit: Edit) -> set[str] | None:
-    """None if it is not Python."""
+    """Returns the names that an edit reads and that do not exist at its place, or None if it is not Python."""
     tree = syntax.parse(edit.code) or syntax.parse(f"{edit.code}\n    pass")  # a header alone does not parse
     if tree is None:
         return None
@@ -53,19 +50,13 @@ def missing_names(facts: Facts, edit: Edit) -> set[str] | None:
 def _exists(facts: Facts, name: str, edit: Edit) -> bool:
     bindings, at = facts.bindings, edit.statement
     if at is None:
-        return name in facts.scope.variables
+        return name in facts.variables
     inside = (each for each in at.document.statements if at.line <= each.line <= (edit.last_line or 0))
     if edit.placement == "after" and any(bindings.rebinds(each, name) for each in inside):
         return True
-    owner = facts.scope.owner(name, at)
-    if owner:
-        return owner is not function_of(at) or _is_parameter(name, owner) or bool(bindings.definition(name, at))
     if bindings.definition(name, at):
         return True
+    if owner := at.function_owning(name):
+        return owner is not at.function or name in parameters_of(owner.node)
     # It may come from `import *`, or from a cell that ran before cudadoc was loaded, but not from a later line.
-    return name in facts.scope.variables and bindings.definition(name) is None
-
-
-def _is_parameter(name: str, function: Statement) -> bool:
-    assert isinstance(function.node, FUNCTIONS)
-    return any(isinstance(node, ast.arg) and node.arg == name for node in ast.walk(function.node.args))
+    return name in facts.variables and bindings.definition(name) is None

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ....program.adapters import adapt
 from ....program.objects import peek
 from ....program.source.document import Statement
+from ....program.source.nodes import argument, bare, called
 from ..facts import Facts
 from ..facts.columns import Column
-from ..facts.nodes import argument, bare, called, function_of, name_of
 from .edits import Edit, after, before, operand, put_through, replace, twins, unused_name, with_keywords
 from .paste import pasteable
 
@@ -33,7 +33,7 @@ def arithmetic(template: str) -> Recode:
 
 
 def shift(facts: Facts, amount: int) -> Recode:
-    """It leaves the ignored value as it is."""
+    """Adds an amount to all values but the ignored one."""
     sign = "+" if amount > 0 else "-"
     if (ignored := _ignored_in_use(facts)) is not None:
         return arithmetic(f"{{x}} {sign} {abs(amount)} * ({{x}} != {ignored})")
@@ -47,9 +47,8 @@ def renumber(facts: Facts, values: list[int]) -> Recode | None:
     if len(moved) == 1:
         old, new = moved[0]
         where = f"where({{x}} == {old}, {new}, {{x}})"
-        return Recode(
-            f"torch.{where}", f"np.{where}", f"{{x}}.replace({old}, {new})", f"({new} if {{x}} == {old} else {{x}})"
-        )
+        number = f"({new} if {{x}} == {old} else {{x}})"
+        return Recode(f"torch.{where}", f"np.{where}", f"{{x}}.replace({old}, {new})", number)
     setup, listing, mapping = "", str(values), str(numbers if ignored is None else {**numbers, ignored: ignored})
     if len(values) > _MAX_SPELLED_OUT:
         if not facts.column or ignored is not None:
@@ -60,14 +59,13 @@ def renumber(facts: Facts, values: list[int]) -> Recode | None:
     tensor = f"torch.searchsorted(torch.tensor({listing}, device={{x}}.device), {{x}})"
     array = f"np.searchsorted({listing}, {{x}})"
     if ignored is not None:
-        tensor, array = (
-            f"{name}.where({{x}} == {ignored}, {{x}}, {code})" for name, code in (("torch", tensor), ("np", array))
-        )
+        tensor = f"torch.where({{x}} == {ignored}, {{x}}, {tensor})"
+        array = f"np.where({{x}} == {ignored}, {{x}}, {array})"
     return Recode(tensor, array, f"{{x}}.map({mapping})", f"{mapping}[int({{x}})]", setup)
 
 
 def recode(facts: Facts, how: Recode | None, splits: list[Column] | None = None) -> tuple[str, list[Edit]]:
-    """A sentence on what the edits cover, and the edits. By default they cover all the other splits."""
+    """Returns a sentence on what the edits cover, and the edits. By default they cover all the other splits."""
     if how is None:
         return "", []
     splits = facts.splits if splits is None else splits
@@ -82,7 +80,7 @@ def recode(facts: Facts, how: Recode | None, splits: list[Column] | None = None)
 
 
 def at_the_call(facts: Facts, template: str) -> list[Edit]:
-    """A batch is changed before the call, so that the lines below it agree. Anything else is changed within it."""
+    """Changes a batch before the call, so that the lines below it agree, and anything else within the call."""
     hop = facts.passed
     if hop is None or not isinstance(hop.node, ast.expr):
         return []
@@ -91,7 +89,7 @@ def at_the_call(facts: Facts, template: str) -> list[Edit]:
         return [before(hop.statement, f"{item} = {template.replace('{x}', item)}")]
     name = bare(hop.node)
     definition = facts.bindings.definition(name.id, hop.statement) if isinstance(name, ast.Name) else None
-    if isinstance(name, ast.Name) and definition and facts.is_in_loop(definition):
+    if isinstance(name, ast.Name) and definition and definition.is_in_loop:
         return [before(hop.statement, f"{name.id} = {template.replace('{x}', name.id)}")]
     return [put_through(hop.statement, hop.node, template)]
 
@@ -107,7 +105,7 @@ def without_shift(facts: Facts, statement: Statement, node: ast.AST) -> list[Edi
 
 
 def last_change(facts: Facts, column: Column) -> Statement | None:
-    """The last top-level statement that sets or changes the column's variable before it is read."""
+    """Returns the last top-level statement that sets or changes the column's variable before it is read."""
     statements = facts.bindings.of_name(column.variable, column.statement)
     return next((each for each in statements if not each.definition), None)
 
@@ -125,10 +123,7 @@ def _in_columns(facts: Facts, how: Recode, columns: list[Column]) -> list[Edit]:
     places = sorted(lines.values(), key=order.index)
     between = order[order.index(places[0]) + 1 : order.index(places[-1]) + 1]
     variables = {column.variable for column in columns}
-    readers = [
-        each for each in between if each not in places and variables & facts.bindings.program.effects(each).reads
-    ]
-    if not readers:
+    if not any(variables & facts.bindings.program.effects(each).reads for each in between if each not in places):
         return [after(places[-1], "\n".join(filter(None, [how.setup, *lines])))]
     return [] if how.setup else [after(place, line) for line, place in lines.items()]
 
@@ -146,20 +141,20 @@ def _assignment(facts: Facts, how: Recode, column: Column) -> str | None:
     if column.container == "records" and type(key) is str:
         return f"{holder} = [{{**row, {changed}}} for row in {holder}]"
     if column.container == "arrow":
-        is_split = bool(adapt(facts.scope.variables.get(column.variable)).splits())
+        is_split = bool(adapt(facts.variables.get(column.variable)).splits())
         holder = column.variable if is_split else holder
         return f"{holder} = {holder}.map(lambda row: {{{changed}}})"
     return None
 
 
 def _in_dataset(facts: Facts, how: Recode) -> list[Edit]:
-    """In the user's `__getitem__`, or as a torchvision dataset's `target_transform`. Both serve every split."""
-    is_number = facts.role == "label" and len(facts.finding.tensors[0].shape) == 1
+    """Recodes in the user's `__getitem__`, or by torchvision's `target_transform`. Both serve every split."""
+    is_number = facts.role == "label" and len(facts.shape) == 1
     if any(isinstance(hop.node, ast.BinOp) and hop.stage in ("loop", "collator") for hop in facts.flow):
         return []  # the dataset gives other values than the call got
     for number, hop in enumerate(facts.flow):
         node, statement = hop.node, hop.statement
-        is_returned = isinstance(statement.node, ast.Return) and name_of(function_of(statement)) == "__getitem__"
+        is_returned = isinstance(statement.node, ast.Return) and statement.site.function == "__getitem__"
         if is_returned and not hop.keys and isinstance(node, ast.expr) and not isinstance(node, (ast.Tuple, ast.Dict)):
             is_tensor = any(called(each.node) in ("tensor", "from_numpy", "long") for each in facts.flow[number:])
             template = how.tensor if is_tensor else how.number if is_number or how.number == how.tensor else None
@@ -168,22 +163,18 @@ def _in_dataset(facts: Facts, how: Recode) -> list[Edit]:
         if is_builtin and isinstance(node, ast.Call) and not argument(node, None, "target_transform"):
             made = facts.bindings.value(statement.node.targets[0], statement)  # type: ignore[attr-defined]
             if peek.package_of(type(made)) == "torchvision" and "target_transform" in peek.attributes(made):
-                same = {
-                    each.text: (each, call) for each, call in facts.bindings.calls[::-1] if called(call) == called(node)
-                }
+                same = {each.text: (each, call) for each, call in facts.bindings.calls_to(called(node))[::-1]}
                 function = f"lambda label: {how.number.replace('{x}', 'label')}"
                 return [with_keywords(each, call, target_transform=function) for each, call in same.values()]
     return []
 
 
 def _elements(column: Column) -> str:
-    if column.container in ("tensor", "array"):
-        return f"{column.path}.flatten().tolist()"
-    return column.path
+    return f"{column.path}.flatten().tolist()" if column.container in ("tensor", "array") else column.path
 
 
 def _ignored_in_use(facts: Facts) -> int | None:
-    ignored, picture = facts.finding.valid.ignore, facts.finding.picture
+    ignored, picture = facts.ignored, facts.finding.picture
     is_seen = bool(picture and any(bar.state == "ignored" for bar in picture.bars))
     is_stored = bool(facts.column and ignored in facts.column.counts)
     return ignored if is_seen or is_stored or ignored not in (None, -100) else None

@@ -8,8 +8,9 @@ from torch.utils.data import Subset
 
 from ....program.adapters import datasets
 from ....program.objects import peek
+from ....program.source.flow import calls_among
+from ....program.source.nodes import argument, bare, called
 from ..facts import Facts
-from ..facts.nodes import argument, bare, called
 from .edits import Edit, after, before, operand, replace, unused_name
 from .paste import first_pasteable
 from .recode import last_change
@@ -18,8 +19,8 @@ _MAX_LISTED = 50
 
 
 def known_bad_samples(facts: Facts) -> list[int]:
-    """As many as are known, by their index in the dataset."""
-    scan, origin, rows = facts.report.scan, facts.origin, facts.prevalence.rows
+    """Lists the bad samples that are known, by their index in the dataset."""
+    scan, origin, rows = facts.report.scan, facts.origin, facts.prevalence.bad_rows
     if scan and scan.offenders:
         return sorted({*origin.samples, *(offender.index for offender in scan.offenders)})
     is_aligned = facts.column and facts.column.numbers.row_count == origin.dataset_size
@@ -31,18 +32,12 @@ def left_out(facts: Facts, samples: list[int]) -> list[Edit]:
 
 
 def _from_table(facts: Facts) -> list[Edit]:
-    """By value, and so before any split and whatever the order."""
+    """Filters the table by value, which holds before any split and whatever the order."""
     column = facts.column
-    if (
-        not column
-        or not column.statement
-        or column.numbers.lengths is not None
-        or not (place := last_change(facts, column))
-    ):
+    place = last_change(facts, column) if column and column.statement else None
+    if not column or not place or column.numbers.lengths is not None or facts.ignored in column.counts:
         return []
     table, last = column.holder, facts.bound - 1
-    if facts.finding.valid.ignore in column.counts:
-        return []
     if column.container == "frame":
         return [after(place, f"{table} = {table}[{column.path}.between(0, {last})].reset_index(drop=True)")]
     if column.container == "arrow":
@@ -54,10 +49,9 @@ def _from_loader(facts: Facts, samples: list[int]) -> list[Edit]:
     if not 0 < len(samples) <= _MAX_LISTED:
         return []
     bad = "{" + ", ".join(map(str, samples)) + "}"
-    made = facts.flow if facts.origin.length_limit is None else []
-    loaders = [(hop.statement, hop.node) for hop in made if isinstance(hop.node, ast.Call)]
+    loaders = calls_among(facts.flow) if facts.origin.length_limit is None else []
     if facts.origin.loader and (definition := facts.bindings.definition(facts.origin.loader)):
-        loaders += [(statement, call) for statement, call in facts.bindings.calls if statement is definition]
+        loaders += [(definition, call) for call in definition.calls()]
     for statement, call in loaders:
         given = argument(call, 0, "dataset") if called(call) == "DataLoader" else argument(call, None, "train_dataset")
         if given is None:
@@ -91,7 +85,6 @@ def count_values(facts: Facts) -> list[Edit]:
         options.append([Edit(f"print({values}.unique(return_counts=True))")])
     if (hop := facts.passed) and isinstance(hop.node, ast.expr):
         item = f'["{hop.keys[0]}"]' if hop.keys else ""
-        options.append(
-            [before(hop.statement, f"print({operand(hop.statement, bare(hop.node))}{item}.unique(return_counts=True))")]
-        )
+        values = operand(hop.statement, bare(hop.node)) + item
+        options.append([before(hop.statement, f"print({values}.unique(return_counts=True))")])
     return first_pasteable(facts, *options)

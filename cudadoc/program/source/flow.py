@@ -9,16 +9,19 @@ from __future__ import annotations
 import ast
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from torch import nn
 
-from ....program.objects import peek
-from ....program.source.document import Statement
-from .bindings import Bindings
-from .nodes import ancestors, argument, base_name, called, class_of, function_of, last_name, loop_of, name_of, receiver
+from ...report import Site
+from ..objects import peek
+from .bindings import Bindings, CallAt
+from .document import Statement
+from .nodes import argument, base_name, called, constant, item_name, receiver
+from .usage import nodes_in
 
+MAPPING_METHODS = "map|apply|with_transform|set_transform"
 _MAX_HOPS = 250
 _MAX_KEYS = 3
 _MAX_ELEMENTS = 8
@@ -29,7 +32,7 @@ _DATA_KEYWORDS = ("dataset", "train_dataset", "eval_dataset", "train_dataloaders
 _COLLATE_KEYWORDS = ("collate_fn", "data_collator")
 _ADDS_VALUES = ("append", "extend", "insert", "update", "copy_", "push", "add")
 
-Stage = Literal["loop", "collator", "transform", "data"]
+FlowStage = Literal["loop", "collator", "transform", "data"]
 
 
 class TableColumn(NamedTuple):
@@ -38,26 +41,30 @@ class TableColumn(NamedTuple):
     number: int | None
 
 
-Key = str | int | TableColumn
+ItemKey = str | int | TableColumn
 
 
 class Hop(NamedTuple):
     statement: Statement
     node: ast.expr | ast.stmt  # an expression that carries the value, or a whole statement that writes into it
-    keys: tuple[Key, ...] = ()  # the items of the node's value that lead to the value
-    stage: Stage = "loop"
+    keys: tuple[ItemKey, ...] = ()  # the items of the node's value that lead to the value
+    stage: FlowStage = "loop"
+
+    @property
+    def site(self) -> Site:
+        return self.statement.document.site(self.node.lineno, self.statement.site.function)
 
 
 class Flow:
-    """With `wide`, every input of an operation counts, as any of them can bring a NaN."""
+    """One search. With `wide`, every input of an operation counts, as any of them can bring a NaN."""
 
-    def __init__(self, bindings: Bindings, wide: bool = False) -> None:
-        self._bindings, self._wide = bindings, wide
-        self._entered_from: dict[Statement, tuple[Statement, ast.Call]] = {}
+    def __init__(self, bindings: Bindings, wide: bool = False, stops_at_globals: bool = False) -> None:
+        self._bindings, self._wide, self._stops_at_globals = bindings, wide, stops_at_globals
+        self._entered_from: dict[Statement, CallAt] = {}
 
     def behind(self, *starts: Hop) -> list[Hop]:
-        """Nearest to the starts first."""
-        found: dict[tuple[int, tuple[Key, ...]], Hop] = {}
+        """Lists the starts and the expressions that they take the value from, nearest first."""
+        found: dict[tuple[int, tuple[ItemKey, ...]], Hop] = {}
         waiting = deque(starts)
         while waiting and len(found) < _MAX_HOPS:
             hop = waiting.popleft()
@@ -72,10 +79,10 @@ class Flow:
         match node:
             case ast.Name(name):
                 yield from self._name(hop, name)
-            case ast.Attribute(ast.Name("self"), name) if owner := class_of(hop.statement):
+            case ast.Attribute(ast.Name("self"), name) if owner := hop.statement.owner_class:
                 for statement in self._bindings.of_attribute(name, owner):
-                    stage = "data" if name_of(function_of(statement)) == "__init__" else hop.stage
-                    yield from self._written(statement, f"self.{name}", keys, stage)
+                    stage = "data" if statement.site.function == "__init__" else hop.stage
+                    yield from self.written(statement, f"self.{name}", keys, stage)
             case ast.Attribute(owner, name) if name not in _SIZES:
                 yield hop._replace(node=owner, keys=keys if name in _SAME_VALUES else (name, *keys))
             case ast.Subscript(owner, index):
@@ -83,10 +90,10 @@ class Flow:
             case ast.Call():
                 yield from self._call(hop, node)
             case ast.Dict(names, values):
-                named = [v for k, v in zip(names, values, strict=True) if keys and _constant(k) == keys[0]]
+                named = [v for k, v in zip(names, values, strict=True) if keys and constant(k) == keys[0]]
                 yield from (hop._replace(node=value, keys=keys[1:]) for value in named)
                 is_record = bool(keys) and type(keys[0]) is str
-                rest = [v for k, v in zip(names, values, strict=True) if not is_record or _constant(k) is None]
+                rest = [v for k, v in zip(names, values, strict=True) if not is_record or constant(k) is None]
                 parts = [] if named else rest[:_MAX_ELEMENTS]
             case ast.Tuple(elements) if keys and type(keys[0]) is int and -len(elements) <= keys[0] < len(elements):
                 yield hop._replace(node=elements[keys[0]], keys=keys[1:])
@@ -104,16 +111,16 @@ class Flow:
                 parts = [part]
         yield from (hop._replace(node=part) for part in parts)
 
-    def _key(self, index: ast.expr, at: Statement) -> tuple[Key, ...]:
-        if type(constant := _constant(index)) in (str, int):
-            return (constant,)  # type: ignore[return-value]
-        if isinstance(index, ast.Name) and not loop_of(at) and type(name := self._bindings.value(index, at)) is str:
+    def _key(self, index: ast.expr, at: Statement) -> tuple[ItemKey, ...]:
+        if type(key := constant(index)) in (str, int):
+            return (key,)  # type: ignore[return-value]
+        if isinstance(index, ast.Name) and not at.loop and type(name := self._bindings.value(index, at)) is str:
             return (name,)
         if isinstance(index, ast.Tuple):
             *rows, column = index.elts
-            if type(constant := _constant(column)) is str:
-                return (constant,)
-            takes_all_rows = all(isinstance(each, ast.Slice) or _constant(each) is ... for each in rows)
+            if type(key := constant(column)) is str:
+                return (key,)
+            takes_all_rows = all(isinstance(each, ast.Slice) or constant(each) is ... for each in rows)
             if takes_all_rows and not isinstance(column, ast.Slice) and ast.unparse(column) not in ("None", "..."):
                 number = self._bindings.value(column, at)
                 return (TableColumn(number if type(number) is int else None),)
@@ -121,20 +128,21 @@ class Flow:
 
     def _name(self, hop: Hop, name: str) -> Iterator[Hop]:
         at, bindings = hop.statement, self._bindings
-        for loop in (node for node in ast.walk(at.node) if isinstance(node, ast.comprehension)):
-            is_own = loop.iter.lineno <= at.line + at.text.count("\n") and hop.node not in ast.walk(loop.iter)
-            if is_own and (path := _path_to(name, loop.target)) is not None:
+        for loop in (node for node in nodes_in(at.node) if isinstance(node, ast.comprehension)):
+            if hop.node not in ast.walk(loop.iter) and (path := _path_to(name, loop.target)) is not None:
                 yield _iterated(hop._replace(node=loop.iter, keys=(*path, *hop.keys)))
                 return
+        function = at.function_owning(name)
+        if self._stops_at_globals and not function:
+            return
         statements = bindings.of_name(name, at)
         for statement in statements:
-            yield from self._written(statement, name, hop.keys, "data" if self._is_over(statement, at) else hop.stage)
+            yield from self.written(statement, name, hop.keys, "data" if self._is_over(statement, at) else hop.stage)
             if hop.keys and _replaces_item(statement, name, hop.keys[0]):
                 return
         if not any(isinstance(each.node, ast.For) for each in statements):
             for statement in bindings.later_in_loop(name, at):
-                yield from self._written(statement, name, hop.keys, hop.stage)
-        function = bindings.scope.owner(name, at)
+                yield from self.written(statement, name, hop.keys, hop.stage)
         if function and name != "self" and not any(bindings.rebinds(each, name) for each in statements):
             entered = self._entered_from.get(function)
             callers = [entered] if entered else bindings.callers(function)
@@ -144,18 +152,17 @@ class Flow:
                 unpacked = (keyword.value for keyword in call.keywords if keyword.arg is None)
                 yield from (Hop(statement, node, (name, *hop.keys), hop.stage) for node in unpacked)
             if not callers and hop.stage == "loop":  # a trainer calls it, with a batch from one of the loaders
-                keys = (name, *hop.keys) if name_of(function) == "forward" else hop.keys
-                makers = [each for each in bindings.calls if re.search("DataLoader|Trainer", called(each[1]))]
-                yield from (Hop(statement, call, keys, "data") for statement, call in makers[:3])
+                keys = (name, *hop.keys) if function.name == "forward" else hop.keys
+                yield from (Hop(*each, keys, "data") for each in bindings.calls_to(".*(DataLoader|Trainer).*")[:3])
 
     def _is_over(self, statement: Statement, at: Statement) -> bool:
-        """Whether it is a top-level statement outside the loop that is running."""
-        around = [each for each in ancestors(statement) if isinstance(each.node, (ast.For, ast.While))]
-        running = {each for current in [at, *self._bindings.scope.running] for each in ancestors(current)}
+        """Says whether a statement is at the top level, and outside the loop that is running."""
+        around = [each for each in statement.ancestors if isinstance(each.node, (ast.For, ast.While))]
+        running = {each for current in [at, *self._bindings.running] for each in current.ancestors}
         return not statement.definition and not running.intersection(around)
 
-    def _written(self, statement: Statement, name: str, keys: tuple[Key, ...], stage: Stage) -> Iterator[Hop]:
-        """What a statement puts into the variable or attribute `name`."""
+    def written(self, statement: Statement, name: str, keys: tuple[ItemKey, ...], stage: FlowStage) -> Iterator[Hop]:
+        """Yields what a statement puts into the variable or attribute `name`."""
         node = statement.node
         whole = Hop(statement, node, keys, stage)
         if isinstance(node, ast.For) and (path := _path_to(name, node.target)) is not None:
@@ -171,7 +178,7 @@ class Flow:
                     is_update = isinstance(node, ast.AugAssign)
                     yield whole if is_update else whole._replace(node=node.value, keys=(*path, *keys))
                 elif re.match(rf"{re.escape(name)}[.\[]", ast.unparse(target)):
-                    item = _item_name(target)
+                    item = item_name(target)
                     if item is None or not keys or type(keys[0]) is not str or item == keys[0]:
                         rest = keys[1:] if keys and item == keys[0] else keys
                         yield whole._replace(keys=rest)
@@ -187,8 +194,8 @@ class Flow:
         if function := bindings.function_behind(call.func, at):
             self._entered_from.setdefault(function, (at, call))
             yield from self._returned(function, hop)
-        elif own_class and (function := bindings.method(own_class, "__getitem__")):
-            if constructor := bindings.method(own_class, "__init__"):
+        elif own_class and (function := own_class.method("__getitem__")):
+            if constructor := own_class.method("__init__"):
                 self._entered_from.setdefault(constructor, (at, call))
             yield from self._returned(function, hop._replace(stage="transform"))
         elif name in ("TensorDataset", "zip") and position is not None and 0 <= position < len(call.args):
@@ -204,8 +211,8 @@ class Flow:
 
     def _library_call(self, hop: Hop, call: ast.Call, owner: ast.expr | None) -> Iterator[Hop]:
         at, name = hop.statement, called(call)
-        given: list[tuple[ast.expr | None, Stage]] = [(argument(call, None, *_COLLATE_KEYWORDS), "collator")]
-        if name in ("map", "apply", "with_transform", "set_transform"):
+        given: list[tuple[ast.expr | None, FlowStage]] = [(argument(call, None, *_COLLATE_KEYWORDS), "collator")]
+        if re.fullmatch(MAPPING_METHODS, name):
             given.append((argument(call, 0, "function"), "transform"))
         given.append((argument(call, None, "target_transform"), "transform"))
         for node, stage in given:
@@ -227,34 +234,25 @@ class Flow:
         yield from (hop._replace(node=part) for part in parts if part)
 
     def _returned(self, function: Statement, hop: Hop) -> Iterator[Hop]:
-        for statement in function.document.statements:
-            if statement.definition is function:
-                match statement.node:
-                    case ast.Return(ast.expr() as value) | ast.Expr(ast.Yield(ast.expr() as value)):
-                        yield hop._replace(statement=statement, node=value)
+        for statement in function.body:
+            match statement.node:
+                case ast.Return(ast.expr() as value) | ast.Expr(ast.Yield(ast.expr() as value)):
+                    yield hop._replace(statement=statement, node=value)
 
 
-def _constant(node: ast.AST | None) -> object:
-    return node.value if isinstance(node, ast.Constant) else None
+def calls_among(hops: Iterable[Hop]) -> list[CallAt]:
+    return [(hop.statement, hop.node) for hop in hops if isinstance(hop.node, ast.Call)]
 
 
 def _path_to(name: str, target: ast.expr) -> tuple[int, ...] | None:
-    """The positions within `a, (b, c)` that lead to a name."""
+    """Returns the positions within `a, (b, c)` that lead to a name."""
     if isinstance(target, (ast.Tuple, ast.List)):
         paths = ((position, _path_to(name, part)) for position, part in enumerate(target.elts))
         return next(((position, *path) for position, path in paths if path is not None), None)
     return () if ast.unparse(target) == name else None
 
 
-def _item_name(target: ast.expr) -> str | None:
-    """The `label` of `df["label"]`, `df.label` and `df.loc[rows, "label"]`."""
-    if isinstance(target, ast.Subscript):
-        key = _constant(target.slice.elts[-1] if isinstance(target.slice, ast.Tuple) else target.slice)
-        return key if isinstance(key, str) else None
-    return last_name(target) or None
-
-
-def _replaces_item(statement: Statement, name: str, key: Key) -> bool:
+def _replaces_item(statement: Statement, name: str, key: ItemKey) -> bool:
     targets = statement.node.targets if isinstance(statement.node, ast.Assign) else []
     return any(ast.unparse(target) in (f"{name}[{key!r}]", f"{name}.{key}") for target in targets)
 

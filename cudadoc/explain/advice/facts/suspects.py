@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from ....program.objects import peek
 from ....program.source.document import Statement
-from .flow import Hop, Stage
-from .nodes import argument, called, last_name, receiver, where
+from ....program.source.flow import FlowStage, Hop
+from ....program.source.nodes import argument, called, constant, last_name, receiver
+from .basic import BasicFacts
 
-if TYPE_CHECKING:
-    from . import Facts
-
-Operation = Literal[
+OperationKind = Literal[
     "write",  # x[chosen] = -100
     "pad",  # pad_sequence(..., padding_value=-1)
     "fill",  # torch.full(..., 1000)
@@ -34,53 +32,48 @@ _NARROW_TYPES = {"int8": 2**7, "char": 2**7, "int16": 2**15, "short": 2**15}
 
 
 @dataclass
-class Maker:
-    operation: Operation
+class SuspectOperation:
+    kind: OperationKind
     statement: Statement
     node: ast.expr | ast.stmt  # the operation
-    stage: Stage
+    stage: FlowStage
     operand: ast.expr | None = None  # the constant written, the end of the draw, the amount added or the boundaries
     amount: int = 0  # what a shift adds, the largest value of a draw, or the number of boundaries
 
     @property
     def where(self) -> str:
-        return where(self.statement)
+        return self.statement.where
 
 
-def find_makers(facts: Facts) -> list[Maker]:
-    """Nearest to the failing call first. What the samples are known to hold, or not to hold, rules some out."""
-    found = {id(maker.node): maker for hop in facts.flow for maker in _makers(facts, hop)}
-    made_by, makers = facts.origin.made_by, list(found.values())
+def find_suspects(facts: BasicFacts) -> list[SuspectOperation]:
+    """Lists the suspects, nearest to the failing call first. What the samples are known to hold rules some out."""
+    found = {id(suspect.node): suspect for hop in facts.flow for suspect in _suspects(facts, hop)}
+    made_by, suspects = facts.origin.made_by, list(found.values())
     if made_by in ("data", "transform", "sample") and not facts.origin.conversion:
-        return [maker for maker in makers if maker.stage in ("data", "transform")]
-    return makers
+        return [suspect for suspect in suspects if suspect.stage in ("data", "transform")]
+    return suspects
 
 
-def _makers(facts: Facts, hop: Hop) -> Iterator[Maker]:
+def _suspects(facts: BasicFacts, hop: Hop) -> Iterator[SuspectOperation]:
     node, at = hop.node, hop.statement
-    for operation, constant in _constants(node):
-        if constant is not None and facts.bindings.number(constant, at) in facts.numbers:
-            yield Maker(operation, at, node, hop.stage, constant)
+    for kind, written in _constants(node):
+        if facts.bindings.number(written, at) in facts.numbers:
+            yield SuspectOperation(kind, at, node, hop.stage, written)
     if isinstance(node, (ast.BinOp, ast.AugAssign)) and isinstance(node.op, (ast.Add, ast.Sub)):
         operand = node.right if isinstance(node, ast.BinOp) else node.value
         if type(amount := facts.bindings.number(operand, at)) is int:
             amount = amount if isinstance(node.op, ast.Add) else -amount
             is_size = isinstance(node, ast.BinOp) and facts.bindings.number(node.left, at) is not None
-            if amount and not is_size and _could_have_added(facts, amount):
-                yield Maker("shift", at, node, hop.stage, operand, amount)
+            if amount and not is_size and all(0 <= value - amount < facts.bound for value in facts.numbers):
+                yield SuspectOperation("shift", at, node, hop.stage, operand, amount)
     if isinstance(node, ast.Attribute) and node.attr == "codes":
-        yield Maker("encode", at, node, hop.stage)
+        yield SuspectOperation("encode", at, node, hop.stage)
     if isinstance(node, ast.Call):
-        yield from _called_makers(facts, hop, node)
+        yield from _called_suspects(facts, hop, node)
 
 
-def _could_have_added(facts: Facts, amount: int) -> bool:
-    """Whether the bad values would be valid without it."""
-    return all(0 <= value - amount < facts.bound for value in facts.numbers)
-
-
-def _constants(node: ast.AST) -> Iterator[tuple[Operation, ast.expr | None]]:
-    """The constants that this puts among the values."""
+def _constants(node: ast.AST) -> Iterator[tuple[OperationKind, ast.expr | None]]:
+    """Yields the constants that a node puts among the values."""
     match node:
         case ast.Assign([ast.Subscript()], value):
             yield "write", value
@@ -107,24 +100,24 @@ def _constants(node: ast.AST) -> Iterator[tuple[Operation, ast.expr | None]]:
                 yield "default", argument(node, 1 if name == "get" else 0, "value")
 
 
-def _called_makers(facts: Facts, hop: Hop, call: ast.Call) -> Iterator[Maker]:
+def _called_suspects(facts: BasicFacts, hop: Hop, call: ast.Call) -> Iterator[SuspectOperation]:
     name, at = called(call), hop.statement
     if (end := _end_of_draw(call)) is not None and type(stop := facts.bindings.number(end, at)) is int:
         is_inclusive = ast.unparse(call.func) == "random.randint"
         if facts.bound <= facts.largest <= (highest := stop if is_inclusive else stop - 1):
-            yield Maker("draw", at, call, hop.stage, end, highest)
+            yield SuspectOperation("draw", at, call, hop.stage, end, highest)
     elif name in ("factorize", "fit_transform", "ngroup") or argument(call, None, "return_inverse"):
-        yield Maker("encode", at, call, hop.stage)
+        yield SuspectOperation("encode", at, call, hop.stage)
     elif name in ("bucketize", "digitize", "searchsorted") and facts.numbers[0] >= facts.bound:
         edges = argument(call, 0 if name == "searchsorted" else 1, "boundaries", "bins", "sorted_sequence")
-        count = facts.bindings.value(ast.Call(ast.Name("len"), [edges], []), at) if edges else None
-        yield Maker("bucket", at, call, hop.stage, edges, count or 0)
+        count = peek.length(facts.bindings.value(edges, at))
+        yield SuspectOperation("bucket", at, call, hop.stage, edges, count or 0)
     elif name in ("empty", "empty_like", "new_empty"):
-        yield Maker("empty", at, call, hop.stage)
-    kinds = [name, *(last_name(each) or str(getattr(each, "value", "")) for each in _cast_targets(call))]
+        yield SuspectOperation("empty", at, call, hop.stage)
+    kinds = [name, *(last_name(each) or str(constant(each)) for each in _cast_targets(call))]
     limit = next((_NARROW_TYPES[kind] for kind in kinds if kind in _NARROW_TYPES), None)
     if limit and -limit <= facts.numbers[0] < -1 and facts.numbers[0] + 2 * limit < facts.bound:
-        yield Maker("narrow", at, call, hop.stage, amount=limit - 1)
+        yield SuspectOperation("narrow", at, call, hop.stage, amount=limit - 1)
 
 
 def _end_of_draw(call: ast.Call) -> ast.expr | None:
@@ -136,7 +129,7 @@ def _end_of_draw(call: ast.Call) -> ast.expr | None:
         return argument(call, None, "high", "end") or (numbers[:2][-1] if numbers else None)
     if name == "randint_like":
         return argument(call, None, "high") or (call.args[-1] if len(call.args) > 1 else None)
-    return argument(call, 0) if re.fullmatch("randperm|permutation|choice", name) else None
+    return argument(call, 0) if name in ("randperm", "permutation", "choice") else None
 
 
 def _cast_targets(call: ast.Call) -> list[ast.expr]:

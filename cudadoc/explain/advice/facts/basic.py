@@ -1,0 +1,272 @@
+"""The facts that the others are worked out from: the finding, the failing call and the value's way through the code."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import FrameType
+
+from torch import Tensor, nn
+
+from ....program.adapters import transformers
+from ....program.objects import peek
+from ....program.source import frames
+from ....program.source.bindings import Bindings, documents_around
+from ....program.source.document import Statement
+from ....program.source.flow import Flow, FlowStage, Hop
+from ....program.source.nodes import argument, bare, called, last_name, receiver, variable_of
+from ....report import Finding, LimitSource, Origin, Report
+from ...stored_numbers import NumberReader, Numbers
+from .call import FailingCall, code_of, read_call
+from .names import LABELS, SEGMENTS
+from .namespace import Layer, NamespaceIndex
+
+_SELF_CALL = re.compile(r"(self\.[\w.]+)\(")
+_NAN_AS_INDEX = {-(2**63), 2**63 - 1, -(2**31), 2**31 - 1}
+_MAX_NEAR_STATEMENTS = 12
+_MAX_VALUES = 2**24
+
+
+@dataclass
+class Limit:
+    """What sets the bound."""
+
+    source: LimitSource | None = None
+    layer: Layer | None = None  # the embedding or the output layer
+    configured: Layer | None = None  # the model whose `config` holds the size
+    key: str | None = None  # the size's name in that config
+
+    @property
+    def lineage(self) -> list[Layer]:
+        return self.layer.lineage if self.layer else []
+
+
+class BasicFacts:
+    """Each fact is worked out when it is first asked for."""
+
+    def __init__(
+        self,
+        report: Report,
+        finding: Finding,
+        values: Tensor | None,
+        variables: Mapping[str, object],
+        stack: Sequence[FrameType] = (),
+    ) -> None:
+        self.report, self.finding, self.variables, self._stack = report, finding, variables, stack
+        # The bad argument on the CPU, if it is at hand. An expanded one can be far larger than its memory.
+        self.values = values if values is not None and 0 < values.numel() <= _MAX_VALUES else None
+        self.origin = finding.origin or Origin()
+        self.reader = NumberReader(gpu_alive=report.context == "alive")
+        self.limit = Limit()
+        self.kind, self.ignored, self.bound = finding.valid.kind, finding.valid.ignore, finding.bound or 0
+        self.shape, self.dtype = finding.tensors[0].shape, finding.tensors[0].dtype  # of the bad argument
+        self.count = math.prod(self.shape)
+        self.numbers = [value for value in finding.bad_values if isinstance(value, int)]
+        self.is_negative = bool(self.numbers) and self.numbers[0] < 0
+        self.largest = int(max([finding.spread.maximum or 0, *self.numbers]))
+        self.is_cast_nan = self.origin.from_non_finite or bool(_NAN_AS_INDEX.intersection(self.numbers))
+        self.is_non_finite = self.is_cast_nan or any(isinstance(value, str) for value in finding.bad_values)
+        # The loop's own reads have changed the stored data, which so says nothing of what the GPU got.
+        self.is_data_changed = self.origin.changes_when_read and not self.origin.link
+        self.scan = report.scan if report.scan and report.scan.state == "done" and report.scan.conclusive else None
+
+    def release(self) -> None:
+        """Drops all facts. They refer to each other, and would keep the user's tensors alive until a collection."""
+        vars(self).clear()
+
+    def is_valid(self, value: int) -> bool:
+        return (self.finding.valid.low or 0) <= value < self.bound
+
+    @cached_property
+    def batch_counts(self) -> dict[int, int]:
+        """Counts each value but the ignored one in the bad argument. Empty if that was not seen whole."""
+        values, picture = self.values, self.finding.picture
+        if values is not None and not values.is_floating_point():
+            counts = Numbers(values.long()).counts
+        elif picture and self.numbers and all(bar.low == bar.high for bar in picture.bars):
+            counts = {int(bar.low): bar.count for bar in picture.bars if bar.low.lstrip("-").isdecimal()}
+        else:
+            counts = {}
+        return {value: count for value, count in counts.items() if value != self.ignored and count}
+
+    # The program
+
+    @cached_property
+    def bindings(self) -> Bindings:
+        documents, dataset = documents_around(self.finding.site), self.origin.dataset
+        return Bindings(documents, self.variables, self._stack, lambda name: self.namespace.instance_of(name, dataset))
+
+    @cached_property
+    def call(self) -> FailingCall | None:
+        return read_call(self.finding)
+
+    @cached_property
+    def namespace(self) -> NamespaceIndex:
+        return NamespaceIndex(self.variables, set(self._distances), list(self.bindings.locals.values()))
+
+    @cached_property
+    def _distances(self) -> dict[str, int]:
+        if self.call is None:
+            return {}
+        found, program = dict.fromkeys(self.call.names, 0), self.bindings.program
+        callers = [(each, program.effects(each).reads) for each in reversed(self.bindings.running[:-1])]
+        for statement, names in [(self.call.statement, self.call.names), *callers]:
+            found = dict.fromkeys(names, len(found)) | found
+            for source, _ in itertools.islice(program.behind(names, statement), _MAX_NEAR_STATEMENTS):
+                found = dict.fromkeys(program.effects(source).reads, len(found)) | found
+        return found
+
+    def distance(self, path: str) -> float:
+        """Returns how far from the failing call the code last mentions the variable that a path starts with."""
+        return self._distances.get(variable_of(path), math.inf)
+
+    def calls_module(self, hop: Hop) -> bool:
+        return isinstance(hop.node, ast.Call) and peek.is_a(
+            self.bindings.value(hop.node.func, hop.statement), nn.Module
+        )
+
+    def subject(self, otherwise: str) -> str:
+        """Names the bad argument for use in a sentence: by the user's own name for it, if that is short."""
+        hop = self.passed
+        code = hop.statement.code(bare(hop.node)) if hop and isinstance(hop.node, ast.expr) and not hop.keys else ""
+        return f"`{code}`" if re.fullmatch(r"[\w.\[\]'\":, -]{1,40}", code) else otherwise
+
+    # The value's way
+
+    @cached_property
+    def passed(self) -> Hop | None:
+        """Returns the expression on the failing line that holds the bad values. Its keys lead into a `**batch`."""
+        call = self.call
+        if call and call.bad:
+            return Hop(call.statement, call.bad)
+        if not call or not isinstance(node := call.node, ast.Call) or not self.numbers:
+            return None
+        options = [*node.args, *(keyword.value for keyword in node.keywords if keyword.arg)]
+        for option in options:
+            numbers = self.reader.numbers(self.bindings.value(bare(option), call.statement))
+            if numbers and set(self.numbers) <= numbers.counts.keys():
+                return Hop(call.statement, option)
+        named = [each for each in options if self._field == "labels" and LABELS.search(ast.unparse(bare(each)))]
+        named += [each for each in options if "edge" in last_name(each) and self.kind == "index"]
+        if given := argument(node, None, self._field) or next(iter(named), None):
+            return Hop(call.statement, given)
+        unpacked = next((keyword.value for keyword in node.keywords if keyword.arg is None), None)
+        return Hop(call.statement, unpacked, (self._field,)) if unpacked else None
+
+    @property
+    def _field(self) -> str:
+        """Returns what a batch for a library's model calls the bad argument."""
+        if self.kind == "token":
+            return "token_type_ids" if SEGMENTS.search(self.table_words) else "input_ids"
+        return "labels"
+
+    @cached_property
+    def _on_failing_line(self) -> list[Hop]:
+        """Lists the expressions on the failing line that may hold the bad values."""
+        call = self.call
+        if self.passed or not call or not isinstance(node := call.node, ast.Call):
+            return [self.passed] if self.passed else []
+        given = [receiver(node), *node.args, *(keyword.value for keyword in node.keywords)]
+        keys = (self._field,) if self.numbers and not node.args else ()
+        return [Hop(call.statement, each, keys) for each in given if each]
+
+    @cached_property
+    def _traced(self) -> list[Hop]:
+        """Lists the assignments on other lines that a replay saw touch the value."""
+        found = []
+        for step in reversed(self.origin.trail):
+            statement = None if step.inferred or not step.op else frames.statement_at(step.site)
+            if statement and not (self.call and statement is self.call.statement):
+                match statement.node:
+                    case ast.Assign([ast.Name()], value):
+                        found.append(Hop(statement, value, (), _stage_of(statement)))
+        return found
+
+    @cached_property
+    def flow(self) -> list[Hop]:
+        """Lists the expressions that carry the bad value, nearest to the failure first."""
+        flow = Flow(self.bindings)
+        hops = flow.behind(*self._on_failing_line)
+        reached = {hop.statement for hop in hops}
+        return hops + flow.behind(*(hop for hop in self._traced if hop.statement not in reached))
+
+    def flow_of(self, statement: Statement, node: ast.expr) -> list[Hop]:
+        """Lists the expressions that carry another value, such as the loss function."""
+        return Flow(self.bindings).behind(Hop(statement, node))
+
+    @cached_property
+    def flow_of_table(self) -> list[Hop]:
+        """Lists the expressions that carry the argument which sets the bound, such as the indexed tensor."""
+        return self.flow_of(self.call.statement, self.call.other) if self.call and self.call.other else []
+
+    def inputs_of(self, *hops: Hop) -> list[Hop]:
+        """Lists everything that the hops are computed from, and not only what carries their values."""
+        return Flow(self.bindings, wide=True).behind(*hops)
+
+    @cached_property
+    def inputs(self) -> list[Hop]:
+        """Lists everything that the bad argument is computed from."""
+        return self.inputs_of(*self._on_failing_line, *self._traced)
+
+    @cached_property
+    def names_on_the_way(self) -> list[str]:
+        return list(dict.fromkeys(name for hop in self.flow if (name := last_name(hop.node))))
+
+    @cached_property
+    def is_filtered(self) -> bool:
+        """Says whether some rows may have been chosen by their values on the way."""
+        for hop in self.flow:
+            match hop.node:
+                case ast.Call() if called(hop.node) in ("Subset", "filter", "query"):
+                    return True
+                case ast.ListComp(_, [first, *_]) if first.ifs:
+                    return True
+                case ast.Subscript(_, index) if hop.stage == "data":
+                    chooser = [each.node for each in self.flow_of(hop.statement, index)]
+                    if any(isinstance(node, ast.Compare) or called(node) in ("isin", "where") for node in chooser):
+                        return True
+        return False
+
+    # The table or layer that is too small
+
+    @property
+    def table(self) -> object:
+        return self.limit.layer.module if self.limit.layer else None
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Says whether the size is set by the config of a transformers model."""
+        return bool(self.limit.configured and transformers.is_pretrained_model(self.limit.configured.module))
+
+    @cached_property
+    def table_name(self) -> str:
+        """Returns what the innermost line calls the embedding table, as in "self.position_embeddings"."""
+        call, library = self.call, self.finding.frames
+        if call and call.direct:
+            return call.callee if library and "sparse" in (library[0].file or "") else ""
+        for frame in reversed(library):
+            if "sparse" not in (frame.file or "") and len(found := _SELF_CALL.findall(code_of(frame))) == 1:
+                return str(found[0])
+        return ""
+
+    @property
+    def table_words(self) -> str:
+        """Returns the names that the table or the indexed tensor goes by."""
+        limit, call = self.finding.limit, self.call
+        path = (limit.module or limit.variable or "") if limit else ""
+        indexed = ast.unparse(call.other) if call and call.other and self.kind != "label" else ""
+        return f"{path.rpartition('.')[2]} {self.table_name} {indexed}"
+
+
+def _stage_of(statement: Statement) -> FlowStage:
+    function = statement.site.function or ""
+    if function == "__getitem__":
+        return "transform"
+    if "collat" in function:
+        return "collator"
+    return "loop" if statement.definition or statement.loop else "data"

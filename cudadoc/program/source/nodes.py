@@ -1,0 +1,66 @@
+"""Small questions about expressions."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+_LIBRARY_NAMES = {"torch", "nn", "F", "functional", "np", "numpy", "pd", "math", "random", "rnn", "TF", "cv2"}
+_KEEPS_VALUES = {"to", "cuda", "long", "float", "view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous"}
+
+
+def last_name(node: ast.AST | None) -> str:
+    """Returns the `b` of `a.b` or of `b`, and "" for any other node."""
+    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+
+
+def base_name(node: ast.AST) -> str:
+    """Returns the `a` of `a.b[0].c()`."""
+    while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return last_name(node)
+
+
+def variable_of(code: str) -> str:
+    """Returns the variable that a path such as `a.b[0]` starts with."""
+    return re.split(r"\W", code)[0]
+
+
+def called(node: ast.AST | None) -> str:
+    """Returns the last name of the function that a call calls, and "" for any other node."""
+    return last_name(node.func) if isinstance(node, ast.Call) else ""
+
+
+def receiver(call: ast.Call) -> ast.expr | None:
+    """Returns the `x` of `x.method()`, unless `x` is a library."""
+    owner = call.func.value if isinstance(call.func, ast.Attribute) else None
+    return None if last_name(owner) in _LIBRARY_NAMES else owner
+
+
+def constant(node: ast.AST | None) -> object:
+    return node.value if isinstance(node, ast.Constant) else None
+
+
+def bare(node: ast.expr) -> ast.expr:
+    """Returns an expression without the moves, casts and reshapes around it."""
+    while isinstance(node, ast.Call) and called(node) in _KEEPS_VALUES and (inner := receiver(node)):
+        node = inner
+    return node
+
+
+def argument(call: ast.Call, position: int | None, *keywords: str) -> ast.expr | None:
+    """Returns what a call passes under one of the keywords, or else at the position."""
+    for keyword in call.keywords:
+        if keyword.arg in keywords:
+            return keyword.value
+    if position is None or position >= len(call.args):
+        return None
+    return None if any(isinstance(each, ast.Starred) for each in call.args[: position + 1]) else call.args[position]
+
+
+def item_name(target: ast.expr) -> str | None:
+    """Returns the `label` of `df["label"]`, `df.label` and `df.loc[rows, "label"]`."""
+    if isinstance(target, ast.Subscript):
+        key = constant(target.slice.elts[-1] if isinstance(target.slice, ast.Tuple) else target.slice)
+        return key if isinstance(key, str) else None
+    return last_name(target) or None
