@@ -22,7 +22,7 @@ from .census import tally
 
 MAX_LIST = 200_000
 _MAX_ELEMENTS = 2_000_000  # of one column
-_MAX_COLUMNS = 200
+_MAX_COLUMNS = 2000
 _BUDGET = 6_000_000  # elements, for one report
 _LIST_COST = 10  # how much slower a list is to read than an array
 _MAX_SEARCHED = 10**8  # elements of an array that is searched for one value

@@ -20,8 +20,10 @@ _MAX_STEPS = 8
 _MAX_NAMES_FOLLOWED = 200
 _READING = ("__getitem__", "__call__", "forward")  # as against a function given to `.map`, which ran earlier
 
-Keys = tuple[ItemKey, ...]
-_Use = tuple[str, Statement, Keys]  # a global's name, the statement that reads it, and the items that lead to the value
+_ItemPath = tuple[ItemKey, ...]
+_GlobalRead = tuple[
+    str, Statement, _ItemPath
+]  # a global's name, the statement that reads it, and the items that lead to the value
 
 
 def dataset_to_follow(origin: Origin) -> str | None:
@@ -62,7 +64,7 @@ class _Search:
         """Returns the steps, newest first."""
         at, waiting = self._start_from(holder) if holder else self._start_from_line()
         found: dict[Statement, list[Step]] = {}
-        followed: set[tuple[Statement, str, Keys]] = set()
+        followed: set[tuple[Statement, str, _ItemPath]] = set()
         while waiting and len(followed) < _MAX_NAMES_FOLLOWED:
             name, reader, keys = waiting.popleft()
             for statement in self._bindings.of_name(name, at if reader.definition else reader):
@@ -76,7 +78,7 @@ class _Search:
                 waiting += [] if self._is_explained else self._sources(statement, hops, is_guess=not holder)
         return [step for statement in reversed(self._program.before(at)) for step in found.get(statement, ())]
 
-    def _start_from(self, holder: str) -> tuple[Statement, deque[_Use]]:
+    def _start_from(self, holder: str) -> tuple[Statement, deque[_GlobalRead]]:
         failing, last = self._program.statement_at(self._finding.site), self._program.documents[-1]
         at = failing if failing and not failing.definition else self._program.top_level[-1]
         if isinstance(last, Cell) and holder not in last.usage.may_bind - last.usage.reads and not self._origin.samples:
@@ -85,7 +87,7 @@ class _Search:
         keys = tuple(int(key) if key.isdecimal() else key for key in re.findall(r"[^\[\]'.]+", field or ""))
         return at, deque((name, at, keys) for name in sorted({holder} | self._holders.sharing_storage(holder)))
 
-    def _start_from_line(self) -> tuple[Statement, deque[_Use]]:
+    def _start_from_line(self) -> tuple[Statement, deque[_GlobalRead]]:
         """Starts with what the oldest known line reads or, for a line in a function, what the failing cell reads."""
         trail, last = self._origin.trail, self._program.documents[-1]
         at = self._program.statement_at(trail[0].site if trail else self._finding.site)
@@ -98,7 +100,7 @@ class _Search:
             names = self._program.with_globals(last.usage.reads) if isinstance(last, Cell) else set()
         return at, deque((name, at, ()) for name in sorted(self._data_among(names)))
 
-    def _sources(self, statement: Statement, hops: list[Hop], is_guess: bool) -> list[_Use]:
+    def _sources(self, statement: Statement, hops: list[Hop], is_guess: bool) -> list[_GlobalRead]:
         """Lists the globals among the hops that could have supplied the value, or else all that a statement reads."""
         uses, reads = [], self._program.effects(statement).reads
         for hop in hops:
@@ -115,7 +117,7 @@ class _Search:
     def _data_among(self, names: set[str]) -> set[str]:
         return self._holders.among(names - self._program.definitions.keys() - self._program.imported)
 
-    def _writes_elsewhere(self, statement: Statement, name: str, keys: Keys) -> bool:
+    def _writes_elsewhere(self, statement: Statement, name: str, keys: _ItemPath) -> bool:
         """Says whether a statement writes another column or key of the variable, or spells out another number."""
         node = statement.node
         target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
@@ -128,7 +130,7 @@ class _Search:
         can_tell = self._holders.holds(name) or any(type(key) is str for key in keys)
         return bool(can_tell and item and item not in keys and self._holders.part_lacks_value(name, item))
 
-    def _steps_of(self, statement: Statement, name: str, keys: Keys, hops: list[Hop]) -> list[Step]:
+    def _steps_of(self, statement: Statement, name: str, keys: _ItemPath, hops: list[Hop]) -> list[Step]:
         """Returns a statement's step, and then those within the user's function that did its work."""
         is_change = name in self._program.effects(statement).changes
         note = f"changes `{name}`" if is_change else f"sets `{name}`"
@@ -158,7 +160,7 @@ class _Search:
             self._origin.made_by, self._origin.made_at = "transform", sites[-1]
         return [step, *(Step(site, f"computes that field of `{name}`", inferred=True) for site in sites)]
 
-    def _own_line(self, statement: Statement, keys: Keys) -> int:
+    def _own_line(self, statement: Statement, keys: _ItemPath) -> int:
         """Returns a statement's line or, in a dict literal over several lines, that of the entry with the value."""
         literals = [node for node in nodes_in(statement.node) if isinstance(node, ast.Dict)]
         entries = [pair for each in literals for pair in zip(each.keys, each.values, strict=True)]

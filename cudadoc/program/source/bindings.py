@@ -44,7 +44,10 @@ def documents_around(site: Site) -> list[Document]:
 
 
 class Bindings:
-    """`stack` has the frames of the failing call. `instance_of` finds an object by the name of its class."""
+    """The user's program with its present values.
+
+    `stack` has the frames of the failing call, and `instance_of` finds an object by the name of its class.
+    """
 
     def __init__(
         self,

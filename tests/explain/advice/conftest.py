@@ -1,7 +1,7 @@
 import pytest
 
 from tests import gpu
-from tests.explain.advice.example import START_AFRESH
+from tests.explain.advice.example import REMEMBER_START, START_AFRESH
 from tests.kernel import LOAD_PROTECTED, Notebook
 
 
@@ -10,7 +10,7 @@ def shared_kernel():
     if gpu.kind() == "none":
         pytest.skip("needs a GPU, or a CUDA build of torch and g++ for the simulated one")
     with Notebook(USE_HUB_KERNELS="NO") as notebook:
-        notebook.ok(LOAD_PROTECTED, "_folder = __import__('os').getcwd(); _own = {*globals(), '_own', '_name'}")
+        notebook.ok(LOAD_PROTECTED, REMEMBER_START)
         yield notebook
 
 

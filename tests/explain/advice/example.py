@@ -22,9 +22,11 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 torch.manual_seed(0)
 device = "cuda"
 """
-START_AFRESH = """for _name in set(globals()) - _own: del globals()[_name]
-__import__("cudadoc.program.source.history").program.source.history.runs.clear()
-__import__("os").chdir(__import__("tempfile").mkdtemp(dir=_folder))"""
+REMEMBER_START = "_folder = __import__('os').getcwd(); _own = {*globals(), '_own', '_name'}"
+START_AFRESH = f"""for _name in set(globals()) - _own: del globals()[_name]
+del __import__("cudadoc.program.source.history").program.source.history.runs[:-1]
+__import__("os").chdir(__import__("tempfile").mkdtemp(dir=_folder))
+{PREAMBLE}"""
 _HIDES_BUGS = r"clamp|clip\(|nan_to_num"
 
 
@@ -38,13 +40,13 @@ class Example:
         )
         body = re.sub(r"^# (says|never|limit|needs): .*\n", "", body, flags=re.MULTILINE)
         body, _, self.outcome = body.partition("# %% outcome\n")
-        self.cells = [PREAMBLE, *(cell.strip("\n") for cell in body.split("# %%\n"))]
+        self.cells = [cell.strip("\n") for cell in body.split("# %%\n")]
 
     def __repr__(self):
         return self.name
 
     def fail(self, notebook):
-        """Runs it up to its report."""
+        """Runs it up to its report, in a kernel that has run the preamble."""
         for package in self.needs:
             if not importlib.util.find_spec(package):
                 pytest.skip(f"needs {package}")

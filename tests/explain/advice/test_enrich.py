@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.explain.advice.example import EXAMPLES, PREAMBLE
+from tests.explain.advice.example import EXAMPLES
 
 pytestmark = pytest.mark.kernel
 
@@ -78,14 +78,13 @@ def test_the_fix_is_the_same_without_columns(protected, name):
 
 
 def test_two_models_that_could_have_set_the_limit_name_neither(protected):
-    protected.ok(PREAMBLE, "teacher, student = nn.Linear(4, 3), nn.Linear(4, 3)")
+    protected.ok("teacher, student = nn.Linear(4, 3), nn.Linear(4, 3)")
     (report,) = protected.run("F.cross_entropy(torch.randn(1, 3).cuda(), torch.tensor([9]).cuda())").reports
     assert report["finding"]["limit"] is None
 
 
 def test_it_runs_no_code_of_the_users_and_keeps_nothing_alive(protected):
     protected.ok(
-        PREAMBLE,
         """
 import gc, weakref
 calls = []

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.explain.advice.example import load
+from tests.explain.advice.example import PREAMBLE, REMEMBER_START, load
 from tests.kernel import LOAD
 
 pytestmark = pytest.mark.skipif(not os.environ.get("CUDADOC_TEST_PRETRAINED"), reason="set CUDADOC_TEST_PRETRAINED=1")
@@ -13,9 +13,10 @@ pytestmark = pytest.mark.skipif(not os.environ.get("CUDADOC_TEST_PRETRAINED"), r
 
 @pytest.mark.parametrize("example", load(Path(__file__).parent / "pretrained.cells"), ids=str)
 def test_report_names_the_table_and_a_fix_that_works(notebook, example):
-    notebook.ok(LOAD)
+    notebook.ok(LOAD, PREAMBLE)
     report = example.fail(notebook)
     assert report["finding"]["evidence"] == "recorded"
     example.check(report)
     notebook.restart()
+    notebook.ok(LOAD, REMEMBER_START)
     example.mend(notebook, report)

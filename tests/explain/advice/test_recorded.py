@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.explain.advice.example import EXAMPLES, Example
+from tests.explain.advice.example import EXAMPLES, PREAMBLE, Example
 from tests.kernel import LOAD
 
 LARGE_MASK = Example(
@@ -21,7 +21,7 @@ F.cross_entropy(net(torch.randn(2, 1, 128, 128, device=device)), trimap).item()
     "example", [EXAMPLES["word_added_to_a_dict"], EXAMPLES["a_hundred_classes_in_a_small_batch"], LARGE_MASK], ids=str
 )
 def test_advice_needs_nothing_from_the_dead_gpu(notebook, example):
-    notebook.ok(LOAD)
+    notebook.ok(LOAD, PREAMBLE)
     report = example.fail(notebook)
     assert (report["finding"]["evidence"], report["context"]) == ("recorded", "lost")
     example.check(report)

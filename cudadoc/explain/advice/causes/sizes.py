@@ -26,15 +26,13 @@ _SIZE_SETTINGS = ("out_features", "num_embeddings", "num_labels", "num_classes",
 def set_without_effect(facts: Facts) -> list[Proposal]:
     """Recognises a right size that was set in a way which does not reach the failing layer."""
     layer = facts.limit.layer
-    if facts.is_negative or facts.kind == "index":
+    if not layer or facts.is_negative or facts.kind == "index":
         return []
     for statement in facts.bindings.statements:
         match statement.node:
-            case ast.Assign([ast.Attribute(_, name) as target], value) if layer and not statement.definition:
-                if base_name(target) != variable_of(layer.path):
-                    continue
-                size = facts.bindings.number(value, statement)
-                if name in _SIZE_SETTINGS and size and size > facts.largest:
+            case ast.Assign([ast.Attribute(_, name) as target], value) if name in _SIZE_SETTINGS:
+                is_of_model = not statement.definition and base_name(target) == variable_of(layer.path)
+                if is_of_model and (size := facts.bindings.number(value, statement) or 0) > facts.largest:
                     text = (
                         f"Setting `{ast.unparse(target)}`{at(statement)} does not change a layer that is already "
                         f"built: `{layer.path}` still has size {facts.bound:,}. Build it with {size:,}."
@@ -52,7 +50,7 @@ def head_not_used(facts: Facts) -> list[Proposal]:
     for model in [layer.model] if layer else near:
         for head in model.children:
             last, name = last_layer(head), head.path.removeprefix(model.path)
-            outputs = (size[1] or 0) if last and (size := output_size(last.module)) else 0
+            outputs = output_size(last.module) if last else 0
             mentions = [each for each in facts.bindings.statements if re.search(rf"{re.escape(name)}\b", each.text)]
             nodes = (each.node for each in mentions)
             is_only_set = all(isinstance(node, ast.Assign) and name not in ast.unparse(node.value) for node in nodes)
@@ -112,11 +110,8 @@ def _sets_blank(facts: Facts) -> bool:
 
 
 def no_background(facts: Facts) -> list[Proposal]:
-    if (
-        facts.role != "box_label"
-        or facts.is_negative
-        or (facts.prevalence.amount == "few" and facts.largest > facts.bound)
-    ):
+    is_stray = facts.prevalence.amount == "few" and facts.largest > facts.bound
+    if facts.role != "box_label" or facts.is_negative or is_stray:
         return []
     largest = max([facts.largest, *facts.prevalence.counts])
     text = (
@@ -165,6 +160,7 @@ def too_few_outputs(facts: Facts) -> list[Proposal]:
     extra = [value for value in values if bound <= value < needed]
     is_filled = len(values) >= thresholds.FILLED * needed and 2 * len(extra) > needed - bound
     is_filled = is_filled and found.whole and found.amount == "many"
+    reach = f"The labels in {found.split} go up to {needed - 1:,}, so there are probably"
     if names:
         needed = max(names.numbers) + 1
         reason = f"`{names.path}` names {names.count:,} classes"
@@ -173,11 +169,9 @@ def too_few_outputs(facts: Facts) -> list[Proposal]:
     elif facts.reserves_zero and needed == bound + 1 and found.amount != "few":
         reason = f"0 is kept for padding and the labels go up to {bound}, which makes {needed} classes"
     elif is_filled or (count and count[1] == needed and found.amount != "few"):
-        reason = f"The labels in {found.split} go up to {needed - 1:,}, so there are probably {needed:,} classes"
+        reason = f"{reach} {needed:,} classes"
     elif not found.whole and _looks_like_classes(facts, needed):
-        reason = (
-            f"The labels in {found.split} go up to {needed - 1:,}, so there are probably at least {needed:,} classes"
-        )
+        reason = f"{reach} at least {needed:,} classes"
     else:
         return []
     if count and not names and count[1] >= needed and (count[1] == needed or not found.whole):
@@ -288,9 +282,8 @@ def table_too_small(facts: Facts) -> list[Proposal]:
         f"{least}{needed:,} rows, but {the_size(facts)}. Size it from the same vocabulary or data that makes the ids."
     )
     edits = resize.resized(facts, needed)
-    if not all(
-        argument(call, None, "config") for _, call in facts.bindings.calls_to("load_state_dict|from_pretrained")
-    ):
+    loading = facts.bindings.calls_to("load_state_dict|from_pretrained")
+    if any(not argument(call, None, "config") for _, call in loading):
         edits = []
         text += (
             " If its weights are already trained, encode the data as it was then instead: new rows would be untrained."

@@ -25,6 +25,7 @@ from .names import LABELS, without_split
 from .role import CLASS_ROLES
 
 _MAX_CANDIDATES = 24
+_MAX_COLUMNS = 200  # of a table in which the code picks none
 _MAX_SPLITS = 6
 
 Container = Literal["tensor", "array", "series", "frame", "list", "records", "arrow", "other"]
@@ -168,7 +169,7 @@ class ColumnSearch:
         if pandas.is_series(value):
             return "series", {None: value}
         if pandas.is_table(value):
-            return "frame", table_columns(value, [name] if name else None)
+            return "frame", table_columns(value, None if not name and value.shape[1] <= _MAX_COLUMNS else [name])
         if adapt(value).is_table:  # a Trainer's collator renames `label` to `labels`
             return "arrow", table_columns(value, ["labels", "label"] if name == "labels" else [name])
         if type(value) is list:

@@ -49,16 +49,10 @@ def _indexes_a_models_outputs(facts: BasicFacts) -> bool:
 def tables_of_size(bound: int, variables: Mapping[str, object]) -> list[str]:
     """Lists the settings of all embeddings and last layers of this size, for when only the bound is known."""
     index = NamespaceIndex(variables, set())
-    found = {
-        id(layer.module): f"{layer.path}.num_embeddings"
-        for layer in reversed(index.layers)
-        if peek.is_a(layer.module, nn.Embedding, nn.EmbeddingBag)
-        and peek.integer(layer.module, "num_embeddings") == bound
-    }
-    for model in index.models:
-        if (last := last_layer(model)) and (size := output_size(last.module)) and size[1] == bound:
-            found.setdefault(id(last.module), f"{last.path}.{size[0]}")
-    return sorted(found.values())
+    tables = [layer for layer in index.embeddings if peek.integer(layer.module, "num_embeddings") == bound]
+    heads = [last for last in map(last_layer, index.models) if last and output_size(last.module) == bound]
+    by_module = {id(layer.module): layer for layer in reversed([*tables, *heads])}
+    return sorted(f"{layer.path}.{_size_name(layer.module)}" for layer in by_module.values())
 
 
 def mark_lookup(facts: BasicFacts) -> None:
@@ -72,21 +66,22 @@ def mark_lookup(facts: BasicFacts) -> None:
         call.node, call.bad = calls[0], argument(calls[0], 0, "input")
 
 
-def output_size(module: object) -> tuple[str, int | None] | None:
-    """Returns the name of a layer's size, and its true value, which assigning to `out_features` does not change."""
-    if peek.is_a(module, nn.Linear):
-        shape = peek.shape(peek.attribute(module, "weight")) if type(module) is nn.Linear else None
-        return "out_features", shape[0] if shape else peek.integer(module, "out_features")
-    return ("out_channels", peek.integer(module, "out_channels")) if peek.is_a(module, *_CONVOLUTIONS) else None
+def output_size(module: object) -> int:
+    """Returns a layer's true number of outputs, which assigning to `out_features` does not change. 0 if it has none."""
+    if type(module) is nn.Linear and (shape := peek.shape(peek.attribute(module, "weight"))):
+        return shape[0]
+    return (peek.integer(module, _size_name(module)) or 0) if peek.is_a(module, nn.Linear, *_CONVOLUTIONS) else 0
+
+
+def _size_name(module: object) -> str:
+    if peek.is_a(module, nn.Embedding, nn.EmbeddingBag):
+        return "num_embeddings"
+    return "out_features" if peek.is_a(module, nn.Linear) else "out_channels"
 
 
 def _table(facts: BasicFacts, bound: int, address: int | None) -> Limit | None:
-    tables = [
-        layer
-        for layer in facts.namespace.layers
-        if peek.is_a(layer.module, nn.Embedding, nn.EmbeddingBag)
-        and peek.shape(peek.attribute(layer.module, "weight")) == facts.finding.tensors[1].shape
-    ]
+    shape = facts.finding.tensors[1].shape
+    tables = [each for each in facts.namespace.embeddings if peek.shape(peek.attribute(each.module, "weight")) == shape]
     same = [layer for layer in tables if address and peek.address(peek.attribute(layer.module, "weight")) == address]
     if not same:
         callee, known = "." + facts.table_name.removeprefix("self.").replace('"', "'"), facts.finding.limit
@@ -102,20 +97,19 @@ def _table(facts: BasicFacts, bound: int, address: int | None) -> Limit | None:
         keys = [*transformers.POSITION_SETTINGS, "block_size"]
     else:
         keys = ["vocab_size"]
-    return _limit(layer, "num_embeddings", keys, bound - (peek.integer(layer.module, "offset") or 0), not same)
+    return _limit(layer, keys, bound - (peek.integer(layer.module, "offset") or 0), not same)
 
 
 def _output_layer(facts: BasicFacts, bound: int) -> Limit | None:
     """Finds the layer that made the scores by its size and its place, since the operator sees only the scores."""
-    sized = [layer for layer in facts.namespace.layers if (size := output_size(layer.module)) and size[1] == bound]
+    sized = [layer for layer in facts.namespace.layers if output_size(layer.module) == bound > 0]
     heads = []
     for model in {layer.model.path: layer.model for layer in sized}.values():
         named = [layer for layer in sized if layer.parent is model and _HEAD.search(layer.path.rpartition(".")[2])]
         last = last_layer(model)
         heads += [layer for layer in sized if last and layer.path == last.path] or named
-    if not (layer := _choose(facts, heads)) or not (size := output_size(layer.module)):
-        return None
-    return _limit(layer, size[0], ["num_labels", "vocab_size"], bound, inferred=True)
+    layer = _choose(facts, heads)
+    return _limit(layer, ["num_labels", "vocab_size"], bound, inferred=True) if layer else None
 
 
 def last_layer(model: Layer) -> Layer | None:
@@ -136,13 +130,13 @@ def _choose(facts: BasicFacts, layers: list[Layer]) -> Layer | None:
     return min(layers, key=lambda layer: (layer.parent is None, len(layer.path)))
 
 
-def _limit(layer: Layer, attribute: str, keys: list[str], size: int, inferred: bool) -> Limit:
+def _limit(layer: Layer, keys: list[str], size: int, inferred: bool) -> Limit:
     for owner in layer.lineage:
         config = peek.attribute(owner.module, "config")
         for key in keys if config is not None else ():
             if transformers.config_size(config, key) == size:
                 return Limit(LimitSource(*_owner(layer), f"{owner.path}.config.{key}", inferred), layer, owner, key)
-    return Limit(LimitSource(*_owner(layer), f"{layer.path}.{attribute}", inferred), layer)
+    return Limit(LimitSource(*_owner(layer), f"{layer.path}.{_size_name(layer.module)}", inferred), layer)
 
 
 def _owner(layer: Layer) -> tuple[str, str | None]:

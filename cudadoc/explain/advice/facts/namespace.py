@@ -67,6 +67,7 @@ class NamespaceIndex:
             self._walk(names, mentioned)
         self.data = [*self.tensors, *self.others]
         self.layers = list(self._layers())
+        self.embeddings = [each for each in self.layers if peek.is_a(each.module, nn.Embedding, nn.EmbeddingBag)]
 
     def path_of(self, value: object) -> str | None:
         return next((path for path, each in self.data if each is value), None)

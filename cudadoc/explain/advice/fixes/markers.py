@@ -59,7 +59,7 @@ def zeroed_lookup(facts: Facts, marker: int) -> list[Edit]:
 
 
 def copied_labels(facts: Facts, marker: int) -> list[Edit]:
-    """Where the marker is written into another name for the inputs, that name gets a copy."""
+    """Gives the labels their own copy, where the marker is written into another name for the inputs."""
     bindings = facts.bindings
     for statement in bindings.statements:
         match statement.node:
