@@ -1,33 +1,28 @@
 """Sends Python's own file functions through the overlay. Everything in the standard library builds on these."""
 
+import contextlib
 import errno
 import functools
+import genericpath
 import io
+import itertools
 import os
+import sys
 from collections.abc import Callable
 from stat import S_IRWXU, S_ISDIR, S_ISLNK, S_ISREG
 from typing import Any
 
-from . import real
-from .listing import Listing
-from .overlay import HARMLESS_DEVICES, Overlay
-from .patching import Function, like_builtin, replace_everywhere, stand_in_class
-from .refusals import WRITE
-from .tree import Node, failure
+from .overlay import Node, Overlay, mode_of, os_error, place_of
+from .patching import Function, Replacements, real, stand_in_class
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)
-# Audit events that change a file, and which of their arguments name it.
-_CHANGES = {
-    **dict.fromkeys(("os.remove", "os.rmdir", "os.mkdir", "os.truncate", "os.chmod", "os.chown", "os.utime"), (0,)),
-    **dict.fromkeys(("os.rename", "os.link"), (0, 1)),
-    "os.symlink": (1,),
-}
+_FLAGS_BY_MODE = {"w": os.O_CREAT | os.O_TRUNC, "a": os.O_CREAT, "x": os.O_CREAT | os.O_EXCL, "+": os.O_RDWR}
 
 
-def install(overlay: Overlay) -> dict[str, Function]:
-    """Replaces the functions. Returns audit checks that stop a write by any reference that was missed."""
-    calls = _Calls(overlay)
+def replacements(overlay: Overlay) -> Replacements:
+    """Returns a replacement for `open`, for `io.FileIO`, and for each function of `os` that takes a path."""
+    calls = _OverlayCalls(overlay)
     makers: dict[Callable[[str, Function], Function], str] = {
         calls.inspecting: "stat lstat readlink statvfs pathconf getxattr listxattr",
         calls.altering: "chmod lchmod fchmod chown lchown fchown chflags lchflags utime setxattr removexattr",
@@ -36,41 +31,26 @@ def install(overlay: Overlay) -> dict[str, Function]:
         lambda name, _: _naming_errors(getattr(calls, name), 2): "rename replace link symlink",
         lambda name, _: getattr(calls, name): "access getcwd getcwdb",
     }
-    pairs: list[tuple[Any, Any]] = [(real.open_file, like_builtin(real.open_file, calls.open_file))]
+    found: Replacements = [(real.open_file, _naming_errors(calls.open_file)), (io.FileIO, calls.file_io(io.FileIO))]
     for make, names in makers.items():
         for name in names.split():
             if original := getattr(os, name, None):
-                pairs.append((original, like_builtin(original, make(name, original))))
-    pairs.append((io.FileIO, calls.file_io(io.FileIO)))
-    if os.name == "nt":  # there, these are native and bypass os.stat
-        import genericpath
-
+                found.append((original, make(name, original)))
+    if os.name == "nt":  # there, these functions are native and bypass the others
+        vars(sys.modules["_winapi"]).pop("CopyFile2", None)  # without it, shutil.copy2 copies through `open`
         tests = [name for name in ("exists", "lexists", "isdir", "isfile", "islink") if hasattr(genericpath, name)]
-        pairs += [(getattr(os.path, name), getattr(genericpath, name)) for name in tests]
-    replace_everywhere(pairs)
-
-    def check(path: Any) -> None:
-        if not isinstance(path, int):
-            place = os.fsdecode(path)
-            if not (overlay.in_scratch(place) or place in HARMLESS_DEVICES or place.startswith("/proc/")):
-                raise overlay.refusals.refuse(WRITE, place)
-
-    def check_arguments(positions: tuple[int, ...], *arguments: Any) -> None:
-        for position in positions:
-            check(arguments[position])
-
-    checks: dict[str, Function] = {event: functools.partial(check_arguments, at) for event, at in _CHANGES.items()}
-    return checks | {"open": lambda path, mode, flags: check(path) if flags & _WRITING else None}
+        found += [(getattr(os.path, name), getattr(genericpath, name)) for name in tests]
+    return found
 
 
 def _naming_errors(function: Function, paths: int = 1) -> Function:
-    """Makes errors name the paths that the caller gave, not places in scratch."""
+    """Makes a function's errors name the paths that the caller gave, not places in scratch."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
         except OSError as error:
-            given = [*args[:paths], *(kwargs[key] for key in ("path", "src", "dst") if key in kwargs)]
+            given = [*args[:paths], *(kwargs[key] for key in ("file", "path", "src", "dst") if key in kwargs)]
             for attribute, path in zip(("filename", "filename2"), given, strict=False):
                 setattr(error, attribute, os.fspath(path) if isinstance(path, os.PathLike) else path)
             raise
@@ -79,127 +59,75 @@ def _naming_errors(function: Function, paths: int = 1) -> Function:
 
 
 def _like(given: Any, text: str) -> Any:
-    """The text as bytes if the caller gave a path as bytes."""
+    """Returns the text as bytes if the caller gave a path as bytes."""
     return os.fsencode(text) if not isinstance(given, int) and isinstance(os.fspath(given), bytes) else text
 
 
-class _Calls:
+class _OverlayCalls:
     """The replacements. Their parameters are named as the originals' are."""
 
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
-        self._truncate = os.truncate
-
-    def _folder(self, path: Any) -> Node:
-        if isinstance(path, int) and not S_ISDIR(os.fstat(path).st_mode):
-            raise failure(errno.ENOTDIR)
-        return self._overlay.find(real.path_of(path) if isinstance(path, int) else path)
-
-    def _entry(self, path: Any, dir_fd: int | None) -> Node:
-        """The entry itself, even if it is a link named with a trailing slash."""
-        text = os.fsdecode(path)
-        node = self._overlay.find(text.rstrip(os.sep) or text, dir_fd, False)
-        if text.endswith(os.sep) and node.mode and not S_ISDIR(node.mode):
-            raise failure(errno.ENOTDIR)
-        return node
 
     def inspecting(self, name: str, original: Function) -> Function:
-        find, readable, follows = self._overlay.find, self._overlay.readable, name not in ("lstat", "readlink")
-        is_plain = self._overlay.is_plain  # importing torch makes 16,000 of these calls
+        """Wraps a function that only looks at a file."""
+        overlay, follows = self._overlay, name not in ("lstat", "readlink")
 
         def call(path: Any = ".", *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
-            if is_plain(path) or isinstance(path, int):
+            if isinstance(path, int):
                 return original(path, *args, **kwargs)
-            place = readable(find(path, dir_fd, kwargs.get("follow_symlinks", follows)))
-            return original(_like(path, place) if name == "readlink" else place, *args, **kwargs)
+            place = overlay.readable(overlay.find(path, dir_fd, kwargs.get("follow_symlinks", follows)))
+            return original(_like(path, place), *args, **kwargs)
 
         return _naming_errors(call)
 
     def altering(self, name: str, original: Function) -> Function:
-        """For functions that change a file's metadata, which even a descriptor opened for reading can do."""
-        by_path = getattr(os, name[1:]) if name.startswith("f") else original
+        """Wraps a function that changes a file's metadata, which even a descriptor opened for reading can do."""
+        by_path = getattr(os, name.removeprefix("f"))
 
         def call(path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
             if isinstance(path, int):
                 status = os.fstat(path)
                 on_disk = status.st_nlink and (S_ISREG(status.st_mode) or S_ISDIR(status.st_mode))
-                if not on_disk or os.name == "nt" or self._overlay.in_scratch(real.path_of(path)):
+                if not on_disk or os.name == "nt" or self._overlay.in_scratch(place_of(path)):
                     return original(path, *args, **kwargs)
-                path = real.path_of(path)
             node = self._overlay.find(path, dir_fd, kwargs.get("follow_symlinks", not name.startswith("l")))
-            place = self._overlay.own(node)
-            by_path(place, *args, **kwargs)
-            if S_ISDIR(node.mode):
-                _keep_removable(place)
+            by_path(place := self._overlay.own(node), *args, **kwargs)
+            _keep_removable(place)
 
         return _naming_errors(call)
 
     def creating(self, name: str, original: Function) -> Function:
+        """Wraps a function that makes a new entry."""
+
         def call(path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
-            place = self._overlay.vacancy(self._entry(path, dir_fd))
-            original(place, *args, **kwargs)
-            if name == "mkdir":
-                _keep_removable(place)
+            original(place := self._overlay.vacancy(self._entry(path, dir_fd)), *args, **kwargs)
+            _keep_removable(place)
 
         return _naming_errors(call)
 
-    def open(self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
-        if flags & _NO_FOLLOW and S_ISLNK(self._overlay.find(path, dir_fd, False).mode):
-            raise failure(errno.EEXIST if flags & os.O_EXCL else errno.ELOOP)
-        if flags & os.O_CREAT and flags & os.O_EXCL:
-            place = self._overlay.vacancy(self._entry(path, dir_fd))
-        elif flags & _WRITING:
-            if not flags & os.O_CREAT and not self._overlay.find(path, dir_fd).mode:
-                raise failure(errno.ENOENT)
-            place = self._overlay.writable(path, dir_fd, keep=not flags & os.O_TRUNC)
-        else:
-            place = self._overlay.readable(self._overlay.find(path, dir_fd))
-        return real.open(place, flags, mode)
+    def open(self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
+        return real.open(self._place_to_open(path, flags, dir_fd), flags, mode)
 
-    def _opener(self, file: Any, opener: Function | None) -> Function:
-        """An opener for `file`. The caller opens os.devnull with it, as the audit check sees only that name."""
-        opener = opener or _naming_errors(functools.partial(self.open, mode=0o666))
-
-        def call(_: str, flags: int) -> Any:
-            descriptor = opener(file, flags)
-            if descriptor >= 0 and S_ISDIR(os.fstat(descriptor).st_mode):
-                os.close(descriptor)
-                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), file)
-            return descriptor
-
-        return call
-
-    def open_file(
-        self,
-        file: Any,
-        mode: str = "r",
-        buffering: int = -1,
-        encoding: str | None = None,
-        errors: str | None = None,
-        newline: str | None = None,
-        closefd: bool = True,
-        opener: Function | None = None,
-    ) -> Any:
-        if not isinstance(file, str | bytes | os.PathLike):
-            return real.open_file(file, mode, buffering, encoding, errors, newline, closefd, opener)
-        file = os.fspath(file)
-        opener = self._opener(file, opener)
-        opened: Any = real.open_file(os.devnull, mode, buffering, encoding, errors, newline, closefd, opener)
+    def open_file(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        has_opener = any(map(callable, (*args, kwargs.get("opener"))))  # which reaches the overlay through os.open
+        if has_opener or not isinstance(file, str | bytes | os.PathLike):
+            return real.open_file(file, mode, *args, **kwargs)
+        flags = sum(bits for letter, bits in _FLAGS_BY_MODE.items() if letter in mode)
+        opened = real.open_file(self._place_to_open(file, flags, None), mode, *args, **kwargs)
         buffer = getattr(opened, "buffer", opened)
-        getattr(buffer, "raw", buffer).name = file
+        getattr(buffer, "raw", buffer).name = os.fspath(file)
         return opened
 
     def file_io(self, original: Any) -> type:
+        usual_opener = _naming_errors(functools.partial(self.open, mode=0o666))
+
         def initialise(raw: Any, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None) -> None:
-            if isinstance(file, str | bytes | os.PathLike):
-                original.__init__(raw, os.devnull, mode, closefd, self._opener(file, opener))
-                raw.name = file
-            else:
-                original.__init__(raw, file, mode, closefd, opener)
+            original.__init__(raw, file, mode, closefd, opener or usual_opener)
 
         return stand_in_class(original, __init__=initialise)
 
-    def access(self, path: Any, mode: int, *, dir_fd: int | None = None, **kwargs: Any) -> bool:
+    def access(self, path: Any, mode: int, *, dir_fd: int | None = None, **kwargs: Any) -> Any:
         try:
             node = self._overlay.find(path, dir_fd, kwargs.get("follow_symlinks", True))
             return real.access(node.lower or node.place, mode, **kwargs)
@@ -211,27 +139,34 @@ class _Calls:
         names = self._overlay.names(self._folder(path))
         return names if _like(path, "") == "" else [os.fsencode(name) for name in names]
 
-    def scandir(self, path: Any = None) -> Listing:
+    def scandir(self, path: Any = None) -> "_Listing":
         path = "." if path is None else path
-        return Listing(self._overlay, self._folder(path), path if isinstance(path, int) else os.fspath(path))
+        folder, native = self._folder(path), {}
+        # The system's own entries know their type without a further call, so untouched files keep them.
+        with contextlib.suppress(OSError):  # the path may lead somewhere only in the overlay
+            if folder.lower and os.path.samestat(real.stat(path), real.stat(folder.lower)):
+                native = {os.fsdecode(entry.name): entry for entry in real.scandir(path) if not entry.is_symlink()}
+        for name in self._overlay.changes(folder):
+            native.pop(name, None)
+        return _Listing([native.get(name) or _OverlayEntry(folder, path, name) for name in self._overlay.names(folder)])
 
     def chdir(self, path: Any) -> None:
-        real.chdir(self._overlay.working_folder(real.path_of(path) if isinstance(path, int) else path))
+        real.chdir(self._overlay.working_folder(path))
 
     def getcwd(self) -> str:
-        place = real.getcwd()
+        place: str = real.getcwd()
         return self._overlay.find(place).path if self._overlay.in_scratch(place) else place
 
     def getcwdb(self) -> bytes:
         return os.fsencode(self.getcwd())
 
     def truncate(self, path: Any, length: int) -> None:
-        self._truncate(path if isinstance(path, int) else self._overlay.writable(path, keep=length > 0), length)
+        real.truncate(path if isinstance(path, int) else self._overlay.writable(path, keep=length > 0), length)
 
     def unlink(self, path: Any, *, dir_fd: int | None = None) -> None:
         node = self._entry(path, dir_fd)
         if not node.mode or S_ISDIR(node.mode):
-            raise failure(errno.EISDIR if node.mode else errno.ENOENT)
+            raise os_error(errno.EISDIR if node.mode else errno.ENOENT)
         self._overlay.remove(node)
 
     remove = unlink
@@ -239,7 +174,7 @@ class _Calls:
     def rmdir(self, path: Any, *, dir_fd: int | None = None) -> None:
         node = self._entry(path, dir_fd)
         if self._overlay.names(node):
-            raise failure(errno.ENOTEMPTY)
+            raise os_error(errno.ENOTEMPTY)
         self._overlay.remove(node)
 
     def rename(self, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None) -> None:
@@ -247,17 +182,86 @@ class _Calls:
 
     replace = rename
 
-    def link(
-        self, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None, **kwargs: Any
-    ) -> None:
-        source = self._overlay.own(self._overlay.find(src, src_dir_fd, kwargs.get("follow_symlinks", False)))
-        real.link(source, self._overlay.vacancy(self._entry(dst, dst_dir_fd)))
+    def link(self, src: Any, dst: Any, **options: Any) -> None:
+        source = self._overlay.find(src, options.get("src_dir_fd"), options.get("follow_symlinks", False))
+        real.link(self._overlay.own(source), self._overlay.vacancy(self._entry(dst, options.get("dst_dir_fd"))))
 
     def symlink(self, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None) -> None:
         real.symlink(src, self._overlay.vacancy(self._entry(dst, dir_fd)), target_is_directory)
 
+    def _folder(self, path: Any) -> Node:
+        if isinstance(path, int) and not S_ISDIR(os.fstat(path).st_mode):
+            raise os_error(errno.ENOTDIR)
+        return self._overlay.find(path)
 
-def _keep_removable(folder: str) -> None:
-    """Scratch must stay deletable, whatever permissions the cell gives its folders."""
-    if (mode := real.mode_of(folder)) & S_IRWXU != S_IRWXU:
-        real.chmod(folder, mode | S_IRWXU)
+    def _entry(self, path: Any, dir_fd: int | None) -> Node:
+        """Finds the entry itself, even if it is a link that is named with a trailing slash."""
+        text = os.fsdecode(path)
+        node = self._overlay.find(text.rstrip(os.sep) or text, dir_fd, False)
+        if text.endswith(os.sep) and node.mode and not S_ISDIR(node.mode):
+            raise os_error(errno.ENOTDIR)
+        return node
+
+    def _place_to_open(self, path: Any, flags: int, dir_fd: int | None) -> str:
+        if flags & _NO_FOLLOW and S_ISLNK(self._overlay.find(path, dir_fd, False).mode):
+            raise os_error(errno.EEXIST if flags & os.O_EXCL else errno.ELOOP)
+        if flags & os.O_CREAT and flags & os.O_EXCL:
+            return self._overlay.vacancy(self._entry(path, dir_fd))
+        if not flags & _WRITING:
+            return self._overlay.readable(self._overlay.find(path, dir_fd))
+        if not flags & os.O_CREAT and not self._overlay.find(path, dir_fd).mode:
+            raise os_error(errno.ENOENT)
+        return self._overlay.writable(path, dir_fd, keep=not flags & os.O_TRUNC)
+
+
+def _keep_removable(place: str) -> None:
+    """Gives a folder's owner all rights to it, since scratch must stay deletable whatever the cell sets."""
+    if S_ISDIR(mode := mode_of(place)) and mode & S_IRWXU != S_IRWXU:
+        real.chmod(place, mode | S_IRWXU)
+
+
+class _Listing(itertools.chain, contextlib.AbstractContextManager):  # type: ignore[type-arg]
+    """The iterator that `os.scandir` returns. Its entries are read already, so it has nothing to close."""
+
+    def close(self, *exception: object) -> None:
+        pass
+
+    __exit__ = close
+
+
+class _OverlayEntry:
+    """Stands in for an `os.DirEntry`, which cannot be made from Python. `given` is the argument of `scandir`."""
+
+    def __init__(self, folder: Node, given: Any, name: str) -> None:
+        self.name = _like(given, name)
+        self.path = self.name if isinstance(given, int) else os.path.join(given, self.name)
+        self._full_path = os.path.join(folder.path, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return os.DirEntry  # for isinstance
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def __repr__(self) -> str:
+        return f"<DirEntry {self.name!r}>"
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self._full_path, follow_symlinks=follow_symlinks)
+
+    def inode(self) -> int:
+        return self.stat(follow_symlinks=False).st_ino
+
+    def _is(self, kind: Callable[[int], bool], *, follow_symlinks: bool = True) -> bool:
+        try:
+            return kind(self.stat(follow_symlinks=follow_symlinks).st_mode)
+        except FileNotFoundError:
+            return False
+
+    is_dir = functools.partialmethod(_is, S_ISDIR)
+    is_file = functools.partialmethod(_is, S_ISREG)
+    is_symlink = functools.partialmethod(_is, S_ISLNK, follow_symlinks=False)
+
+    def is_junction(self) -> bool:
+        return False

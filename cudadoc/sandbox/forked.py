@@ -23,14 +23,11 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
 from ..support import children, faults, interrupts, memory, warning_filter
-from . import handles
-from .containment import Sandbox, install
-from .enforcement import dismiss, is_enforced
-from .handles import detach_descriptors
-
-__all__ = ["AVAILABLE", "CutShort", "Terms", "can_contain", "detach_descriptors", "fork", "results", "stream"]
+from . import Sandbox, dismiss, handles, install, is_enforced
+from .handles import detach_descriptors  # noqa: F401  # the writer of saved state uses it
 
 T = TypeVar("T")
+ChildWork = Callable[[Sandbox], Iterable[T]]
 
 AVAILABLE = sys.platform == "linux"
 _TICK_SECONDS = 0.05
@@ -44,7 +41,7 @@ class Terms:
     stop: threading.Event = field(default_factory=threading.Event)
     allow: Collection[str] = ()
     keep: Collection[int] = ()  # descriptors that stay as they are
-    copied_bytes: int = memory.MB  # of the files that are open for writing, of which it gets copies of its own
+    copied_bytes: int = memory.MB  # the most that is copied of the files that are open for update
     objection: Callable[[int], str | None] = lambda child: None  # asked often; a sentence ends the child
 
 
@@ -72,21 +69,23 @@ def results(work: Callable[[], Iterable[T]], seconds: float, keep: Collection[in
     return found
 
 
-def stream(work: Callable[[Sandbox], Iterable[T]], terms: Terms) -> Generator[T, None, None]:
+def stream(work: ChildWork[T], terms: Terms) -> Generator[T, None, None]:
     """Yields what `work` yields in a child, or raises CutShort. An exception that escapes `work` counts as a fault.
 
     However it ends, the child and its scratch folder are gone. The child also ends with the thread that began this.
     """
-    child = _Child()
+    cleanup = contextlib.ExitStack()
     try:
         try:
             with interrupts.deferred():
-                receiver = child.start(work, terms)
-            yield from child.values(receiver, terms)
+                child, receiver = _start(work, terms, cleanup)
+            yield from _values(child, receiver, terms)
         finally:
-            child.end()
+            with interrupts.deferred():
+                cleanup.close()
     finally:
-        child.end()  # an interrupt may have come just as the first one began
+        with interrupts.deferred():
+            cleanup.close()  # again, since an interrupt may have come just before the first was deferred
 
 
 def fork() -> int:
@@ -110,92 +109,78 @@ def fork() -> int:
         raise
 
 
-class _Child:
-    """The parent's side of one child, which leads a process group of its own."""
-
-    def __init__(self) -> None:
-        self._pid = 0
-        self._cleanup = contextlib.ExitStack()
-
-    def start(self, work: Callable[[Sandbox], Iterable[object]], terms: Terms) -> Connection:
-        scratch = Path(tempfile.mkdtemp(prefix="cudadoc-fork"))
-        self._cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-        receiver, sender = Pipe(duplex=False)
-        self._cleanup.enter_context(receiver)
-        with sender:
-            parent, threads = os.getpid(), set(sys._current_frames())
-            try:
-                self._pid = fork()
-            except OSError as error:
-                raise CutShort("failed", f"The kernel could not be forked: {error.strerror}.") from None
-            if not self._pid:
-                _be_child(work, sender, scratch, terms, parent, threads)
-        self._cleanup.callback(self._kill)
-        return receiver
-
-    def values(self, receiver: Connection, terms: Terms) -> Generator[Any, None, None]:
-        while True:
-            if terms.stop.is_set():
-                raise CutShort("cancelled")
-            if time.monotonic() > terms.deadline:
-                raise CutShort("timed_out")
-            if objection := terms.objection(self._pid):
-                raise CutShort("failed", objection)
-            ending = self._ending()
-            kind, value = _receive(receiver)
-            if kind == "value":
-                yield value
-            elif kind == "fault":
-                faults.add(value)
-            elif kind == "end":
-                return
-            elif ending:
-                raise CutShort("failed", ending)
-
-    def end(self) -> None:
-        with interrupts.deferred():
-            self._cleanup.close()
-
-    def _ending(self) -> str | None:
-        """Says how it has ended, without reaping it, so that its number stays its own."""
+def _start(work: ChildWork[T], terms: Terms, cleanup: contextlib.ExitStack) -> tuple[int, Connection]:
+    """Starts a child that leads a process group of its own. Returns its pid, and the pipe on which it answers."""
+    scratch = Path(tempfile.mkdtemp(prefix="cudadoc-fork"))
+    cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+    receiver, sender = Pipe(duplex=False)
+    cleanup.enter_context(receiver)
+    with sender:
+        parent, threads = os.getpid(), set(sys._current_frames())
         try:
-            ended = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:  # the program reaps children itself
-            return "Its process ended early."
-        if ended is None:
-            return None
-        if ended.si_code == os.CLD_EXITED:
-            return f"Its process exited with status {ended.si_status}."
-        return f"Its process was ended by signal {ended.si_status} ({signal.strsignal(ended.si_status)})."
-
-    def _kill(self) -> None:
-        dismiss(self._pid)
-        for kill in (os.kill, os.killpg):  # it may not have made its group yet
-            with contextlib.suppress(ProcessLookupError):
-                kill(self._pid, signal.SIGKILL)
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(self._pid, 0)
+            child = fork()
+        except OSError as error:
+            raise CutShort("failed", f"The kernel could not be forked: {error.strerror}.") from None
+        if not child:
+            _be_child(work, terms, sender, scratch, parent, threads)
+    cleanup.callback(_kill, child)
+    return child, receiver
 
 
-def _receive(receiver: Connection) -> tuple[str | None, Any]:
-    if not receiver.poll(_TICK_SECONDS):
-        return None, None
+def _values(child: int, receiver: Connection, terms: Terms) -> Generator[Any, None, None]:
+    while True:
+        if terms.stop.is_set():
+            raise CutShort("cancelled")
+        if time.monotonic() > terms.deadline:
+            raise CutShort("timed_out")
+        if objection := terms.objection(child):
+            raise CutShort("failed", objection)
+        ending = _ending(child)  # before the pipe is read, so that all that the child sent is read first
+        kind, value = _receive(receiver)
+        if kind == "value":
+            yield value
+        elif kind == "fault":
+            faults.add(value)
+        elif kind == "end":
+            return
+        elif ending:
+            raise CutShort("failed", ending)
+
+
+def _receive(receiver: Connection) -> Any:
+    """Returns the kind and the value of the child's next message, or two Nones if none comes within a tick."""
     try:
-        message = receiver.recv_bytes()
+        message = receiver.poll(_TICK_SECONDS) and receiver.recv_bytes()
     except (EOFError, OSError):  # the child is ending
         time.sleep(_TICK_SECONDS)
         return None, None
-    kind, value = pickle.loads(message)
-    return kind, value
+    return pickle.loads(message) if message else (None, None)
+
+
+def _ending(child: int) -> str | None:
+    """Says how the child has ended, if it has. It is not reaped, so that no other process can get its pid."""
+    try:
+        ended = os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:  # the program reaps children itself
+        return "Its process ended early."
+    if ended is None:
+        return None
+    if ended.si_code == os.CLD_EXITED:
+        return f"Its process exited with status {ended.si_status}."
+    return f"Its process was ended by signal {ended.si_status} ({signal.strsignal(ended.si_status)})."
+
+
+def _kill(child: int) -> None:
+    dismiss(child)
+    for kill in (os.kill, os.killpg):  # it may not have made its group yet
+        with contextlib.suppress(ProcessLookupError):
+            kill(child, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(child, 0)
 
 
 def _be_child(
-    work: Callable[[Sandbox], Iterable[object]],
-    sender: Connection,
-    scratch: Path,
-    terms: Terms,
-    parent: int,
-    threads: set[int],
+    work: ChildWork[T], terms: Terms, sender: Connection, scratch: Path, parent: int, threads: set[int]
 ) -> NoReturn:
     def send(kind: str, value: object = None) -> None:
         sender.send_bytes(pickle.dumps((kind, value)))

@@ -25,7 +25,7 @@ _FIRST_THREAD = threading.main_thread().ident  # in a fork, `main_thread` is the
 _SHARED_MEMORY = ("/dev/zero", "/dev/shm/", "/SYSV", "/memfd:")  # as against a device's memory
 
 
-class _File(NamedTuple):
+class _OpenFile(NamedTuple):
     """A regular file, as both /proc/self/fd and /proc/self/maps name it."""
 
     path: str
@@ -37,9 +37,13 @@ def detach(keep: Collection[int], scratch: Path, copied_bytes: int) -> None:
 
     Even a reader writes to lmdb's lock file and to the index of sqlite's log, and h5py empties its cache as it reads.
     """
-    files = dict(_open_files(keep))
+    files = {
+        descriptor: _OpenFile(os.readlink(f"/proc/self/fd/{descriptor}"), status.st_ino)
+        for descriptor, status in _descriptors({0, 1, 2, *keep})
+        if stat.S_ISREG(status.st_mode)
+    }
     updated = {file: descriptor for descriptor, file in files.items() if _access(descriptor) == os.O_RDWR}
-    copies: dict[_File, Path] = {}
+    copies: dict[_OpenFile, Path] = {}
     for size, file in sorted((os.fstat(descriptor).st_size, file) for file, descriptor in updated.items()):
         if (copied_bytes := copied_bytes - size) >= 0:
             with contextlib.suppress(OSError):  # the disk may be full
@@ -66,9 +70,10 @@ def detach_descriptors(keep: Collection[int], copies: Mapping[int, Path] | None 
 
 
 def take_over_connections(threads: Collection[int]) -> None:
-    """Gives this thread the sqlite connections of the parent's `threads`. Each refuses all but the one that made it.
+    """Gives this thread the sqlite connections of the parent's `threads`.
 
-    Python has no way to say so, and the place of the thread's number in a connection differs between its versions.
+    A connection refuses every thread but the one that made it, so that thread's number is overwritten in its memory.
+    The number is searched for, since its place differs between versions of Python.
     """
     sqlite = sys.modules.get("_sqlite3")
     if sqlite is None or threading.get_ident() == _FIRST_THREAD:
@@ -82,9 +87,10 @@ def take_over_connections(threads: Collection[int]) -> None:
 
 
 def take_over_environments(parent: int, scratch: Path) -> None:
-    """Gives this process its parent's lmdb environments. In any other, py-lmdb never frees a reader's slot.
+    """Gives this process its parent's lmdb environments.
 
-    A new environment shows where one keeps the number of its process.
+    py-lmdb frees a reader's slot only in the process that made the environment, so that process's number is
+    overwritten. A new environment shows where the number is kept.
     """
     if not (make := getattr(sys.modules.get("lmdb"), "Environment", None)):
         return
@@ -105,20 +111,14 @@ def _descriptors(keep: Collection[int]) -> Iterator[tuple[int, os.stat_result]]:
             yield descriptor, os.fstat(descriptor)
 
 
-def _open_files(keep: Collection[int]) -> Iterator[tuple[int, _File]]:
-    for descriptor, status in _descriptors(keep):
-        if descriptor > 2 and stat.S_ISREG(status.st_mode):
-            yield descriptor, _File(os.readlink(f"/proc/self/fd/{descriptor}"), status.st_ino)
-
-
 def _access(descriptor: int) -> int:
     import fcntl
 
     return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
 
 
-def _detach_maps(copies: Mapping[_File, Path], descriptors: Mapping[_File, int]) -> None:
-    """Maps each shared map again, from its file's copy or privately. One that cannot be is made read-only."""
+def _detach_maps(copies: Mapping[_OpenFile, Path], descriptors: Mapping[_OpenFile, int]) -> None:
+    """Maps each shared map again, from its file's copy or privately. If that cannot be done, makes it read-only."""
     libc = ctypes.CDLL(None)
     libc.mmap.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     libc.mmap.restype, libc.mprotect.argtypes = ctypes.c_ssize_t, libc.mmap.argtypes[:3]
@@ -127,19 +127,18 @@ def _detach_maps(copies: Mapping[_File, Path], descriptors: Mapping[_File, int])
         if permissions not in (b"rw-s", b"r--s"):
             continue
         start, end = (int(address, 16) for address in span.split(b"-"))
-        file, size = _File(os.fsdecode(b"".join(path)), int(inode)), end - start
+        file, size = _OpenFile(os.fsdecode(b"".join(path)), int(inode)), end - start
         if permissions == b"r--s" and file not in copies:
             continue
         libc.mprotect(start, size, mmap.PROT_READ)
         rights, private = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE | _MAP_FIXED
+        source = f"/proc/self/fd/{descriptors[file]}" if file in descriptors else file.path
         with contextlib.suppress(OSError):  # it may not be readable
             if file in copies:
                 with open(copies[file], "r+b") as copy:
                     libc.mmap(start, size, rights, mmap.MAP_SHARED | _MAP_FIXED, copy.fileno(), int(offset, 16))
-            elif file in descriptors:
-                libc.mmap(start, size, rights, private, descriptors[file], int(offset, 16))
-            elif os.path.isfile(file.path):
-                with open(file.path, "rb") as original:
+            elif os.path.isfile(source):
+                with open(source, "rb") as original:
                     libc.mmap(start, size, rights, private, original.fileno(), int(offset, 16))
             elif size <= _MAX_COPIED_MAP and file.path.startswith(_SHARED_MEMORY):  # such as a lock of multiprocessing
                 with open("/proc/self/mem", "rb", buffering=0) as own_memory:

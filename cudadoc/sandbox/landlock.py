@@ -3,8 +3,9 @@
 import os
 import struct
 
-from . import real, seccomp
+from . import seccomp
 from .overlay import HARMLESS_DEVICES
+from .patching import real
 from .seccomp import libc
 
 # From linux/landlock.h. The calls have the same numbers on every architecture that runs PyTorch.
@@ -13,11 +14,11 @@ _WRITE_FILE, _REMOVE_AND_MAKE, _MOVE, _TRUNCATE = 1 << 1, 0b1_1111_1111 << 4, 1 
 _CONNECT_TO_UNIX_PATH = 1 << 16
 _SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
 _WRITES_BY_VERSION = {1: _WRITE_FILE | _REMOVE_AND_MAKE, 2: _MOVE, 3: _TRUNCATE}
-_LIBRARIES_OWN = ("sem.", "torch_", "cuda.", "nccl-", "__KMP_")  # how their names in /dev/shm begin
+_LIBRARY_PREFIXES = ("sem.", "torch_", "cuda.", "nccl-", "__KMP_")  # how their names in /dev/shm begin
 
 
 def version() -> int:
-    """The kernel's Landlock ABI version, or 0."""
+    """Returns the kernel's Landlock ABI version, or 0."""
     try:
         return libc("syscall", _CREATE_RULESET, None, 0, 1)
     except OSError:
@@ -31,7 +32,7 @@ def forbid_changes(folders: list[str]) -> None:
     """
     rights = sum(bits for since, bits in _WRITES_BY_VERSION.items() if version() >= since)
     granted = dict.fromkeys(folders, rights) | dict.fromkeys(filter(os.path.exists, HARMLESS_DEVICES), _WRITE_FILE)
-    if os.path.isdir("/dev/shm") and all(name.startswith(_LIBRARIES_OWN) for name in real.listdir("/dev/shm")):
+    if os.path.isdir("/dev/shm") and all(name.startswith(_LIBRARY_PREFIXES) for name in real.listdir("/dev/shm")):
         granted["/dev/shm"] = rights
     seccomp.complete_landlock()
     _restrict(rights, 0, granted)

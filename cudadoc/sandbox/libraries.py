@@ -6,40 +6,27 @@ numpy, pandas, PIL and matplotlib need nothing here: they open their files throu
 import functools
 import inspect
 import os
-from collections.abc import Callable
-from stat import S_ISREG
 from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from ..support.imports import when_imported
-from . import real
-from .overlay import Overlay
-from .patching import Function, like_builtin, replace_everywhere, stand_in_class
-from .refusals import WRITE
+from .overlay import Overlay, mode_of
+from .patching import Replacements, like_builtin, real, stand_in_class
+from .refusals import WRITE, refuse
 
-READ, REPLACE, UPDATE = "read", "replace", "update"
+READ, REPLACE, UPDATE, START_IN = "read", "replace", "update", "start in"
+BY_MODE, BY_SHARING = "mode", "shared"  # the argument of this name, which follows the path, says how it is used
+_USE_BY_ARGUMENT = {None: READ, False: READ, "r": READ, "rb": READ, "w": REPLACE, "wb": REPLACE}
 
 
 class Opens(NamedTuple):
     """A callable that opens a path, and how."""
 
     name: str  # within its module
-    position: int  # counting `self`
+    position: int  # of the path, counting `self`
     keyword: str
-    use: str | Callable[[tuple[Any, ...], dict[str, Any]], str]
-
-
-def _by_mode(position: int) -> Callable[[tuple[Any, ...], dict[str, Any]], str]:
-    def use(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        mode = args[position] if len(args) > position else kwargs.get("mode")
-        return READ if mode in (None, "r", "rb") else REPLACE if mode in ("w", "wb") else UPDATE
-
-    return use
-
-
-def _by_sharing(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    return UPDATE if (args[1] if len(args) > 1 else kwargs.get("shared")) else READ
+    use: str
 
 
 _LIBRARIES = {
@@ -50,8 +37,8 @@ _LIBRARIES = {
         Opens("_C.ScriptModule._save_for_mobile", 1, "filename", REPLACE),
         Opens("_C.ScriptFunction.save", 1, "filename", REPLACE),
         Opens("_C.import_ir_module", 1, "", READ),
-        Opens("UntypedStorage.from_file", 0, "filename", _by_sharing),
-        Opens("from_file", 0, "filename", _by_sharing),
+        Opens("UntypedStorage.from_file", 0, "filename", BY_SHARING),
+        Opens("from_file", 0, "filename", BY_SHARING),
         Opens("_C._autograd._ProfilerResult.save", 1, "", REPLACE),
     ],
     "safetensors._safetensors_rust": [
@@ -63,8 +50,8 @@ _LIBRARIES = {
         Opens("Tokenizer.from_file", 0, "path", READ),
         Opens("models.Model.save", 1, "folder", REPLACE),
     ],
-    "soundfile": [Opens("SoundFile.__init__", 1, "file", _by_mode(2))],
-    "h5py": [Opens("File.__init__", 1, "name", _by_mode(2))],
+    "soundfile": [Opens("SoundFile.__init__", 1, "file", BY_MODE)],
+    "h5py": [Opens("File.__init__", 1, "name", BY_MODE)],
     "cv2": [
         Opens("imwrite", 0, "filename", REPLACE),
         Opens("imread", 0, "filename", READ),
@@ -72,8 +59,8 @@ _LIBRARIES = {
         Opens("VideoCapture", 0, "filename", READ),
     ],
     "pyarrow": [
-        Opens("OSFile", 0, "path", _by_mode(1)),
-        Opens("memory_map", 0, "path", _by_mode(1)),
+        Opens("OSFile", 0, "path", BY_MODE),
+        Opens("memory_map", 0, "path", BY_MODE),
         Opens("output_stream", 0, "source", REPLACE),
         Opens("input_stream", 0, "source", READ),
     ],
@@ -90,22 +77,30 @@ _LIBRARIES = {
     ],
     "pyarrow.feather": [Opens("write_feather", 1, "dest", REPLACE), Opens("read_table", 0, "source", READ)],
     "pyarrow.csv": [Opens("write_csv", 1, "output_file", REPLACE), Opens("read_csv", 0, "input_file", READ)],
+    "subprocess": [Opens("Popen.__init__", 10, "cwd", START_IN)],
 }
 
 
-def install(overlay: Overlay, native_writes_denied: bool) -> None:
+def install(overlay: Overlay, native_writes_denied: bool) -> Replacements:
+    """Has each library patched when it is imported. Returns the replacement for sqlite, which has several names."""
     for module, openers in _LIBRARIES.items():
         for opens in openers:
             when_imported(module, functools.partial(_patch, overlay, opens))
-    when_imported("_sqlite3", functools.partial(_patch_sqlite, overlay, native_writes_denied))
     when_imported("lmdb", functools.partial(_patch_lmdb, overlay))
-    when_imported("mlflow", _keep_mlflow_local)
+    try:
+        import _sqlite3
+    except ImportError:  # this Python was built without it
+        return []
+    return [(_sqlite3.connect, _redirected_connect(overlay, _sqlite3, native_writes_denied))]
 
 
 def _redirect(overlay: Overlay, path: Any, use: str) -> Any:
+    """Returns what to give a library in place of `path`, which may also be a URL or an open file."""
     if not isinstance(path, str | os.PathLike) or "://" in os.fsdecode(path):
         return path
     try:
+        if use == START_IN:
+            return overlay.working_folder(path)
         if use != READ:
             return overlay.writable(path, keep=use == UPDATE)
         node = overlay.find(path)
@@ -115,7 +110,7 @@ def _redirect(overlay: Overlay, path: Any, use: str) -> Any:
     except (FileNotFoundError, NotADirectoryError):
         # The library gets a path that is missing too, and so fails in its own way, which the cell may expect.
         missing = os.path.join(overlay.scratch, "missing", os.path.basename(os.fsdecode(path)))
-        return missing if real.mode_of(os.fsdecode(path)) or use != READ else path
+        return missing if mode_of(os.fsdecode(path)) or use in (REPLACE, UPDATE) else path
 
 
 def _patch(overlay: Overlay, opens: Opens, module: ModuleType) -> None:
@@ -127,8 +122,10 @@ def _patch(overlay: Overlay, opens: Opens, module: ModuleType) -> None:
         return  # not in this version
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        use = opens.use if isinstance(opens.use, str) else opens.use(args, kwargs)
-        if len(args) > (at := opens.position):
+        use, at = opens.use, opens.position
+        if use in (BY_MODE, BY_SHARING):
+            use = _USE_BY_ARGUMENT.get(args[at + 1] if len(args) > at + 1 else kwargs.get(use), UPDATE)
+        if len(args) > at:
             args = (*args[:at], _redirect(overlay, args[at], use), *args[at + 1 :])
         elif opens.keyword in kwargs:
             kwargs[opens.keyword] = _redirect(overlay, kwargs[opens.keyword], use)
@@ -147,15 +144,15 @@ def _patch(overlay: Overlay, opens: Opens, module: ModuleType) -> None:
         return  # the class is immutable in this version
 
 
-def _patch_sqlite(overlay: Overlay, native_writes_denied: bool, module: ModuleType) -> None:
-    original: Function = module.connect
+def _redirected_connect(overlay: Overlay, sqlite: ModuleType, native_writes_denied: bool) -> Any:
+    original = sqlite.connect
 
     def check_attachment(action: int, file: str | None, *_: object) -> int:
-        """ATTACH and VACUUM INTO name a file inside SQL text, where it cannot be redirected."""
-        if action == module.SQLITE_ATTACH and file not in ("", ":memory:") and not overlay.in_scratch(file or ""):
-            overlay.refusals.refuse(WRITE, file or "an attached database")
-            return int(module.SQLITE_DENY)
-        return int(module.SQLITE_OK)
+        """Refuses ATTACH and VACUUM INTO, which name a file inside SQL text, where it cannot be redirected."""
+        if action == sqlite.SQLITE_ATTACH and file not in ("", ":memory:") and not overlay.in_scratch(file or ""):
+            refuse(WRITE, file or "an attached database")
+            return int(sqlite.SQLITE_DENY)
+        return int(sqlite.SQLITE_OK)
 
     def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
         name = os.fsdecode(database)
@@ -171,18 +168,16 @@ def _patch_sqlite(overlay: Overlay, native_writes_denied: bool, module: ModuleTy
             connection.set_authorizer(check_attachment)
         return connection
 
-    replace_everywhere([(original, like_builtin(original, connect))])
+    return connect
 
 
 def _database(overlay: Overlay, path: str, read_only: bool) -> str:
+    """Returns the place at which sqlite may open a database: the user's file if it will write nothing, else a copy."""
     if path in ("", ":memory:"):
         return path
-    try:
-        node = overlay.find(path)
-    except OSError:
+    if not os.path.isfile(path):
         return str(_redirect(overlay, path, UPDATE))
-    if not S_ISREG(node.mode):
-        return str(_redirect(overlay, path, UPDATE))
+    node = overlay.find(path)
     if read_only:
         with real.open_file(node.place, "rb") as database:
             if database.read(19)[18:] != b"\2":  # even a reader writes beside a database with a write-ahead log
@@ -195,7 +190,7 @@ def _database(overlay: Overlay, path: str, read_only: bool) -> str:
 
 
 def _patch_lmdb(overlay: Overlay, lmdb: ModuleType) -> None:
-    """Opens a database by its data file, and without the lock file to which even a reader writes."""
+    """Makes lmdb open a database by its data file, and without the lock file to which even a reader writes."""
     original = lmdb.Environment
 
     def open_database(_: type, path: Any, *args: Any, subdir: bool = True, **kwargs: Any) -> Any:
@@ -208,8 +203,3 @@ def _patch_lmdb(overlay: Overlay, lmdb: ModuleType) -> None:
         return original(data, *args, **kwargs | {"subdir": False, "lock": False})
 
     vars(lmdb).update(dict.fromkeys(("open", "Environment"), stand_in_class(original, __new__=open_database)))
-
-
-def _keep_mlflow_local(mlflow: ModuleType) -> None:
-    """A cell's own `set_tracking_uri` would override the environment variable."""
-    vars(mlflow)["set_tracking_uri"] = lambda uri: None

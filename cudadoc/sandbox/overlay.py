@@ -1,152 +1,314 @@
-"""Makes changes to the tree, all of them in scratch."""
+"""A file tree made of the user's disk with scratch laid over it. All changes to the tree are made in scratch.
+
+The words are overlayfs's: *upper* is in scratch and may be changed, *lower* is the user's and may only be read. A
+*path* is what the replay sees, and a *place* is where that lies on disk. A name in a folder is looked for in:
+
+1. the upper folder;
+2. else a note in the upper folder's NOTES, which is empty if the name was deleted, and otherwise holds the lower place
+   that was renamed to it (so renaming a data set copies nothing);
+3. else the lower folder named in the upper folder's LOWER file. A folder that the replay made has none.
+
+All of this is on disk, so DataLoader workers and the process that forked them see each other's changes.
+"""
 
 import errno
+import mmap
 import os
 import shutil
-from stat import S_IMODE, S_IRWXU, S_ISDIR, S_ISLNK, S_ISREG
-from typing import Any
+import sys
+from stat import S_IFDIR, S_IMODE, S_IRWXU, S_ISDIR, S_ISLNK, S_ISREG
+from typing import Any, NamedTuple
 
-from . import real
-from .refusals import SPACE, WRITE, Refusals
-from .tree import HIDDEN, LOWER, NOTES, Node, Tree, failure, join
+from .patching import real
+from .refusals import SPACE, WRITE, refuse
 
 HARMLESS_DEVICES = (os.devnull, "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
+MAX_LINKS = 40
+_HIDDEN = ".cudadoc-overlay-"
+_LOWER, _NOTES = _HIDDEN + "lower", _HIDDEN + "notes"
+_MAX_CACHED = 50_000
 
 
-class Overlay(Tree):
-    def __init__(self, scratch: str, notebook_temporary: str, refusals: Refusals) -> None:
-        super().__init__(scratch)
-        self.refusals = refusals
-        real.mkdir(self.roots)
+class Node(NamedTuple):
+    """What a path names."""
+
+    path: str  # absolute, with links resolved
+    upper: str | None
+    lower: str | None  # a folder can have both
+    mode: int  # 0 if nothing is there
+    links: int = 0  # how many were followed to get here. The limit on this is what ends a walk round a loop
+
+    @property
+    def place(self) -> str:
+        if place := self.upper or self.lower:
+            return place
+        raise os_error(errno.ENOENT)
+
+
+class Overlay:
+    def __init__(self, scratch: str, notebook_temporary: str) -> None:
+        self.scratch = scratch
+        self._roots = _join(scratch, "overlay")  # holds the upper folder of each drive
+        self._stamp = mmap.mmap(-1, 8)  # shared with forks: tells them that their cached folders are stale
+        self._cache: tuple[bytes, dict[str, Node]] = (b"", {})
+        real.mkdir(self._roots)
         if not self.in_scratch(notebook_temporary):
             # What earlier cells left in the temporary folder is still found under `tempfile.gettempdir()`.
-            _write_note(join(join(scratch, "tmp"), LOWER), notebook_temporary)
+            _write_note(os.path.join(scratch, "tmp", _LOWER), notebook_temporary)
+
+    def in_scratch(self, place: str) -> bool:
+        return (place + os.sep).startswith(self.scratch + os.sep)
+
+    def find(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Node:
+        """Returns what a path or a descriptor names. Only the last part of a path may be missing."""
+        text = place_of(path) if isinstance(path, int) else os.fsdecode(path)
+        if not text:
+            raise os_error(errno.ENOENT)
+        if os.name == "nt":
+            text = os.path.abspath(text)
+        elif text[0] != "/":
+            text = _join(real.getcwd() if dir_fd is None else place_of(dir_fd), text)
+        return self._find(text, follow, 0)
+
+    def names(self, folder: Node) -> list[str]:
+        """Lists a folder. The user's entries come in the disk's order, on which a data set's numbering may depend."""
+        _require_folder(folder)
+        names = dict.fromkeys(real.listdir(folder.lower) if folder.lower else (), True) | self.changes(folder)
+        return [name for name, present in names.items() if present]
+
+    def changes(self, folder: Node) -> dict[str, bool]:
+        """Returns the names that differ from the lower folder's, and whether each is present."""
+        changed = {}
+        above, name = os.path.split(self.scratch)
+        if folder.lower == above:
+            changed[name] = False  # or a cell that copies or clears this folder would do so to scratch
+        if folder.upper:
+            if mode_of(notes := _join(folder.upper, _NOTES)):
+                changed |= {name: real.stat(_join(notes, name)).st_size > 0 for name in real.listdir(notes)}
+            changed |= dict.fromkeys(real.listdir(folder.upper), True)
+        return {name: present for name, present in changed.items() if not name.startswith(_HIDDEN)}
 
     def readable(self, node: Node) -> str:
-        """The place to open for reading, and to stat: `shutil.rmtree` checks that both give the same folder.
+        """Returns the place to open for reading, and to stat: `shutil.rmtree` checks that both give the same folder.
 
-        For a folder, it is one from which `find` gets back to that folder.
+        For a folder, it is a place from which `find` gets back to that folder.
         """
         return self.own(node) if S_ISDIR(node.mode) and node.lower != node.path else node.place
 
     def working_folder(self, path: Any) -> str:
-        """The place to change to. It is the user's folder if possible, so that native code finds their files."""
+        """Returns the place to change to: the user's folder if possible, so that native code finds their files."""
         node = self.find(path)
         return node.path if node.lower == node.path else self.readable(node)
 
     def writable(self, path: Any, dir_fd: int | None = None, keep: bool = True) -> str:
-        """The place to open for writing. With `keep`, it starts with what the user's file holds."""
+        """Returns the place to open for writing. With `keep`, it starts with what the user's file holds."""
         if os.fsdecode(path) == os.devnull:
             return os.devnull
         node = self.find(path, dir_fd)
         if not node.mode:
             if os.fsdecode(path).endswith(os.sep):
-                raise failure(errno.EISDIR)
-            return self.vacancy(node)
+                raise os_error(errno.EISDIR)
+            return self._slot(node)
         if node.upper or node.path in HARMLESS_DEVICES:
             return node.place
         if node.path.startswith("/proc/") and "/fd/" in node.path:  # where /dev/stdout leads
             target = real.readlink(node.place)
-            return self.writable(target, keep=keep) if real.mode_of(target) else node.place
+            return self.writable(target, keep=keep) if mode_of(target) else node.place
         if not real.access(node.place, os.W_OK):
-            raise failure(errno.EACCES)
+            raise os_error(errno.EACCES)
         return self.own(node, keep)
 
     def vacancy(self, node: Node) -> str:
-        """The place for a new entry."""
+        """Returns the place for a new entry."""
         if node.mode:
-            raise failure(errno.EEXIST)
+            raise os_error(errno.EEXIST)
         return self._slot(node)
 
     def own(self, node: Node, keep: bool = True) -> str:
-        """The node's upper place, to which it is copied if need be. A folder's entries are not copied."""
+        """Returns the node's upper place, to which it is copied if need be. A folder's entries are not copied."""
         if node.upper:
             return node.upper
         lower = node.place
         if not (S_ISDIR(node.mode) or S_ISREG(node.mode) or S_ISLNK(node.mode)):
-            raise self.refusals.refuse(WRITE, node.path)  # a device or a pipe: a copy would not be the same
+            raise refuse(WRITE, node.path)  # a device or a pipe: a copy would not be the same
+        if keep and S_ISREG(node.mode) and real.lstat(lower).st_size > shutil.disk_usage(self.scratch).free / 2:
+            raise refuse(SPACE, node.path)
         name = os.path.basename(node.path)
-        upper = join(self.own(self.parent(node)), name) if name else self.upper_root(node.path)
-        status = real.lstat(lower)
-        if keep and S_ISREG(node.mode) and status.st_size > shutil.disk_usage(self.scratch).free / 2:
-            raise self.refusals.refuse(SPACE, node.path)
-        # Another worker may be doing the same, so the copy appears whole, and only the first one counts.
+        upper = _join(self.own(self._parent(node)), name) if name else self._upper_root(node.path)
+        # Another worker may be doing the same, so the copy appears whole, and only the first one counts. A link never
+        # overwrites. Nor does renaming a folder, since the one in place holds at least its LOWER file.
         draft = _draft_beside(upper)
         try:
-            _copy_entry(lower, draft, status, keep)
-            if S_ISDIR(node.mode):
-                _write_note(join(draft, LOWER), lower)
-                real.utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns))
-            _publish(draft, upper)
+            _copy_entry(lower, draft, keep)
+            try:
+                (real.link if S_ISREG(node.mode) else real.replace)(draft, upper)
+            except OSError:
+                if not mode_of(upper):  # the disk has no hard links
+                    real.replace(draft, upper)
         finally:
-            if real.mode_of(draft):
-                real.remove_tree(draft)
+            _remove_tree(draft)
         if S_ISDIR(node.mode):
-            self.folders_changed()
+            self._folders_changed()
         return upper
 
     def remove(self, node: Node) -> None:
         """Removes a file, a link or an empty folder."""
         self._hide(node)
         if node.upper:
-            real.remove_tree(node.upper)
+            _remove_tree(node.upper)
         if not S_ISREG(node.mode):
-            self.folders_changed()
+            self._folders_changed()
 
     def rename(self, source: Node, target: Node) -> None:
-        if not source.mode:
-            raise failure(errno.ENOENT)
-        if source.path == target.path or (target.mode and _same_file(source, target)):
+        status = real.lstat(source.place)
+        if target.mode and os.path.samestat(status, real.lstat(target.place)):
             return
         if target.path.startswith(source.path + os.sep):
-            raise failure(errno.EINVAL)
+            raise os_error(errno.EINVAL)
         if source.path.startswith(target.path + os.sep):
-            raise failure(errno.ENOTEMPTY)
+            raise os_error(errno.ENOTEMPTY)
         if target.mode and S_ISDIR(source.mode) != S_ISDIR(target.mode):
-            raise failure(errno.ENOTDIR if S_ISDIR(source.mode) else errno.EISDIR)
+            raise os_error(errno.ENOTDIR if S_ISDIR(source.mode) else errno.EISDIR)
         if S_ISDIR(target.mode) and self.names(target):
-            raise failure(errno.ENOTEMPTY)
+            raise os_error(errno.ENOTEMPTY)
         self._slot(source)  # fails before anything has changed if the folder is read-only
         slot = self._slot(target)
         if not source.upper:
             self._note(target, source.place)
         if target.upper and (S_ISDIR(target.mode) or not source.upper):
-            real.remove_tree(target.upper)
+            _remove_tree(target.upper)
         self._hide(source)
         if source.upper:
             _move(source.upper, slot)
         if not S_ISREG(source.mode) or S_ISLNK(target.mode):
-            self.folders_changed()
+            self._folders_changed()
+
+    def _find(self, path: str, follow: bool, links: int) -> Node:
+        if path == self.scratch:
+            return Node(path, path, None, S_IFDIR)
+        above, _, name = path.rpartition(os.sep)
+        if not name and os.path.dirname(path) == path:
+            return self._root(os.path.splitdrive(path)[0] + os.sep)
+        if not name:  # a trailing slash
+            node = self._find(above, True, links)
+            return _require_folder(node) if node.mode else node
+        folder = self._folder(above if os.sep in above else above + os.sep, links)
+        if name in (".", ".."):
+            return folder if name == "." else self._parent(folder)
+        node = self._child(folder, name)
+        if not (follow and S_ISLNK(node.mode)):
+            return node._replace(links=folder.links) if folder.links else node
+        if node.path.startswith("/proc/"):  # these links lead to pipes, and differ between processes
+            return node._replace(mode=real.stat(node.place).st_mode)
+        if MAX_LINKS in (links, folder.links):
+            raise os_error(errno.ELOOP)
+        target = self._find(os.path.join(folder.path, real.readlink(node.place)), True, links + 1)
+        return target._replace(links=min(folder.links + 1 + target.links, MAX_LINKS))
+
+    def _folder(self, path: str, links: int) -> Node:
+        """Finds a folder, through a cache that lasts until this process or one of its forks changes any folder."""
+        stamp, folders = self._cache
+        if stamp != (now := self._stamp[:]) or len(folders) > _MAX_CACHED:
+            folders = {}
+            self._cache = (now, folders)
+        if (node := folders.get(path)) is None:
+            node = folders[path] = _require_folder(self._find(path, True, links))
+        return node
+
+    def _folders_changed(self) -> None:
+        self._stamp[:] = os.urandom(8)
+
+    def _parent(self, node: Node) -> Node:
+        return self._folder(os.path.dirname(node.path), 0)
+
+    def _child(self, folder: Node, name: str) -> Node:
+        path = _join(folder.path, name)
+        if path == self.scratch:
+            return Node(path, path, None, S_IFDIR)
+        lower = folder.lower and _join(folder.lower, name)
+        if folder.upper:
+            if folder.path == self._roots:  # an upper place, from getcwd or a descriptor, means the path it stands for
+                return self._root(os.fsdecode(bytes.fromhex(name)))
+            upper = _join(folder.upper, name)
+            if mode := mode_of(upper):
+                return Node(path, upper, _read_note(_join(upper, _LOWER)) if S_ISDIR(mode) else None, mode)
+            if (note := _read_note(_join(_join(folder.upper, _NOTES), name))) is not None:
+                lower = note
+        mode = mode_of(lower) if lower else 0
+        return Node(path, None, lower if mode else None, mode)
+
+    def _upper_root(self, root: str) -> str:
+        return _join(self._roots, os.fsencode(root).hex())
+
+    def _root(self, root: str) -> Node:
+        upper = self._upper_root(root)
+        return Node(root, upper if mode_of(upper) else None, root, S_IFDIR)
 
     def _slot(self, node: Node) -> str:
-        """Where the node's upper entry belongs, provided that its folder may be changed."""
-        folder = self.parent(node)
+        """Returns where the node's upper entry belongs, provided that its folder may be changed."""
+        folder = self._parent(node)
         if folder.lower and not folder.path.startswith(self.scratch) and not real.access(folder.lower, os.W_OK):
-            raise failure(errno.EACCES)
-        return join(self.own(folder), os.path.basename(node.path))
+            raise os_error(errno.EACCES)
+        return _join(self.own(folder), os.path.basename(node.path))
 
     def _hide(self, node: Node) -> None:
-        """Keeps anything lower from showing under this name."""
+        """Keeps anything lower from showing under the node's name."""
         upper, name = os.path.split(self._slot(node))
-        lower = self.parent(node).lower
-        if (lower and real.mode_of(join(lower, name))) or real.mode_of(join(join(upper, NOTES), name)):
+        lower = self._parent(node).lower
+        if (lower and mode_of(_join(lower, name))) or mode_of(os.path.join(upper, _NOTES, name)):
             self._note(node, "")
 
     def _note(self, node: Node, lower: str) -> None:
         upper, name = os.path.split(self._slot(node))
         try:
-            real.mkdir(join(upper, NOTES))
+            real.mkdir(_join(upper, _NOTES))
         except FileExistsError:
             real.utime(upper)  # the import system lists a folder again only when its time changes
-        _write_note(join(join(upper, NOTES), name), lower)
+        _write_note(os.path.join(upper, _NOTES, name), lower)
 
 
-def _same_file(one: Node, other: Node) -> bool:
-    return os.path.samestat(real.lstat(one.place), real.lstat(other.place))
+def os_error(number: int) -> OSError:
+    return OSError(number, os.strerror(number))
+
+
+def mode_of(place: str) -> int:
+    """Returns the type and permissions of the entry on disk, following no link, or 0 if there is none."""
+    try:
+        return int(real.lstat(place).st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+
+
+def place_of(descriptor: int) -> str:
+    """Returns where an open file or folder lies on disk."""
+    os.fstat(descriptor)  # a closed descriptor must raise EBADF
+    if sys.platform == "darwin":
+        import fcntl
+
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    return str(real.readlink(f"/proc/self/fd/{descriptor}"))
+
+
+def _require_folder(node: Node) -> Node:
+    if not S_ISDIR(node.mode):
+        raise os_error(errno.ENOTDIR if node.mode else errno.ENOENT)
+    return node
+
+
+def _join(folder: str, name: str) -> str:
+    """A quick `os.path.join` for a plain name."""
+    return folder + name if folder[-1] == os.sep else folder + os.sep + name
 
 
 def _draft_beside(place: str) -> str:
-    return join(os.path.dirname(place), HIDDEN + os.urandom(8).hex())
+    return _join(os.path.dirname(place), _HIDDEN + os.urandom(8).hex())
+
+
+def _read_note(place: str) -> str | None:
+    if not real.access(place, os.F_OK):
+        return None
+    with real.open_file(place, "rb", buffering=0) as note:
+        return os.fsdecode(note.read())
 
 
 def _write_note(place: str, lower: str) -> None:
@@ -156,34 +318,20 @@ def _write_note(place: str, lower: str) -> None:
     real.replace(draft, place)
 
 
-def _copy_entry(source: str, target: str, status: os.stat_result, keep: bool = True) -> None:
+def _copy_entry(source: str, target: str, keep: bool = True) -> None:
+    """Copies a link, a file (left empty without `keep`), or a folder, which gets `source` as its lower folder."""
+    status = real.lstat(source)
     if S_ISLNK(status.st_mode):
         real.symlink(real.readlink(source), target)
-    elif S_ISDIR(status.st_mode):
+        return
+    if S_ISDIR(status.st_mode):
         real.mkdir(target)
-        real.chmod(target, S_IMODE(status.st_mode) | S_IRWXU)
+        _write_note(_join(target, _LOWER), source)
     else:
-        with real.open_file(target, "wb") as copy:
-            if keep:
-                with real.open_file(source, "rb") as original:
-                    shutil.copyfileobj(original, copy, 1 << 20)
-        real.chmod(target, S_IMODE(status.st_mode))
-        real.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-
-def _publish(draft: str, place: str) -> None:
-    """Gives `draft` the name `place`, unless that is taken."""
-    # A link never overwrites. Nor does renaming a folder, since the one in place holds at least its LOWER file.
-    attempts = (real.link, real.replace) if S_ISREG(real.mode_of(draft)) else (real.replace,)
-    for attempt in attempts:
-        try:
-            attempt(draft, place)
-            return
-        except OSError:
-            if real.mode_of(place):
-                return
-            if attempt is attempts[-1]:
-                raise
+        with real.open_file(target, "wb") as copy, real.open_file(source if keep else os.devnull, "rb") as original:
+            shutil.copyfileobj(original, copy, 1 << 20)
+    real.chmod(target, S_IMODE(status.st_mode) | (S_IRWXU if S_ISDIR(status.st_mode) else 0))
+    real.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def _move(source: str, target: str) -> None:
@@ -192,10 +340,20 @@ def _move(source: str, target: str) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV:  # Landlock before Linux 5.19 forbids every move between folders
             raise
-        draft, status = _draft_beside(target), real.lstat(source)
-        _copy_entry(source, draft, status)
-        if S_ISDIR(status.st_mode):
+        _copy_entry(source, draft := _draft_beside(target))
+        if S_ISDIR(mode_of(source)):
+            real.unlink(_join(draft, _LOWER))  # the folder brings its own, if it has a lower folder
             for name in real.listdir(source):
-                _move(join(source, name), join(draft, name))
+                _move(_join(source, name), _join(draft, name))
         real.replace(draft, target)
-        real.remove_tree(source)
+        _remove_tree(source)
+
+
+def _remove_tree(place: str) -> None:
+    """Removes a file or a whole folder if there is one, following no link."""
+    if S_ISDIR(mode := mode_of(place)):
+        for name in real.listdir(place):
+            _remove_tree(_join(place, name))
+        real.rmdir(place)
+    elif mode:
+        real.unlink(place)

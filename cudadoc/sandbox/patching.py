@@ -1,42 +1,37 @@
 """Replaces built-in functions, including in the modules that have already taken a reference to them."""
 
-import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from types import FunctionType, ModuleType
+from collections.abc import Callable
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from . import real
-
 Function = Callable[..., Any]
-_postponed: list[tuple[Any, Any]] | None = None
+Replacements = list[tuple[Any, Any]]  # each original function or class, with what takes its place
+
+# The functions of `os`, and `open`, as they are before any is replaced. They see the disk, not the overlay.
+real: Any = SimpleNamespace(**vars(os), open_file=open)
 
 
 class _Builtin(staticmethod):  # type: ignore[type-arg]
-    """Like a built-in function, this is pickled by name and does not become a method when a class holds it."""
+    """A function that, like a built-in one, is pickled by name and does not become a method when a class holds it."""
 
     def __reduce__(self) -> str:
         return self.__qualname__
 
 
 def like_builtin(original: Function, replacement: Function) -> Function:
-    @functools.wraps(original)
-    def named(*args: Any, **kwargs: Any) -> Any:
-        return replacement(*args, **kwargs)
-
-    # Methods cannot take the original's name; plain functions can, which saves a call.
-    return _Builtin(functools.wraps(original)(replacement) if isinstance(replacement, FunctionType) else named)
+    """Returns the replacement under the original's name. It is wrapped, because a method cannot be renamed."""
+    return _Builtin(functools.wraps(original)(functools.partial(replacement)))
 
 
-def replace_everywhere(pairs: Iterable[tuple[Any, Any]]) -> None:
-    """Swaps each original for its replacement in all modules, their classes, and their functions' defaults."""
-    if _postponed is not None:
-        _postponed.extend(pairs)
-        return
-    pairs = list(pairs)
-    swaps = {id(original): replacement for original, replacement in pairs}
+def replace_everywhere(replacements: Replacements) -> None:
+    """Swaps each original for its replacement in all modules, their classes, and their functions' defaults.
+
+    This is slow once large libraries are imported, so all replacements are made in one call.
+    """
+    swaps = {id(old): new if isinstance(old, type) else like_builtin(old, new) for old, new in replacements}
     seen: set[int] = set()
 
     def visit(owner: ModuleType | type) -> None:
@@ -53,26 +48,14 @@ def replace_everywhere(pairs: Iterable[tuple[Any, Any]]) -> None:
                 visit(value)
 
     for module in list(sys.modules.values()):
-        if type(module) is ModuleType and module is not real:
+        if type(module) is ModuleType:
             visit(module)
     for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
-        supported.update([replacement for original, replacement in pairs if original in supported])
-
-
-@contextlib.contextmanager
-def in_one_pass() -> Iterator[None]:
-    """Makes the block's replacements together at its end. A pass is slow once large libraries are imported."""
-    global _postponed
-    pairs = _postponed = []
-    try:
-        yield
-    finally:
-        _postponed = None
-    replace_everywhere(pairs)
+        supported.update([swaps[id(function)] for function in supported if id(function) in swaps])
 
 
 def stand_in_class(original: type, **members: Any) -> type:
-    """A subclass for which `isinstance` and `issubclass` also accept what the original class makes."""
+    """Returns a subclass for which `isinstance` and `issubclass` also accept what the original class makes."""
 
     class Meta(type(original)):  # type: ignore[misc]
         def __subclasscheck__(cls, subclass: type) -> bool:

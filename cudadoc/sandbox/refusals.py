@@ -1,4 +1,4 @@
-"""What was refused, the exceptions that say so, and the explanation for the report."""
+"""Refuses what a replay may not do, keeps a record of it, and explains it for the report."""
 
 import contextlib
 import errno
@@ -8,19 +8,11 @@ import re
 import socket
 import sys
 import sysconfig
-from collections.abc import Iterator
-from dataclasses import dataclass
-from types import FrameType
-from typing import NamedTuple
+import traceback
+from collections.abc import Collection, Iterator
+from typing import Literal, NamedTuple
 
-from ..support import faults
-from . import real
-
-
-@dataclass(frozen=True)
-class Refusal:
-    kind: str  # "network", "programs", "input" or "files"
-    what: str  # the host, command, prompt or path
+from .patching import real
 
 
 # Each error is of the types that libraries catch when they probe for a program or a connection.
@@ -33,11 +25,16 @@ class ProgramRefused(FileNotFoundError, PermissionError):
 
 
 class Reason(NamedTuple):
-    kind: str
+    kind: str  # "network", "programs", "input" or "files"
     error: type[Exception]
     number: int | None
     attempt: str  # completes "the cell tried to ..."
     advice: str  # {allow} becomes the line that allows this kind
+
+
+class Refusal(NamedTuple):
+    reason: Reason
+    what: str  # the host, command, prompt or path
 
 
 NETWORK = Reason(
@@ -78,13 +75,22 @@ SPACE = Reason(
 _REASONS = {reason.attempt: reason for reason in (NETWORK, PROGRAM, SIGNAL, INPUT, WRITE, SPACE)}
 # Refusals are recognised by their text, which is all that survives a DataLoader worker or `raise Other(str(error))`.
 _MESSAGE = re.compile(rf"cudadoc does not let a replay ({'|'.join(_REASONS)}) `(.*?)`")
-_HUB_ERRORS = {"OfflineModeIsEnabled", "LocalEntryNotFoundError"}
 _HUB_MESSAGE = re.compile(
-    r"offline ?mode ?is ?enabled|outgoing traffic has been disabled|couldn't connect to '.*' to load", re.IGNORECASE
+    r"(?i)offline ?mode ?is ?enabled|LocalEntryNotFound|outgoing traffic has been disabled"
+    r"|couldn't connect to '.*' to load"
 )
 _DENIED = re.compile(r"Permission denied|attempt to write a readonly database|unable to open database")
 _RECORD = "refusals.jsonl"
 _PROBING_MODULES = {"platform", "ctypes.util", "uuid"}
+_scratch = ""  # of this process's sandbox
+
+
+def refuse(reason: Reason, what: str) -> Exception:
+    """Records a refusal and returns the exception to raise."""
+    if not _library_is_probing():
+        record(_scratch, reason, what)
+    message = f"cudadoc does not let a replay {reason.attempt} `{_quotable(what)}`"
+    return reason.error(message) if reason.number is None else reason.error(reason.number, message)
 
 
 def record(scratch: str, reason: Reason, what: str) -> None:
@@ -98,68 +104,65 @@ def _quotable(what: str) -> str:
     return " ".join(what.replace("`", "'").encode(errors="replace").decode().split())[:300]
 
 
-class Refusals:
-    """Refuses, and tells what was refused."""
+def _library_is_probing() -> bool:
+    """Says whether the caller is a library that tries ldconfig, git or IPv6 as it loads, and then does without."""
+    libraries = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module, file = frame.f_globals.get("__name__"), frame.f_code.co_filename
+        if module in _PROBING_MODULES:
+            return True
+        if frame.f_code.co_name == "<module>":
+            return module != "__main__" and (file.startswith(libraries) or f"-packages{os.sep}" in file)
+    return False
 
-    def __init__(self, scratch: str, allow: frozenset[str]) -> None:
-        self._scratch = scratch
-        self._allow = allow
-        self._libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+
+class Sandbox:
+    """Tells how far this process and its forks are contained, and what they were refused. It starts the record."""
+
+    def __init__(self, scratch: str, allow: Collection[str], enforced: bool) -> None:
+        global _scratch
+        _scratch, self._allow = scratch, allow
+        self.level: Literal["full", "partial"] = "full" if enforced else "partial"
         real.open_file(os.path.join(scratch, _RECORD), "w").close()
 
-    def all(self) -> list[Refusal]:
-        return list(dict.fromkeys(Refusal(reason.kind, what) for reason, what in self._recorded()))
-
-    def _recorded(self) -> list[tuple[Reason, str]]:
-        with real.open_file(os.path.join(self._scratch, _RECORD), encoding="ascii") as lines:
-            entries = [json.loads(line) for line in lines if line.endswith("\n")]
-        return [(_REASONS[attempt], what) for attempt, what in entries]
-
-    def refuse(self, reason: Reason, what: str) -> Exception:
-        """Records a refusal and returns the exception to raise."""
-        if not self._library_is_probing():
-            record(self._scratch, reason, what)
-        message = f"cudadoc does not let a replay {reason.attempt} `{_quotable(what)}`"
-        return reason.error(message) if reason.number is None else reason.error(reason.number, message)
-
-    def _library_is_probing(self) -> bool:
-        """Libraries try ldconfig, git or IPv6 as they load, and do without. That is not worth reporting."""
-        frame: FrameType | None = sys._getframe()
-        while frame:
-            module, file = frame.f_globals.get("__name__"), frame.f_code.co_filename
-            if module in _PROBING_MODULES:
-                return True
-            if frame.f_code.co_name == "<module>":
-                return module != "__main__" and (file.startswith(self._libraries) or f"-packages{os.sep}" in file)
-            frame = frame.f_back
-        return False
+    @property
+    def refusals(self) -> list[Refusal]:
+        """What was refused, each once, but not the probes that libraries make as they load."""
+        return list(dict.fromkeys(_recorded()))
 
     def explain(self, exception: BaseException) -> str | None:
-        chain = [(error, _text(error)) for error in _chain(exception)]
+        """Says why containment stopped the replay and what to do about it. None if nothing shows that it did."""
+        chain = [(error, "".join(traceback.format_exception_only(error))) for error in _chain(exception)]
         for _, text in chain:
             if match := _MESSAGE.search(text):
-                return self._tried(_REASONS[match[1]], match[2])
-        paths = [what for reason, what in reversed(self._recorded()) if reason is WRITE]
+                return self._explanation(_REASONS[match[1]], match[2])
+        paths = [what for reason, what in reversed(_recorded()) if reason is WRITE]
         for error, text in chain:
             if "network" not in self._allow:
-                if _HUB_ERRORS & {base.__name__ for base in type(error).__mro__} or _HUB_MESSAGE.search(text):
+                if _HUB_MESSAGE.search(text):
                     return f"The cell needs a Hugging Face Hub file that is not cached. {self._advice(NETWORK)}"
                 if os.strerror(errno.ENETDOWN) in text:
                     return f"A library tried to use the network. {self._advice(NETWORK)}"
             if path := _refused_path(error, text, paths):
-                return self._tried(WRITE, path)
+                return self._explanation(WRITE, path)
         return None
 
-    def _tried(self, reason: Reason, what: str) -> str:
+    def _explanation(self, reason: Reason, what: str) -> str:
         return f"The cell tried to {reason.attempt} `{what}`. {self._advice(reason)}"
 
     def _advice(self, reason: Reason) -> str:
-        allowed = json.dumps(sorted(self._allow | {reason.kind}))
+        allowed = json.dumps(sorted({*self._allow, reason.kind}))
         return reason.advice.format(allow=f"run `%config CudaDoc.replay_allow = {allowed}` and replay again")
 
 
+def _recorded() -> list[Refusal]:
+    with real.open_file(os.path.join(_scratch, _RECORD), encoding="ascii") as lines:
+        entries = [json.loads(line) for line in lines if line.endswith("\n")]
+    return [Refusal(_REASONS[attempt], what) for attempt, what in entries]
+
+
 def _chain(exception: BaseException) -> Iterator[BaseException]:
-    """The exception and all that it wraps."""
+    """Yields the exception and all that it wraps."""
     pending: list[object] = [exception]
     seen = set()
     while pending:
@@ -172,16 +175,8 @@ def _chain(exception: BaseException) -> Iterator[BaseException]:
                 pending += members
 
 
-def _text(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception as unprintable:
-        faults.note("the text of an error", unprintable)
-        return ""
-
-
 def _refused_path(error: BaseException, text: str, paths: list[str]) -> str | None:
-    """Which of the refused paths, latest first, a library's error is about: one that it names, or else the latest."""
+    """Returns the refused path that a library's error names, or else the latest, which comes first in `paths`."""
     if isinstance(error, OSError | RuntimeError) or type(error).__module__ != "builtins":
         for path in dict.fromkeys(paths):
             if re.search(rf"(?<![\w.-]){re.escape(os.path.basename(path))}(?![\w/-]|\.\w)", text):

@@ -5,13 +5,12 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
-ALLOWABLE = ("network", "programs")
 NOTEBOOK_TMPDIR = "CUDADOC_NOTEBOOK_TMPDIR"
 
 
 def environment(scratch: Path, allow: Collection[str] = ()) -> dict[str, str]:
-    """Variables to add to the worker's environment. Creates the temporary folder that they name."""
-    if unknown := sorted(set(allow) - set(ALLOWABLE)):
+    """Returns the variables to add to the worker's environment, and makes the temporary folder that they name."""
+    if unknown := sorted(set(allow) - {"network", "programs"}):
         raise ValueError(f"A replay can be allowed 'network' and 'programs', not {unknown[0]!r}.")
     temporary = scratch.resolve() / "tmp"
     temporary.mkdir(exist_ok=True)

@@ -7,6 +7,7 @@ import gc
 import os
 import signal
 from pathlib import Path
+from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
@@ -36,6 +37,16 @@ def end_after(seconds: float) -> None:
     """Has the system end this process after this long."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(int(min(seconds, 2**30)))
+
+
+def end_like(status: int) -> NoReturn:
+    """Ends this process as its child ended: with that exit status, or by that signal if the status is negative."""
+    if status < 0:
+        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        os.kill(os.getpid(), -status)
+    os._exit(status if status >= 0 else 128 - status)  # a container's first process survives its own signal
 
 
 def make_expendable() -> None:

@@ -20,11 +20,11 @@ for call in {lacking}:
 """
 PRELUDE = """
 import contextlib, os, pathlib, sys, types
-from cudadoc.sandbox import containment, install
+from cudadoc import sandbox
 if not {backstops}:
-    containment.confine = lambda _: False
-    containment.sys = types.SimpleNamespace(platform="darwin", addaudithook=sys.addaudithook)
-box = install(pathlib.Path(sys.argv[1]), {allow})
+    sandbox.confine = lambda _: False
+    sandbox.sys = types.SimpleNamespace(platform="darwin")
+box = sandbox.install(pathlib.Path(sys.argv[1]), {allow})
 Path = pathlib.Path
 
 def refused(action, kind=Exception):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cudadoc.sandbox import calls, landlock
+from cudadoc.sandbox import landlock, seccomp
 from tests.sandbox.conftest import LACKING
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces it")
@@ -19,7 +19,7 @@ scratch, libc = Path(sys.argv[1]), ctypes.CDLL(None, use_errno=True)
 """
 # Each call that the machine has, by its number, on a folder's `file`, `empty`, and `link` to that file.
 EVERY_CALL = """
-from cudadoc.sandbox import calls, seccomp
+from cudadoc.sandbox import seccomp
 def every_call(folder):
     at, here = os.open(folder, os.O_RDONLY), lambda name: os.fsencode(os.path.join(folder, name))
     file, link, fd = here("file"), here("link"), os.open(here("file"), os.O_RDONLY)
@@ -40,9 +40,9 @@ def every_call(folder):
         rename=(here("1"), here("j")), renameat=(at, b"2", at, b"k"), renameat2=(at, b"3", at, b"l", 0),
         unlink=(here("4"),), unlinkat=(at, b"5", 0), rmdir=(here("empty"),),
     )
-    assert arguments.keys() == calls.CHANGING.keys()
+    assert arguments.keys() == seccomp.CHANGING.keys()
     for name, values in arguments.items():
-        if (number := seccomp.number(calls.CHANGING[name])) is not None:
+        if (number := seccomp.CHANGING[name].number) is not None:
             failed = libc.syscall(number, *(ctypes.c_long(v) if type(v) is int else v for v in (*values, 0))) < 0
             yield name, ctypes.get_errno() * failed
 def furnish(folder):
@@ -89,7 +89,7 @@ def test_the_numbers_are_those_of_the_kernels_headers():
     ]:
         lines = [line.split() for line in header.read_text().splitlines() if line.startswith("#define __NR")]
         numbers = {line[1].partition("_NR")[2].partition("_")[2]: int(line[2]) for line in lines if line[-1].isdigit()}
-        for name, call in (calls.CHANGING | calls.OPAQUE).items():
+        for name, call in (seccomp.CHANGING | seccomp.OPAQUE).items():
             if name in numbers or call.x86_64 < 451:  # later ones are newer than some headers
                 assert getattr(call, field) == numbers.get(name), name
 

@@ -54,13 +54,25 @@ RANDOM_CHANGES = """
 """
 
 
-def test_random_changes_behave_as_on_a_real_disk(sandbox):
+# As under Landlock before Linux 5.19.
+NO_MOVES_BETWEEN_FOLDERS = """
+    from cudadoc.sandbox.patching import real
+    def replace(source, target, original=real.replace):
+        if os.path.dirname(source) != os.path.dirname(target):
+            raise OSError(18, "Invalid cross-device link")
+        original(source, target)
+    real.replace = replace
+"""
+
+
+@pytest.mark.parametrize("start", ["", NO_MOVES_BETWEEN_FOLDERS], ids=["as_it_is", "without_moves"])
+def test_random_changes_behave_as_on_a_real_disk(sandbox, start):
     """The seed of each round is its folder's name. CUDADOC_FUZZ_ROUNDS makes this longer."""
-    for seed in range(int(os.environ.get("CUDADOC_FUZZ_ROUNDS", "20"))):
+    for seed in range(int(os.environ.get("CUDADOC_FUZZ_ROUNDS", "6" if start else "20"))):
         for name in ("a/a/a", "a/a/b", "a/b", "b"):
             sandbox.write(f"{seed}/{name}", name)
         (sandbox.folder / f"{seed}/a/c").symlink_to("a")
-    contained = sandbox.run(RANDOM_CHANGES, backstops=False).splitlines()
+    contained = sandbox.run(start + RANDOM_CHANGES, backstops=False).splitlines()
     for inside, outside in zip(contained, sandbox.uncontained(RANDOM_CHANGES).splitlines(), strict=True):
         assert inside == outside
 
@@ -97,6 +109,23 @@ def test_the_standard_library(sandbox, backstops):
         print(made.value, Path(tempfile.gettempdir(), "earlier").read_text(), box.refusals)
     """
     assert sandbox.run(source, backstops=backstops) == "3 from an earlier cell []\n"
+
+
+def test_open_names_the_callers_path_and_takes_an_opener(sandbox):
+    sandbox.write("data/kept", "mine")
+    source = """
+        import io, os
+        for opens in (open, io.FileIO):
+            for path, mode in [("data/new", "a"), (b"data/new", "r"), ("data/new", "x"), ("data", "r"), ("n/a", "w")]:
+                try:
+                    print(repr(opens(path, mode).name))
+                except OSError as error:
+                    print(error)
+        open("data/kept", "w", -1, None, None, None, True, None).write("by position")
+        open("data/kept", "a", opener=os.open).write(", by an opener")
+        print(open(file="data/kept").read())
+    """
+    assert sandbox.run(source, backstops=False) == sandbox.uncontained(source)
 
 
 def test_metadata_and_links_stay_untouched(sandbox, backstops):

@@ -1,9 +1,16 @@
 """Real training code inside the box. Imports are slow, so each test does several things."""
 
 import importlib.util
+import os
 import textwrap
 
 import pytest
+
+
+def require(library):
+    """Skips the test if the library is missing, or fails it where CUDADOC_TEST_LIBRARIES=1 says that all are there."""
+    if not importlib.util.find_spec(library):
+        (pytest.fail if os.environ.get("CUDADOC_TEST_LIBRARIES") == "1" else pytest.skip)(f"{library} is not installed")
 
 
 @pytest.mark.colab
@@ -104,7 +111,7 @@ def test_the_trainer_and_lightning_with_a_cached_model(sandbox):
     assert "Hugging Face Hub file that is not cached" in sandbox.run(source)
 
 
-# Each writes something and reads it back. These libraries are not among the test dependencies.
+# Each writes something and reads it back. These libraries come with the `libraries` extra.
 OPTIONAL = {
     "h5py": """
         with h5py.File("file", "w") as file:
@@ -154,10 +161,9 @@ OPTIONAL = {
         assert joblib.load("file") == [1, 2]
     """,
     "tensorboard": """
-        from torch.utils.tensorboard import SummaryWriter
-        with SummaryWriter("runs") as writer:
-            writer.add_scalar("loss", 1.0)
-        assert os.listdir("runs")
+        writer = tensorboard.summary.Writer("runs")  # torch's SummaryWriter has the same EventFileWriter inside
+        writer.add_scalar("loss", 1.0, step=0), writer.close()
+        assert b"loss" in next(Path("runs").iterdir()).read_bytes()
     """,
     "wandb": """
         with wandb.init(project="birds") as run:
@@ -168,7 +174,7 @@ OPTIONAL = {
 
 
 def test_lmdb_is_read_in_place_and_written_in_a_copy(sandbox):
-    pytest.importorskip("lmdb")
+    require("lmdb")
     put = "import lmdb\nwith lmdb.open('db') as db, db.begin(write=True) as step: step.put(b'{}', b'')\n"
     show = "with lmdb.open('db', readonly=True) as db: print(db.stat()['entries'])\n"
     sandbox.uncontained(put.format("a"))
@@ -177,8 +183,7 @@ def test_lmdb_is_read_in_place_and_written_in_a_copy(sandbox):
 
 @pytest.mark.parametrize("library", OPTIONAL)
 def test_other_libraries(sandbox, library):
-    if not importlib.util.find_spec(library):
-        pytest.skip(f"{library} is not installed")
+    require(library)
     sandbox.write("file", "the user's own")
     source = f"import {library}\n{textwrap.dedent(OPTIONAL[library])}\nprint([each.what for each in box.refusals])"
     assert sandbox.run(source).splitlines()[-1] in ("[]", "['git rev-parse --show-toplevel']")  # wandb does without

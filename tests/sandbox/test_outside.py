@@ -31,7 +31,7 @@ def test_the_network_is_off(sandbox, server, backstops):
         print(refused(lambda: socket.socket().connect({address}), OSError))
         print(refused(lambda: socket.socket(type=socket.SOCK_DGRAM).sendto(b"x", {address}), OSError))
         print(refused(lambda: asyncio.run(asyncio.open_connection(*{address})), OSError))
-        assert [(each.kind, each.what) for each in box.refusals] == [("network", "{host}:{port}")]
+        assert [(each.reason.kind, each.what) for each in box.refusals] == [("network", "{host}:{port}")]
     """
     assert set(sandbox.run(source, backstops=backstops).splitlines()) == {
         f"The cell tried to use the network for `{host}:{port}`. A replay has no network. "
@@ -80,6 +80,15 @@ def test_no_program_is_started(sandbox, backstops):
         "The cell tried to run `touch ran`. A replay starts no other programs. "
         'To allow them, run `%config CudaDoc.replay_allow = ["programs"]` and replay again.'
     }
+
+
+def test_an_allowed_program_starts_in_a_folder_that_the_replay_made(sandbox):
+    source = """
+        import subprocess
+        os.mkdir("frames"), subprocess.run(["touch", "first"], cwd="frames", check=True)
+        print(os.listdir("frames"), refused(lambda: subprocess.run("true", cwd="no/folder"), FileNotFoundError))
+    """
+    assert sandbox.run(source, allow=["programs"]) == "['first'] None\n"
 
 
 def test_what_the_standard_library_probes_is_not_reported(sandbox):
