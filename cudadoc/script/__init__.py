@@ -3,7 +3,6 @@
 Only `inspection` imports torch, and it is itself imported late, so that a script's own set-up comes first.
 """
 
-from .context_manager import watch
-from .status import status
+from .watching import status, watch
 
 __all__ = ["status", "watch"]

@@ -10,18 +10,18 @@ import contextlib
 import json
 import os
 import socket
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from subprocess import DEVNULL, Popen
 
 from ..report.codec import decode, encode
-from ..support import faults, home, interrupts
+from ..support import home, interrupts
 from . import store
-from .job import Process
+from .store import Process
 
 _TICKETS = "running"
-# It imports nothing until its parent has gone.
+# The helper's program. It imports nothing until its parent has gone.
 _HELPER = """\
 import os, sys, time
 parent, process, *sys.path = sys.argv[1:]
@@ -33,10 +33,10 @@ crash_recovery.take_over(process)
 
 
 def recover(process: Process, quiet: bool = False) -> bool:
-    """Returns whether the ring held a failure."""
+    """Reports the failure in a dead process's ring, and returns whether there was one."""
     if not any(Path("/dev/shm").glob(f"cudadoc-*-{process.key}-*")):  # importing torch takes seconds
         return False
-    try:
+    with store.telling_of_faults("reading what was recorded", "could not read what was recorded"):
         from ..explain import diagnose
 
         if diagnosis := diagnose.recovered(process.key):
@@ -44,26 +44,22 @@ def recover(process: Process, quiet: bool = False) -> bool:
                 report = diagnose.complete(diagnosis, {}, deferral)
                 process.device = report.finding.device if report.finding else None
                 store.publish(process, report, quiet=quiet)
-    except Exception as problem:
-        faults.record("reading what was recorded", problem)
-        store.write(f"cudadoc could not read what was recorded: {type(problem).__name__}: {problem}", sys.stderr)
-        return False
-    return diagnosis is not None
+            return True
+    return False
 
 
 @contextlib.contextmanager
 def ticket(process: Process, holder: int) -> Iterator[None]:
-    """`holder` is the pid of whatever stands by."""
-    path = _ticket_path(process, holder)
+    """Keeps a ticket for `process` during the block. `holder` is the pid of whatever stands by."""
+    path = home.root() / _TICKETS / f"{process.key}-{holder}.json"
     with contextlib.suppress(OSError):  # a read-only home must not stop the script
         home.private_folder(_TICKETS)
         with home.replacing(path) as file:
             file.write(json.dumps(encode(process)).encode())
-    writer = os.getpid()
     try:
         yield
     finally:
-        if os.getpid() == writer:
+        if os.getpid() in (process.pid, holder):  # a fork can leave the block too
             with contextlib.suppress(OSError):
                 path.unlink()
 
@@ -84,39 +80,29 @@ def recover_abandoned() -> None:
 
 @contextlib.contextmanager
 def helper_standing_by(process: Process) -> Iterator[None]:
+    """Keeps a helper process during the block, which reports if this process dies."""
+    command = [sys.executable, "-c", _HELPER, str(process.pid), json.dumps(encode(process)), *map(str, sys.path)]
     with contextlib.ExitStack() as stack:
         if sys.platform == "linux" and not getattr(sys, "frozen", False):
-            command = [
-                sys.executable,
-                "-c",
-                _HELPER,
-                str(process.pid),
-                json.dumps(encode(process)),
-                *map(str, sys.path),
-            ]
             with contextlib.suppress(OSError):
                 # In its own session, so that Ctrl-C and a launcher's signals pass it by.
-                nothing = subprocess.DEVNULL
-                helper = subprocess.Popen(command, stdin=nothing, stdout=nothing, start_new_session=True)
+                helper = Popen(command, stdin=DEVNULL, stdout=DEVNULL, start_new_session=True)
                 stack.callback(_dismiss, helper, process.pid)
                 stack.enter_context(ticket(process, helper.pid))
         yield
 
 
 def take_over(encoded: str) -> None:
+    """Reports from the helper process, once its parent has gone."""
     process = decode(Process, json.loads(encoded))
-    recover(process)
-    _ticket_path(process, os.getpid()).unlink(missing_ok=True)
+    with ticket(process, os.getpid()):
+        recover(process)
 
 
-def _dismiss(helper: subprocess.Popen[bytes], parent: int) -> None:
+def _dismiss(helper: Popen[bytes], parent: int) -> None:
     if os.getpid() == parent:  # a fork can leave the block too
         helper.kill()
         helper.wait()
-
-
-def _ticket_path(process: Process, holder: int) -> Path:
-    return home.root() / _TICKETS / f"{process.key}-{holder}.json"
 
 
 def _is_running(pid: int) -> bool:

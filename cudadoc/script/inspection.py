@@ -1,14 +1,12 @@
-"""Looks at the GPU when a script or a `watch` block ends, and reports what went wrong."""
+"""Starts the watcher for a script or a `watch` block. When that ends, looks at the GPU and reports what went wrong."""
 
 from __future__ import annotations
 
 import builtins
 import contextlib
 import re
-import sys
 import time
 import traceback
-from collections.abc import Mapping
 
 import torch
 
@@ -16,12 +14,13 @@ from ..capture import context, runtime
 from ..capture.errors import BadValueError
 from ..capture.watcher import Watcher
 from ..explain import diagnose
+from ..explain.samples import tracking
 from ..program.source import frames
-from ..report import Error, Report, latest
-from ..support import faults, interrupts
+from ..report import Error, latest
+from ..support import interrupts
 from . import store
-from .job import Process
 from .program import is_success
+from .store import Process
 
 _PATIENCE = 10.0  # seconds
 # What gloo, NCCL and the rendezvous store say when another rank has gone.
@@ -31,16 +30,25 @@ _LOST_PEER = re.compile(
 )
 
 
+def start(process: Process, guard: bool) -> Watcher:
+    watcher = Watcher(process.key, guard=guard)
+    tracking.install(watcher)
+    for limitation in watcher.limitations:
+        store.tell(f"cudadoc: {limitation}")
+    return watcher
+
+
+def stop(watcher: Watcher) -> None:
+    tracking.remove()
+    watcher.close(exiting=_in_a_job())  # otherwise it waits for the GPU
+
+
 def conclude(
-    watcher: Watcher,
-    process: Process,
-    raised: BaseException | None,
-    variables: Mapping[str, object],
-    quiet: bool = False,
+    watcher: Watcher, process: Process, raised: BaseException | None, variables: dict[str, object], quiet: bool = False
 ) -> Exception | None:
-    """Reports a GPU failure, and returns an error that stands for it. With `quiet`, another will tell the user."""
+    """Reports a GPU failure, and returns an error that stands for it. With `quiet`, the report is only saved."""
     failure = None
-    try:
+    with store.telling_of_faults("the report", "could not make its report"):
         failure = _gpu_failure(0 if isinstance(raised, KeyboardInterrupt) else _PATIENCE)
         passed = is_success(raised)
         if isinstance(raised, (SystemExit, KeyboardInterrupt)):
@@ -67,19 +75,16 @@ def conclude(
                 latest.report = report
                 watcher.stops.take()
                 watcher.reported()
-    except Exception as problem:
-        faults.record("the report", problem)
-        store.write(f"cudadoc could not make its report: {type(problem).__name__}: {problem}", sys.stderr)
     return failure
 
 
-def in_a_job() -> bool:
+def _in_a_job() -> bool:
     return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
 def _gpu_failure(patience: float) -> Exception | None:
-    """A collective whose peer has gone never finishes, so within a job this polls for a while instead of waiting."""
-    if patience and not in_a_job():
+    """Returns the GPU's error, if any. In a job it only polls, since a collective whose peer has gone never ends."""
+    if patience and not _in_a_job():
         return context.failure()
     deadline = time.monotonic() + patience
     try:
@@ -91,8 +96,8 @@ def _gpu_failure(patience: float) -> Exception | None:
     return None
 
 
-def _reachable(variables: Mapping[str, object], raised: BaseException | None) -> dict[str, object]:
-    """Scripts keep their model in a function's variables, which only the traceback still holds."""
+def _reachable(variables: dict[str, object], raised: BaseException | None) -> dict[str, object]:
+    """Adds the variables of the user's frames in the traceback, since scripts often keep their model in a function."""
     found = dict(variables)
     for frame, _ in traceback.walk_tb(raised.__traceback__ if raised else None):
         if frames.is_users(frame):
@@ -102,7 +107,7 @@ def _reachable(variables: Mapping[str, object], raised: BaseException | None) ->
 
 def _identify(process: Process) -> Process:
     process = process.now()
-    if process.rank is None and in_a_job():  # started by torch.multiprocessing.spawn
+    if process.rank is None and _in_a_job():  # started by torch.multiprocessing.spawn
         process.rank, process.world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
     with contextlib.suppress(RuntimeError):
         if len(devices := context.used_devices()) == 1:
@@ -118,4 +123,4 @@ def _note_other_failure(process: Process, raised: BaseException) -> None:
     text = str(raised).strip()[:4000]
     error = Error(type(raised).__name__, text.partition("\n")[0], text, frames.traceback_site(raised.__traceback__))
     lost_peer = any(isinstance(one, RuntimeError) and _LOST_PEER.search(str(one)) for one in context.chain(raised))
-    store.publish(process, Report(error, context="ended", time=time.time()), store.PEER if lost_peer else store.ERROR)
+    store.note_ending(process, error, store.PEER if lost_peer else store.ERROR)

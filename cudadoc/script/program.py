@@ -14,7 +14,7 @@ from typing import Any
 from ..program.source import frames
 
 _run_module_as_main: Any = runpy._run_module_as_main  # type: ignore[attr-defined]  # what `python -m` itself calls
-_replaced: list[ModuleType] = []  # its frames are still running
+_replaced: list[ModuleType] = []  # cudadoc's own `__main__`, whose frames are still running
 
 
 def new_main() -> ModuleType:
@@ -48,7 +48,7 @@ def execute(main: ModuleType, target: str, is_module: bool, arguments: list[str]
 
 
 def _interpreter() -> list[str]:
-    """Python and its own options."""
+    """Returns the words that started Python, with its own options."""
     words = sys.orig_argv[: max(len(sys.orig_argv) - len(sys.argv), 1)]
     return words[:-1] if words[-1:] == ["-m"] else words
 

@@ -1,18 +1,14 @@
-"""`cudadoc run [--guard] [--report-dir DIR] (SCRIPT | -m MODULE) [ARG...]`."""
+"""`cudadoc run` runs a script as `python` would, and reports a GPU failure."""
 
 from __future__ import annotations
 
 import argparse
 import os
-import signal
 import threading
-import time
-from typing import NoReturn
 
-from ..report import Error, Report
-from . import crash_recovery, program, store, supervisor
-from .job import Process
-from .process_watcher import ProcessWatcher
+from . import program, supervisor
+from .store import Process
+from .watching import ProcessWatcher
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
-    """Everything from the script's name on is the script's. argparse would take a `--` out of it."""
+    """Parses the words before the script's name. The rest are kept from argparse, which would take out a `--`."""
     own = 0
     while own < len(words) and words[own].startswith("-") and words[own] != "--":
         own += 2 if words[own] == "--report-dir" else 1
@@ -39,8 +35,7 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
 
 def run(arguments: argparse.Namespace) -> int:
     process = Process.this(arguments.report_dir, arguments.target)
-    if parent := supervisor.fork():
-        _supervise(parent, process)
+    supervisor.start(process)
     watcher, main, pid = ProcessWatcher(process, arguments.guard), program.new_main(), os.getpid()
     raised: BaseException | None = None
     try:
@@ -58,24 +53,3 @@ def run(arguments: argparse.Namespace) -> int:
     if raised is not None and not passed:
         raise raised
     return int(failed)
-
-
-def _supervise(parent: supervisor.Supervisor, process: Process) -> NoReturn:
-    process.pid = parent.script
-    with crash_recovery.ticket(process, os.getpid()):
-        status = parent.wait()
-        if crash_recovery.recover(process):
-            status = status or 1
-        elif status and process.rank is not None and not store.has_reported(process):
-            _note_ending(process, status)
-    supervisor.end_like(status)
-
-
-def _note_ending(process: Process, status: int) -> None:
-    if status < 0:
-        name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-        error = Error(name, f"The process was ended by {name}")
-    else:
-        error = Error("SystemExit", f"The process exited with status {status}")
-    outcome = store.STOPPED if -status in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) else store.ERROR
-    store.publish(process, Report(error, context="ended", time=time.time()), outcome)

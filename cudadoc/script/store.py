@@ -1,26 +1,61 @@
-"""Reports on disk. Each is the report's own JSON with two more fields, `outcome` and `process`."""
+"""Prints and saves the reports of scripts. A file holds the report's JSON, with `outcome` and `process` added."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import os
+import socket
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TextIO
 
-from ..report import Report
+from ..report import Error, Report
 from ..report.codec import decode, encode
 from ..report.render import to_page, to_text
 from ..report.render.safe import printable
 from ..support import faults, home
-from .job import Process
 
 GPU, PEER, STOPPED, ERROR = "gpu", "peer", "stopped", "error"
 _KEPT = 100
 _SAFE_SECONDS = 24 * 3600  # a large job writes more than _KEPT at once
 _LARGEST = 1 << 24
+_JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT")
+
+
+@dataclass
+class Process:
+    """Who a watched process is, in its job. Ranks learn this from their launcher, and never talk to each other."""
+
+    key: str  # names the recorder's ring. Workers share their parent's
+    job: str  # the same on every rank, but a launcher may use it again
+    pid: int
+    host: str
+    started: float
+    script: str = ""
+    report_dir: str | None = None
+    rank: int | None = None
+    world_size: int | None = None
+    device: str | None = None
+
+    @classmethod
+    def this(cls, report_dir: str | os.PathLike[str] | None, script: str | None = None) -> Process:
+        pid, host, started = os.getpid(), socket.gethostname(), time.time()
+        key = home.key_of(f"script {host} {pid} {started}")
+        job = key if _number("RANK") is None else " ".join(os.environ.get(name, "") for name in _JOB_VARIABLES)
+        folder = None if report_dir is None else os.path.abspath(os.path.expanduser(report_dir))
+        return cls(key, job, pid, host, started, script or "".join(sys.argv[:1]), folder).now()
+
+    def now(self) -> Process:
+        """Returns a copy with the present pid and rank. A worker has its own pid, and a script may set its rank."""
+        return replace(self, pid=os.getpid(), rank=_number("RANK"), world_size=_number("WORLD_SIZE"))
+
+
+def _number(name: str) -> int | None:
+    text = os.environ.get(name, "")
+    return int(text) if text.isdecimal() else None
 
 
 @dataclass
@@ -36,17 +71,16 @@ class Record:
 
 
 def own_folder() -> Path:
-    """Holds a copy of every report, so that `cudadoc show` finds the newest."""
+    """Returns the folder that holds a copy of every report, so that `cudadoc show` finds the newest."""
     return home.root() / "reports"
 
 
 def publish(process: Process, report: Report, outcome: str = GPU, quiet: bool = False) -> None:
-    """Saves the report. A GPU failure is printed first, as it must be seen even if the disk is full."""
+    """Saves the report. Unless `quiet`, it is printed first, as it must be seen even if the disk is full."""
     report.rank, report.host = process.rank, process.host
     report.faults = faults.recent()
-    quiet = quiet or outcome != GPU
     if not quiet:
-        write(f"\ncudadoc: {to_text(report)}\n", sys.stderr)
+        tell(f"\ncudadoc: {to_text(report)}\n")
     saved = None
     for chosen in dict.fromkeys([None, process.report_dir]):
         try:
@@ -57,11 +91,14 @@ def publish(process: Process, report: Report, outcome: str = GPU, quiet: bool = 
             saved = _save(Record(report, outcome, process), folder / _name(process, report.time))
         except OSError as error:
             if chosen or not (quiet or process.report_dir):
-                write(
-                    f"cudadoc: cannot save a report in {chosen or own_folder()}: {error.strerror or error}", sys.stderr
-                )
+                tell(f"cudadoc: cannot save a report in {chosen or own_folder()}: {error.strerror or error}")
     if saved and not quiet:
-        write(f"  Saved as {saved} and .html", sys.stderr)
+        tell(f"  Saved as {saved} and .html")
+
+
+def note_ending(process: Process, error: Error, outcome: str) -> None:
+    """Saves how a rank ended for a reason other than its GPU, so that its job can be summed up."""
+    publish(process, Report(error, context="ended", time=time.time()), outcome, quiet=True)
 
 
 def has_reported(process: Process) -> bool:
@@ -70,27 +107,35 @@ def has_reported(process: Process) -> bool:
 
 
 def load(path: Path) -> Record:
-    """Raises OSError, or ValueError if the file is not a report."""
+    """Reads a saved report. Raises OSError, or ValueError if the file is not a report."""
     with open(path, "rb") as file:
         content = file.read(_LARGEST)
     try:
         data = json.loads(content)
     except (ValueError, RecursionError):
-        raise ValueError(
-            "this is not a cudadoc report, or it was cut short. For a log, use `cudadoc explain`"
-        ) from None
+        problem = "this is not a cudadoc report, or it was cut short. For a log, use `cudadoc explain`"
+        raise ValueError(problem) from None
     report = Report.from_dict(data)
     process = None if data.get("process") is None else decode(Process, data["process"])
     return Record(report, str(data.get("outcome", GPU)), process)
 
 
-def write(text: str, stream: TextIO | None) -> None:
-    """In one piece, so that ranks do not print through each other."""
-    if stream is None:
-        return
-    with contextlib.suppress(OSError, ValueError):  # the script may have closed it
-        stream.write(printable(text) + "\n")
-        stream.flush()
+def tell(text: str) -> None:
+    """Prints to stderr in one piece, so that ranks do not print through each other."""
+    if sys.stderr:
+        with contextlib.suppress(OSError, ValueError):  # the script may have closed it
+            sys.stderr.write(printable(text) + "\n")
+            sys.stderr.flush()
+
+
+@contextlib.contextmanager
+def telling_of_faults(part: str, consequence: str) -> Iterator[None]:
+    """Works like `faults.optional`, but also tells the user, for work without which there will be no report."""
+    try:
+        yield
+    except Exception as problem:
+        faults.record(part, problem)
+        tell(f"cudadoc {consequence}: {type(problem).__name__}: {problem}")
 
 
 def _name(process: Process, when: float | None) -> str:

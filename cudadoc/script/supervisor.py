@@ -1,4 +1,4 @@
-"""On Linux, a parent process that outlives the script, so that an abort is reported before the command returns.
+"""Gives the script a parent on Linux that outlives it, so that an abort is reported before the command returns.
 
 It passes signals on, and ends as the script did. Ctrl-C, torchrun and Slurm signal every process of a job, and passing
 those on would deliver them twice. So a third, idle process is a probe: what reached it too is not passed on.
@@ -9,100 +9,94 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import socket
 import sys
 from typing import NoReturn
 
+from ..report import Error
 from ..support import children
+from . import crash_recovery, store
+from .store import Process
 
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGABRT", "SIGXCPU")
 _PROBE_SECONDS = 0.1  # a scheduler signals a job's processes one after another
 
 
-class Supervisor:
-    def __init__(self, script: int, probe: _SignalProbe) -> None:
-        self.script, self._probe = script, probe
-
-    def wait(self) -> int:
-        """The script's exit status, or minus its signal. Signals stay blocked, so that no report is cut short."""
-        try:
-            while True:
-                number = signal.sigwait(_awaited())
-                pid, status = os.waitpid(self.script, os.WNOHANG)
-                if pid:
-                    return os.waitstatus_to_exitcode(status)
-                if number != signal.SIGCHLD and not self._script_got(number):
-                    os.kill(self.script, number)
-        finally:
-            self._probe.dismiss()
-
-    def _script_got(self, number: int) -> bool:
-        return self._probe.saw(number) and os.getpgid(self.script) == os.getpgrp()
-
-
-def fork() -> Supervisor | None:
-    """Returns twice. The process that gets None runs the script, alone if the system allows no supervisor."""
+def start(process: Process) -> None:
+    """Forks, and returns only in the child, which runs the script. Where it cannot fork, the script runs alone."""
     if sys.platform != "linux" or signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
-        return None
-    supervisor = os.getpid()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _awaited())
-    probe = _SignalProbe()  # first, or it could miss a signal that the script gets
+        return
+    awaited = {signal.SIGCHLD, *(getattr(signal, name) for name in _PASSED_ON)}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)  # for good in the supervisor: no report is cut short
+    probe = _SignalProbe(process.pid)  # first, or it could miss a signal that the script gets
     try:
-        if script := os.fork():
-            return Supervisor(script, probe)
-        children.end_with(supervisor)
+        script = os.fork()
     except OSError:
         probe.dismiss()
-    probe.close()
+    else:
+        if script:
+            process.pid = script
+            _supervise(process, probe, awaited)
+        children.end_with(process.pid)
+    probe.channel.close()
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return None
 
 
-def end_like(status: int) -> NoReturn:
+def _supervise(process: Process, probe: _SignalProbe, awaited: set[int]) -> NoReturn:
     import resource
 
+    with crash_recovery.ticket(process, os.getpid()):
+        while True:
+            number = signal.sigwait(awaited)
+            ended, status = os.waitpid(process.pid, os.WNOHANG)
+            if ended:
+                break
+            if number != signal.SIGCHLD and not (probe.saw(number) and os.getpgid(process.pid) == os.getpgrp()):
+                os.kill(process.pid, number)
+        probe.dismiss()
+        status = os.waitstatus_to_exitcode(status)
+        if crash_recovery.recover(process):
+            status = status or 1
+        elif status and process.rank is not None and not store.has_reported(process):
+            _note_ending(process, status)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # or this process's core dump would replace the script's
+    children.end_like(status)
+
+
+def _note_ending(process: Process, status: int) -> None:
     if status < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # or this core dump would replace the script's
-        with contextlib.suppress(OSError):  # SIGKILL has no handler
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-        os.kill(os.getpid(), -status)
-    os._exit(status if status >= 0 else 128 - status)  # a container's first process survives its own signal
+        name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+        error = Error(name, f"The process was ended by {name}")
+    else:
+        error = Error("SystemExit", f"The process exited with status {status}")
+    was_stopped = -status in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    store.note_ending(process, error, store.STOPPED if was_stopped else store.ERROR)
 
 
 class _SignalProbe:
-    def __init__(self) -> None:
-        supervisor = os.getpid()
-        (questions, self._ask), (self._answers, answer) = os.pipe(), os.pipe()
-        try:
+    """An idle child of the supervisor, which can be asked whether a signal has reached it too."""
+
+    def __init__(self, supervisor: int) -> None:
+        self.channel, theirs = socket.socketpair()
+        self._pid = None
+        with theirs, contextlib.suppress(OSError):  # without a probe, every signal is passed on
             self._pid = os.fork()
-        except OSError:
-            self._pid = -1
-        if self._pid == 0:
-            try:
-                children.end_with(supervisor)
-                while numbers := os.read(questions, 1):
-                    os.write(answer, b"y" if signal.sigtimedwait(numbers, _PROBE_SECONDS) else b"n")
-            finally:
-                os._exit(0)
-        os.close(questions)
-        os.close(answer)
+            if self._pid == 0:
+                try:
+                    children.end_with(supervisor)
+                    while numbers := theirs.recv(1):
+                        theirs.send(b"y" if signal.sigtimedwait(numbers, _PROBE_SECONDS) else b"n")
+                finally:
+                    os._exit(0)
 
     def saw(self, number: int) -> bool:
         try:
-            os.write(self._ask, bytes([number]))
-            return os.read(self._answers, 1) == b"y"
+            self.channel.send(bytes([number]))
+            return self.channel.recv(1) == b"y"
         except OSError:
             return False
 
-    def close(self) -> None:
-        os.close(self._ask)
-        os.close(self._answers)
-
     def dismiss(self) -> None:
-        if self._pid > 0:
+        if self._pid:
             os.kill(self._pid, signal.SIGKILL)
             os.waitpid(self._pid, 0)
-
-
-def _awaited() -> set[int]:
-    return {signal.SIGCHLD, *(getattr(signal, name) for name in _PASSED_ON)}

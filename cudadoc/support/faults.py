@@ -22,7 +22,7 @@ forward: Callable[[str], None] | None = None  # in the replay's process, hands e
 
 @contextlib.contextmanager
 def optional(part: str) -> Iterator[None]:
-    """For work that the rest can do without. An exception in it is a fault of cudadoc's."""
+    """Runs work that the rest can do without. An exception in it is recorded as a fault of cudadoc's."""
     try:
         yield
     except Exception as error:
@@ -31,7 +31,7 @@ def optional(part: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def may_fail(part: str) -> Iterator[None]:
-    """For calls into the user's or a library's code, where an exception is an answer. It is logged at DEBUG."""
+    """Runs a call into the user's or a library's code. An exception there is no fault, and is only logged at DEBUG."""
     try:
         yield
     except Exception as error:
@@ -39,7 +39,7 @@ def may_fail(part: str) -> Iterator[None]:
 
 
 def record(part: str, error: BaseException) -> None:
-    """`part` names the work that failed, such as "the picture"."""
+    """Records a fault. `part` names the work that failed, such as "the picture"."""
     add(_describe(part, error))
 
 
@@ -50,7 +50,7 @@ def note(part: str, error: BaseException) -> None:
 
 
 def add(fault: str) -> None:
-    """Takes a fault as `recent` gives it, from this process or from the replay's."""
+    """Records a fault that is text already, as those from the replay's process are."""
     if forward:
         forward(fault)
         return
@@ -64,7 +64,7 @@ def add(fault: str) -> None:
 
 
 def recent() -> list[str]:
-    """The last few, oldest first. Each is a line that sums it up, then its traceback."""
+    """Returns the last few faults, oldest first. Each is a line that sums it up, then its traceback."""
     return list(_recent)
 
 
@@ -74,7 +74,7 @@ def _describe(part: str, error: BaseException) -> str:
 
 
 def _tell_developer(text: str) -> None:
-    """The tests name a file, so that a fault in any of their kernels and scripts fails the test."""
+    """Prints a fault, or appends it to CUDADOC_DEBUG_LOG, through which a fault in any process fails a test."""
     if path := os.environ.get("CUDADOC_DEBUG_LOG"):
         with open(path, "a", encoding="utf-8", errors="backslashreplace") as log:
             log.write(text)

@@ -24,7 +24,7 @@ def root() -> Path:
 
 
 def private_folder(name: str) -> Path:
-    """A folder under the root that only this user can enter. Raises OSError if it cannot be had."""
+    """Returns a folder under the root that only this user can enter, making it if need be. May raise OSError."""
     root().mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = root() / name
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -33,7 +33,7 @@ def private_folder(name: str) -> Path:
 
 
 def require_own(status: os.stat_result, path: Path) -> None:
-    """Saved state runs code when it is loaded, so nobody else may have been able to write it."""
+    """Raises PermissionError if another user could have written the file. Saved state runs code when it is loaded."""
     if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)):
         raise PermissionError(f"{path} belongs to another user, or others can write to it")
 
@@ -53,5 +53,5 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def key_of(name: str) -> str:
-    """A file name for whatever belongs to this notebook or script, under this root."""
+    """Returns a file name for whatever belongs to this notebook or script, under this root."""
     return hashlib.sha256(os.fsencode(f"{root()}\0{name}")).hexdigest()[:20]

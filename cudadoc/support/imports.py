@@ -19,20 +19,22 @@ def when_imported(name: str, callback: Callable[[ModuleType], object]) -> None:
         sys.meta_path.insert(0, _FINDER)
 
 
-class _Finder:
+class _HookFinder:
+    """Lets the other finders find a module that a callback waits for, and wraps its loader."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in _waiting:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
-                spec.loader = _Loader(spec)  # type: ignore[assignment]
+                spec.loader = _HookLoader(spec)  # type: ignore[assignment]
                 return spec
         return None
 
 
-class _Loader:
-    """Stands in for a module's loader until the module runs."""
+class _HookLoader:
+    """Stands in for a module's loader until the module has run, and then calls the callbacks."""
 
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec
@@ -53,4 +55,4 @@ class _Loader:
             callback(sys.modules.get(name, module))  # lazy packages replace themselves in sys.modules
 
 
-_FINDER = _Finder()
+_FINDER = _HookFinder()

@@ -30,7 +30,7 @@ class Deferral:
         return True
 
     def raise_if_interrupted(self) -> None:
-        """Raises a deferred interrupt that was delivered without effect, as it is around a cell that uses `await`."""
+        """Raises KeyboardInterrupt if one arrived. Around a cell that uses `await`, delivering it has no effect."""
         if self.interrupted:
             raise KeyboardInterrupt
 

@@ -11,18 +11,20 @@ import psutil
 
 MB = 10**6
 RESERVE = 250 * MB  # that a replay or a scan leaves to the kernel and the system
-Group = tuple[Path, tuple[str, str, str]]  # its folder, and the names of its figures
+ControlGroup = tuple[
+    Path, tuple[str, str, str]
+]  # its folder, and its files for limit and usage, and a prefix in memory.stat
 _V2 = ("memory.max", "memory.current", "")
 _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 
 def available() -> int:
-    """Bytes that can be used before something is killed."""
+    """Returns the bytes that can be used before something is killed."""
     return max(0, min([psutil.virtual_memory().available, *(room(*group) for group in _limited_groups())]))
 
 
 def private_bytes(process: psutil.Process) -> int:
-    """What a process has in memory, apart from the files and libraries that it maps."""
+    """Returns the bytes that a process has in memory, apart from the files and libraries that it maps."""
     figures = process.memory_info()
     return int(figures.rss - getattr(figures, "shared", 0))
 
@@ -37,7 +39,7 @@ def overuse(used: int, limit: float | None) -> str | None:
 
 
 def room(folder: Path, files: tuple[str, str, str]) -> int:
-    """What one control group has left. Cached files count as free, since the system drops them first."""
+    """Returns the bytes that one control group has left. Cached files count as free, as Linux drops them first."""
     limit, usage, prefix = files
     try:
         figures = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
@@ -47,8 +49,8 @@ def room(folder: Path, files: tuple[str, str, str]) -> int:
         return 2**63
 
 
-def limited_groups(membership: str, mounts: str) -> list[Group]:
-    """The control groups with a memory limit, among this process's and those above them.
+def limited_groups(membership: str, mounts: str) -> list[ControlGroup]:
+    """Returns the control groups with a memory limit, among this process's and those above them.
 
     The arguments are the texts of /proc/self/cgroup and /proc/self/mountinfo. On Colab the group lies outside the
     container's own tree, and is mounted elsewhere than /sys/fs/cgroup.
@@ -73,12 +75,12 @@ def limited_groups(membership: str, mounts: str) -> list[Group]:
 
 
 @functools.cache
-def _limited_groups() -> list[Group]:
+def _limited_groups() -> list[ControlGroup]:
     with contextlib.suppress(OSError, ValueError, IndexError):
         return limited_groups(*(Path("/proc/self", name).read_text() for name in ("cgroup", "mountinfo")))
     return []
 
 
 def amount(size: float) -> str:
-    """A number of bytes, in words."""
+    """Words a number of bytes, as in "1.5 GB"."""
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / MB:.0f} MB" if size >= MB else f"{size / 1e3:.0f} kB"

@@ -1,8 +1,8 @@
 """The private names of torch that cudadoc uses. The files that patch torch have a few more of their own.
 
-Those are in `cpu_cuda`, `capture/compiled` and `samples/tracking.py`. Here, each is bound once, so it costs
-nothing to call. Where torch lacks one, importing still works: the name raises `Unsupported` when it is used, and
-only the feature that used it is lost.
+Those are in `rerun/worker/cpu_cuda`, `capture/compiled` and `explain/samples/tracking.py`. Here, each is bound once, so
+it costs nothing to call. Where torch lacks one, importing still works: the name raises `Unsupported` when it is used,
+and only the feature that used it is lost.
 
 A name is in every torch from 2.6 on, unless its entry says otherwise. Each group links to its upstream source.
 """
@@ -33,7 +33,7 @@ NAMES: list[PrivateName] = []
 
 
 class _Lacking:
-    """It is false, so that a caller with another way can ask."""
+    """Stands in for a name that torch lacks. It raises when used, and is false, so that a caller can test for it."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -55,7 +55,7 @@ class _Lacking:
 
 
 def _find(path: str, since: str = "2.6", cuda_builds_only: bool = False) -> Any:
-    """`path` is "module:attribute"."""
+    """Returns the object at `path`, which is "module:attribute", or a stand-in if this torch lacks it."""
     try:
         found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
@@ -65,7 +65,7 @@ def _find(path: str, since: str = "2.6", cuda_builds_only: bool = False) -> Any:
 
 
 def lacking() -> list[str]:
-    """The names that this version and build of torch should have, and does not."""
+    """Returns the names that this version and build of torch should have, and does not."""
     cuda = torch.backends.cuda.is_built()
     wanted = [name for name in NAMES if torch.__version__ >= name.since and (cuda or not name.cuda_builds_only)]
     return [name.path.replace(":", ".") for name in wanted if not name.found]

@@ -57,6 +57,7 @@ def test_a_notebook_is_diagnosed_replayed_and_restored(pretence, start_notebook)
     assert not [each.path for each in mapped if each.path.startswith(str(notebook.home))]
 
 
+@pytest.mark.parametrize("pretence", ["win32"], indirect=True)  # scripts take the same path on macOS, which lacks less
 def test_a_script_is_diagnosed(pretence, tmp_path):
     (tmp_path / "train.py").write_text(DATA + TRAINING)
     variables = pretence | {"CUDADOC_HOME": tmp_path / "home", "cwd": tmp_path}

@@ -73,9 +73,14 @@ def test_a_passing_script_is_unchanged_even_by_the_guard(project):
 
 
 def test_an_error_swallowed_in_a_late_thread_still_fails_the_run(project):
-    script = project.write("train.py", PRELUDE, "import threading\nthreading.Timer(0.1, swallow).start()\nsys.exit(0)")
-    result = project.cudadoc("run", "--report-dir", "train.py/impossible", script)
-    assert result.returncode == 1
+    ending = """
+        import cudadoc, threading
+        print(cudadoc.status(), cudadoc.watch(guard=True)(cudadoc.status)(), cudadoc.status())
+        threading.Timer(0.1, swallow).start()
+        sys.exit(0)
+    """
+    result = project.cudadoc("run", "--report-dir", "train.py/impossible", project.write("train.py", PRELUDE, ending))
+    assert (result.returncode, result.stdout) == (1, "watching guarding watching\n")
     assert HEADLINE in result.stderr
     assert "cannot save a report in" in result.stderr
     the_report(project)
@@ -89,7 +94,6 @@ def test_the_guard_fails_a_run_that_swallowed_its_error(project):
 
 
 @linux_only
-@pytest.mark.colab
 def test_an_abort_is_reported_before_the_command_returns(project):
     script = project.write("train.py", PRELUDE, "swallow()\nos.abort()")
     with project.start("-m", "cudadoc", "run", script) as process:
@@ -117,6 +121,8 @@ def test_watch_blocks(project):
     blocks = """
         import cudadoc, psutil
         from cudadoc.capture.watcher import Watcher
+        statuses = cudadoc.status(), cudadoc.watch(guard=True)(cudadoc.status)(), cudadoc.status()
+        assert statuses == ("off", "guarding", "off")
         with cudadoc.watch():
             step(1)
             outer = Watcher.active()

@@ -69,6 +69,12 @@ def test_output_and_status_are_unchanged(project, name):
     assert plain.returncode or plain.stdout
 
 
+def test_the_status_is_known_before_torch_is_imported(project):
+    script = project.write("main.py", "import cudadoc, sys\nprint(cudadoc.status(), 'torch' in sys.modules)")
+    assert project.python(script).stdout == "off False\n"
+    assert project.cudadoc("run", script).stdout == "watching False\n"
+
+
 def test_a_missing_module_fails_as_in_python(project):
     assert assert_same(project, "-m", "no_such_module").returncode == 1
 

@@ -7,7 +7,7 @@ import pytest
 from cudadoc.cli import main
 from cudadoc.report import Error, Finding, Report, Site, Valid
 from cudadoc.script import store
-from cudadoc.script.job import Process
+from cudadoc.script.store import Process
 
 
 @pytest.fixture(autouse=True)
