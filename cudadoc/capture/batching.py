@@ -9,38 +9,37 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
+from torch.fx.node import map_aggregate
 
 from ..support import torch_internals
-from .evidence.probe import MEASURED_KINDS
 from .evidence.violation import first_violation
 from .intercept import current_batched_call
-from .rules import Check, Rule
-
-_TOTALS = ("total", "mask_total")  # these hold for each example, and vmap makes such calls one example at a time
+from .rules.check import MEASURED_KINDS, TOTAL_KINDS, Check, Rule
 
 
 def as_written(operator: str, rule: Rule, checks: list[Check]) -> tuple[str, Rule, list[Check]]:
-    """The user's call behind the running one. Its checks have the values of all examples, and the limit of one."""
+    """Returns the user's call behind the running one, with the values of all examples and the limit of one."""
     if (call := current_batched_call()) is None:
         return operator, rule, checks
     batches: dict[int, tuple[Tensor, list[int]]] = {}  # by the id of their first example
-    examples = _first_examples([call.args, list(call.kwargs.values())], batches)
+    args, kwargs = map_aggregate((call.args, call.kwargs), lambda each: _first_example(each, batches))
     if all(_is_readable(batch) for batch, _ in batches.values()):
-        own = call.rule.checks(*examples[0], **dict(zip(call.kwargs, examples[1], strict=True)))
-        if own and all(id(check.argument) in batches and check.kind not in _TOTALS for check in own):
+        own = call.rule.checks(*args, **kwargs)
+        # A total holds for each example, and vmap makes such calls one example at a time.
+        if own and all(id(check.argument) in batches and check.kind not in TOTAL_KINDS for check in own):
             return call.operator, call.rule, [_for_all_examples(check, *batches[id(check.argument)]) for check in own]
     return operator, rule, checks
 
 
 def violation_as_written(operator: str, rule: Rule, bad: Check) -> tuple[str, Rule, Check]:
-    """What is wrong with the user's call, given a check that the running call has broken."""
+    """Returns what is wrong with the user's call, given a check that the running call has broken."""
     written, own_rule, checks = as_written(operator, rule, [bad])
     own = bad if checks[0] is bad else first_violation(checks)
     return (operator, rule, bad) if own is None else (written, own_rule, own)
 
 
 def unwrapped(tensor: Tensor) -> tuple[Tensor, list[int]]:
-    """The whole batch behind a tensor, and which of its dimensions are an example's."""
+    """Returns the whole batch behind a tensor, and which of its dimensions are an example's."""
     functorch, dims = torch_internals.functorch, list(range(tensor.dim()))
     while functorch.is_functorch_wrapped_tensor(tensor):
         if functorch.is_batchedtensor(tensor):
@@ -49,10 +48,8 @@ def unwrapped(tensor: Tensor) -> tuple[Tensor, list[int]]:
     return tensor, dims
 
 
-def _first_examples(value: Any, batches: dict[int, tuple[Tensor, list[int]]]) -> Any:
-    """Replaces each tensor with a plain one, and notes the batch that it is from."""
-    if isinstance(value, (list, tuple)):
-        return [_first_examples(item, batches) for item in value]
+def _first_example(value: Any, batches: dict[int, tuple[Tensor, list[int]]]) -> Any:
+    """Replaces a tensor with the first example of its batch, and notes that batch in `batches`."""
     if not isinstance(value, Tensor):
         return value
     value, dims = unwrapped(value)

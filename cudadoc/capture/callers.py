@@ -1,15 +1,21 @@
-"""Finds the user's line behind an operator call."""
+"""Finds the user's line behind an operator call: in the stack, or in what Dynamo has noted of a graph's node."""
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dataclasses
+import functools
 import itertools
+import linecache
 import marshal
 import os
+import re
 import sys
 import threading
-from types import CodeType, FrameType
+from collections.abc import Callable
+from traceback import walk_stack
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +25,6 @@ from ..program.source import frames
 from ..report import Site
 from ..support import torch_internals
 from . import batching, intercept
-from .compiled import site_in_graph
 from .evidence.verdict import CallSite
 from .rules import Check, Rule
 
@@ -31,6 +36,9 @@ _RESHAPES = {"cross_entropy", "nll_loss", "embedding_bag", "max_unpool1d"}
 _MAX_CALLERS = 4096
 _MAX_FRAMES = 12
 _current_node = torch_internals.current_autograd_node or (lambda: None)
+_ENTRY = re.compile(r'^ *File "(.+)", line (\d+), in (?:torch_dynamo_resume_in_)*(\S+?)(?:_at_\d+)*$', re.MULTILINE)
+
+GraphStack = tuple[CodeType, ...]  # stand-ins for the frames behind a graph's node, outermost first
 
 
 class _Caller(NamedTuple):
@@ -39,7 +47,7 @@ class _Caller(NamedTuple):
 
 
 class Callers:
-    """The recorder needs the line of every call, so the work is done once for each distinct chain of frames."""
+    """Finds who is making a call. The recorder asks about every call, so each chain of frames is described once."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[Any, ...], _Caller] = {}
@@ -49,7 +57,7 @@ class Callers:
         self._known, self._kinds = {}, {}
 
     def find(self, operator: str, rule: Rule, checks: list[Check]) -> tuple[bytes, list[Check]]:
-        """The packed CallSite of the running call, and its checks on the arguments as the user shaped them."""
+        """Returns the running call's packed CallSite, and its checks on the arguments as the user shaped them."""
         start, node = sys._getframe(1), _current_node()
         node_name = None if node is None else node.name()
         key: list[Any] = [operator, node_name]
@@ -66,6 +74,7 @@ class Callers:
         return caller.packed, checks
 
     def _walk(self, frame: FrameType | None, key: list[Any]) -> FrameType | None:
+        """Returns the innermost frame of the user's, and adds each place on the way there to `key`."""
         kinds = self._kinds
         while frame is not None:
             code = id(frame.f_code)
@@ -79,6 +88,7 @@ class Callers:
         return None
 
     def _waiting_for_backward(self, key: list[Any]) -> FrameType | None:
+        """Returns the user's frame in the thread that is waiting for `backward()`."""
         me = threading.get_ident()
         waiting = [frame for thread, frame in sys._current_frames().items() if frame.f_code is _ENGINE and thread != me]
         if len(waiting) > 1:
@@ -87,13 +97,13 @@ class Callers:
 
 
 def locate(operator: str, rule: Rule, checks: list[Check]) -> tuple[CallSite, list[Check]]:
-    """Who is making the running call, and its checks on the arguments as the user shaped them."""
+    """Returns who is making the running call, and its checks on the arguments as the user shaped them."""
     packed, checks = Callers().find(operator, rule, checks)
     return unpack(packed), checks
 
 
 def pack(where: CallSite) -> bytes:
-    """The form that the recorder stores."""
+    """Returns a call site in the form that the recorder stores."""
     site, *library = (tuple(vars(site).values()) for site in (where.site, *where.frames))
     return marshal.dumps((where.op, where.call, where.unchecked, where.backward, site, library))
 
@@ -104,18 +114,14 @@ def unpack(packed: bytes) -> CallSite:
 
 
 def _describe(operator: str, rule: Rule, node: str | None, start: FrameType, user: FrameType | None) -> _Caller:
-    stack: list[FrameType] = []
-    frame: FrameType | None = start
-    while frame is not None and frame is not user:
-        stack.append(frame)
-        frame = frame.f_back
-    under_vmap = [depth for depth, outer in enumerate(stack) if intercept.notes_batched_call(outer.f_code)]
+    stack = list(itertools.takewhile(lambda frame: frame is not user, (frame for frame, _ in walk_stack(start))))
+    under_vmap = [depth for depth, outer in enumerate(stack) if outer.f_code.co_name == "note_batched_call"]
     callers = stack[max(under_vmap, default=0) :]  # without the frames of a batching rule
     between = list(itertools.dropwhile(lambda outer: frames.is_own(outer.f_code), callers))
     blamed = user or next(iter(between), None)  # a library's own thread, as in DataParallel, has no frame of the user's
     site = frames.site_of(blamed) if blamed else Site("", 0)
     if user and frames.calls_compiled_graph(user.f_code, user.f_lineno):
-        site = site_in_graph(start) or site
+        site = _site_in_graph(start) or site
     call, depth = rule.call, None
     functional = list(itertools.takewhile(lambda outer: outer.f_code.co_filename == _FUNCTIONAL, between))
     if functional:
@@ -138,13 +144,16 @@ def _is_plumbing(code: CodeType) -> bool:
 
 
 def _library_site(frame: FrameType) -> Site:
-    """With the function's class too, where Python keeps it: `forward` alone says little."""
+    """Returns a frame's site with its function's class too, where Python keeps it: `forward` alone says little."""
     site = frames.site_of(frame)
     return dataclasses.replace(site, function=site.function and getattr(frame.f_code, "co_qualname", site.function))
 
 
 def _as_passed(checks: list[Check], frame: FrameType) -> list[Check]:
-    """The losses reshape a target to three dimensions, max_unpool1d adds one, and embedding_bag flattens its input."""
+    """Gives the checked argument back the shape that the user passed.
+
+    The losses reshape a target to three dimensions, max_unpool1d adds one, and embedding_bag flattens its input.
+    """
     first, call = checks[0], frame.f_code.co_name
     if call == "embedding_bag":  # which rebinds its argument, so look at nn.EmbeddingBag's
         if frame.f_back is None or frame.f_back.f_code is not torch.nn.EmbeddingBag.forward.__code__:
@@ -168,3 +177,65 @@ def _shaped_like(tensor: Tensor, passed: object) -> Tensor:
     elif intercept.current_batched_call() and (batch := batching.unwrapped(passed)[0]).numel() == tensor.numel():
         return batch.detach()
     return tensor
+
+
+def stack_of(node: torch.fx.Node) -> GraphStack:
+    """Returns the lines behind a node. Dynamo notes them as text, and a compiled function has no frames for them."""
+    return tuple(_stand_in(file, int(line), name) for file, line, name in _ENTRY.findall(node.stack_trace or ""))
+
+
+def _stand_in(file: str, line: int, name: str) -> CodeType:
+    """Returns code that calls `proceed` from this line, for whatever reads the stack or a traceback."""
+    tree: Any = ast.parse("def stand_in(): return proceed()")
+    for node in ast.walk(tree):
+        vars(node).update(lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
+    # IPython shows a frame's source from the line on which its function starts.
+    starts = (at for at in range(line, 0, -1) if f"def {name}(" in linecache.getline(file, at))
+    tree.body[0].name, tree.body[0].lineno = name, next(starts, line)
+    return next(each for each in compile(tree, file, "exec").co_consts if isinstance(each, CodeType))
+
+
+def call_from(stack: GraphStack, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls the function as if from these lines."""
+    proceed: Callable[[], Any] = functools.partial(function, *arguments)
+    for code in reversed(stack):
+        proceed = FunctionType(code, {"proceed": proceed})
+    return proceed()
+
+
+def users_site(stack: GraphStack) -> Site | None:
+    """Returns the innermost of these lines that is the user's."""
+    frame = call_from(stack, sys._getframe)
+    for _ in stack:
+        if frames.is_users(frame):
+            return frames.site_of(frame)
+        frame = frame.f_back
+    return None
+
+
+def _site_in_graph(start: FrameType) -> Site | None:
+    """Returns the user's line for an operator that a compiled graph has called, given the call's innermost frame.
+
+    A graph that runs as FX's own code tells which node made the call. For any other, the nearest known line is the
+    one that called the compiled function.
+    """
+    resumes = False  # such a frame stands at a graph break, and the call comes after it
+    for frame, _ in walk_stack(start):
+        if frames.is_users(frame) and not resumes and not frames.calls_compiled_graph(frame.f_code, frame.f_lineno):
+            return frames.site_of(frame)
+        if (node := _running_node(frame)) and (site := users_site(stack_of(node))):
+            return site
+        resumes = frame.f_code.co_name.startswith("torch_dynamo_resume_in_")
+    return None
+
+
+def _running_node(frame: FrameType) -> torch.fx.Node | None:
+    if frame.f_code is torch.fx.Interpreter.run_node.__code__ and type(frame.f_locals["self"]) is torch.fx.Interpreter:
+        return frame.f_locals["n"]  # type: ignore[no-any-return]  # `aot_eager` runs a graph so in torch 2.6
+    if not frame.f_code.co_filename.startswith(("<eval_with_key>", "fx_")):
+        return None
+    module = frame.f_locals.get("self")
+    if not isinstance(module, torch.fx.GraphModule):
+        return None
+    index = (torch_internals.node_numbers_by_line(module) or {}).get(frame.f_lineno - frame.f_code.co_firstlineno)
+    return None if index is None else list(module.graph.nodes)[index]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..support import torch_internals
+from ..support import faults, torch_internals
 from . import runtime
 from .errors import STOPPED
 
@@ -22,14 +22,21 @@ _GROUPS: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11
 
 
 def is_fatal(error: BaseException) -> bool:
+    """Says whether CUDA refuses all work after this error."""
     if not isinstance(error, RuntimeError):
         return False
     text = str(error)
     return STOPPED not in text and bool(_FATAL.search(text))
 
 
+def log_failure_to_check(what: str, problem: Exception) -> None:
+    """Logs why a call went unchecked. A dead or full GPU is no fault of cudadoc's, and the call reports that itself."""
+    is_expected = is_fatal(problem) or isinstance(problem, torch.OutOfMemoryError)
+    (faults.note if is_expected else faults.record)(f"checking {what}", problem)
+
+
 def used_devices() -> list[int]:
-    """The devices that this process has touched. Asking any other would create a context on it."""
+    """Lists the devices that this process has touched. Asking any other would create a context on it."""
     if not torch.cuda.is_initialized():
         return []
     is_used = torch_internals.has_cuda_context
@@ -39,12 +46,12 @@ def used_devices() -> list[int]:
 
 
 def is_capturing() -> bool:
-    """Whether this thread is capturing a CUDA graph on its current device."""
+    """Says whether this thread is capturing a CUDA graph on its current device."""
     return torch.cuda.is_initialized() and runtime.is_capturing(torch.cuda.current_device())
 
 
 def has_other_ranks() -> bool:
-    """Whether this process shares a process group with others."""
+    """Says whether this process shares a process group with others."""
     group = torch.distributed.group.WORLD if torch.distributed.is_available() else None
     return group is not None and group.size() > 1
 

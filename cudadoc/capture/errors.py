@@ -1,18 +1,17 @@
-"""What a stopped call raises."""
+"""The errors that a stopped call raises, and what their tracebacks show."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+import itertools
+from collections.abc import Callable, Iterator
+from types import TracebackType
+from typing import Any
 
 import torch
 
-from . import tracebacks
+from ..program.source import frames
 
-if TYPE_CHECKING:
-    _CudaError = RuntimeError
-else:
-    _CudaError = getattr(torch, "AcceleratorError", RuntimeError)  # from torch 2.8
+_CudaError: Any = getattr(torch, "AcceleratorError", RuntimeError)  # from torch 2.8
 
 # DataParallel and TorchScript rebuild an exception from its text, so these words are what marks a stop.
 STOPPED = "cudadoc stopped the call"
@@ -20,24 +19,37 @@ STOPPED = "cudadoc stopped the call"
 on_created: list[Callable[[BaseException], None]] = []  # they run before the error unwinds anything, and must not raise
 
 
-class _Stop(Exception):
+class _StopError(RuntimeError):
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
         for listener in on_created:
             listener(self)
 
     def _render_traceback_(self) -> list[str]:
-        """IPython calls this to draw the traceback."""
-        return tracebacks.render(self)
+        """Returns the lines that IPython shows, without torch's frames. The real traceback stays whole, for `%debug`.
+
+        IPython 8 and later parse each frame's whole file. For torch's, that would hold the report up by half a second.
+        """
+        from IPython import get_ipython
+
+        shell: Any = get_ipython()
+        entries = list(_entries(self.__traceback__))
+        from_user = list(itertools.dropwhile(lambda each: not frames.is_users(each.tb_frame), entries)) or entries
+        kept = [each for each in from_user if not _is_torchs(each)]
+        lines = list(shell.InteractiveTB.structured_traceback(type(self), self, _linked(kept), tb_offset=0))
+        shell.InteractiveTB.tb = self.__traceback__
+        if len(lines) > 1 and (skipped := len(from_user) - len(kept)):
+            lines.insert(-1, f"    [... skipping {skipped} {'frame' if skipped == 1 else 'frames'} inside torch]\n")
+        return lines
 
 
-class BadValueError(_Stop, IndexError, RuntimeError):
-    """The guard stopped a call. PyTorch raises either base class for bad values, and programs catch either."""
+class BadValueError(_StopError, IndexError):
+    """The guard stopped a call. PyTorch raises IndexError or RuntimeError for bad values, so this is both."""
 
     __module__ = "cudadoc"
 
 
-class StoppedCallError(_Stop, _CudaError):
+class StoppedCallError(_StopError, _CudaError):  # type: ignore[misc]
     """Protection stopped a call that would have killed the GPU.
 
     It is the error that torch would have raised, so the same handlers catch it. It is no IndexError, which would
@@ -53,4 +65,33 @@ def stopped_call(problem: str) -> StoppedCallError:
 
 
 def is_stop(error: BaseException) -> bool:
-    return isinstance(error, _Stop)
+    return isinstance(error, _StopError)
+
+
+def drop_own_frames(error: BaseException) -> None:
+    """Takes cudadoc's frames out of the traceback of an error that was just caught. Follow it with a bare `raise`.
+
+    IPython shows the last frame even if it is marked hidden, so the user's mistake would seem to be cudadoc's.
+    """
+    catching, *called = _entries(error.__traceback__)
+    error.__traceback__ = _linked([each for each in called if not frames.is_own(each.tb_frame.f_code)])
+    catching.tb_next = error.__traceback__  # Python 3.10 raises with this entry all the same
+
+
+def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
+    while entry:
+        yield entry
+        entry = entry.tb_next
+
+
+def _linked(entries: list[TracebackType]) -> TracebackType | None:
+    """Returns a new traceback of just these entries."""
+    traceback = None
+    for each in reversed(entries):
+        traceback = TracebackType(traceback, each.tb_frame, each.tb_lasti, each.tb_lineno or 0)
+    return traceback
+
+
+def _is_torchs(entry: TracebackType) -> bool:
+    package = str(entry.tb_frame.f_globals.get("__name__")).partition(".")[0]
+    return package == "torch" and not frames.is_users(entry.tb_frame)

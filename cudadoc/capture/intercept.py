@@ -13,16 +13,15 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ..program.source import frames
 from ..support import faults, interrupts, torch_internals, warning_filter
 from ..support.torch_internals import DisableTorchFunction, DispatchKey, DispatchKeySet, OpOverload
 from . import context
+from .errors import drop_own_frames
 from .rules import Check, Rule, covered_operators
 
 _VMAP = "FuncTorchVmapMode"  # the dispatch key that comes just before the batching rules
@@ -39,7 +38,7 @@ class Observer(Protocol):
     devices: frozenset[str]  # of "cuda" and "cpu". Meta, sparse and quantized tensors count as neither, and pass by
 
     def before(self, operator: str, rule: Rule, checks: list[Check]) -> OnError:
-        """May raise `Stop`. May return a function, to be called if the operator then raises."""
+        """Sees a call before it runs, and may raise `Stop`. May return a function to call if the operator raises."""
 
 
 class InterceptedCall(NamedTuple):
@@ -60,7 +59,7 @@ class BatchedCall(NamedTuple):
 
 
 class Stop(BaseException):
-    """Carries the exception that an observer wants raised in place of the call. Any other is cudadoc's own fault."""
+    """Carries the exception that an observer wants raised in place of the call. Any other exception is a fault."""
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
@@ -78,32 +77,23 @@ _interceptor: Interceptor | None = None
 
 
 def current_call() -> InterceptedCall | None:
-    """For an observer's `before`."""
+    """Returns the call that an observer's `before` is being shown."""
     return InterceptedCall(*_thread.call) if _thread.call else None
 
 
 def current_batched_call() -> BatchedCall | None:
-    """The call under `vmap` that the current call was made for."""
+    """Returns the call under `vmap` that the current call was made for."""
     return _thread.batched
-
-
-def notes_batched_call(code: CodeType) -> bool:
-    """Whether this is the kernel that such a call goes through, on its way to a batching rule."""
-    return code.co_name == "noted" and frames.is_own(code)
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """This thread's calls are not checked."""
+    """Lets this thread's calls pass unchecked."""
     outer, _thread.call = _thread.call, ()
     try:
         yield
     finally:
         _thread.call = outer
-
-
-def keys_below() -> DispatchKeySet:
-    return torch_internals.dispatch_keys_after(DispatchKey.BackendSelect)
 
 
 class Interceptor:
@@ -123,16 +113,15 @@ class Interceptor:
             _interceptor = None
 
     def went_unchecked(self, name: str, problem: Exception) -> None:
-        if context.is_fatal(problem):
-            return
-        summary = str(problem).partition("\n")[0]
-        self.last_problem = f"{name}: {type(problem).__name__}: {summary}"
-        (faults.note if isinstance(problem, torch.OutOfMemoryError) else faults.record)(f"checking {name}", problem)
+        context.log_failure_to_check(name, problem)
+        if not context.is_fatal(problem):
+            summary = str(problem).partition("\n")[0]
+            self.last_problem = f"{name}: {type(problem).__name__}: {summary}"
 
 
 @functools.cache
 def _register_kernels() -> torch.library.Library:
-    """Returns the library, so that the cache keeps it alive."""
+    """Registers every kernel, once. Returns the library, so that the cache keeps it alive."""
     library = torch.library.Library("aten", "IMPL")
     with warning_filter.ignoring():
         for operator, rule in covered_operators():
@@ -142,7 +131,7 @@ def _register_kernels() -> torch.library.Library:
 
 
 def _kernels_of(operator: OpOverload, rule: Rule) -> Iterator[tuple[str, Callable[..., Any]]]:
-    """Each with its dispatch key."""
+    """Yields the operator's kernels, each with its dispatch key."""
     redispatch = torch_internals.redispatcher_of(operator)
     if not torch_internals.has_kernel_for_key(operator.name(), "CompositeImplicitAutograd"):
         yield "BackendSelect", _kernel(operator, rule, redispatch)
@@ -161,7 +150,9 @@ def _kernels_of(operator: OpOverload, rule: Rule) -> Iterator[tuple[str, Callabl
 def _kernel(
     operator: OpOverload, rule: Rule, proceed: Callable[..., Any], unseen: Callable[[], Any] = DisableTorchFunction
 ) -> Callable[..., Any]:
-    name, thread, checks_of, keys = operator.name(), _thread, rule.checks, keys_below()
+    """Returns a kernel that shows the call's checks to the observer, under `unseen`, and then calls `proceed`."""
+    name, thread, checks_of = operator.name(), _thread, rule.checks
+    keys = torch_internals.dispatch_keys_after(DispatchKey.BackendSelect)
     # A keyset -> the keyset to go on with, and its device. Working that out each time would cost 3 µs.
     routes: dict[object, tuple[DispatchKeySet, str]] = {}
     number_of = getattr(DispatchKeySet, "raw_repr", repr)
@@ -211,6 +202,7 @@ def device_type_of(keyset: DispatchKeySet) -> str:
 
 
 def _composite_kernel(operator: OpOverload, rule: Rule) -> Callable[..., Any]:
+    """Returns a kernel that checks an operator before PyTorch takes it apart into others."""
     is_transformed, keys_of = torch_internals.functorch.is_functorch_wrapped_tensor, torch_internals.dispatch_keys_of
     is_functional, is_included = torch_internals.is_functional_tensor, torch_internals.is_dispatch_key_included
     call_kernel = torch_internals.kernel_caller_of(operator)
@@ -233,9 +225,9 @@ def _composite_kernel(operator: OpOverload, rule: Rule) -> Callable[..., Any]:
 def _vmap_kernel(
     operator: OpOverload, rule: Rule, proceed: Callable[..., Any], below: DispatchKeySet | None
 ) -> Callable[..., Any]:
-    """Notes the call as the user made it. The calls that a batching rule makes of it are checked further down."""
+    """Returns a kernel that notes the call as the user made it. Those that a batching rule makes are checked later."""
 
-    def noted(keyset: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+    def note_batched_call(keyset: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         outer = _thread.batched
         try:
@@ -248,33 +240,18 @@ def _vmap_kernel(
         finally:
             _thread.batched, outer = outer, None
 
-    return noted
-
-
-def drop_own_frames(error: BaseException) -> None:
-    """IPython shows the last frame even if it is marked hidden, so the user's mistake would seem to be cudadoc's.
-
-    Follow it with a bare `raise`. On Python 3.10 that restores the old traceback, so there one frame remains.
-    """
-    kept, entry = [], error.__traceback__
-    while entry is not None:
-        if not frames.is_own(entry.tb_frame.f_code):
-            kept.append(entry)
-        entry = entry.tb_next
-    for outer in reversed(kept):
-        outer.tb_next, entry = entry, outer
-    error.__traceback__ = entry
+    return note_batched_call
 
 
 @contextlib.contextmanager
 def _without_any_mode() -> Iterator[None]:
-    """Dispatch modes have had their turn by BackendSelect, but not by the autograd keys."""
+    """Hides calls from dispatch modes too, which have had their turn by BackendSelect but not by the autograd keys."""
     with DisableTorchFunction(), torch_internals.DisableTorchDispatch():
         yield
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """After a graph break, Dynamo compiles every Python frame that it meets, unless the code is marked."""
+    """Keeps Dynamo from compiling the function. After a graph break, it compiles every unmarked frame that it meets."""
     dynamo: Any = torch_internals.dynamo_frames
     if hasattr(dynamo, "set_code_exec_strategy"):
         skip = torch_internals.frame_action.SKIP

@@ -15,15 +15,16 @@ from torch import Tensor
 
 from ..support import faults, torch_internals
 from . import context, runtime
-from .intercept import keys_below, uncompiled
+from .intercept import uncompiled
 from .pages import keep_forever
 
 _SETTING = "pinned_free_catch_all"
-_holder: Holder | None = None
+_use_count, _identity = torch_internals.storage_use_count, torch_internals.storage_identity
+_holder: PinnedHolder | None = None
 
 
 class CatchAllSetting:
-    """From torch 2.14, the allocator can be told to swallow that error."""
+    """From torch 2.14: tells the allocator to swallow the error of freeing pinned memory on a dead context."""
 
     def __init__(self) -> None:
         self._wanted = True
@@ -50,12 +51,12 @@ class CatchAllSetting:
             torch_internals.set_allocator_settings(",".join(others))
 
 
-class Holder:
+class PinnedHolder:
     """Before torch 2.14: holds what `pin_memory` returns, and frees it only right after a query finds no failure."""
 
     def __init__(self) -> None:
         global _holder
-        if not torch_internals.storage_use_count:
+        if not _use_count:
             raise torch_internals.Unsupported("this torch cannot count the users of a storage")
         self._held: list[torch.UntypedStorage] = []
         self._tidy_at = 0  # someone who pins a whole dataset must not pay for a scan of it each time
@@ -72,12 +73,9 @@ class Holder:
             self.tidy()
 
     def tidy(self) -> None:
+        """Frees the storages that nothing else uses, if every GPU is well."""
         with self._lock:
-            in_use = [
-                storage
-                for storage in self._held
-                if torch_internals.storage_use_count(torch_internals.storage_identity(storage)) > 1
-            ]
+            in_use = [storage for storage in self._held if _use_count(_identity(storage)) > 1]
             if len(in_use) < len(self._held) and _context_answers():
                 self._held = in_use
             self._tidy_at = len(self._held) * 9 // 8
@@ -93,8 +91,11 @@ class Holder:
 
 @functools.cache
 def _register_kernel() -> torch.library.Library:
-    """For good, as in intercept.py. Returns the library, so that the cache keeps it alive."""
-    operator, below = torch_internals.pin_memory, keys_below()
+    """Hooks `pin_memory` for good, as intercept.py does its operators. Returns the library, for the cache to keep."""
+    operator, below = (
+        torch_internals.pin_memory,
+        torch_internals.dispatch_keys_after(torch_internals.DispatchKey.BackendSelect),
+    )
 
     def pin(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
         __tracebackhide__ = True
@@ -111,6 +112,7 @@ def _register_kernel() -> torch.library.Library:
 
 
 def _context_answers() -> bool:
+    """Says whether each GPU in use answers a query without an error."""
     try:
         for device in context.used_devices():  # asking the current one could create a context on an unused GPU
             if runtime.is_capturing(device):
@@ -121,8 +123,8 @@ def _context_answers() -> bool:
     return True
 
 
-def prevent_aborts() -> CatchAllSetting | Holder:
+def prevent_aborts() -> CatchAllSetting | PinnedHolder:
     can_set = torch_internals.allocator_settings and torch_internals.set_allocator_settings
-    return (
-        CatchAllSetting() if torch.__version__ >= "2.14" and can_set and torch_internals.when_cuda_starts else Holder()
-    )
+    if torch.__version__ >= "2.14" and can_set and torch_internals.when_cuda_starts:
+        return CatchAllSetting()
+    return PinnedHolder()

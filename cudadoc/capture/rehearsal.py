@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..support import faults, torch_internals
-from .evidence.probe import compact
+from .evidence.verdict import compact
 from .intercept import InterceptedCall, device_type_of
 from .rules.check import INDEX_KINDS, Check
 
@@ -49,7 +49,7 @@ def _harmless_arguments(call: InterceptedCall, checks: list[Check]) -> tuple[lis
 
 
 def _harmless(value: Any, valid: dict[int, Tensor], copies: dict[int, torch.UntypedStorage]) -> Any:
-    """Tensors that share what is written to share its copy, since PyTorch refuses many overlaps."""
+    """Swaps in valid values and copies. Tensors that share memory share its copy, as PyTorch refuses many overlaps."""
     if isinstance(value, (list, tuple)):
         return [_harmless(item, valid, copies) for item in value]
     if not isinstance(value, Tensor):
@@ -67,6 +67,7 @@ def _storage_of(tensor: Tensor) -> int:
 
 
 def _valid_values(check: Check) -> Tensor:
+    """Returns a tensor like the checked argument that keeps the rule."""
     argument = check.argument
     if check.kind == "total":
         values = argument.new_zeros(argument.shape)

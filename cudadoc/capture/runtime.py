@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import functools
 import sys
+from ctypes import c_void_p
 
 import torch
 
@@ -22,32 +23,30 @@ _NOT_READY = 600
 _RELAXED = 2  # cudaStreamCaptureModeRelaxed
 _PIPE_BYTES = 2**20  # the most that Linux grants without privileges
 
+raw_stream = torch_internals.current_raw_stream or (lambda device: torch.cuda.current_stream(device).cuda_stream)
+
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """The runtime's functions, where PyTorch has made them global. It does not on Windows or ROCm."""
+    """Returns the runtime's functions, where PyTorch has made them global. It does not on Windows or ROCm."""
     try:
         process = ctypes.CDLL(None)
     except (OSError, TypeError):
         return None
-    return process if torch.version.cuda and hasattr(process, "cudaMemcpyAsync") else None
-
-
-def _public_raw_stream(device: int) -> int:
-    return int(torch.cuda.current_stream(device).cuda_stream)
-
-
-raw_stream = torch_internals.current_raw_stream or _public_raw_stream
+    if not torch.version.cuda or not hasattr(process, "cudaMemcpyAsync"):
+        return None
+    process.cudaMemcpyAsync.argtypes = c_void_p, c_void_p, ctypes.c_size_t, ctypes.c_int, c_void_p
+    return process
 
 
 def is_capturing(device: int) -> bool:
-    """A copy queued during CUDA graph capture would be repeated by every replay, and a wait would spoil it."""
+    """Says whether the device's current stream is in a graph capture, which a wait spoils and a copy would join."""
     stream = raw_stream(device)
     if not stream:  # the default stream cannot be captured
         return False
     if runtime := library():
         status = ctypes.c_int()
-        if not runtime.cudaStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(status)):
+        if not runtime.cudaStreamIsCapturing(c_void_p(stream), ctypes.byref(status)):
             return bool(status.value)
         runtime.cudaGetLastError()
     with torch.cuda.device(device):
@@ -55,7 +54,7 @@ def is_capturing(device: int) -> bool:
 
 
 def is_idle(device: int) -> bool:
-    """Whether the device's current stream has finished its work. Raises if the context is dead."""
+    """Says whether the device's current stream has finished its work. Raises if the context is dead."""
     with torch.cuda.device(device):
         answer = _query("cudaStreamQuery", raw_stream(device))
         return torch.cuda.current_stream().query() if answer is None else answer
@@ -67,7 +66,7 @@ def has_passed(event: torch.cuda.Event) -> bool:
 
 
 def enlarge_stderr_pipe() -> None:
-    """Leaves room for some thousands of assertion lines, for the calls that still hold the GIL."""
+    """Enlarges stderr's pipe to hold some thousands of assertion lines, for the calls that still hold the GIL."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # it is no pipe, or the user's pipes have reached their limit
             if fcntl.fcntl(2, fcntl.F_GETPIPE_SZ) < _PIPE_BYTES:
@@ -75,14 +74,14 @@ def enlarge_stderr_pipe() -> None:
 
 
 def _query(function: str, handle: int) -> bool | None:
-    """None if PyTorch must be asked: for the answer, or to raise the error, whose text has been printed by then."""
+    """Says whether a stream or event is done. None means to ask PyTorch, which may raise an error already printed."""
     runtime = library()
     if runtime is None:
         return None
     mode = ctypes.c_int(_RELAXED)  # or the query would spoil a capture in another thread
     runtime.cudaThreadExchangeStreamCaptureMode(ctypes.byref(mode))
     try:
-        code = getattr(runtime, function)(ctypes.c_void_p(handle))
+        code = getattr(runtime, function)(c_void_p(handle))
     finally:
         runtime.cudaThreadExchangeStreamCaptureMode(ctypes.byref(mode))
     if code:

@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,14 +18,14 @@ from torch import Tensor
 from ..program.source import frames
 from ..support import torch_internals
 from .rules import Check
-
-if TYPE_CHECKING:
-    from .modes import Cost
+from .runs import Cost
 
 MODULE, WRITE = "transformers.cache_utils", "aten::index_copy_"
 
 
-class Positions(threading.local):
+class CachePositions(threading.local):
+    """What one thread knows of the positions at which the layers will write next."""
+
     def __init__(self, cost: Cost) -> None:
         self._cost = cost
         # For each `update` whose positions were seen to follow the count: how often it changes that before it writes.
@@ -34,7 +34,7 @@ class Positions(threading.local):
         self._written: tuple[weakref.ref[Tensor], int] | None = None  # the keys' positions, and the highest of them
 
     def are_valid(self, check: Check) -> bool:
-        """False means that the call needs the usual check."""
+        """Says whether a write's positions are known to be in range. If not, the call needs the usual check."""
         index, update = check.tensor, _caller()
         count = _count_of(_updated_in(update), index)
         if update is None or count is None or check.high is None:
@@ -49,6 +49,7 @@ class Positions(threading.local):
         return first >= 0 and self._written[1] <= check.high
 
     def _fetched_earlier(self, update: FrameType, count: Tensor) -> int | None:
+        """Returns the first position if an earlier layer's wait fetched this count, and that value still holds."""
         fetched, changes = self._ahead.pop(id(count), None), self._changes.get(update.f_code)
         if fetched is None or changes is None or fetched[0]() is not count:
             return None
@@ -60,7 +61,7 @@ class Positions(threading.local):
         return value if model and not frames.is_users(model) else None
 
     def _fetch(self, update: FrameType, count: Tensor, index: Tensor) -> int | None:
-        """Waits, and returns the first position if they are those that follow the count."""
+        """Waits for the positions and the later layers' counts. Returns the first position if they follow the count."""
         layers = getattr(_updated_in(update.f_back), "layers", [])
         counts = [each for layer in layers if (each := _count_of(layer, index)) is not None]
         later = next((counts[number + 1 :] for number, each in enumerate(counts) if each is count), [])
@@ -79,7 +80,7 @@ class Positions(threading.local):
 
 
 def _caller() -> FrameType | None:
-    """The frame that made the running call. A default device puts one of torch's in between."""
+    """Returns the frame that made the running call. A default device puts one of torch's in between."""
     frame: FrameType | None = sys._getframe(1)
     while frame and (frames.is_own(frame.f_code) or frame.f_globals.get("__name__") == "torch.utils._device"):
         frame = frame.f_back
@@ -87,7 +88,7 @@ def _caller() -> FrameType | None:
 
 
 def _updated_in(frame: FrameType | None) -> Any:
-    """The cache or layer of one, if the frame is that of transformers' own `update` of it."""
+    """Returns the cache or layer that the frame updates, if the frame is one of transformers' own `update`."""
     if frame and frame.f_code.co_name == "update" and frame.f_globals.get("__name__") == MODULE:
         return frame.f_locals.get("self")
     return None

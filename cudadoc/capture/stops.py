@@ -16,6 +16,7 @@ from .callers import locate
 from .errors import BadValueError, is_stop, stopped_call
 from .evidence.verdict import CallSite, Evidence
 from .evidence.violation import evidence_of
+from .intercept import OnError
 from .rules import Check, Rule
 
 _KEPT_TEXTS = 16  # DataParallel stops one call on each GPU
@@ -24,6 +25,8 @@ _KEPT_ELEMENTS = 2**20  # of the argument of each of those
 
 @dataclass
 class Found:
+    """The stops and the warning since the last report."""
+
     stopped: Evidence | None = None  # the last call that was stopped
     stop_count: int = 0
     stopped_earlier: bool = False  # it was stopped before this cell began, so by another thread or a widget
@@ -41,7 +44,7 @@ class Found:
         self.stop_count += 1
 
     def in_traceback(self, raised: BaseException | None) -> tuple[BaseException, Evidence] | None:
-        """The first error in the chain of `raised` that comes from one of these stops, and that stop's evidence."""
+        """Returns the first error in the chain of `raised` that comes from one of these stops, with its evidence."""
         chain = list(context.chain(raised))
         for error in chain:
             if is_stop(error) and error in self._by_error:
@@ -54,6 +57,8 @@ class Found:
 
 
 class Stops:
+    """Turns bad calls into evidence, and collects it in `found`."""
+
     def __init__(self) -> None:
         self.found = Found()
         self.on_stop: list[Callable[[Check, Evidence], None]] = []  # they run with the failing call's frames live
@@ -62,13 +67,11 @@ class Stops:
         found, self.found = self.found, Found()
         return found
 
-    def add_stop(
-        self, operator: str, rule: Rule, check: Check, source: EvidenceSource, runs: int | None, where: CallSite | None
-    ) -> Exception:
+    def add_stop(self, operator: str, rule: Rule, check: Check, source: EvidenceSource, runs: int | None) -> Exception:
         """Notes a stop, and returns the error to raise. No fault in here may keep the call from being stopped."""
         problem, evidence = f"{rule.call} got a value out of range", None
         with faults.optional("describing a stopped call"):
-            check, evidence = _explain(operator, rule, check, source, runs, where)
+            check, evidence = _explain(operator, rule, check, source, runs)
             for listener in self.on_stop:
                 with faults.optional("noting the state at a stop"):
                     listener(check, evidence)
@@ -78,20 +81,29 @@ class Stops:
             self.found.add(error, evidence)
         return error
 
-    def add_warning(self, operator: str, rule: Rule, check: Check, runs: int | None, where: CallSite | None) -> None:
-        self.found.warning = _explain(operator, rule, check, "protected", runs, where)[1]
+    def add_warning(self, operator: str, rule: Rule, check: Check, runs: int | None) -> OnError:
+        """Notes the first call that goes on with values that the GPU does not check."""
+        if self.found.warning:
+            return None
+        self.found.warning = _explain(operator, rule, check, "protected", runs)[1]
+        return self._withdraw_warning
+
+    def _withdraw_warning(self, error: Exception) -> None:
+        """Drops the warning if the host refused its call, since no kernel then saw the values."""
+        if not context.is_fatal(error):
+            self.found.warning = None
 
 
 def stop_error(problem: str, source: EvidenceSource) -> Exception:
-    """The error that the guard or protection raises for this problem."""
+    """Returns the error that the guard or protection raises for this problem."""
     return BadValueError(problem) if source == "guarded" else stopped_call(problem)
 
 
 def _explain(
-    operator: str, rule: Rule, check: Check, source: EvidenceSource, runs: int | None, where: CallSite | None
+    operator: str, rule: Rule, check: Check, source: EvidenceSource, runs: int | None
 ) -> tuple[Check, Evidence]:
-    if where is None:
-        where = CallSite(operator.partition(".")[0], rule.call, Site("", 0))
-        with faults.optional("finding the line of a call"):
-            where, (check,) = locate(operator, rule, [check])
-    return check, evidence_of(check, where._replace(unchecked=rule.unchecked), source, runs)
+    """Returns the running call's broken check, on the argument as the user shaped it, and its evidence."""
+    where = CallSite(operator.partition(".")[0], rule.call, Site("", 0), unchecked=rule.unchecked)
+    with faults.optional("finding the line of a call"):
+        where, (check,) = locate(operator, rule, [check])
+    return check, evidence_of(check, where, source, runs)

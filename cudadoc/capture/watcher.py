@@ -4,57 +4,50 @@ from __future__ import annotations
 
 import atexit
 import os
-import threading
 import weakref
-from time import perf_counter
 
 import torch
 
 from ..report.render.words import counted
 from ..support import faults, torch_internals
-from . import compiled, context, modes, native, orphans, pages, pinned, ring, runtime
-from .evidence.verdict import CallSite, Evidence
-from .intercept import Interceptor, OnError
-from .rules import Check, Rule
-from .runs import Runs, key_of
-from .stops import Stops
+from . import compiled, context, pages, pinned, ring, runtime
+from .evidence.verdict import Evidence
+from .intercept import Interceptor
+from .modes import Checker
+from .recorder import Recorder
 
 _live: weakref.WeakSet[Watcher] = weakref.WeakSet()
-_OFF = modes.Off()
+_DEVICES = {"off": [], "recorder": ["cuda"], "protection": ["cuda"], "guard": ["cuda", "cpu"]}
 
 
-class Watcher:
-    """`key` names the notebook or script, so that `recover` finds this process's ring if it dies."""
+class Watcher(Checker):
+    """The checker of this process, hooked into PyTorch until it is closed.
+
+    `key` names the notebook or script, so that `recover` finds this process's ring if it dies.
+    """
 
     def __init__(self, key: str, record: bool = True, guard: bool = False, protect: bool = False) -> None:
+        super().__init__(key)
         self.key = key
-        self.record = self.guard = self.protect = False  # what was asked for: set them through `switch`
-        self.mode = _OFF
-        self.devices = self.mode.devices
-        self.runs, self.stops, self.cost = Runs(), Stops(), modes.Cost()
+        self.record, self.guard, self.protect = record, guard, protect  # what was asked for: change it with `switch`
         self.on_stop = self.stops.on_stop
-        self.native = native.FastPath()
-        self.runs.elsewhere = self.native.runs
         self.unsupported: str | None = None  # why operators cannot be intercepted on this torch
         self.forked = False
-        self._recording = modes.Recording(key)
-        self._protection = modes.Protection(self.stops, self.runs, self.cost, self._recording)
-        self._guard = modes.Guard(self.stops, self.runs, self.cost)
         self._interceptor: Interceptor | None = None
-        self._pinned: pinned.CatchAllSetting | pinned.Holder | None = None
+        self._pinned: pinned.CatchAllSetting | pinned.PinnedHolder | None = None
         with faults.may_fail("protecting pinned memory"):  # it needs private names of torch's
             self._pinned = pinned.prevent_aborts()
         runtime.enlarge_stderr_pipe()
-        self.switch(record, guard, protect)
+        self.switch(record, guard)
         _live.add(self)
 
     @staticmethod
     def active() -> Watcher | None:
-        """The one that this process already has. A second would take the intercepted calls away from it."""
+        """Returns this process's watcher, if it has one. A second would take the intercepted calls away from it."""
         return next(iter(_live), None)
 
     def switch(self, record: bool, guard: bool, protect: bool | None = None) -> None:
-        """The guard comes first. Protection needs `record`, and stays as it was if it is not given."""
+        """Sets the mode. The guard comes first. Protection needs `record`, and stays as it was if it is not given."""
         self.record, self.guard = record, guard
         self.protect = self.protect if protect is None else protect
         wanted = guard or (record and torch.backends.cuda.is_built())
@@ -67,37 +60,25 @@ class Watcher:
         elif self._interceptor and not wanted:
             self._interceptor.remove()
             self._interceptor = None
-        mode = self._guard if guard else self._protection if self.protect else self._recording
-        self.mode = mode if self._interceptor else _OFF
-        self.devices = self.mode.devices
+        if self._interceptor:
+            self.mode = "guard" if guard else "protection" if self.protect else "recorder"
+        else:
+            self.mode = "off"
+        self.devices = frozenset(_DEVICES[self.mode])
         with faults.optional("switching the native check"):
-            self.native.switch(self.mode is self._protection)
-        compiled.watch(None if self.mode is _OFF else self, eager=self.mode is self._guard)
-
-    def before(self, operator: str, rule: Rule, checks: list[Check], where: CallSite | None = None) -> OnError:
-        cost, began = self.cost, perf_counter()
-        cost.checks += 1
-        on_error = self.mode.check(operator, rule, checks, self.runs.count(key_of(operator, checks[0])), where)
-        cost.seconds += perf_counter() - began
-        if not cost.checks % native.CONSIDER_EVERY:
-            self.native.consider(cost.checks)
-        return on_error
+            self.native.switch(self.mode == "protection")
+        compiled.watch(None if self.mode == "off" else self, eager=self.mode == "guard")
 
     def begin(self) -> None:
-        """A cell or script starts."""
+        """Starts the counts afresh, as a cell or script begins."""
         self.runs.forget()
-        self._recording.callers.forget()
+        self.recorder.callers.forget()
         self.stops.found.stopped_earlier = True
         self.native.forget_runs()
         self.native.consider(self.cost.checks)
 
-    @property
-    def stopped(self) -> Evidence | None:
-        """The last call that was stopped and has not been reported."""
-        return self.stops.found.stopped
-
     def all_well(self) -> None:
-        """The GPU has finished everything so far without failing."""
+        """Notes that the GPU has finished everything so far without failing."""
         if self._interceptor:
             self._interceptor.last_problem = None
         self.reported()
@@ -105,54 +86,50 @@ class Watcher:
             self._pinned.tidy()
 
     def reported(self) -> None:
-        """Nothing recorded so far needs to outlive this process."""
-        if recorder := self._recording.recorder:
-            recorder.clear()
+        """Notes that nothing recorded so far needs to outlive this process."""
+        self.recorder.clear()
 
     def verdict(self, error: BaseException) -> ring.Verdict | None:
-        """What is known about the error that killed the context, or None if no call was being checked."""
+        """Returns what is known about the error that killed the context, or None if no call was being checked."""
         asserted = "assert" in str(error).partition("\n")[0]
-        verdict = ring.Verdict(None)
-        if recorder := self._recording.recorder:
-            with torch_internals.DisableTorchFunction():
-                verdict = ring.judge(recorder.pages.memory, include_unchecked=not asserted)
+        with torch_internals.DisableTorchFunction():
+            verdict = ring.judge(self.recorder.pages.memory if self.recorder.pages else b"", not asserted)
         if not verdict.evidence and not asserted and self.stops.found.warning:
             verdict = ring.Verdict(self.stops.found.warning)
         return verdict if verdict.evidence or self.recording else None
 
     @property
     def recording(self) -> bool:
-        """Whether a bad value in a GPU call would now be seen, in whatever mode."""
-        return self.mode is not _OFF and not (self.mode is self._recording and self._recording.refused)
+        """Says whether a bad value in a GPU call would now be seen, in whatever mode."""
+        return self.mode != "off" and not (self.mode == "recorder" and self.recorder.refused)
 
     @property
     def missed(self) -> int:
-        """Calls that went unrecorded because the GPU was a whole ring behind."""
-        return self._recording.recorder.missed if self._recording.recorder else 0
+        """Counts the calls that went unrecorded because the GPU was a whole ring behind."""
+        return self.recorder.missed
 
     @property
     def problem(self) -> str | None:
-        """Why a call went unchecked since the GPU was last known to be well, as when it was too full for a probe."""
+        """Says why a call went unchecked since the GPU was last known to be well, as when it was too full."""
         return self._interceptor.last_problem if self._interceptor else None
 
     @property
     def limitations(self) -> list[str]:
+        """Returns a sentence for each part that does not work fully on this machine."""
         found = []
         if self.unsupported:
             found.append(f"Operators cannot be intercepted on torch {torch.__version__} ({self.unsupported}).")
-        if refused := self._recording.refused:
+        if refused := self.recorder.refused:
             found.append(f"The recorder is off, as it could get no memory that the GPU can write ({refused}).")
-        if (recorder := self._recording.recorder) and (limitation := recorder.pages.limitation):
+        if limitation := self.recorder.pages and self.recorder.pages.limitation:
             found.append(f"The recorder works, but its evidence would not survive an abort: {limitation}.")
         return found
 
     def describe(self) -> list[str]:
-        """The lines for `%cudadoc`."""
-        lines = self.mode.describe()
+        """Returns the lines for `%cudadoc`."""
+        lines = self.describe_mode()
         if self.record and not self.guard and not torch.backends.cuda.is_built():
             lines = ["cudadoc is watching, but this torch has no CUDA, so there are no GPU calls to check."]
-        if self.mode is self._protection:
-            lines.append(self.native.describe())
         in_native = self.native.counts
         if checks := self.cost.checks + in_native.checks:
             waits, seconds = self.cost.waits + in_native.waits, self.cost.seconds + in_native.nanoseconds / 1e9
@@ -162,33 +139,21 @@ class Watcher:
         return lines + self.limitations
 
     def close(self, exiting: bool = False) -> None:
+        """Stops watching, and frees all that is safe to free."""
         _live.discard(self)
         self.switch(record=False, guard=False)
-        self.native.close()
-        self._recording.stop()
-        final = exiting or context.failure() is not None  # which also waits for the copies still on their way
+        self.native.allowed = False  # which ends a build
+        self.recorder.stop()
+        may_be_lost = exiting or context.failure() is not None  # which also waits for the copies still on their way
         if self._pinned:
-            self._pinned.remove(context_lost=final)
-        if recorder := self._recording.recorder:
-            recorder.pages.close(unregister=not final)
-            if final:
-                pages.keep_forever(recorder)  # its events would each print a warning as they go
-        self._pinned = self._recording.recorder = None
-
-    def _after_fork(self) -> None:
-        """A child that starts CUDA itself, as accelerate's do, records into a ring of its own.
-
-        It does not protect: the parent can read that ring, but would never see what a stop had found.
-        """
-        if self._recording.recorder:
-            pages.keep_forever(self._recording.recorder)
-        self._recording.recorder, self._recording.starting = None, threading.Lock()
-        self.switch(self.record, self.guard, protect=False)
+            self._pinned.remove(may_be_lost)
+        self._pinned = None
+        self.recorder.close(may_be_lost)
 
 
 def recover(key: str) -> tuple[float, Evidence] | None:
-    """The time and evidence of a failure in a process that died before it could report. It is given out once."""
-    return orphans.sweep(key)
+    """Returns the time and evidence of a failure in a process that died before it could report. It does so once."""
+    return pages.sweep(key)
 
 
 @atexit.register
@@ -197,15 +162,21 @@ def _close_all() -> None:
         watcher.close(exiting=True)
 
 
-def _in_parent() -> None:
+def _after_fork_in_parent() -> None:
     for watcher in _live:
         watcher.forked = True
 
 
-def _in_child() -> None:
+def _after_fork_in_child() -> None:
+    """Gives the child a recorder of its own, for when it starts CUDA itself, as accelerate's do.
+
+    It does not protect: the parent can read the child's ring, but would never see what a stop had found.
+    """
     for watcher in _live:
-        watcher._after_fork()
+        pages.keep_forever(watcher.recorder)
+        watcher.recorder = Recorder(watcher.key)
+        watcher.switch(watcher.record, watcher.guard, protect=False)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_parent=_in_parent, after_in_child=_in_child)
+    os.register_at_fork(after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.kernel import LOAD, KernelDied
 
-pytestmark = [pytest.mark.colab, pytest.mark.usefixtures("needs_gpu")]
+pytestmark = pytest.mark.usefixtures("needs_gpu")
 
 SETUP = """
 import ctypes, os, torch
@@ -62,6 +62,7 @@ def test_an_abort_is_reported_once_by_the_next_kernel_and_a_live_one_is_left_alo
     assert not second.ok("%unload_ext cudadoc", LOAD).reports
 
 
+@pytest.mark.colab
 def test_a_pinned_loop_is_reported_and_restarts_show_nothing_and_leave_nothing(notebook):
     notebook.ok(LOAD, SETUP)
     killed = notebook.value("os.getpid()")
@@ -78,6 +79,7 @@ def test_a_pinned_loop_is_reported_and_restarts_show_nothing_and_leave_nothing(n
     assert not rings(closed)
 
 
+@pytest.mark.colab
 @pytest.mark.simulated
 def test_refused_registration_no_added_wait_and_an_unseen_kernel(start_notebook):
     notebook = start_notebook(SIMCUDA_REFUSE="cudaHostRegister")

@@ -3,14 +3,11 @@
 import marshal
 import random
 
-import pytest
 import torch
 
-from cudadoc.capture.layout import lay_out
+from cudadoc.capture.ring import lay_out
 from cudadoc.capture.rules import Check
 from tests.capture.forks import on_gpu
-
-pytestmark = pytest.mark.colab
 
 
 def random_view(draw):
@@ -34,7 +31,7 @@ def test_the_copied_bytes_expand_to_the_argument():
     for _ in range(500):
         view = random_view(draw)
         description, size, [(part, copied, offset)] = lay_out(b"", [Check(view, None, "index", "index", "", 0, 9)])
-        [(_, shape, _)] = marshal.loads(description)[2]
+        [(_, shape)] = marshal.loads(description)[2]
         flat = part.as_strided((copied // part.itemsize,), (1,)).cpu()
         assert torch.equal(flat.view(shape).expand(view.shape), view.cpu()), (view.shape, view.stride())
         assert offset >= len(description) and offset + copied <= size and size % 16 == offset % 16 == 0

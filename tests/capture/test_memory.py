@@ -12,14 +12,15 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from cudadoc.capture import context, orphans, pages, pinned, ring, transfer
+from cudadoc.capture import context, pages, pinned, ring, runtime
 from cudadoc.capture.watcher import Watcher, recover
 from tests.capture import forks
 from tests.capture.forks import counter, fail_unseen, on_gpu
+from tests.capture.test_recorder import wrap_the_ring
 from tests.capture.watching import cuda, recorded
 
-pytestmark = pytest.mark.colab
 simulated = pytest.mark.simulated
+colab = pytest.mark.colab  # for pinned memory, which is protected in another way before torch 2.14
 
 
 def look_up(index):
@@ -32,6 +33,7 @@ def still_finds_it(watcher):
     assert recorded(watcher, lambda: look_up(3)).bad_values == [3]
 
 
+@colab
 @simulated
 @on_gpu(SIMCUDA_REFUSE="cudaHostRegister")
 def test_refused_registration_falls_back_to_pinned_memory():
@@ -69,10 +71,12 @@ def test_without_shared_memory_it_uses_private_pages(trouble):
 
 @on_gpu
 def test_without_the_runtimes_own_function_it_copies_through_torch():
-    transfer._runtime = lambda: None
+    pytest.MonkeyPatch().setattr(runtime, "library", lambda: None)
     watcher = Watcher("test")
     with torch.inference_mode():
         torch.ones(2, 3, device="cuda").multinomial(1)
+    wrap_the_ring(1)  # which asks about events
+    assert watcher.recorder.pages._cuda is None
     still_finds_it(watcher)
 
 
@@ -81,7 +85,7 @@ def test_closing_gives_everything_back_and_watching_can_start_again():
     for _ in range(3):
         watcher = Watcher("test")
         look_up(1)
-        path = watcher._recording.recorder.pages.path
+        path = watcher.recorder.pages.path
         assert path.stat().st_mode & 0o777 == 0o600
         watcher.close()
         assert not path.exists() and Watcher.active() is None
@@ -137,19 +141,19 @@ def test_unclaimed_evidence_does_not_pile_up(dies, tmp_path, monkeypatch):
     for number in range(4):
         dies(f"key{number}")
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < ring.SIZE + 30_000  # each start tidies
-    monkeypatch.setattr(orphans, "_MOST_KEPT", 2)
-    orphans.sweep()
+    monkeypatch.setattr(pages, "_MOST_KEPT", 2)
+    pages.sweep()
     older, newer = sorted(tmp_path.iterdir())
     assert "key2" in older.name and "key3" in newer.name
     os.utime(older, (0, 0))
-    orphans.sweep()
+    pages.sweep()
     assert list(tmp_path.iterdir()) == [newer]
 
 
 @simulated
 def test_a_damaged_ring_proves_nothing_and_a_locked_one_is_not_read(dies, tmp_path):
     dies("mine")
-    orphans.sweep()
+    pages.sweep()
     (path,) = tmp_path.iterdir()
     whole = path.read_bytes()
     hold = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'r+'), fcntl.LOCK_EX); print(flush=True); input()"
@@ -193,12 +197,14 @@ def test_unwatched_a_pinned_loop_does_abort():
     assert forks.run(pinned_loop, {"watch": False, "workers": 0})[0] == -signal.SIGABRT
 
 
+@colab
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("lag", [1, 12])
 def test_a_pinned_loop_does_not_abort(workers, lag):
     assert forks.passed(forks.run(pinned_loop, {"watch": True, "workers": workers}, SIMCUDA_LAG=lag))
 
 
+@colab
 @simulated
 @on_gpu
 def test_a_healthy_pinned_loop_reuses_its_memory():
@@ -206,10 +212,11 @@ def test_a_healthy_pinned_loop_reuses_its_memory():
     assert counter("pinned_bytes") < 1000  # of 20,000 that passed through
 
 
+@colab
 @simulated
 @on_gpu(SIMCUDA_DEVICES=2)
 def test_holding_pinned_memory_asks_only_the_gpus_in_use():
-    holder = pinned.Holder()
+    holder = pinned.PinnedHolder()
     torch.zeros(1, device="cuda:1")
     for _ in range(3):
         torch.zeros(4).pin_memory().to("cuda:1", non_blocking=True)

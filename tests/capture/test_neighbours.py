@@ -16,7 +16,7 @@ from cudadoc.capture.watcher import Watcher
 from cudadoc.explain import diagnose
 from cudadoc.support import faults
 from tests.capture.forks import counter, on_gpu
-from tests.capture.watching import caught, cuda, in_each_mode, recorded, watching
+from tests.capture.watching import MODES, caught, cuda, in_each_mode, recorded, watching
 
 pytestmark = pytest.mark.colab
 
@@ -30,11 +30,12 @@ def arguments(device="cuda"):
     return torch.arange(16.0, device=device).view(4, 4).requires_grad_(), torch.tensor([0, 2, 1], device=device)
 
 
-def same_when_watched(observe, mode):
+def same_when_watched(observe, modes=MODES):
     plain = observe()
-    with contextlib.closing(watching(mode)) as watcher:
-        assert observe() == plain
-        assert (watcher.problem, watcher.stopped) == (None, None)
+    for mode in modes:
+        with contextlib.closing(watching(mode)) as watcher:
+            assert observe() == plain, mode
+            assert (watcher.problem, watcher.stops.found.stopped) == (None, None), mode
     return plain
 
 
@@ -80,9 +81,8 @@ def _with_breaks(table, ids):
     return first + _eager(table, ids) + torch.repeat_interleave(ids).sum() + chosen.sum()
 
 
-@in_each_mode
 @on_gpu
-def test_torch_compile_gets_the_same_graphs_and_breaks(mode):
+def test_torch_compile_gets_the_same_graphs_and_breaks():
     from torch._dynamo.backends.common import aot_autograd
     from torch._dynamo.utils import counters
 
@@ -98,16 +98,14 @@ def test_torch_compile_gets_the_same_graphs_and_breaks(mode):
         return graphs, sum(counters["graph_break"].values()), dict(counters["frames"]), table.grad.tolist()
 
     warnings.simplefilter("ignore")
-    if mode == "guard":  # it runs compiled code eagerly, so only the result can be the same
-        same_when_watched(lambda: observe()[-1], mode)
-    else:
-        graphs, breaks, *_ = same_when_watched(observe, mode)
-        assert len(graphs) > 2 and breaks > 0
+    graphs, breaks, _, gradient = same_when_watched(observe, ["recorder", "protection"])
+    assert len(graphs) > 2 and breaks > 0
+    watcher = watching("guard")  # it runs compiled code eagerly, so only the result can be the same
+    assert (observe()[-1], watcher.problem, watcher.stops.found.stopped) == (gradient, None, None)
 
 
-@in_each_mode
 @on_gpu
-def test_tracers_and_modes_see_the_same_calls(mode):
+def test_tracers_and_modes_see_the_same_calls():
     from torch.fx.experimental.proxy_tensor import make_fx
 
     class Operators(TorchDispatchMode):
@@ -134,12 +132,11 @@ def test_tracers_and_modes_see_the_same_calls(mode):
 
     seen = []
     warnings.simplefilter("ignore")
-    assert "aten.embedding.default" in same_when_watched(observe, mode)
+    assert "aten.embedding.default" in same_when_watched(observe)
 
 
-@in_each_mode
 @on_gpu
-def test_function_transforms(mode):
+def test_function_transforms():
     def observe():
         table, ids = arguments()
         batch = torch.stack([ids, ids.flip(0)])
@@ -152,7 +149,7 @@ def test_function_transforms(mode):
         return each.tolist(), forward[1].item(), loss.tangent.item(), torch.func.functionalize(model)(table, ids).item()
 
     warnings.simplefilter("ignore")
-    same_when_watched(observe, mode)
+    same_when_watched(observe)
 
 
 class Tagged(torch.Tensor):
@@ -174,7 +171,7 @@ def test_subclasses_see_the_same_calls_and_are_still_checked(mode):
         (paired := model(TwoTensor(table, table * 2), TwoTensor(ids, ids))).backward(TwoTensor(cuda(1.0), cuda(1.0)))
         return list(Tagged.calls), type(tagged), tagged.item(), paired.a.item(), paired.b.item()
 
-    same_when_watched(observe, mode)
+    same_when_watched(observe, [mode])
     pair = TwoTensor(cuda([0, 1]), cuda([0, 4]))
     assert caught(watching(mode), lambda: F.embedding(pair, arguments()[0])).bad_values == [4]
 
@@ -198,7 +195,7 @@ def test_meta_sparse_quantized_and_nested_tensors_pass_by():
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        same_when_watched(observe, "guard")
+        same_when_watched(observe, ["guard"])
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
@@ -208,7 +205,7 @@ def test_the_guard_keeps_its_finding_when_torchscript_rewraps_the_error():
         scripted = torch.jit.trace(model, arguments("cpu"))
     with contextlib.closing(Watcher("test", guard=True)) as watcher, pytest.raises(RuntimeError):
         scripted(torch.zeros(4, 4), torch.tensor([0, 4, 1]))
-    assert watcher.stopped.finding.bad_values == [4]
+    assert watcher.stops.found.stopped.finding.bad_values == [4]
 
 
 def test_a_stopped_call_writes_nothing_and_can_be_caught_as_either_error():

@@ -14,9 +14,8 @@ from cudadoc.support import torch_internals
 from tests.capture.forks import on_gpu
 from tests.capture.watching import zeros
 
-pytestmark = pytest.mark.colab
 
-
+@pytest.mark.colab
 @pytest.mark.simulated
 @pytest.mark.parametrize("asker", ["pinning", "ring", "capture"])
 @on_gpu(SIMCUDA_LAG=10**9)
@@ -25,7 +24,7 @@ def test_a_long_assertion_text_does_not_hang_a_query(asker):
     import faulthandler
 
     faulthandler.dump_traceback_later(60, exit=True, file=sys.stdout)
-    holder, watcher = pinned.Holder(), Watcher("test")
+    holder, watcher = pinned.PinnedHolder(), Watcher("test")
     reading, writing = os.pipe()  # of 64 KiB, since it comes after the watcher
     os.dup2(writing, 2)
     sys.stderr = sys.stdout
@@ -76,11 +75,14 @@ def _names_in_use():
     import inspect
     from pathlib import Path
 
-    package = Path(inspect.getfile(torch_internals)).parent
-    files = [file for folder in ("capture", "rules", "evidence") for file in (package / folder).glob("*.py")]
-    source = "".join(file.read_text() for file in files)
+    folder = Path(inspect.getfile(context)).parent
+    source = "".join(
+        file.read_text() for file in folder.rglob("*.py") if file.parent.name not in ("compiled", "native")
+    )
     bound = [line.split('"') for line in inspect.getsource(torch_internals).splitlines() if " = _find(" in line]
-    return [parts[1] for parts in bound if parts[0].split()[0] in source]
+    names = [parts[1] for parts in bound if parts[0].split()[0] in source]
+    assert len(names) > 15
+    return names
 
 
 # Without one of these no operator can be intercepted safely, and cudadoc says so.

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from cudadoc.capture import callers, context, stops
 from cudadoc.capture.errors import StoppedCallError
-from cudadoc.capture.evidence import findings, probe, violation
+from cudadoc.capture.evidence import findings, verdict, violation
 from cudadoc.capture.watcher import Watcher
 from cudadoc.explain import diagnose
 from cudadoc.program.source import frames
@@ -165,7 +165,7 @@ def test_a_call_that_torch_refuses_gets_torchs_error_whatever_its_values():
     watcher, drawn = protecting(), torch.cuda.get_rng_state()
     for call, error in zip(REFUSED, errors, strict=True):
         assert type(error) is tuple and outcome(lambda call=call: call(lambda _, bad: bad)) == error
-    assert watcher.stopped is None and context.failure() is None
+    assert watcher.stops.found.stopped is None and context.failure() is None
     assert torch.equal(torch.cuda.get_rng_state(), drawn)
 
 
@@ -260,7 +260,7 @@ def test_a_gpu_too_full_for_a_probe_is_still_protected():
     def too_full(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    watcher, probe._extremes, index = protecting(), too_full, zeros(40_000, dtype=torch.int64)
+    watcher, verdict._extremes, index = protecting(), too_full, zeros(40_000, dtype=torch.int64)
     zeros(3)[index]
     index[5] = 3
     assert stopped(watcher, lambda: zeros(3)[index]).bad_positions == [[5]]
@@ -284,8 +284,8 @@ def test_no_fault_after_the_verdict_lets_the_call_go_ahead():
                 patch.setattr(module, name, broken)
                 bad_lookup()
             assert context.failure() is None and "on purpose" in faults.recent()[-1]
-            assert name == "evidence_of" or watcher.stopped.finding.bound == 3
-            assert name != "sketch" or watcher.stopped.finding.bad_values == [3]
+            assert name == "evidence_of" or watcher.stops.found.stopped.finding.bound == 3
+            assert name != "sketch" or watcher.stops.found.stopped.finding.bad_values == [3]
 
 
 @contextlib.contextmanager
@@ -393,7 +393,11 @@ def test_a_foreign_assert_is_no_stop_and_no_fault():
     with pytest.raises(RuntimeError) as raised:
         table[bad].sum().item()
     report = diagnose.lost(watcher, context.failure(), raised.value, {}).report
-    assert context.is_fatal(raised.value) and (report.finding, watcher.stopped, watcher.problem) == (None, None, None)
+    assert context.is_fatal(raised.value) and (report.finding, watcher.stops.found.stopped, watcher.problem) == (
+        None,
+        None,
+        None,
+    )
     assert all(unseen in report.notes[0] for unseen in ("Triton", "sparse", "scaled grouped matmul"))
 
 
@@ -434,7 +438,7 @@ def test_neither_a_stop_nor_its_report_holds_gpu_memory():
             with contextlib.suppress(RuntimeError, IndexError, ValueError):
                 trial(call)
             assert torch.cuda.memory_allocated() == 0, number
-    assert watcher.stopped
+    assert watcher.stops.found.stopped
 
 
 @on_gpu

@@ -208,7 +208,7 @@ def test_an_expanded_index_is_copied_once_and_counted_in_full():
     watcher, index = Measuring("test"), cuda([[0], [1]])
     call = lambda: zeros(4, 50).gather(0, index.expand(2, 50))  # noqa: E731
 
-    def twice():  # the second call reuses the first one's layout
+    def twice():  # the second call reuses what the first found of its caller
         for index[1, 0] in (1, 4):
             call()
 
@@ -398,6 +398,6 @@ def test_no_gpu_memory_is_held_even_after_an_error(mode):
         torch.scatter_add(fresh(zeros(3)), 0, fresh(cuda([9])), fresh(cuda([1])))
     except RuntimeError as error:
         errors.append(error)  # as IPython keeps the last traceback
-    assert errors and bool(watcher.stopped) == (mode != "recorder")
+    assert errors and bool(watcher.stops.found.stopped) == (mode != "recorder")
     assert [storage() for storage in storages] == [None] * 7
     assert torch.cuda.memory_allocated() == 0

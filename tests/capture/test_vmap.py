@@ -97,7 +97,9 @@ def test_the_recorder(name):
 @on_gpu
 def test_a_bad_id_that_lands_in_another_examples_table():
     watcher, tables = watching("protection"), torch.arange(20.0, device="cuda").view(2, 10, 1)
-    assert vmap(total)(cuda([[12], [-1]]), tables).tolist() == [12, 9] and watcher.stopped is None  # the GPU survives
+    assert (
+        vmap(total)(cuda([[12], [-1]]), tables).tolist() == [12, 9] and watcher.stops.found.stopped is None
+    )  # the GPU survives
     assert stopped(watcher, lambda: vmap(total)(cuda([[12], [10]]), tables)).bad_values == [10, 12]
     watcher.switch(record=True, guard=True)
     assert stopped(watcher, lambda: vmap(total)(cuda([[12], [-1]]), tables)).bad_values == [-1, 12]

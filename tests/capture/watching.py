@@ -9,7 +9,8 @@ from cudadoc.capture import context
 from cudadoc.capture.errors import BadValueError, StoppedCallError
 from cudadoc.capture.watcher import Watcher
 
-in_each_mode = pytest.mark.parametrize("mode", ["recorder", "protection", "guard"])
+MODES = ["recorder", "protection", "guard"]
+in_each_mode = pytest.mark.parametrize("mode", MODES)
 
 
 def cuda(values, dtype=None):
@@ -39,7 +40,7 @@ def stopped(watcher, call):
     with pytest.raises(BadValueError if watcher.guard else StoppedCallError):
         call()
     assert context.failure() is None
-    return watcher.stopped.finding
+    return watcher.stops.found.stopped.finding
 
 
 def caught(watcher, call):

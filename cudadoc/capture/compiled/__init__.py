@@ -8,65 +8,81 @@ from __future__ import annotations
 
 import functools
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ...report import Site
 from ...support import faults, torch_internals
 from ...support.imports import when_imported
-from .. import context, intercept, runtime
+from .. import callers, context, errors, intercept
 from ..evidence.violation import first_violation
+from ..modes import Checker
 from ..rules import Check
 from ..runs import key_of
-from . import eager, stacks
-from .plan import GraphLookup, Plan
-from .stacks import site_in_graph
+from .plan import GraphLookup, Plan, Planner
 
-__all__ = ["site_in_graph", "unchecked_sites", "watch"]
+_PART = "the checks in compiled code"
+_NEED_DYNAMO = ("torch._higher_order_ops.", "torch.nn.attention.flex_attention", "torch.export")
 
-
-if TYPE_CHECKING:
-    from ..watcher import Watcher
-
-_watcher: Watcher | None = None
+_checker: Checker | None = None
 _wants_eager = False
-_awaits_dynamo = False
-_patch: tuple[Any, Callable[..., Any], Callable[..., Any]] | None = None  # the class, its own method, and ours
+_wrapper: Any = None  # what now stands in for Dynamo's `call_user_compiler`
 _plans: weakref.WeakSet[Plan] = weakref.WeakSet()
 
 
-def watch(watcher: Watcher | None, eager: bool = False) -> None:
-    """None undoes everything. With `eager`, compiled functions run as they were written."""
-    global _watcher, _wants_eager, _awaits_dynamo
-    _watcher, _wants_eager = watcher, eager and watcher is not None
-    if not _awaits_dynamo and (watcher or "torch._dynamo" in sys.modules):
-        _awaits_dynamo = True
-        when_imported("torch._dynamo", _apply)
+def watch(checker: Checker | None, eager: bool = False) -> None:
+    """Shows graphs' calls to this checker, or to none. With `eager`, compiled functions run as they were written."""
+    global _checker, _wants_eager
+    _checker, _wants_eager = checker, eager and checker is not None
+    if checker or "torch._dynamo" in sys.modules:
+        when_imported("torch._dynamo", _patch)
 
 
 def unchecked_sites(bound: int) -> list[Site]:
-    """The user's lines in compiled graphs that index something of this size, and could not be checked ahead."""
-    sites = [stacks.users_site(stack) for plan in list(_plans) for stack in plan.unchecked_with(bound)]
+    """Lists the user's lines in compiled graphs that index something of this size, and are not checked ahead."""
+    sites = [callers.users_site(stack) for plan in list(_plans) for stack in plan.unchecked_with(bound)]
     return list({(site.where, site.code): site for site in sites if site}.values())
 
 
-def _apply(dynamo: ModuleType) -> None:
-    global _awaits_dynamo, _patch
-    _awaits_dynamo = False
-    with faults.optional("the checks in compiled code"):
-        eager.force(dynamo, _wants_eager)
-        if _watcher and not _patch:
-            output_graph = dynamo.output_graph.OutputGraph
-            original = output_graph.call_user_compiler
-            output_graph.call_user_compiler = _wrapping_results(original)
-            _patch = output_graph, original, output_graph.call_user_compiler
-        elif _patch and not _watcher and _patch[0].call_user_compiler is _patch[2]:
-            _patch[0].call_user_compiler, _patch = _patch[1], None
+def _patch(dynamo: ModuleType) -> None:
+    """Brings Dynamo into line with the last call of `watch`. A stance or patch that others set since then stays."""
+    global _wrapper
+    with faults.optional(_PART):
+        stance = dynamo.eval_frame._stance
+        if _wants_eager != isinstance(stance, _EagerStance):
+            dynamo.eval_frame._stance = _EagerStance(stance) if _wants_eager else stance.earlier
+        output_graph = dynamo.output_graph.OutputGraph
+        if _checker and not _wrapper:
+            output_graph.call_user_compiler = _wrapper = _wrapping_results(output_graph.call_user_compiler)
+        elif not _checker and output_graph.call_user_compiler is _wrapper:
+            output_graph.call_user_compiler, _wrapper = _wrapper.__wrapped__, None
+
+
+class _EagerStance:
+    """Stands in for the stance that `torch.compiler.set_stance` sets, so that the guard sees each operator.
+
+    `torch.cond`, `flex_attention` and `torch.export` call Dynamo themselves, and are wrong without it: a tensor that
+    a branch closes over would get no gradient. They keep the earlier stance.
+    """
+
+    def __init__(self, earlier: Any) -> None:
+        self.earlier = earlier
+        # Not a decorator: on a torch that lacks what `uncompiled` needs, this module must still be importable.
+        type(self).stance = property(intercept.uncompiled(_stance_for_caller))  # type: ignore[attr-defined]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.earlier, name)
+
+
+def _stance_for_caller(eager: _EagerStance) -> Any:
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return eager.earlier.stance if any(each.startswith(_NEED_DYNAMO) for each in modules) else "force_eager"
 
 
 def _wrapping_results(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,10 +90,10 @@ def _wrapping_results(original: Callable[..., Any]) -> Callable[..., Any]:
     def call_user_compiler(output: Any, module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         plan = None
-        with faults.optional("the checks in compiled code"):
+        with faults.optional(_PART):
             # What is exported or packaged leaves this process. The plan comes first, since backends edit the graph.
-            if _watcher and not output.export and getattr(output, "package", None) is None:
-                plan = Plan(module.graph)
+            if _checker and not output.export and getattr(output, "package", None) is None:
+                plan = Planner(module.graph).plan
         compiled = original(output, module, *args, **kwargs)
         if plan is None or not plan.devices:
             return compiled
@@ -91,25 +107,21 @@ def _checking_first(compiled: Callable[..., Any], plan: Plan) -> Callable[..., A
     def run(*inputs: Any) -> Any:
         __tracebackhide__ = True
         try:
-            watcher = _watcher  # another thread may unload cudadoc at any moment
-            if watcher and not plan.devices.isdisjoint(watcher.devices):
-                _check(plan, inputs, watcher)
+            checker = _checker  # another thread may unload cudadoc at any moment
+            if checker and not plan.devices.isdisjoint(checker.devices):
+                _check(plan, inputs, checker)
             return compiled(*inputs)
         except BaseException as error:
             del inputs  # a traceback may keep this frame
-            here: Any = error.__traceback__
-            intercept.drop_own_frames(error)
-            here.tb_next = error.__traceback__  # Python 3.10 raises with this entry all the same
-            del here
+            errors.drop_own_frames(error)
             raise
 
     return run
 
 
-def _check(plan: Plan, inputs: Sequence[Any], watcher: Watcher) -> None:
-    if torch_internals.functorch.maybe_current_level() is not None:  # under vmap, the inputs only stand for tensors
-        return
-    if torch.cuda.is_initialized() and runtime.is_capturing(torch.cuda.current_device()):
+def _check(plan: Plan, inputs: Sequence[Any], checker: Checker) -> None:
+    # Under vmap, the inputs only stand for tensors.
+    if torch_internals.functorch.maybe_current_level() is not None or context.is_capturing():
         return
     with (
         intercept.unobserved(),
@@ -117,55 +129,49 @@ def _check(plan: Plan, inputs: Sequence[Any], watcher: Watcher) -> None:
         torch_internals.DisableTorchDispatch(),
         torch.no_grad(),
     ):
-        for lookup, checks in _to_judge(plan, inputs, watcher):
-            stacks.call_from(lookup.stack, _judge, watcher, lookup, checks)
+        for lookup, checks in _to_judge(plan, inputs, checker):
+            callers.call_from(lookup.stack, _judge, checker, lookup, checks)
 
 
-def _to_judge(plan: Plan, inputs: Sequence[Any], watcher: Watcher) -> Iterator[tuple[GraphLookup, list[Check]]]:
-    """Where the watcher waits, the calls whose bad values the graph would read. Elsewhere, those that it may record."""
+def _to_judge(plan: Plan, inputs: Sequence[Any], checker: Checker) -> Iterator[tuple[GraphLookup, list[Check]]]:
+    """Yields the calls whose bad values the graph would read or, if the checker may not wait, those to record."""
     try:
         began = perf_counter()
         if (run := plan.run(inputs)) is None:
             return
-        watched = [same for same in plan.lookups if same[0].device in watcher.devices]
+        watched = [same for same in plan.lookups.values() if same[0].device in checker.devices]
         calls = [(same, checks) for same in watched if (checks := same[0].checks(run))]
         every = [check for _, checks in calls for check in checks]
         gpus = {each.get_device() for check in every for each in check[:2] if each is not None and each.is_cuda}
-        waits = all(map(watcher.mode.waits, gpus))
-        all_good = waits and _all_pass(every, watcher)
-        watcher.cost.seconds += perf_counter() - began
+        waits = all(map(checker.waits, gpus))
+        all_good = waits and _all_pass(every, checker)
+        checker.cost.seconds += perf_counter() - began
         for same, checks in calls:
-            if all_good or (waits and _all_pass(checks, watcher)):
-                watcher.cost.checks += 1
-                watcher.runs.count(key_of(same[0].operator, checks[0]))
+            if all_good or (waits and _all_pass(checks, checker)):
+                checker.cost.checks += 1
+                checker.runs.count(key_of(same[0].operator, checks[0]))
             elif lookup := next((each for each in same if plan.reach.reads(each.name, run, checks, waits)), None):
                 yield lookup, checks if lookup is same[0] else lookup.checks(run)
             else:
-                plan.passed_over.update(each.name for each in same)
+                plan.checked.difference_update(each.name for each in same)
     except Exception as problem:
-        _note(problem)
+        context.log_failure_to_check("compiled code", problem)
 
 
-def _all_pass(checks: list[Check], watcher: Watcher) -> bool:
-    """It takes one transfer for each GPU."""
+def _all_pass(checks: list[Check], checker: Checker) -> bool:
+    """Says whether all the checks pass, with one transfer for each GPU."""
     devices = {check.tensor.device for check in checks}
-    watcher.cost.waits += sum(device.type == "cuda" for device in devices)
+    checker.cost.waits += sum(device.type == "cuda" for device in devices)
     return not any(first_violation([check for check in checks if check.tensor.device == each]) for each in devices)
 
 
-def _judge(watcher: Watcher, lookup: GraphLookup, checks: list[Check]) -> None:
+def _judge(checker: Checker, lookup: GraphLookup, checks: list[Check]) -> None:
     error = None
     try:
-        watcher.before(lookup.operator, lookup.rule, checks)
+        checker.before(lookup.operator, lookup.rule, checks)
     except intercept.Stop as stop:
         error = stop.error
     except Exception as problem:
-        _note(problem)
+        context.log_failure_to_check("compiled code", problem)
     if error is not None:
         raise error
-
-
-def _note(problem: Exception) -> None:
-    """The graph still runs, and reports a dead or full GPU itself."""
-    is_expected = context.is_fatal(problem) or isinstance(problem, torch.OutOfMemoryError)
-    (faults.note if is_expected else faults.record)("the checks in compiled code", problem)

@@ -11,9 +11,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from . import nodes
-from .nodes import example
+from .nodes import example, storages
 
 _STRICT = torch.__version__ >= "2.14"  # before, Inductor let more through than eager code does
+_FILLS = {"fill", "zero"}
+_UNIFORM = _FILLS | nodes.FILLED_LIKE | {"full", "ones", "zeros"}
+# The calls that keep a tensor uniform, beside those that torch tags as pointwise.
+_CASTS = {"bfloat16", "bool", "double", "float", "half", "int", "long", "type", "type_as"}
+_KEEP_UNIFORM = nodes.VIEWS - {"repeat"} | _CASTS | {"truediv", "floordiv"}
 
 
 class RiskyCall(NamedTuple):
@@ -23,6 +28,10 @@ class RiskyCall(NamedTuple):
     indices: list[Node]  # those of them whose values are checked
     wraps: bool = False  # Inductor counts a negative index from the end here, where eager code fails
     dims: tuple[Any, ...] = ()  # in a lookup or a subscript, the dimension that each index runs along
+
+    @property
+    def device(self) -> str:
+        return str(example(self.arguments[0]).device.type)
 
 
 def _embedding(input: Node, weight: Node, *_: Any, **__: Any) -> RiskyCall:
@@ -74,7 +83,7 @@ def _index_put(input: Node, indices: Any, *_: Any, **__: Any) -> RiskyCall | Non
 
 
 def _subscript(name: str, table: Node, subscript: Any) -> RiskyCall | None:
-    """As the operator takes it, with None for each dimension that no tensor indexes."""
+    """Describes `table[subscript]` as the operator takes it, with None for each dimension that no tensor indexes."""
     if not isinstance(example(table), Tensor):
         return None
     entries = [each for each in (subscript if isinstance(subscript, tuple) else [subscript]) if each is not None]
@@ -117,7 +126,7 @@ _BY_NAME: dict[str, Callable[..., RiskyCall | None]] = {
 
 
 def call_of(node: Node) -> RiskyCall | None:
-    """None if the node takes no index or label that a kernel would read."""
+    """Describes the node's call, or returns None if it takes no index or label that a kernel would read."""
     name = nodes.name_of(node)
     describe = _BY_FUNCTION.get(node.target) if name.startswith("embedding") else _BY_NAME.get(name)
     if describe is None or is_empty(example(node)):
@@ -139,3 +148,58 @@ def _is_index(value: object) -> bool:
 
 def is_empty(value: object) -> bool:
     return isinstance(value, Tensor) and any(type(size) is int and size == 0 for size in value.shape)
+
+
+def scatters_made_comparisons(writes: dict[Node, set[int]]) -> set[Node]:
+    """Finds the scatters that Inductor turns into comparisons, which check nothing. Label smoothing is written so.
+
+    As `scatter_upon_const_tensor` requires, they write a number once into each row of a uniform tensor: one whose
+    elements are all the same. `writes` has each node of the graph, in order, with the storages that it may write.
+    """
+    uniform: set[Node] = set()
+    found = set()
+    for node, written in writes.items():
+        if nodes.name_of(node) == "scatter" and _is_compared(uniform, *node.args, **node.kwargs):
+            found.add(node)
+        stays_uniform = _gives_uniform(node, uniform)
+        if written:
+            uniform = {each for each in uniform if not storages(each) & written}
+        if stays_uniform:
+            uniform |= _same_tensor(node)
+    return found
+
+
+def _same_tensor(node: Node) -> set[Node]:
+    returns_its_input = nodes.is_in_place(node) or nodes.is_alias(node)
+    return {node} | (_same_tensor(node.all_input_nodes[0]) if returns_its_input else set())
+
+
+def _gives_uniform(node: Node, uniform: set[Node]) -> bool:
+    name = nodes.name_of(node)
+    read = [each for each in nodes.values_read(node)[name in _FILLS :] if isinstance(example(each), Tensor)]
+    if not uniform.issuperset(read):
+        return False
+    if name in ("tensor", "as_tensor", "scalar_tensor") and not read:
+        return not example(node).shape
+    return name in _UNIFORM or (bool(read) and (name in _KEEP_UNIFORM or nodes.is_alias(node) or _is_pointwise(name)))
+
+
+def _is_pointwise(name: str) -> bool:
+    packet: Any = getattr(torch.ops.aten, name, None) if name else None
+    overloads = packet.overloads() if hasattr(packet, "overloads") else []
+    return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
+
+
+def _is_compared(
+    uniform: set[Node], input: Any = None, dim: Any = None, index: Any = None, *rest: Any, **named: Any
+) -> bool:
+    from torch._inductor import config
+
+    values = [*rest, *named.values()]  # there are two with `reduce`
+    if input not in uniform or type(dim) is not int or len(values) != 1 or isinstance(example(values[0]), Tensor):
+        return False
+    # Inductor guards on these sizes itself, so today's values settle it.
+    table, selector = ([getattr(getattr(n, "node", n), "hint", n) for n in example(t).shape] for t in (input, index))
+    if table:
+        table[dim] = 1
+    return selector == table and config.optimize_scatter_upon_const_tensor

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -27,11 +26,11 @@ _ON_INTEGERS = """
     zeros_like copy setitem"""
 VIEWS, FROM_FLOATS = frozenset(_VIEWS.split()), frozenset(_FROM_FLOATS.split())
 EXACT = VIEWS | FROM_FLOATS | frozenset(_ON_INTEGERS.split())
+FILLED_LIKE = {"full_like", "ones_like", "zeros_like", "new_full", "new_ones", "new_zeros"}
 
 # The position of an argument whose values are not read.
 SHAPE_ONLY = {
-    **dict.fromkeys(["size", "numel", "dim", "stride", "full_like", "ones_like", "zeros_like"], 0),
-    **dict.fromkeys(["new_full", "new_ones", "new_zeros"], 0),
+    **dict.fromkeys(["size", "numel", "dim", "stride", *FILLED_LIKE], 0),
     **dict.fromkeys(["expand_as", "reshape_as", "view_as", "type_as", "to"], 1),
 }
 _AUGMENTED = frozenset(
@@ -59,32 +58,28 @@ _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
 
 
 def spelling(node: Node) -> str:
-    """The name of the method or of torch's function. It is empty for all else, such as a custom operator."""
+    """Returns the name of the node's method or torch function. It is empty for all else, such as a custom operator."""
     target: Any = node.target
     if node.op == "call_method":
         return str(target)
-    if node.op != "call_function":
-        return ""
-    if getattr(target, "__module__", None) in _TORCH_MODULES:
+    if node.op == "call_function" and getattr(target, "__module__", None) in _TORCH_MODULES:
         return str(getattr(target, "__name__", "")).partition(".")[0]  # less an operator's overload
     return ""
 
 
 def name_of(node: Node) -> str:
-    """The same for each way to write one operation: `add` for x + y, x += y, x.add_(y) and torch.add(x, y)."""
+    """Returns one name for each way to write an operation: `add` for x + y, x += y, x.add_(y) and torch.add(x, y)."""
     name = spelling(node).strip("_")
     return name[1:] if name in _AUGMENTED else name
 
 
 def function_of(node: Node) -> Callable[..., Any]:
-    """What the node calls, for tensors outside any transform."""
+    """Returns the function that the node calls, in a form for tensors outside any transform."""
     if is_alias(node):
         return lambda tensor, *_: tensor
-    return functools.partial(_call_method, node.target) if isinstance(node.target, str) else node.target
-
-
-def _call_method(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return getattr(tensor, name)(*args, **kwargs)
+    if isinstance(target := node.target, str):
+        return lambda tensor, *args, **kwargs: getattr(tensor, target)(*args, **kwargs)
+    return target
 
 
 def is_alias(node: Node) -> bool:
@@ -103,12 +98,12 @@ def reshapes_in_place(node: Node) -> bool:
 
 
 def waits_for_a_stream(node: Node) -> bool:
-    """Another stream may be writing any input until then."""
+    """Says whether the node waits for another stream, which may be writing any input until then."""
     return node.op.startswith("call") and bool(_STREAM_CALLS.search(str(node.target)))
 
 
 def example(argument: object) -> Any:
-    """What Dynamo knows of an argument: for a tensor, one without values, and without the wrappers of `grad`."""
+    """Returns what Dynamo knows of an argument: for a tensor, one without values or the wrappers of `grad`."""
     value = argument.meta.get("example_value") if isinstance(argument, Node) else argument
     while isinstance(value, Tensor) and torch_internals.functorch.is_gradtrackingtensor(value):
         value = torch_internals.functorch.get_unwrapped(value)
@@ -121,18 +116,14 @@ def tensors_in(value: object) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
-def is_plain(tensor: object) -> bool:
-    """Not sparse, nested, batched by vmap or a subclass."""
-    return (
-        isinstance(tensor, Tensor)
-        and type(tensor).__name__ == "FakeTensor"
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-    )
+def is_plain(tensor: Any) -> bool:
+    """Says whether an example is a tensor that is not sparse, nested, batched by vmap or a subclass."""
+    is_fake = isinstance(tensor, Tensor) and type(tensor).__name__ == "FakeTensor"
+    return is_fake and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def storages(argument: object) -> set[int]:
-    """Views share one. Dynamo's stand-ins for tensors keep that."""
+    """Returns the identities of an argument's storages. Views share one, among Dynamo's examples too."""
     found = set()
     for tensor in tensors_in(example(argument)):
         while torch_internals.functorch.is_functorch_wrapped_tensor(tensor):
@@ -143,7 +134,7 @@ def storages(argument: object) -> set[int]:
 
 
 def written_by(node: Node) -> set[int]:
-    """The storages that this node may write. One that is not known may write all that it is given."""
+    """Returns the storages that the node may write. An unknown function may write all that it is given."""
     if not node.op.startswith("call"):
         return set()
     given, name = storages(node.all_input_nodes), name_of(node)
@@ -163,7 +154,7 @@ def _takes_inplace(function: object) -> bool:
 
 
 def is_exact(node: Node) -> bool:
-    """Whether running it eagerly gives just what the compiled graph will compute, and has no other effect."""
+    """Says whether running the node eagerly gives just what the compiled graph will compute, with no other effect."""
     name, results = name_of(node), tensors_in(example(node.args[0] if is_in_place(node) and node.args else node))
     if node.target is getattr:
         return node.args[1] in ("T", "mT")
@@ -182,7 +173,7 @@ def is_exact(node: Node) -> bool:
 
 
 def values_read(node: Node) -> list[Node]:
-    """The node's inputs, less one that gives only its shape."""
+    """Returns the node's inputs, less one that gives only its shape."""
     unread = 0 if node.target is getattr and node.args[1] == "shape" else SHAPE_ONLY.get(name_of(node))
     found: list[Node] = []
     torch.fx.map_arg(([each for at, each in enumerate(node.args) if at != unread], node.kwargs), found.append)

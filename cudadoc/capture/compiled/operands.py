@@ -1,23 +1,22 @@
-"""The arguments of a plan's steps. They keep nothing of the graph, and get their values each time that it runs."""
+"""Values that are worked out each time that a graph runs, from its inputs. They keep nothing of the graph itself."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
 
-class Unknown(Exception):
-    """It cannot be worked out from the graph's inputs."""
+class NotKnownAhead(Exception):
+    """A value cannot be worked out from the graph's inputs."""
 
 
-@dataclass
-class Run:
+class GraphRun(NamedTuple):
     inputs: Sequence[Any]
     results: dict[str, Any]  # by the name of the node
 
@@ -27,66 +26,43 @@ class GraphInput:
     position: int
     dim: int | None = None  # if given, the input's size in this dimension
 
-    def __call__(self, run: Run) -> Any:
+    def __call__(self, run: GraphRun) -> Any:
         value = run.inputs[self.position]
         return value if self.dim is None else value.shape[self.dim]
 
 
 @dataclass(frozen=True)
-class Result:
+class NodeResult:
     name: str
 
-    def __call__(self, run: Run) -> Any:
+    def __call__(self, run: GraphRun) -> Any:
         return run.results[self.name]
 
 
 @dataclass(frozen=True)
-class Formula:
-    """A dynamic size, in terms of those of the inputs."""
+class Computed:
+    """What a function returns for arguments that may hold operands themselves."""
 
-    expression: Any
-    symbols: tuple[Any, ...]
-    sources: tuple[GraphInput, ...]
+    function: Callable[..., Any]
+    args: Any
+    kwargs: Any = field(default_factory=dict)
 
-    def __call__(self, run: Run) -> int:
-        return _evaluate(self.expression, self.symbols, tuple(source(run) for source in self.sources))
-
-
-@dataclass(frozen=True)
-class Shaped:
-    """Stands for a tensor that the graph has yet to compute. It takes the memory of one element."""
-
-    shape: tuple[Any, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    def __call__(self, run: Run) -> Tensor:
-        shape = resolve(self.shape, run)
-        return torch.empty_strided(shape, [0] * len(shape), dtype=self.dtype, device=self.device)
+    def __call__(self, run: GraphRun) -> Any:
+        args, kwargs = resolve((self.args, self.kwargs), run)
+        return self.function(*args, **kwargs)
 
 
-@dataclass(frozen=True)
-class InBounds:
-    """An index that cannot fail. A good value means what it did, with a negative one counted from the end."""
-
-    index: Result
-    sizes: tuple[Any, ...]  # of the dimensions that it runs along
-
-    def __call__(self, run: Run) -> Any:
-        index, size = self.index(run), min(resolve(self.sizes, run))
-        return index % size if len(self.sizes) == 1 else index.clamp(-size, size - 1)
+Operand = GraphInput | NodeResult | Computed
 
 
-def resolve(arguments: Any, run: Run) -> Any:
-    def value_of(operand: Any) -> Any:
-        return operand(run) if isinstance(operand, (GraphInput, Result, Formula, Shaped, InBounds)) else operand
-
-    return map_aggregate(arguments, value_of)
+def resolve(arguments: Any, run: GraphRun) -> Any:
+    """Replaces each operand among nested arguments with its value in this run."""
+    return map_aggregate(arguments, lambda each: each(run) if isinstance(each, Operand) else each)
 
 
-@functools.lru_cache(maxsize=1024)
-def _evaluate(expression: Any, symbols: tuple[Any, ...], values: tuple[int, ...]) -> int:
-    return int(expression.subs(list(zip(symbols, values, strict=True))))
+def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """Returns a tensor of this shape, with no values of note, that takes the memory of one element."""
+    return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
 
 
 class Sizes:
@@ -101,6 +77,7 @@ class Sizes:
                     self._sources.setdefault(size.node.expr, GraphInput(position, dim))
 
     def operand(self, size: Any) -> Any:
+        """Turns a size into a number, or an operand that gives it from the inputs' sizes. A shape gives a tuple."""
         if isinstance(size, torch.Size):
             return tuple(map(self.operand, size))
         if not isinstance(size, torch.SymInt):
@@ -110,9 +87,11 @@ class Sizes:
             return self._sources[expression]
         symbols = tuple(expression.free_symbols)
         if not all(symbol in self._sources for symbol in symbols):
-            raise Unknown
+            raise NotKnownAhead
         sources = tuple(self._sources[symbol] for symbol in symbols)
-        return Formula(expression, symbols, sources) if symbols else int(expression)
+        return Computed(_evaluate, (expression, symbols, sources)) if symbols else int(expression)
 
-    def shaped(self, tensor: Tensor) -> Shaped:
-        return Shaped(self.operand(tensor.shape), tensor.dtype, tensor.device)
+
+@functools.lru_cache(maxsize=1024)
+def _evaluate(expression: Any, symbols: tuple[Any, ...], values: tuple[int, ...]) -> int:
+    return int(expression.subs(list(zip(symbols, values, strict=True))))

@@ -11,13 +11,11 @@ from torch import Tensor
 from ...report import MAX_POSITIONS, MAX_VALUES, Finding, Spread, TensorInfo, Valid, Value, plain
 from ...report.finding import EvidenceSource
 from ...support import faults
-from ..rules.check import INDEX_KINDS, is_bad
-from .elements import chunks, first_true, unravel, widen
+from ..rules.check import INDEX_KINDS, MEASURED_KINDS, TOTAL_KINDS, is_bad
+from .elements import NON_FINITE, ValueSpan, chunks, first_true, unravel, widen
 from .picture import sketch
-from .probe import MEASURED_KINDS, Geometry, measure, position
-from .verdict import CallSite, CheckFacts, Evidence
+from .verdict import CallSite, CheckFacts, Evidence, Geometry, measure, position
 
-_TOTALS = ("total", "mask_total")
 _MAX_EXPANDED = 2**22
 _MAX_DISTINCT = 2**20
 
@@ -31,7 +29,7 @@ def finding_from(
     device: str,
     runs: int | None,
 ) -> Evidence:
-    """The evidence for a check that did not pass. `parts` are a probe's, on the CPU; with none, no value is named."""
+    """Returns the evidence for a failed check. `parts` are a probe's, on the CPU; with none, no value is named."""
     finding = Finding(
         where.op,
         where.call,
@@ -39,7 +37,7 @@ def finding_from(
         where.site,
         bound=int(facts.high) + 1 if facts.kind in INDEX_KINDS and facts.high is not None else None,
         tensors=[TensorInfo(facts.name, list(facts.shape), facts.dtype)],
-        valid=Valid(facts.kind, facts.low, facts.high, facts.ignore),
+        valid=facts.valid,
         device=device,
         runs=runs,
         backward=where.backward,
@@ -56,15 +54,16 @@ def finding_from(
         elif parts:
             evidence.values = parts[0].expand(facts.shape)
             _describe_whole(finding, parts[0], evidence.values)
-    if facts.kind in _TOTALS:
+    if facts.kind in TOTAL_KINDS:
         finding.bad_positions, finding.position_values = [], []
     return evidence
 
 
 def _describe_whole(finding: Finding, unique: Tensor, expanded: Tensor) -> None:
+    """Fills in the bad values from the whole argument. `unique` is that argument without its expanded copies."""
     valid = finding.valid
     # A hugely expanded index is described by its first copy.
-    source = unique if expanded.numel() > _MAX_EXPANDED and valid.kind not in _TOTALS else expanded
+    source = unique if expanded.numel() > _MAX_EXPANDED and valid.kind not in TOTAL_KINDS else expanded
     copies = expanded.numel() // source.numel()
     values = measure(source, valid.kind).contiguous()
     bad = torch.cat([is_bad(chunk, valid) for chunk in chunks(values)]).view(values.shape)
@@ -81,6 +80,7 @@ def _describe_whole(finding: Finding, unique: Tensor, expanded: Tensor) -> None:
 
 
 def _describe_extremes(finding: Finding, parts: list[Tensor], geometries: list[Geometry]) -> None:
+    """Fills in the bad values from the extremes of a large argument."""
     values = torch.stack([value.reshape(()) for value in parts[::2]])
     bad = is_bad(values, finding.valid)
     seen = {
@@ -97,28 +97,25 @@ def _describe_extremes(finding: Finding, parts: list[Tensor], geometries: list[G
 
 
 def _distinct(pieces: Iterable[Tensor]) -> list[Value]:
-    """Sorted, with NaN last. Non-finite values survive the cut, since they tell the most."""
+    """Returns the lowest distinct values, with NaN last. Non-finite values are always kept: they tell the most."""
     finite: set[float] = set()
     non_finite: set[str] = set()
     for piece in map(widen, pieces):
-        tests = {"-inf": piece.isneginf(), "inf": piece.isposinf(), "nan": piece.isnan()}
-        non_finite.update(name for name, found in tests.items() if found.any())
+        non_finite.update(name for name, test in NON_FINITE.items() if test(piece).any())
         finite.update(piece[piece.isfinite()].unique()[:MAX_VALUES].tolist())
     kept = sorted(finite)[: MAX_VALUES - len(non_finite)]
     return [*non_finite & {"-inf"}, *kept, *sorted(non_finite - {"-inf"})]
 
 
 def _spread(values: Tensor, valid: Valid) -> Spread:
-    ends: list[float] = []
-    distinct = None if values.is_floating_point() else torch.empty(0, dtype=torch.int64, device="cpu")
+    """Returns the range of the finite values, apart from the ignored one."""
+    span = ValueSpan(0 if values.is_floating_point() else _MAX_DISTINCT)
     for chunk in map(widen, chunks(values)):
         if chunk.is_floating_point():
             chunk = chunk[chunk.isfinite()]
         elif valid.ignore is not None:
             chunk = chunk[chunk != valid.ignore]
-        if len(chunk):
-            ends += chunk.min().item(), chunk.max().item()
-        if distinct is not None:
-            distinct = torch.cat([distinct, chunk]).unique()
-            distinct = distinct if len(distinct) <= _MAX_DISTINCT else None
-    return Spread(min(ends), max(ends), None if distinct is None else len(distinct)) if ends else Spread()
+        span.add(chunk)
+    if span.low > span.high:
+        return Spread()
+    return Spread(span.low, span.high, None if span.distinct is None else len(span.distinct))

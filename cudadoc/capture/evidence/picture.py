@@ -6,11 +6,9 @@ This runs when the CUDA context may be dead and the default device may be the GP
 from __future__ import annotations
 
 import base64
-import itertools
 import math
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -19,7 +17,7 @@ from ...report import MAX_POSITIONS, Finding, Picture, Valid, plain
 from ...report.picture import BAD, BAD_MARK, IGNORED, SHADES, Bar, BarState, PictureKind, Plane, Window
 from ...report.render.words import number as number_text
 from ...support import faults
-from .elements import chunks, first_true, unravel, widen
+from .elements import NON_FINITE, ValueSpan, chunks, first_true, unravel, widen
 
 _WINDOW_SHAPES = {"strip": (1, 32), "tokens": (4, 12), "mask": (6, 9), "grid": (5, 9)}
 _WINDOW_BYTES = 24_000
@@ -33,7 +31,7 @@ _TOKEN_BYTES = 16_000
 
 
 def sketch(values: Tensor, bad: Tensor, finding: Finding) -> Picture:
-    """`values` and `bad` are CPU tensors of the same shape."""
+    """Returns the picture of a checked argument. `values` and `bad` are CPU tensors of the same shape."""
     shape = list(values.shape)
     axes = [dim for dim, size in enumerate(shape) if size > 1][-2:]
     picture = Picture(_kind([shape[dim] for dim in axes], finding.valid), shape, axes)
@@ -59,11 +57,9 @@ def name_tokens(picture: Picture, text_of: Callable[[int], str | None]) -> None:
     shown = (cell.removeprefix(BAD_MARK) for window in picture.windows for row in window.rows for cell in row.split())
     room = _TOKEN_BYTES
     for number in dict.fromkeys(shown):
-        try:
+        text = None
+        with faults.may_fail("the text of a token"):  # tokenizers raise anything from KeyError to OverflowError
             text = text_of(int(number))
-        except Exception as error:  # tokenizers raise anything from KeyError to OverflowError
-            faults.note("the text of a token", error)
-            continue
         if isinstance(text, str):
             text = text if len(text) <= _TOKEN_LENGTH else text[: _TOKEN_LENGTH - 1] + "…"
             if (room := room - len(number) - len(ascii(text)) - 12) < 0:
@@ -85,6 +81,7 @@ def _any(flags: Tensor, dim: int) -> Tensor:
 
 
 def _windows(values: Tensor, bad: Tensor, picture: Picture) -> list[Window]:
+    """Returns the values around the first bad positions. A position that a window already shows gets none."""
     _, height, width = values.shape
     rows, columns = _WINDOW_SHAPES[picture.kind]
     if height == 1 and picture.kind == "tokens":
@@ -98,12 +95,7 @@ def _windows(values: Tensor, bad: Tensor, picture: Picture) -> list[Window]:
             continue
         top, left = max(0, min(row - rows // 2, height - rows)), max(0, min(column - columns // 2, width - columns))
         part = number, slice(top, top + rows), slice(left, left + columns)
-        lines = [
-            " ".join(
-                (BAD_MARK if flag else "") + number_text(plain(value)) for value, flag in zip(line, flags, strict=True)
-            )
-            for line, flags in zip(values[part].tolist(), bad[part].tolist(), strict=True)
-        ]
+        lines = list(map(_row_text, values[part].tolist(), bad[part].tolist()))
         if (room := room - sum(len(line) + 12 for line in lines) - 16 * len(picture.shape) - 60) < 0:
             break
         windows.append(Window(unravel((number * height + top) * width + left, picture.shape), lines))
@@ -111,12 +103,17 @@ def _windows(values: Tensor, bad: Tensor, picture: Picture) -> list[Window]:
     return windows
 
 
+def _row_text(values: list[float], bad: list[bool]) -> str:
+    return " ".join(BAD_MARK * flag + number_text(plain(value)) for value, flag in zip(values, bad, strict=True))
+
+
 def _inside(start: int, length: int, size: int) -> range:
-    """The indices whose neighbours on both sides are in the window too."""
+    """Returns the indices whose neighbours on both sides are in the window too."""
     return range(start + (start > 0), start + length - (start + length < size))
 
 
 def _plane(values: Tensor, bad: Tensor, valid: Valid, corner: list[int]) -> Plane:
+    """Returns one slice as a small image."""
     down, across = (math.ceil(size / _PLANE_SIDE) for size in values.shape)
     sample = widen(values[::down, ::across])
     height, width = sample.shape
@@ -138,87 +135,65 @@ def _shades(sample: Tensor, hidden: Tensor, valid: Valid) -> Tensor:
     return ((sample - low) / ((high - low) or 1) * (SHADES - 1)).nan_to_num(0).clamp(0, SHADES - 1).round().long()
 
 
-@dataclass
-class _Group:
-    """The finite values on one stretch of the axis: below the valid range, within it, or above it."""
-
-    state: BarState
-    low: float = math.inf
-    high: float = -math.inf
-    distinct: set[float] | None = field(default_factory=set)  # None when there are too many for a bar each
-    bars: list[Bar] = field(default_factory=list)
-    starts: list[float] = field(default_factory=list)
-
-    def measure(self, values: Tensor) -> None:
-        if len(values):
-            self.low, self.high = min(self.low, values.min().item()), max(self.high, values.max().item())
-        while self.distinct is not None and len(values):
-            self.distinct.add(first := values[0].item())
-            values = values.masked_select(values != first)
-            if len(self.distinct) > _BAD_BARS:
-                self.distinct = None
-
-    def divide(self, limit: int) -> None:
-        if self.distinct is not None or self.low >= self.high:
-            self.starts = ends = sorted(self.distinct or ([self.low] if self.low == self.high else []))
-        elif isinstance(self.low, int) and isinstance(self.high, int):
-            self.starts = list(range(self.low, self.high + 1, (self.high - self.low) // limit + 1))
-            ends = [start - 1 for start in self.starts[1:]] + [self.high]
-        else:
-            self.starts = sorted({self.low * (1 - n / limit) + self.high * (n / limit) for n in range(limit)})
-            ends = [*self.starts[1:], self.high]
-        self.bars = [
-            Bar(number_text(low), number_text(high), 0, self.state) for low, high in zip(self.starts, ends, strict=True)
-        ]
-
-    def count(self, values: Tensor) -> None:
-        if len(values):
-            edges = torch.tensor(self.starts[1:], dtype=values.dtype, device="cpu")
-            counts = torch.bucketize(values, edges, right=True).bincount(minlength=len(self.bars))
-            for bar, count in zip(self.bars, counts.tolist(), strict=True):
-                bar.count += count
-
-
 def _histogram(values: Tensor, bad: Tensor, valid: Valid) -> list[Bar]:
-    """The valid range and the values on either side each have a scale of their own, or one outlier would hide all."""
-    groups = [_Group("bad"), _Group("ignored"), _Group("valid", distinct=None), _Group("bad")]
-    special = {"-inf": Bar("-inf", "-inf", 0), "inf": Bar("inf", "inf", 0), "nan": Bar("nan", "nan", 0)}
-
-    def parts(tally: bool) -> Iterator[tuple[_Group, Tensor]]:
-        for chunk, flags in zip(map(widen, chunks(values)), chunks(bad), strict=True):
-            if chunk.is_floating_point() and not (finite := chunk.isfinite()).all():
-                for bar, found in zip(
-                    special.values(), (chunk.isneginf(), chunk.isposinf(), chunk.isnan()), strict=True
-                ):
-                    bar.count += int(found.count_nonzero()) if tally else 0
-                    bar.state = "bad" if (found & flags).any() else bar.state
-                chunk, flags = chunk.masked_select(finite), flags.masked_select(finite)
-            yield from zip(groups, _split(chunk, flags, valid), strict=True)
-
-    for group, part in parts(tally=True):
-        group.measure(part)
-    below, ignored, inside, above = groups
+    """Returns the bars. Each stretch of the axis has a scale of its own, or one outlier would hide all else."""
+    spans = below, ignored, inside, above = ValueSpan(_BAD_BARS), ValueSpan(1), ValueSpan(0), ValueSpan(_BAD_BARS)
+    for span, part in _by_stretch(values, bad, valid, spans):
+        span.add(part)
     if valid.low is not None and valid.high is not None and valid.low <= valid.high:
         whole = float if values.is_floating_point() else int
         # Negative indices are valid, but they would leave half of the histogram empty where nobody uses them.
         low = 0 if valid.low < 0 <= min(inside.low, valid.high) else valid.low
         inside.low, inside.high = whole(low), whole(valid.high)
     valid_bars = min(_VALID_BARS, max(8, len(values) // 4)) if values.is_floating_point() else _VALID_BARS
-    for group in groups:
-        group.divide(valid_bars if group is inside else _BAD_BARS)
-    for group, part in parts(tally=False):
-        group.count(part)
-    middle = [inside.bars, ignored.bars] if ignored.low > inside.low else [ignored.bars, inside.bars]
-    bars = itertools.chain([special["-inf"]], below.bars, *middle, above.bars, [special["inf"], special["nan"]])
-    return [bar for bar in bars if bar.count or bar.low not in special]
+    states: dict[ValueSpan, BarState] = {below: "bad", ignored: "ignored", inside: "valid", above: "bad"}
+    bins = {span: _bins(span, valid_bars if span is inside else _BAD_BARS) for span in spans}
+    bars = {span: [_empty_bar(*ends, states[span]) for ends in bins[span]] for span in spans}
+    for span, part in _by_stretch(values, bad, valid, spans):
+        edges = torch.tensor([start for start, _ in bins[span][1:]], dtype=part.dtype, device="cpu")
+        for bar, count in zip(bars[span], torch.bucketize(part, edges, right=True).bincount().tolist(), strict=False):
+            bar.count += count
+    middle = bars[inside] + bars[ignored] if ignored.low > inside.low else bars[ignored] + bars[inside]
+    minus_inf, inf, nan = (_non_finite_bars(values, bad, name) for name in NON_FINITE)
+    return minus_inf + bars[below] + middle + bars[above] + inf + nan
 
 
-def _split(values: Tensor, bad: Tensor, valid: Valid) -> list[Tensor]:
-    """Those below the range, the ignored ones, the valid ones, and those above."""
-    wrong = values.masked_select(bad) if bad.any() else values[:0]
-    right = values.masked_select(~bad) if len(wrong) else values
-    below = wrong <= (valid.low or 0)
-    ignored = right[:0]
-    if valid.ignore is not None and (found := right == valid.ignore).any():
-        ignored, right = right.masked_select(found), right.masked_select(~found)
-    return [wrong.masked_select(below), ignored, right, wrong.masked_select(~below)]
+def _by_stretch(
+    values: Tensor, bad: Tensor, valid: Valid, spans: Sequence[ValueSpan]
+) -> Iterator[tuple[ValueSpan, Tensor]]:
+    """Pairs the four spans with each chunk's finite values: below the range, ignored, valid, and above the range."""
+    for chunk, flags in zip(map(widen, chunks(values)), chunks(bad), strict=True):
+        if chunk.is_floating_point() and not (finite := chunk.isfinite()).all():
+            chunk, flags = chunk.masked_select(finite), flags.masked_select(finite)
+        wrong = chunk.masked_select(flags) if flags.any() else chunk[:0]
+        right = chunk.masked_select(~flags) if len(wrong) else chunk
+        below = wrong <= (valid.low or 0)
+        ignored = right[:0]
+        if valid.ignore is not None and (found := right == valid.ignore).any():
+            ignored, right = right.masked_select(found), right.masked_select(~found)
+        yield from zip(spans, [wrong.masked_select(below), ignored, right, wrong.masked_select(~below)], strict=True)
+
+
+def _bins(span: ValueSpan, most: int) -> list[tuple[float, float]]:
+    """Divides a span into bars, and returns the two ends of each. A few distinct values get a bar each."""
+    low, high = span.low, span.high
+    if span.distinct is not None:
+        return [(value, value) for value in span.distinct.tolist()]
+    if low >= high:
+        return [(low, high)] if low == high else []
+    if isinstance(low, int) and isinstance(high, int):
+        step = (high - low) // most + 1
+        return [(start, min(start + step - 1, high)) for start in range(low, high + 1, step)]
+    starts = sorted({low * (1 - n / most) + high * (n / most) for n in range(most)})
+    return list(zip(starts, [*starts[1:], high], strict=True))
+
+
+def _empty_bar(low: float, high: float, state: BarState) -> Bar:
+    return Bar(number_text(low), number_text(high), 0, state)
+
+
+def _non_finite_bars(values: Tensor, bad: Tensor, name: str) -> list[Bar]:
+    """Returns the one bar for "-inf", "inf" or "nan", or no bar if there is no such value."""
+    if not values.is_floating_point() or not (found := NON_FINITE[name](values)).any():
+        return []
+    return [Bar(name, name, int(found.count_nonzero()), "bad" if found.logical_and_(bad).any() else "valid")]

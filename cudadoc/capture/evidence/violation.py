@@ -8,24 +8,24 @@ from torch import Tensor
 from ...report.finding import EvidenceSource
 from ...support import faults, memory
 from ..rules.check import INDEX_KINDS, Check, allows
-from . import probe
+from . import verdict
 from .findings import finding_from
-from .probe import Geometry, compact, pieces
-from .verdict import CallSite, CheckFacts, Evidence, ends_of, facts_of, passes, passes_whole
+from .verdict import CallSite, CheckFacts, Evidence, compact, ends_of, facts_of, passes, passes_whole, pieces
 
 _PIECE_ELEMENTS = 2**20
 
 
 def first_violation(checks: list[Check]) -> Check | None:
+    """Returns the first check that the values break, or None if all pass."""
     if not checks:
         return None
     tensor = checks[0].tensor
     try:
         if len(checks) <= 2 and checks[-1].tensor is tensor:
             unique = tensor if tensor.is_contiguous() else compact(tensor)
-            if unique.nbytes <= probe.WHOLE_BYTES:
+            if unique.nbytes <= verdict.WHOLE_BYTES:
                 return _first_on_one_small_argument(checks, unique)
-        probes = [probe.probe(check) for check in checks]
+        probes = [verdict.probe(check) for check in checks]
         fetched = iter(_to_host([part for parts, _ in probes for part in parts]))
     except torch.OutOfMemoryError:  # too full for a probe's scratch, though perhaps not for the call itself
         shapes = ((check, check.tensor.shape) for check in checks)
@@ -37,7 +37,7 @@ def first_violation(checks: list[Check]) -> Check | None:
 
 
 def _first_on_one_small_argument(checks: list[Check], unique: Tensor) -> Check | None:
-    """The usual call. It makes as few operator calls as it can, since those are most of its cost."""
+    """Judges the usual call, with as few operator calls as it can, since those are most of its cost."""
     first = checks[0]
     if len(checks) == 1 and first.kind in INDEX_KINDS and unique.numel() == 1:
         return None if allows(first, unique.item()) else first
@@ -52,24 +52,24 @@ def _first_on_one_small_argument(checks: list[Check], unique: Tensor) -> Check |
 def evidence_of(
     check: Check, where: CallSite, source: EvidenceSource, runs: int | None, device: str | None = None
 ) -> Evidence:
-    """All that can be said of a check that `first_violation` gave. Only the host's memory limits its size."""
+    """Returns all that can be said of a check that `first_violation` gave. Only the host's memory limits its size."""
     if check.reported_low is not None:
         check = check._replace(low=check.reported_low)
     parts: list[Tensor] = []
-    geometries: list[Geometry] | None = None
+    geometries: list[verdict.Geometry] | None = None
     with faults.optional("fetching the bad values"):
         unique = compact(check.tensor.detach())
         if unique.numel() * (unique.itemsize + 4) < memory.available() // 2:  # the copy, and a few flags for each
             parts = [_whole(check)]
         else:
-            on_device, geometries = probe.probe(check)
+            on_device, geometries = verdict.probe(check)
             parts = _to_host(on_device)
     device = device or str((check.tensor if check.other is None else check.other).device)
     return finding_from(CheckFacts(*facts_of(check)), parts, geometries, where, source, device, runs)
 
 
 def _whole(check: Check) -> Tensor:
-    """A copy on the host, made piece by piece: a strided tensor first needs a dense copy on the GPU."""
+    """Copies the compacted argument to the host, in pieces: a strided tensor first needs a dense copy on the GPU."""
     unique = compact(check.tensor.detach())
     copy = torch.empty(unique.shape, dtype=unique.dtype, device="cpu")
     for piece, dim, start in pieces(unique, _PIECE_ELEMENTS):
@@ -78,17 +78,12 @@ def _whole(check: Check) -> Tensor:
 
 
 def _to_host(parts: list[Tensor]) -> list[Tensor]:
-    """Copies them all in one transfer. Pinned memory is avoided, as freeing it after a failure aborts the process."""
+    """Copies the parts in one transfer. It avoids pinned memory, as freeing that after a failure aborts the process."""
     remote = {id(part): part for part in parts if part.is_cuda}
     if len(remote) <= 1:
         copies = {key: part.cpu() for key, part in remote.items()}
-    else:
-        widest_first = sorted(remote.values(), key=lambda part: -part.itemsize)  # so that each stays aligned
-        raw = [
-            part.reshape(-1).contiguous().as_strided((part.numel(),), (1,)).view(torch.uint8) for part in widest_first
-        ]
-        pieces = torch.cat(raw).cpu().split([len(each) for each in raw])
-        copies = {
-            id(part): piece.view(part.dtype).view(part.shape) for part, piece in zip(widest_first, pieces, strict=True)
-        }
-    return [copies.get(id(part), part) for part in parts]
+        return [copies.get(id(part), part) for part in parts]
+    widest_first = sorted(remote.values(), key=lambda part: -part.itemsize)  # so that each stays aligned
+    raw = [part.reshape(-1).contiguous().as_strided((part.numel(),), (1,)).view(torch.uint8) for part in widest_first]
+    copies = dict(zip(map(id, widest_first), torch.cat(raw).cpu().split([len(each) for each in raw]), strict=True))
+    return [copies[id(part)].view(part.dtype).view(part.shape) if part.is_cuda else part for part in parts]

@@ -8,34 +8,30 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any, Literal
 
 import torch
 
-from ...support import faults, home, interrupts, memory, torch_internals
-from .. import context
-from ..runs import Key
-from . import cache
-from .library import Library, Shared, load
+from ...support import faults, home, interrupts, memory
+from ..runs import RunKey
+from . import build
+from .library import NativeLibrary, SharedCounts, load
 
 CONSIDER_EVERY = 509  # checks. It is prime, so that a training loop does not always reach it in backward
 # In Python they take about two seconds. Their measured time would include the GPU's work, which C++ waits for too.
 _WORTH_CHECKS = 20_000
 _SPARE_BYTES = 2 * 10**9  # twice what the compiler and the trial take
-
-State = Literal["not needed", "short of memory", "building", "ready", "unavailable"]
+_NOT_NEEDED = "has not been built, as they have cost little"
 
 
 class FastPath:
+    """Builds and loads the check when that pays, and has it in use while protection is on."""
+
     def __init__(self) -> None:
         self.in_use = False
-        self._allowed, self._protecting = True, False
-        self._state: State = "not needed"
-        self._reason = ""  # why it is unavailable
-        self._builder: cache.Builder | None = None
-        self._library: Library | None = None
-        self._unhook: Callable[[], None] = lambda: None
+        self._allowed, self._protecting, self._gave_up = True, False, False
+        self._status = _NOT_NEEDED  # why it is not in use, as the end of a sentence
+        self._build: build.NativeBuild | None = None
+        self._library: NativeLibrary | None = None
         self._process = os.getpid()
 
     @property
@@ -48,42 +44,43 @@ class FastPath:
         self.switch(self._protecting)
 
     @property
-    def counts(self) -> Shared:
-        """For the calls that it has let through in this process."""
-        return self._library.shared if self._library else Shared()
+    def counts(self) -> SharedCounts:
+        """Counts the calls that it has let through in this process, with their waits and time."""
+        return self._library.shared if self._library else SharedCounts()
 
     def switch(self, protecting: bool) -> None:
-        """The Python kernels must be registered before this is first on."""
+        """Follows protection on or off. The Python kernels must be registered before it is first on."""
         self._protecting = protecting
         if protecting and self.allowed:
             self.consider(0)
-        elif self.in_use:
-            self.in_use, self.counts.paused = False, True
-            self._unhook()
-        if not self.allowed:
-            self._stop_building()
+        elif self.in_use and self._library:
+            self.in_use = False
+            self._library.use(False)
+        if self._build and not self.allowed:
+            with faults.may_fail("stopping the native build"):
+                self._build.stop()
+            self._build, self._status = None, _NOT_NEEDED
 
     def consider(self, checks: int) -> None:
-        """Takes the next step towards using it. Python has made this many checks so far.
+        """Takes the next step towards using the check. Python has made this many checks so far.
 
         The dispatcher's tables are not safe to change while another thread runs an operator, so nothing is
         registered from a loader's thread or from autograd's.
         """
-        if self.in_use or self._state == "unavailable" or not (self._protecting and self.allowed):
+        if self.in_use or self._gave_up or not (self._protecting and self.allowed):
             return
         if threading.current_thread() is not threading.main_thread() or os.getpid() != self._process:
             return
         try:
-            self._advance(checks)
+            if library := self._library or self._obtain(checks):
+                library.use(True)
+                self.in_use = True
         except Exception as error:  # such as a full disk, or a library that does not load. The Python path goes on
             faults.note("the native check", error)
-            self._give_up(str(error).partition("\n")[0])
+            reason = str(error).partition("\n")[0]
+            self._status, self._gave_up = f"is unavailable ({reason})", True
 
-    def close(self) -> None:
-        self.switch(False)
-        self._stop_building()
-
-    def runs(self, key: Key) -> int:
+    def runs(self, key: RunKey) -> int:
         return self._library.runs(key) if self._library else 0
 
     def forget_runs(self) -> None:
@@ -93,76 +90,30 @@ class FastPath:
     def describe(self) -> str:
         if self.in_use:
             return "Checks take the native path."
-        reasons = {
-            "not needed": "has not been built, as they have cost little",
-            "short of memory": "will be built when there is memory to spare",
-            "building": "is being built in the background",
-            "ready": "is only for protection",
-            "unavailable": f"is unavailable ({self._reason})",
-        }
-        return (
-            f"Checks take the Python path. The native one {reasons[self._state] if self.allowed else 'is turned off'}."
-        )
+        return f"Checks take the Python path. The native one {self._status if self.allowed else 'is turned off'}."
 
-    def _advance(self, checks: int) -> None:
-        if self._state != "ready":
-            self._obtain(checks)
-        if self._state == "ready" and self._library:
-            self._unhook, self.in_use = _after_process_group_changes(self._pause_in_process_group), True
-            self._pause_in_process_group()
-
-    def _obtain(self, checks: int) -> None:
+    def _obtain(self, checks: int) -> NativeLibrary | None:
+        """Loads the library if it has been built, or starts a build that would pay. Raises if there can be none."""
         if sys.platform != "linux" or not torch.version.cuda or torch.__version__ < "2.9":
-            return self._give_up("it needs Linux, and a CUDA build of torch 2.9 or later")
-        path, now = cache.library_path(), os.environ.get("CUDADOC_NATIVE") == "now"
-        if not self._builder and not path.exists() and not cache.has_failed_lately(path):
+            raise RuntimeError("it needs Linux, and a CUDA build of torch 2.9 or later")
+        path, now = build.library_path(), os.environ.get("CUDADOC_NATIVE") == "now"
+        if not self._build and not path.exists() and not build.has_failed_lately(path):
             if checks < _WORTH_CHECKS and not now:
                 return None
-            if not cache.compiler():
-                return self._give_up("no C++ compiler was found")
+            if not build.compiler():
+                raise RuntimeError("no C++ compiler was found")
             if memory.available() < _SPARE_BYTES:
-                self._state = "short of memory"
+                self._status = "will be built when there is memory to spare"
                 return None
-            self._builder, self._state = cache.Builder(path, awaited=now), "building"
-        if self._builder and not self._builder.has_ended(wait=now):
+            self._build, self._status = build.NativeBuild(path, awaited=now), "is being built in the background"
+        if self._build and not self._build.has_ended(wait=now):
             return None
-        self._builder = None
+        self._build = None
         if not path.exists():
-            failed = cache.has_failed_lately(path)
-            return self._give_up(f"building it failed: see {cache.failure_path(path)}" if failed else "it was stopped")
+            failed = build.has_failed_lately(path)
+            raise RuntimeError(f"building it failed: see {build.failure_path(path)}" if failed else "it was stopped")
         home.require_own(path.stat(), path)
         with interrupts.deferred():
-            self._library, self._state = load(path), "ready"
+            self._library, self._status = load(path), "is only for protection"
         self._library.forget_runs()
-        return None
-
-    def _give_up(self, reason: str) -> None:
-        self._state, self._reason = "unavailable", reason
-
-    def _stop_building(self) -> None:
-        if self._builder:
-            with faults.may_fail("stopping the native build"):
-                self._builder.stop()
-            self._builder, self._state = None, "not needed"
-
-    def _pause_in_process_group(self) -> None:
-        self.counts.paused = not self.in_use or context.has_other_ranks()
-
-
-def _after_process_group_changes(callback: Callable[[], None]) -> Callable[[], None]:
-    """Only Python knows of the default process group. Returns the function that undoes this."""
-    module: Any = sys.modules.get("torch.distributed.distributed_c10d")
-    if module is None:  # this torch was built without it
-        return lambda: None
-    original = vars(module)[torch_internals.SETS_PROCESS_GROUP]
-
-    def update(*args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        callback()
-
-    def undo() -> None:
-        if vars(module)[torch_internals.SETS_PROCESS_GROUP] is update:
-            vars(module)[torch_internals.SETS_PROCESS_GROUP] = original
-
-    vars(module)[torch_internals.SETS_PROCESS_GROUP] = update
-    return undo
+        return self._library

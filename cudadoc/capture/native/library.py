@@ -4,86 +4,86 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import enum
 import functools
 from ctypes import c_char_p, c_int64
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ...support import torch_internals
 from ...support.imports import when_imported
-from .. import static_cache
+from .. import context, static_cache
 from ..rules import Rule, covered_operators
-from ..runs import Key
+from ..runs import RunKey
 
 TORCH = Path(torch.__file__).parent
 # What `torch.cuda.set_sync_debug_mode` sets. Its header needs the CUDA toolkit, so it is found by its symbol.
 _SYNC_DEBUG_MODE = "_ZZN3c104cuda13warning_stateEvE14warning_state_"
 
-
-class _Form(enum.IntEnum):
-    PYTHON_ONLY = 0
-    ALONG_DIM = 1
-    ONE_PER_DIM = 2
-    WEIGHTS = 3
-    PROBABILITIES = 4
-
-
+_PYTHON_ONLY, _ALONG_DIM, _ONE_PER_DIM, _WEIGHTS, _PROBABILITIES = range(5)  # check.cpp's Form
 # These two rules are not data, so check.cpp states them again. It must never be more lenient than they are.
-_FORMS_OF_REALS = {"multinomial": _Form.WEIGHTS, "binary_cross_entropy": _Form.PROBABILITIES}
+_FORMS_OF_REALS = {"multinomial": _WEIGHTS, "binary_cross_entropy": _PROBABILITIES}
 
 
-class _Rule(ctypes.Structure):
-    _fields_ = tuple(
-        (name, c_int64)
-        for name in ("form", "index_at", "table_at", "dim", "dim_at", "wraps", "ignore_at", "counts_by_table")
-    )
+class _NativeRule(ctypes.Structure):
+    _names = "form", "index_at", "table_at", "dim", "dim_at", "wraps", "ignore_at", "counts_by_table"
+    _fields_ = tuple((name, c_int64) for name in _names)
 
 
-class Shared(ctypes.Structure):
-    """While `paused`, every call goes to Python, as one operator's always may. The rest count those that did not."""
+class SharedCounts(ctypes.Structure):
+    """check.cpp's Shared: whether all calls, or one operator's, are left to Python, and counts of the other calls."""
 
     _fields_ = tuple((name, c_int64) for name in ("paused", "left_to_python", "checks", "waits", "nanoseconds"))
 
 
-def _as_data(rule: Rule) -> _Rule:
+def _as_data(rule: Rule) -> _NativeRule:
     if (bounds := rule.bounds) is None:
-        return _Rule(_FORMS_OF_REALS.get(rule.call, _Form.PYTHON_ONLY))
-    form = _Form.ONE_PER_DIM if bounds.one_per_dim else _Form.ALONG_DIM
+        return _NativeRule(_FORMS_OF_REALS.get(rule.call, _PYTHON_ONLY))
+    form = _ONE_PER_DIM if bounds.one_per_dim else _ALONG_DIM
     dim_at, ignore_at = (-1 if at is None else at for at in (bounds.dim_at, bounds.ignore_at))
     by_table = bounds.kind == "token"
-    return _Rule(form, bounds.index_at, bounds.table_at, bounds.dim, dim_at, bounds.wraps, ignore_at, by_table)
+    return _NativeRule(form, bounds.index_at, bounds.table_at, bounds.dim, dim_at, bounds.wraps, ignore_at, by_table)
 
 
-class Library:
-    """It starts paused. It stays in front of the Python kernels, which must be registered first, until Python exits."""
+def native_operators() -> dict[Any, Rule]:
+    """Returns every operator with a rule and a kernel of its own. A call that one of them makes then skips Python."""
+    has_kernel = torch_internals.has_kernel_for_key
+    return {
+        each: rule for each, rule in covered_operators() if not has_kernel(each.name(), "CompositeImplicitAutograd")
+    }
+
+
+class NativeLibrary:
+    """The loaded check, paused at first. It stays until Python exits. The Python kernels must be registered before."""
 
     def __init__(self, path: Path, on_cpu: bool = False) -> None:
         self._functions = functions = ctypes.PyDLL(str(path))  # with the GIL, so no Python thread starts an operator
         functions.cudadoc_install.restype = c_char_p
         functions.cudadoc_runs.argtypes, functions.cudadoc_runs.restype = (c_int64,) * 4, c_int64
-        self.shared = Shared.in_dll(functions, "cudadoc_shared")
+        self.shared = SharedCounts.in_dll(functions, "cudadoc_shared")
+        self._wanted = False
         self.shared.paused, self.shared.left_to_python = True, -1
-        self.sync_debug_mode = ctypes.c_int.in_dll(ctypes.CDLL(str(TORCH / "lib" / "libc10_cuda.so")), _SYNC_DEBUG_MODE)
-        functions.cudadoc_begin(ctypes.byref(self.sync_debug_mode), on_cpu)
-        # It goes in front of all of them, so that those which another calls are not checked again in Python.
-        rules = {
-            operator.name(): _as_data(rule)
-            for operator, rule in covered_operators()
-            if not torch_internals.has_kernel_for_key(operator.name(), "CompositeImplicitAutograd")
-        }
+        sync_debug_mode = ctypes.c_int.in_dll(ctypes.CDLL(str(TORCH / "lib" / "libc10_cuda.so")), _SYNC_DEBUG_MODE)
+        functions.cudadoc_begin(ctypes.byref(sync_debug_mode), on_cpu)
+        rules = {operator.name(): _as_data(rule) for operator, rule in native_operators().items()}
         self._numbers = {name: number for number, name in enumerate(rules)}
         names, _, overloads = zip(*(name.encode().partition(b".") for name in rules), strict=True)
-        texts, data = c_char_p * len(rules), (_Rule * len(rules))(*rules.values())
+        texts, data = c_char_p * len(rules), (_NativeRule * len(rules))(*rules.values())
         atexit.register(functions.cudadoc_remove)  # before torch removes the Python kernels
         if reason := functions.cudadoc_install(c_int64(len(rules)), texts(*names), texts(*overloads), data):
             raise RuntimeError(reason.decode())
         cache_write = self._numbers[static_cache.WRITE]  # Python checks those with fewer waits
         when_imported(static_cache.MODULE, lambda _: setattr(self.shared, "left_to_python", cache_write))
+        when_imported("torch.distributed.distributed_c10d", self._follow_process_group)
 
-    def runs(self, key: Key) -> int:
-        """How many calls it has let through since `forget_runs`. An address of 0 is any table."""
+    def use(self, wanted: bool) -> None:
+        """Pauses the check or lets it work. It stays paused while the process group has other ranks."""
+        self._wanted = wanted
+        self.shared.paused = not wanted or context.has_other_ranks()
+
+    def runs(self, key: RunKey) -> int:
+        """Counts the calls that it has let through since `forget_runs`. An address of 0 is any table."""
         operator, high, device, address = key
         number = self._numbers.get(operator, -1)
         return int(self._functions.cudadoc_runs(number, -1 if high is None else int(high), device, address))
@@ -91,5 +91,15 @@ class Library:
     def forget_runs(self) -> None:
         self._functions.cudadoc_forget_runs()
 
+    def _follow_process_group(self, module: Any) -> None:
+        """Hooks each change of the default process group, which only Python knows of."""
+        original = getattr(module, torch_internals.SETS_PROCESS_GROUP)
 
-load = functools.cache(Library)  # once for the process
+        def update(*args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            self.use(self._wanted)
+
+        setattr(module, torch_internals.SETS_PROCESS_GROUP, update)
+
+
+load = functools.cache(NativeLibrary)  # once for the process

@@ -15,26 +15,19 @@ from ...support.torch_internals import OpOverload
 from . import indexing, losses, sampling, segments
 from .check import Bounds, Check, Rule
 
-__all__ = ["RULES", "Bounds", "Check", "Rule", "covered_operators", "rule_of"]
+__all__ = ["RULES", "Bounds", "Check", "Rule", "covered_operators"]
 
 # The key is an operator's name, for all its overloads, or one overload's.
 RULES: dict[str, Rule] = {**indexing.RULES, **segments.RULES, **losses.RULES, **sampling.RULES}
 
 
-def rule_of(operator: str) -> Rule | None:
-    """`operator` is an overload's name, such as "aten::gather" or "aten::index.Tensor"."""
-    namespace, _, overload = operator.partition("::")
-    name, _, variant = overload.partition(".")
-    return RULES.get(f"{name}.{variant or 'default'}", RULES.get(name)) if namespace == "aten" else None
-
-
 def covered_operators() -> Iterator[tuple[OpOverload, Rule]]:
-    """Every overload of the installed torch that has a rule."""
+    """Yields every overload of the installed torch that has a rule."""
     for name in dict.fromkeys(key.partition(".")[0] for key in RULES):
         packet = getattr(torch.ops.aten, name, None)
         for overload in packet.overloads() if packet is not None else ():
             operator = getattr(packet, overload)
-            rule = rule_of(f"aten::{name}.{overload}")
+            rule = RULES.get(f"{name}.{overload}", RULES.get(name))
             # Some overloads exist for TorchScript alone, and those on named dimensions call the plain ones.
             if rule and torch_internals.has_kernel(operator.name()) and "dimname" not in overload:
                 yield operator, rule

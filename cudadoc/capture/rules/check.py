@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...report.finding import Valid, ValidKind
+from .. import runtime
 
 INDEX_KINDS = ("index", "token", "label")
+TOTAL_KINDS = ("total", "mask_total")
+MEASURED_KINDS = ("step", "row_total", "row_sum", *TOTAL_KINDS)  # they limit a quantity made from the elements
+_NAMES = {"index": ("index", "input"), "token": ("input", "weight"), "label": ("target", "input")}
 _INTEGERS = {torch.int64, torch.int32, torch.uint8}
 
 
 class Check(NamedTuple):
-    """`kind`, `low`, `high` and `ignore` are as in `report.Valid`."""
+    """One argument of a call, and its valid range. `kind`, `low`, `high` and `ignore` are as in `report.Valid`."""
 
     tensor: Tensor
     other: Tensor | None  # the argument that sets the limit, or that is worth showing beside it
@@ -35,16 +39,12 @@ class Check(NamedTuple):
     def argument(self) -> Tensor:
         return self.tensor if self.made_from is None else self.made_from
 
-    @property
-    def valid(self) -> Valid:
-        return Valid(self.kind, self.low, self.high, self.ignore)
-
 
 class Bounds(NamedTuple):
-    """A rule as data. Fields that end in `_at` are positions among the operator's arguments.
+    """The commonest rule as data, which the check in C++ reads too. Fields that end in `_at` are argument positions.
 
     With n the size of the table's dimension, each index must lie in 0 to n - 1, or equal the ignored value. A table
-    of no dimensions has size 1.
+    of no dimensions has size 1. An index outside may be fine if no kernel reads it: only `Rule.checks` knows that.
     """
 
     kind: ValidKind
@@ -66,21 +66,31 @@ class Rule(NamedTuple):
     bounds: Bounds | None = None  # the same rule as data, for the commonest operators
 
 
-class ValidRange(Protocol):
-    """A `Check`, or the `Valid` of its finding."""
+def checks_within(bounds: Bounds, is_read: Callable[..., object] | None = None) -> Callable[..., list[Check]]:
+    """Makes a rule's `checks`. `is_read` takes the operator's arguments, and says whether a kernel reads the index."""
+    kind, index_at, table_at, fixed_dim, dim_at, wraps, ignore_at, _ = bounds
+    name, table_name = _NAMES[kind]
 
-    @property
-    def kind(self) -> str: ...
-    @property
-    def low(self) -> int | float | None: ...
-    @property
-    def high(self) -> int | float | None: ...
-    @property
-    def ignore(self) -> int | None: ...
+    def checks(*arguments: Any, **_: Any) -> list[Check]:
+        index, table = arguments[index_at], arguments[table_at]
+        dim = fixed_dim if dim_at is None else arguments[dim_at]
+        shape = table.shape
+        rank = len(shape)
+        if not is_integer(index) or not -(rank or 1) <= dim < (rank or 1) or (is_read and not is_read(*arguments)):
+            return []
+        size, axis = (shape[dim], dim % rank) if rank else (1, None)
+        ignore = None if ignore_at is None else arguments[ignore_at]
+        return [Check(index, table, kind, name, table_name, -size if wraps else 0, size - 1, axis, ignore)]
+
+    return checks
 
 
-def allows(limits: ValidRange, value: Any) -> Any:
-    """Whether a number keeps the rule, or which elements of a tensor do. NaN lies in no range."""
+def bounded(call: str, bounds: Bounds, is_read: Callable[..., object] | None = None, unchecked: bool = False) -> Rule:
+    return Rule(call, checks_within(bounds, is_read), unchecked, bounds)
+
+
+def allows(limits: Check | Valid, value: Any) -> Any:
+    """Says whether a number keeps the rule, or which elements of a tensor do. NaN lies in no range."""
     if limits.kind == "assertion":
         return value != 0
     if limits.kind == "row_total":  # NaN is for the check of the weights to find
@@ -95,8 +105,8 @@ def allows(limits: ValidRange, value: Any) -> Any:
     return good
 
 
-def is_bad(values: Tensor, limits: ValidRange) -> Tensor:
-    """Which of these values break the rule."""
+def is_bad(values: Tensor, limits: Check | Valid) -> Tensor:
+    """Returns a flag for each value that says whether it breaks the rule."""
     if not values.is_floating_point():
         values = values.long()  # a bound above 255 would wrap around in a comparison with uint8
     good: Tensor = allows(limits, values)
@@ -112,15 +122,21 @@ def is_real(tensor: object) -> bool:
 
 
 def is_captured(tensor: Tensor) -> bool:
-    """Whether work on this tensor would go into a CUDA graph. A rule that launches anything must ask first."""
-    on_side_stream = tensor.is_cuda and torch.cuda.current_stream(tensor.device).cuda_stream != 0
-    return on_side_stream and torch.cuda.is_current_stream_capturing()
+    """Says whether work on this tensor would go into a CUDA graph. A rule that launches anything must ask first."""
+    return tensor.is_cuda and runtime.is_capturing(tensor.get_device())
+
+
+def device_of(checks: list[Check]) -> int:
+    """Returns the number of the GPU on which the call with these checks runs."""
+    on_gpu = (tensor for check in checks for tensor in check[:2] if tensor is not None and tensor.is_cuda)
+    tensor = next(on_gpu, None)
+    return torch.cuda.current_device() if tensor is None else tensor.get_device()
 
 
 def as_uploaded(check: Check, target: Tensor) -> Check:
-    """For an argument that may be on the host, which the operator then uploads to `target`'s device.
+    """Moves a pinned argument to `target`'s GPU, as the operator will.
 
-    A queued copy may still be filling a pinned one. So it is read as the operator reads it: by an upload on the stream.
+    A queued copy may still be filling it. So it is read as the operator reads it: by an upload on the stream.
     """
     tensor = check.tensor
     if tensor.is_cuda or not target.is_cuda or not tensor.is_pinned() or is_captured(target):

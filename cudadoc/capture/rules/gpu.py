@@ -20,7 +20,7 @@ _FUSED = (9, 10)  # the major compute capabilities that have a fused grouped mat
 def as_enforced(
     operator: str, checks: list[Check], arguments: Sequence[Any], keywords: Mapping[str, Any]
 ) -> list[Check]:
-    """The checks, loosened to what the GPU's kernel needs, given the operator's arguments."""
+    """Returns the checks, loosened to what the GPU's kernel needs, given the operator's arguments."""
     if operator.startswith("aten::normal") and not _NORMAL_ASSERTS:
         return []
     if operator.startswith("aten::_embedding_bag"):
@@ -33,7 +33,7 @@ def as_enforced(
 
 
 def asserts(operator: str, rule: Rule, check: Check) -> bool:
-    """Whether breaking this check ends in an assert. If not, the GPU reads or writes out of bounds."""
+    """Says whether breaking this check ends in an assert. If not, the GPU reads or writes out of bounds."""
     if operator.startswith("aten::embedding_renorm"):  # if it does not, the lookup that follows it does
         return True
     if operator.startswith("aten::segment_reduce"):  # it looks for negative lengths alone
@@ -45,7 +45,7 @@ def asserts(operator: str, rule: Rule, check: Check) -> bool:
 
 
 def _goes_through_index_put(operator: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
-    """Whether it hands over to index_put_ in deterministic mode. There, negative indices count from the end."""
+    """Says whether the operator hands over to index_put_ in deterministic mode, where a negative index is valid."""
     if operator.startswith("aten::scatter_reduce"):  # to leave the input out, it first scatters a number
         return arguments[4] in ("sum", "mean") and keywords.get("include_self", True)
     if operator.startswith("aten::scatter"):
@@ -54,7 +54,7 @@ def _goes_through_index_put(operator: str, arguments: Sequence[Any], keywords: M
 
 
 def _embedding_bag(checks: list[Check], arguments: Sequence[Any]) -> list[Check]:
-    """The kernel starts the first bag at 0 and ends the last one with the input, whatever the offsets say."""
+    """Replaces the offsets that the kernel ignores: it starts the first bag at 0, and ends the last with the input."""
     *lookup, within_input, never_decreasing = checks
     includes_last = len(arguments) > _INCLUDE_LAST_OFFSET_AT and arguments[_INCLUDE_LAST_OFFSET_AT]
     offsets = within_input.tensor.clone()

@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 
 from ...support import torch_internals
-from . import bounds
-from .bounds import bounded, checks_within
-from .check import Check, Rule, as_uploaded, family, is_integer
+from .check import Bounds, Check, Rule, as_uploaded, bounded, checks_within, family, is_integer
 
 _MASKS = (torch.bool, torch.uint8)
+_EMBEDDING = Bounds("token", index_at=1, table_at=0, dim=0)
+_ALONG_DIM = Bounds("index", index_at=2, table_at=0, dim_at=1)
+_ALONG_DIM_WRAPPING = _ALONG_DIM._replace(wraps=True)
+_SUBSCRIPT = Bounds("index", index_at=1, table_at=0, wraps=True, one_per_dim=True)
 
 
 def _follows_its_forward() -> bool:
-    """Whether autograd is passing back indices that the forward call made or checked. Checking again is wasted."""
+    """Says whether autograd is passing back indices that the forward call made or checked, which need no check."""
     node = torch_internals.current_autograd_node and torch_internals.current_autograd_node()
     name = type(node).__name__
     return name == "EmbeddingBackward0" or ("MaxPool" in name and name.endswith("Backward0"))
@@ -30,7 +32,7 @@ def _has_columns(weight: Tensor, *_: Any) -> bool:
 
 
 def _selects_something(table: Tensor, dim: int, *_: Any) -> bool:
-    """No kernel runs when the result is empty, but an empty table can give a result that is not."""
+    """Says whether the result has elements, so that a kernel runs. Even an empty table can give such a result."""
     return table.numel() > 0 or (table.shape.count(0) == 1 and not table.shape[dim])
 
 
@@ -42,8 +44,8 @@ def _has_elements(table: Tensor, *_: Any) -> bool:
     return table.numel() > 0
 
 
-embedding = checks_within(bounds.EMBEDDING, _has_columns)
-_along_wrapping = checks_within(bounds.ALONG_DIM_WRAPPING)
+embedding = checks_within(_EMBEDDING, _has_columns)
+_along_wrapping = checks_within(_ALONG_DIM_WRAPPING)
 
 
 def embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, *_: Any, **__: Any) -> list[Check]:
@@ -79,6 +81,7 @@ def subscript(table: Tensor, indices: Sequence[Tensor | None], *_: Any, **__: An
 
 
 def _unless_empty(check: Check, mask: Tensor) -> Check:
+    """Makes the checked index zero if the mask selects nothing, without waiting to learn whether it does."""
     index = check.tensor.to(mask.device, non_blocking=True) if mask.is_cuda else check.tensor
     return check._replace(tensor=index * mask.any(), made_from=check.argument)
 
@@ -105,20 +108,18 @@ def masked_scatter(target: Tensor, mask: Tensor, source: Tensor, **_: Any) -> li
 
 def max_unpool(values: Tensor, indices: Tensor, output_size: Sequence[int], *_: Any, **__: Any) -> list[Check]:
     size = math.prod(output_size)
-    return (
-        [Check(indices, values, "index", "indices", "input", 0, size - 1)] if size > 0 and is_integer(indices) else []
-    )
+    if size <= 0 or not is_integer(indices):
+        return []
+    return [Check(indices, values, "index", "indices", "input", 0, size - 1)]
 
 
 def _pool_backward(name: str, spatial_dims: int, *operators: str, unchecked: bool = True) -> dict[str, Rule]:
     def checks(grad: Tensor, pooled_from: Tensor, *rest: Any, **_: Any) -> list[Check]:
-        if _follows_its_forward():
+        if _follows_its_forward() or not is_integer(indices := rest[-1]):
             return []
-        size, indices = math.prod(pooled_from.shape[-spatial_dims:]), rest[-1]
+        size = math.prod(pooled_from.shape[-spatial_dims:])
         lowest = -1 if unchecked else 0  # -1 marks a window that has no winner
-        return (
-            [Check(indices, pooled_from, "index", "indices", "input", lowest, size - 1)] if is_integer(indices) else []
-        )
+        return [Check(indices, pooled_from, "index", "indices", "input", lowest, size - 1)]
 
     return family(Rule(name, checks, unchecked), *operators)
 
@@ -134,19 +135,19 @@ def _also_in_place(rule: Rule, *names: str) -> dict[str, Rule]:
 
 
 _RENORM_ASSERTS = torch.__version__ >= "2.14"
-_INDEX_PUT = Rule("index_put", subscript, bounds=bounds.SUBSCRIPT)
+_INDEX_PUT = Rule("index_put", subscript, bounds=_SUBSCRIPT)
 
 RULES: dict[str, Rule] = {
-    "embedding": Rule("embedding", embedding, bounds=bounds.EMBEDDING),
+    "embedding": Rule("embedding", embedding, bounds=_EMBEDDING),
     "embedding_dense_backward": Rule("embedding", embedding_backward, unchecked=True),
     **family(Rule("embedding", embedding_renorm, not _RENORM_ASSERTS), "embedding_renorm", "embedding_renorm_"),
-    "index_select": bounded("index_select", bounds.ALONG_DIM, _selects_something),
-    **family(Rule("index", subscript, bounds=bounds.SUBSCRIPT), "index", "_unsafe_index"),
+    "index_select": bounded("index_select", _ALONG_DIM, _selects_something),
+    **family(Rule("index", subscript, bounds=_SUBSCRIPT), "index", "_unsafe_index"),
     **family(_INDEX_PUT, "index_put", "index_put_", "_unsafe_index_put", "_index_put_impl", "_index_put_impl_"),
-    "gather": bounded("gather", bounds.ALONG_DIM),
-    **_also_in_place(bounded("scatter", bounds.ALONG_DIM), "scatter", "scatter_add", "scatter_reduce"),
-    **_also_in_place(bounded("index_add", bounds.ALONG_DIM, _has_source), "index_add", "index_reduce", "index_copy"),
-    **_also_in_place(bounded("index_fill", bounds.ALONG_DIM_WRAPPING, _has_elements), "index_fill"),
+    "gather": bounded("gather", _ALONG_DIM),
+    **_also_in_place(bounded("scatter", _ALONG_DIM), "scatter", "scatter_add", "scatter_reduce"),
+    **_also_in_place(bounded("index_add", _ALONG_DIM, _has_source), "index_add", "index_reduce", "index_copy"),
+    **_also_in_place(bounded("index_fill", _ALONG_DIM_WRAPPING, _has_elements), "index_fill"),
     **_also_in_place(Rule("put", flat_index), "put"),
     **_also_in_place(Rule("masked_scatter", masked_scatter), "masked_scatter"),
     "take": Rule("take", flat_index),

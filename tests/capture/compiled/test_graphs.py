@@ -91,7 +91,7 @@ def test_a_bad_value_is_stopped_before_the_graph_runs(watcher, opaque, name):
     passed = ids(*bad)
     with pytest.raises(BadValueError) as raised:
         run(TABLE, passed)
-    finding = watcher.stopped.finding
+    finding = watcher.stops.found.stopped.finding
     assert (finding.call, finding.bad_values, finding.bound) == (call, [value], bound)
     assert passed.tolist() == list(bad) and len(opaque.graphs) == 1
     lines, first = inspect.getsourcelines(function)
@@ -146,7 +146,7 @@ def test_a_value_that_would_not_be_read_is_never_stopped(watcher, name):
 
     state = torch.get_rng_state()
     torch.compile(NEVER_REACHED[name], backend=backend, fullgraph=True, dynamic=False)(TABLE, ids(0, 9))
-    assert len(ran) == 1 and ran[0] in ([[0, 9]], []) and watcher.stopped is None
+    assert len(ran) == 1 and ran[0] in ([[0, 9]], []) and watcher.stops.found.stopped is None
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -202,7 +202,7 @@ def test_one_wait_serves_every_layer_and_a_full_cache_is_stopped():
     assert counter("syncs") - before == 2
     with pytest.raises(RuntimeError, match="cudadoc stopped"):
         run(*inputs)
-    finding = watcher.stopped.finding
+    finding = watcher.stops.found.stopped.finding
     assert (finding.call, finding.bad_values, finding.bound) == ("index_copy", [3], 3)
     assert [length.item() for length in lengths] == [3] * 4
 
@@ -232,7 +232,7 @@ def test_a_loss_that_is_compiled_with_its_gradient():
     torch.testing.assert_close(step(run, 5, -100, 0), step(_accumulate, 5, -100, 0))
     with pytest.raises(RuntimeError, match="cudadoc stopped"):
         step(run, 5, -100, 6)
-    finding = watcher.stopped.finding
+    finding = watcher.stops.found.stopped.finding
     assert (finding.bad_values, finding.bound, finding.site.function) == ([6], 6, "_chunk_loss")
     assert step(run, 0, 1, 2)[0] > 0
 
@@ -310,9 +310,12 @@ def test_graphs_guards_results_and_random_numbers_are_as_without_it(watcher, opa
     assert checked == plain and len(opaque.graphs) == 2
     with pytest.raises(BadValueError):
         model(torch.zeros(2, 9, dtype=torch.long))
-    finding = watcher.stopped.finding
+    finding = watcher.stops.found.stopped.finding
     assert (finding.bad_values, finding.site.function, finding.runs) == ([8], "forward", 6)
-    assert "self.positions" in finding.site.code and watcher.stopped.limit_address == model.positions.weight.data_ptr()
+    assert (
+        "self.positions" in finding.site.code
+        and watcher.stops.found.stopped.limit_address == model.positions.weight.data_ptr()
+    )
 
 
 def test_it_keeps_no_input_alive(watcher, opaque):
@@ -333,7 +336,7 @@ def test_a_call_that_reaches_the_dispatcher_gets_its_own_line(watcher):
 
     with pytest.raises(BadValueError):
         torch.compile(function, backend="aot_eager")(TABLE)
-    assert watcher.stopped.finding.site.code.startswith("return first")
+    assert watcher.stops.found.stopped.finding.site.code.startswith("return first")
     assert [site.code[:8] for site in compiled.unchecked_sites(6) if site.function == "function"] == [
         "first = ",
         "return f",

@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from cudadoc.capture.native import FastPath, cache
+from cudadoc.capture.native import FastPath, build
 from cudadoc.capture.watcher import Watcher
 from cudadoc.support import memory
 from tests.capture.native.building import needs_compiler
@@ -17,9 +17,9 @@ ENOUGH = 10**6  # checks
 
 @pytest.fixture(scope="module")
 def built():
-    path = cache.library_path()
+    path = build.library_path()
     if not path.exists():
-        cache.Builder(path, awaited=True).has_ended(wait=True)
+        build.NativeBuild(path, awaited=True).has_ended(wait=True)
     return path
 
 
@@ -66,15 +66,15 @@ def test_it_waits_until_it_pays_and_two_kernels_build_it_once(compiler, path, mo
         patch.setattr(memory, "available", lambda: 10**9)
         path.consider(ENOUGH)
         assert "memory to spare" in path.describe()
-    other_kernel = cache.Builder(cache.library_path())
+    other_kernel = build.NativeBuild(build.library_path())
     settle(path)
     assert other_kernel.has_ended(wait=True) and path.in_use
-    assert runs.read_text() == "19\n" and cache.library_path().parent.stat().st_mode & 0o077 == 0
-    path.close()
+    assert runs.read_text() == "19\n" and build.library_path().parent.stat().st_mode & 0o077 == 0
+    path.switch(False)
     later = FastPath()
     later.switch(True)
     assert later.in_use  # at once, from the cache
-    later.close()
+    later.switch(False)
 
 
 def test_with_no_compiler(path):
@@ -89,13 +89,13 @@ def test_a_library_that_crashes_is_never_loaded_nor_built_again(compiler, path, 
     later = FastPath()
     later.switch(True)
     settle(later)
-    assert not path.in_use and not cache.library_path().exists() and "failed" in later.describe()
+    assert not path.in_use and not build.library_path().exists() and "failed" in later.describe()
     assert len(runs.read_text().split()) == 1 and capfd.readouterr() == ("", "")
 
 
 def test_a_library_that_others_can_write_is_not_loaded(built, path):
-    cache.library_path().write_bytes(built.read_bytes())
-    cache.library_path().chmod(0o666)
+    build.library_path().write_bytes(built.read_bytes())
+    build.library_path().chmod(0o666)
     path.consider(0)
     assert not path.in_use and "others can write" in path.describe()
 
@@ -110,4 +110,4 @@ def test_turning_it_off_ends_the_build(compiler, path):
     path.allowed = False
     until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in started))
     path.consider(ENOUGH)
-    assert "turned off" in path.describe() and not cache.has_failed_lately(cache.library_path())
+    assert "turned off" in path.describe() and not build.has_failed_lately(build.library_path())

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cudadoc.capture.errors import StoppedCallError
-from cudadoc.capture.native import CONSIDER_EVERY, cache
+from cudadoc.capture.native import CONSIDER_EVERY, build
 from cudadoc.capture.watcher import Watcher
 from tests.capture.forks import on_gpu
 from tests.capture.native.building import needs_compiler
@@ -124,7 +124,7 @@ def test_backward_threads_and_modes():
         index.data[0] = ROWS
         with pytest.raises(RuntimeError, match="cudadoc stopped"):
             loss.backward()
-        assert watcher.stopped.finding.backward == "IndexSelectBackward0"
+        assert watcher.stops.found.stopped.finding.backward == "IndexSelectBackward0"
 
 
 @contextlib.contextmanager
@@ -168,10 +168,10 @@ def test_it_steps_aside_wherever_protection_does():
 
 @on_gpu(CUDADOC_NATIVE="")
 def test_a_running_loop_takes_it_up_once_it_is_built():
-    path, built = cache.library_path(), cache.library_path().with_name("not built yet.so")
+    path, built = build.library_path(), build.library_path().with_name("not built yet.so")
     if not path.exists():
-        cache.Builder(path, awaited=True).has_ended(wait=True)
-    cache.library_path = lambda: built
+        build.NativeBuild(path, awaited=True).has_ended(wait=True)
+    build.library_path = lambda: built
     table, index = torch.ones(ROWS, 3, device="cuda"), torch.tensor([0, 4]).cuda()
     with contextlib.closing(Watcher("native", protect=True)) as watcher:
         assert not watcher.native.in_use
@@ -181,7 +181,7 @@ def test_a_running_loop_takes_it_up_once_it_is_built():
         assert (watcher.cost.checks, watcher.native.counts.checks) == (CONSIDER_EVERY, 10)
         with pytest.raises(StoppedCallError):
             table[index + 1]
-        assert watcher.stopped.finding.runs == CONSIDER_EVERY + 10
+        assert watcher.stops.found.stopped.finding.runs == CONSIDER_EVERY + 10
 
 
 def test_in_a_notebook(needs_gpu, start_notebook):

@@ -1,4 +1,4 @@
-"""Protection's own tests and every case, again with the native check in front. test_opinfo.py takes both paths."""
+"""Protection's own tests and the cases, again with the native check in front. test_opinfo.py takes both paths."""
 
 import inspect
 
@@ -10,9 +10,10 @@ from tests.capture.native.building import needs_compiler
 from tests.case import CASES
 from tests.kernel import LOAD_PROTECTED, Notebook
 
-pytestmark = [pytest.mark.colab, needs_compiler]
+pytestmark = needs_compiler
 
 
+@pytest.mark.colab
 @pytest.mark.parametrize(
     "test",
     [
@@ -46,8 +47,17 @@ def kernel():
         yield notebook
 
 
+def each_case():
+    """The native check tells calls apart only by their operator, so a second case that fails in one is a repeat."""
+    met = set()
+    for case in sorted(CASES, key=lambda case: len(case.expect["needs"])):
+        operator = case.expect["ops"][0]
+        yield pytest.param(case, id=case.name, marks=[pytest.mark.thorough] if operator in met else [])
+        met.add(operator)
+
+
 @pytest.mark.kernel
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", list(each_case()))
 def test_cases(kernel, case):
     kernel.ok("%reset -f")
     finding = case.run(kernel).reports[-1]["finding"]

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from cudadoc.capture.evidence import probe
+from cudadoc.capture.evidence import verdict
 from cudadoc.capture.watcher import Watcher
 from cudadoc.report import Error, Report
 from cudadoc.report.render import to_text
@@ -54,6 +54,6 @@ def test_recorder(name):
 )
 @on_gpu
 def test_recorder_from_extremes_alone(name):
-    probe.WHOLE_BYTES, bad = 0, ASSERTED[name]
+    verdict.WHOLE_BYTES, bad = 0, ASSERTED[name]
     finding = recorded(Watcher("test"), lambda: make(bad, "cuda"))
     assert (finding.bad_values, finding.bad_positions, finding.bad_count) == (bad.values, bad.positions, None)

@@ -7,9 +7,11 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from cudadoc.capture.evidence import probe
+from cudadoc.capture import ring
+from cudadoc.capture.evidence import verdict
 from cudadoc.capture.rules import RULES
 from cudadoc.capture.watcher import Watcher
+from tests import gpu
 from tests.capture.forks import on_gpu
 from tests.capture.native.building import CAN_BUILD
 from tests.capture.watching import suspect
@@ -34,7 +36,7 @@ def outcome(function, sample, after_each_pass):
     copy = lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad)  # noqa: E731
     first, args, kwargs = arguments = tree_map_only(torch.Tensor, copy, (sample.input, sample.args, sample.kwargs))
     inputs = [leaf for leaf in tree_leaves(arguments) if torch.is_tensor(leaf)]
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0), torch.cuda.manual_seed(0)  # torch.manual_seed is slow
     seen = []
     try:
         seen += (results := tree_leaves(function(first, *args, **kwargs)))
@@ -50,6 +52,14 @@ def outcome(function, sample, after_each_pass):
         seen.append(torch.tensor(list(f"{type(error)}{str(error)[:80]}".encode())))
     seen += [*inputs, torch.tensor([each._version for each in inputs]), torch.cuda.get_rng_state()]
     return [each.detach().cpu() for each in seen if torch.is_tensor(each)]
+
+
+def assert_same(watched, plain):
+    """A real GPU adds in no fixed order, so there they need only be close."""
+    same = lambda a, b: a.dtype == b.dtype and a.layout == b.layout == torch.strided and torch.equal(a, b)  # noqa: E731
+    if len(watched) != len(plain) or not all(map(same, watched, plain)):
+        tolerance = {"rtol": 0, "atol": 0} if gpu.kind() == "simulated" else {}
+        torch.testing.assert_close(watched, plain, equal_nan=True, **tolerance)
 
 
 def variants(info):
@@ -80,10 +90,8 @@ class Counting(Watcher):
 def test_samples_are_unchanged_and_none_is_accused():
     from torch.testing._internal.common_methods_invocations import op_db
 
-    from tests import gpu
-
     warnings.simplefilter("ignore")
-    tolerance = {"rtol": 0, "atol": 0} if gpu.kind() == "simulated" else {}  # a real GPU adds in no fixed order
+    ring.SEGMENT_BYTES = 2**18  # each verdict reads the newest segment
     cases = []
     for info in (info for info in op_db if NAMES.search(info.name)):
         dtype = torch.float32 if torch.float32 in info.supported_dtypes("cuda") else torch.int64
@@ -92,20 +100,20 @@ def test_samples_are_unchanged_and_none_is_accused():
             cases += [(info, each, sample, outcome(each, sample, lambda: None)) for each in variants(info)]
 
     def nobody_is_accused():
-        assert suspect(watcher) is None
+        assert watcher.mode != "recorder" or (suspect(watcher), watcher.missed) == (None, 0)
 
     watcher = Counting()
     for mode in ("recorder", "protection", "native", "guard"):
         if mode == "guard":
-            probe.WHOLE_BYTES = 0  # so that every argument is judged as a large one is
+            verdict.WHOLE_BYTES = 0  # so that every argument is judged as a large one is
         watcher.native.allowed = mode == "native"
         watcher.switch(record=True, guard=mode == "guard", protect=mode in ("protection", "native"))
         for info, function, sample, plain in cases:
-            where = f"{info.name} {info.variant_test_name}, {mode}, {sample.summary()}"
-            watched = outcome(function, sample, nobody_is_accused)
-            assert watcher.stopped is None and watcher.stops.found.warning is None, where
-            assert watcher.problem is None, where
-            torch.testing.assert_close(watched, plain, equal_nan=True, **tolerance, msg=lambda text: f"{where}\n{text}")  # noqa: B023
+            try:
+                assert_same(outcome(function, sample, nobody_is_accused), plain)
+                assert (watcher.stops.found.stopped, watcher.stops.found.warning, watcher.problem) == (None, None, None)
+            except AssertionError as error:
+                raise AssertionError(f"{info.name} {info.variant_test_name}, {mode}, {sample.summary()}") from error
             watcher.all_well()
     assert len(cases) > 1000
     assert watcher.native.counts.checks > 100 or not CAN_BUILD

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cudadoc.capture.errors import BadValueError
-from cudadoc.capture.evidence import probe
+from cudadoc.capture.evidence import verdict
 from cudadoc.capture.watcher import Watcher
 
 aten = torch.ops.aten
@@ -225,7 +225,7 @@ FAMILIES = [
 
 def is_stopped(watcher, call, whole_bytes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(probe, "WHOLE_BYTES", whole_bytes)
+        patch.setattr(verdict, "WHOLE_BYTES", whole_bytes)
         try:
             call()
         except BadValueError:
@@ -254,7 +254,7 @@ def test_a_rule_rejects_what_torch_rejects(watcher, family):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             outcomes.add(rejected := is_rejected(watcher, call))
-            assert is_stopped(watcher, call, probe.WHOLE_BYTES) == rejected
+            assert is_stopped(watcher, call, verdict.WHOLE_BYTES) == rejected
             assert is_stopped(watcher, call, 0) == rejected  # as a large argument is judged
 
     compare()
@@ -273,7 +273,7 @@ def test_offsets_which_the_cpu_does_not_check(watcher, offsets):
     bag = lambda: F.embedding_bag(torch.zeros(4).long(), torch.zeros(1, 2), torch.tensor([0, *offsets]))  # noqa: E731
     segments = lambda: torch.segment_reduce(torch.zeros(4), "sum", offsets=torch.tensor([0, *offsets]))  # noqa: E731
     for call in (bag, segments):
-        assert is_stopped(watcher, call, probe.WHOLE_BYTES) != _runs_through(offsets, 4)
+        assert is_stopped(watcher, call, verdict.WHOLE_BYTES) != _runs_through(offsets, 4)
 
 
 @given(st.lists(st.integers(-1, 4), min_size=3, max_size=3), st.integers(0, 3), st.booleans())
@@ -294,9 +294,9 @@ def test_each_position_holds_its_value_however_the_argument_is_cut_up(watcher, d
     ignore = data.draw(st.sampled_from([None, -100, 255]))
     check = Check(target, None, "label", "target", "", 0, 3, ignore=ignore)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(probe, "WHOLE_BYTES", 0)
-        patch.setattr(probe, "_SCRATCH_BYTES", data.draw(st.sampled_from([16, 64, 2**20])))
-        parts, geometries = probe.probe(check)
+        patch.setattr(verdict, "WHOLE_BYTES", 0)
+        patch.setattr(verdict, "_SCRATCH_BYTES", data.draw(st.sampled_from([16, 64, 2**20])))
+        parts, geometries = verdict.probe(check)
     bad = {value for value in target.flatten().tolist() if not 0 <= value <= 3 and value != ignore}
     assert passes(check, target.shape, parts, True) == (not bad)
     if bad:
