@@ -25,7 +25,8 @@ first = step()"""
 WRAPPED = "hasattr(torch._dynamo.output_graph.OutputGraph.call_user_compiler, '__wrapped__')"
 
 
-def test_a_compiled_model_from_loading_to_a_real_assert(notebook):
+def test_a_compiled_model_from_loading_to_a_real_assert(needs_gpu, start_notebook):
+    notebook = start_notebook(preloaded=False)
     notebook.ok(LOAD, "import sys, torch\nassert 'torch._dynamo' not in sys.modules", MODEL)
 
     for arguments, code, value, bound in [
