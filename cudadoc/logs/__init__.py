@@ -34,8 +34,7 @@ def explain_stream(binary_file: IO[bytes]) -> Explanation:
 
     The file is read once and never sought in, so it may be a pipe. Raises OSError if it cannot be read.
     """
-    with decoding.open_text(binary_file) as text:
-        return _explain(decoding.chunks(text))
+    return _explain(decoding.text_chunks(binary_file))
 
 
 def _explain(chunks: Iterator[str]) -> Explanation:

@@ -83,6 +83,13 @@ def test_the_answer_survives(shape):
     assert answers == {name: sample[1:] for name, sample in SAMPLES.items()}
 
 
+@pytest.mark.parametrize("shape", ["as_printed", "bom", "utf16", "utf16_big_endian", "gzip_of_utf16"])
+def test_a_path_outside_ascii_survives(shape):
+    content = SHAPES[shape](SAMPLES["current"].text.replace("birds", "Vögel_鳥"))
+    result = explain_stream(io.BytesIO(content if isinstance(content, bytes) else content.encode()))
+    assert result.site.file == "/home/ada/Vögel_鳥/fit.py"
+
+
 def test_a_terminal_of_any_width():
     for width in range(60, 200):
         for name, sample in SAMPLES.items():
