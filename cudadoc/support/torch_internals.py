@@ -76,8 +76,6 @@ def lacking() -> list[str]:
 DisableTorchFunction = _find("torch._C:DisableTorchFunction") or contextlib.nullcontext
 DisableTorchDispatch = _find("torch._C:_DisableTorchDispatch") or contextlib.nullcontext
 EnableTorchFunction = _find("torch._C:_EnableTorchFunction") or contextlib.nullcontext
-dispatch_mode_count = _find("torch._C:_len_torch_dispatch_stack")
-dispatch_mode_at = _find("torch._C:_get_dispatch_stack_at")
 autograd_sequence_number = _find("torch.autograd:_get_sequence_nr")
 
 # https://github.com/pytorch/pytorch/blob/main/torch/csrc/Module.cpp
@@ -87,7 +85,6 @@ storage_use_count = _find("torch._C:_storage_Use_Count")
 storage_at_address = _find("torch._C:_construct_storage_from_data_pointer")
 default_device_type = _find("torch._C:_get_default_device")
 current_autograd_node = _find("torch._C:_current_autograd_node")
-current_graph_task = _find("torch._C:_current_graph_task_id")
 
 # https://github.com/pytorch/pytorch/blob/main/torch/csrc/utils/python_dispatch.cpp
 DispatchKey = _find("torch._C:DispatchKey")
@@ -145,8 +142,6 @@ hooks_of = operator.attrgetter(*TENSOR_HOOKS)
 negated_view = _find("torch:_neg_view")
 pin_memory = _find("torch:ops.aten._pin_memory.default")
 sparse_indices, sparse_values = _find("torch:Tensor._indices"), _find("torch:Tensor._values")
-# https://github.com/pytorch/pytorch/blob/main/torch/serialization.py
-open_saved_file = _find("torch.serialization:_open_zipfile_writer")
 # https://github.com/pytorch/pytorch/blob/main/torch/optim/optimizer.py
 STEP_HOOKS = "_optimizer_step_pre_hooks"
 enable_step_hooks = _find("torch.optim:Optimizer._patch_step_function")
