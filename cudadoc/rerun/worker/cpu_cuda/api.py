@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import draws, marks, moves
+from . import draws, marks
 
 _DO_NOTHING = """_lazy_init empty_cache init ipc_collect reset_accumulated_memory_stats reset_max_memory_allocated
 reset_max_memory_cached reset_peak_memory_stats seed seed_all set_per_process_memory_fraction set_stream
@@ -112,6 +112,6 @@ def _fake_class(path: str, make: Callable[..., Any], is_instance: Callable[[Any]
 
 
 def _set_default_tensor_type(tensor_type: Any) -> None:
-    device, dtype = moves.device_and_dtype(tensor_type)
+    device, dtype = marks.device_and_dtype(tensor_type)
     torch.set_default_dtype(dtype)
     torch.set_default_device(device)

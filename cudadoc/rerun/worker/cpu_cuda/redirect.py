@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
-from . import draws, marks, moves, precision
+from . import draws, marks, precision
 
 _NO_TENSOR_RESULT = """__bool__ __float__ __hash__ __index__ __int__ __len__ __set__ _parse_to _set_grad_enabled dim
 dtype grad_fn is_complex is_contiguous is_floating_point is_leaf is_meta is_nested is_sparse item layout ndim numel
@@ -48,8 +48,8 @@ def _handler_for(function: Any) -> Callable[..., Any]:
         name = getattr(function.__self__, "__name__", "")
     if name in _UNCHANGED or (name.startswith("_foreach_") and name.endswith("_")):  # those make no new storage
         return function  # type: ignore[no-any-return]
-    if function in moves.HANDLERS:
-        return moves.HANDLERS[function]
+    if function in marks.HANDLERS:
+        return marks.HANDLERS[function]
     if name in _GIVE_LENGTHS:
         return functools.partial(_with_lengths, function)
     on_gpu = function
@@ -72,7 +72,7 @@ def _redirect(function: Any, on_gpu: Any, may_share: bool, /, *args: Any, **kwar
             wanted = marks.gpu_named(wanted)
             kwargs["device"] = "cpu" if wanted else kwargs["device"]
             if may_share and wanted != device:
-                return moves.moved(function(*args, **kwargs), wanted, copy=True)
+                return marks.moved(function(*args, **kwargs), wanted, copy=True)
             device = wanted
     if device is None:
         return function(*args, **kwargs)

@@ -8,7 +8,7 @@ import math
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -51,7 +51,11 @@ class OperatorTracer(TorchDispatchMode):
             for number, tensor in enumerate(_tensors(written or [result])):
                 if inputs is None or operator.name.startswith("aten::_foreach_"):
                     inputs = self._inputs(operator, args, kwargs, number)
-                self._record(operator, frame, runs, tensor, inputs, before.get(id(tensor)), args)
+                history = _history_after(operator, frame, runs, tensor, inputs, args)
+                if earlier := before.get(id(tensor)):
+                    history = history if is_whole(tensor) else _merged(earlier, history, tensor)
+                    history.written = self.count
+                set_history(tensor, history)
             return result
 
     def _caller(self) -> tuple[FrameType | None, int | None]:
@@ -82,31 +86,6 @@ class OperatorTracer(TorchDispatchMode):
             OperatorInput(n, 0 if each.dtype == torch.bool else each.numel(), history_of(each)) for n, each in found
         ]
 
-    def _record(
-        self,
-        operator: Operator,
-        frame: FrameType | None,
-        runs: int | None,
-        tensor: Tensor,
-        inputs: list[OperatorInput],
-        before: StorageHistory | None,
-        args: Any,
-    ) -> None:
-        if rounded := getattr(precision.rounding, "product", None):  # on the GPU, the product itself does the rounding
-            operator = Operator(f"aten::{rounded}", False, (), (), False, False)
-        place = None if frame is None else CodePlace(frame.f_code, frame.f_lasti, frame.f_lineno)
-        extent = Extent() if operator.uninitialised else extent_of(tensor)
-        module = _running_module(None if not extent.finite else frame)
-        seen = Seen(place, operator.name, "made" if before is None else "written", tensor.dtype, runs, module)
-        has_non_finite_scalar = not extent.finite and any(
-            type(each) is float and not math.isfinite(each) for each in args
-        )
-        history = result_history(operator, seen, inputs, extent, has_non_finite_scalar)
-        if before is not None:
-            history = history if is_whole(tensor) else _merged(before, history, tensor)
-            history.written = self.count
-        set_history(tensor, history)
-
     def _note_node(self, frame: FrameType | None) -> None:
         """Notes the line of the newest autograd node, which is numbered just before its first operator runs."""
         number = torch_internals.autograd_sequence_number() - 1
@@ -119,6 +98,20 @@ class OperatorTracer(TorchDispatchMode):
 
 # Set here, since a method of this name in the class body would be wrapped by code that imports all of Dynamo.
 OperatorTracer.__torch_dispatch__ = OperatorTracer.trace  # type: ignore[method-assign, assignment]
+
+
+def _history_after(
+    operator: Operator, frame: FrameType | None, run: int | None, tensor: Tensor, inputs: list[OperatorInput], args: Any
+) -> StorageHistory:
+    """Returns the history of the values that an operator has just put into `tensor`."""
+    role: Literal["written", "made"] = "written" if operator.writes else "made"
+    if rounded := getattr(precision.rounding, "product", None):  # on the GPU, the product itself does the rounding
+        operator = Operator(f"aten::{rounded}", False, (), (), False, False)
+    place = None if frame is None else CodePlace(frame.f_code, frame.f_lasti, frame.f_lineno)
+    extent = Extent() if operator.uninitialised else extent_of(tensor)
+    seen = Seen(place, operator.name, role, tensor.dtype, run, _running_module(frame if extent.finite else None))
+    has_non_finite_scalar = not extent.finite and any(type(each) is float and not math.isfinite(each) for each in args)
+    return result_history(operator, seen, inputs, extent, has_non_finite_scalar)
 
 
 def _merged(before: StorageHistory, part: StorageHistory, view: Tensor) -> StorageHistory:
