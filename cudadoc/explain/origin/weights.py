@@ -17,7 +17,7 @@ from ...program.source.document import Statement
 from ...program.source.nodes import last_name, receiver, variable_of
 from ...program.source.usage import changed_by
 from ...report import Finding, Origin
-from ...support import torch_internals
+from ...snapshot.loading import is_stand_in
 from ..samples.link import is_cast_of_non_finite
 from ..stored_numbers import NumberReader
 
@@ -46,13 +46,8 @@ def parameters_of(holders: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
 
 def non_finite_among(parameters: dict[str, Tensor], reader: NumberReader) -> list[str]:
     """Names the first few parameters that hold NaN or inf."""
-    paths = (path for path, each in parameters.items() if not _is_stand_in(each) and reader.has_non_finite(each))
+    paths = (path for path, each in parameters.items() if not is_stand_in(each) and reader.has_non_finite(each))
     return list(itertools.islice(paths, _MAX_NAMED))
-
-
-def _is_stand_in(parameter: Tensor) -> bool:
-    """Says whether a replay holds zeros in place of a parameter that was too large to save."""
-    return torch_internals.has_storage(parameter) and hasattr(parameter.untyped_storage(), "_cudadoc_zeros")
 
 
 def _parameters(path: str, value: Any, seen: set[int], may_hold_models: bool) -> Iterator[tuple[str, Tensor]]:
