@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from .. import sandbox
-from ..sandbox import forked
+from ..sandbox import forked, handles
 from ..support import children, faults, home, interrupts
 from . import saving, state_files
 from .archive import Archive, StateError, Stopped, Writer
@@ -189,7 +189,7 @@ class SavedState:
                     not gpu_is_lost
                 ):  # if it is, this is the only copy of the weights, and the kernel must restart anyway
                     children.make_expendable()
-                forked.detach_descriptors([sender.fileno(), reading.fileno(), self._file.fileno()])
+                handles.detach_descriptors([sender.fileno(), reading.fileno(), self._file.fileno()])
                 if forked.fork():
                     os._exit(0)
                 children.end_after(_WRITER_SECONDS)
