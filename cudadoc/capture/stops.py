@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from ..report import Site
@@ -61,7 +60,6 @@ class Stops:
 
     def __init__(self) -> None:
         self.found = Found()
-        self.on_stop: list[Callable[[Check, Evidence], None]] = []  # they run with the failing call's frames live
 
     def take(self) -> Found:
         found, self.found = self.found, Found()
@@ -71,10 +69,7 @@ class Stops:
         """Notes a stop, and returns the error to raise. No fault in here may keep the call from being stopped."""
         problem, evidence = f"{rule.call} got a value out of range", None
         with faults.optional("describing a stopped call"):
-            check, evidence = _explain(operator, rule, check, source, runs)
-            for listener in self.on_stop:
-                with faults.optional("noting the state at a stop"):
-                    listener(check, evidence)
+            evidence = _explain(operator, rule, check, source, runs)
             problem = finding_headline(evidence.finding)
         error = stop_error(problem, source)
         if evidence:
@@ -85,7 +80,7 @@ class Stops:
         """Notes the first call that goes on with values that the GPU does not check."""
         if self.found.warning:
             return None
-        self.found.warning = _explain(operator, rule, check, "protected", runs)[1]
+        self.found.warning = _explain(operator, rule, check, "protected", runs)
         return self._withdraw_warning
 
     def _withdraw_warning(self, error: Exception) -> None:
@@ -99,11 +94,9 @@ def stop_error(problem: str, source: EvidenceSource) -> Exception:
     return BadValueError(problem) if source == "guarded" else stopped_call(problem)
 
 
-def _explain(
-    operator: str, rule: Rule, check: Check, source: EvidenceSource, runs: int | None
-) -> tuple[Check, Evidence]:
-    """Returns the running call's broken check, on the argument as the user shaped it, and its evidence."""
+def _explain(operator: str, rule: Rule, check: Check, source: EvidenceSource, runs: int | None) -> Evidence:
+    """Returns the evidence of the running call's broken check, on the argument as the user shaped it."""
     where = CallSite(operator.partition(".")[0], rule.call, Site("", 0), unchecked=rule.unchecked)
     with faults.optional("finding the line of a call"):
         where, (check,) = locate(operator, rule, [check])
-    return check, evidence_of(check, where, source, runs)
+    return evidence_of(check, where, source, runs)

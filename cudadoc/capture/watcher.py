@@ -30,7 +30,6 @@ class Watcher(Checker):
         super().__init__(key)
         self.key = key
         self.record, self.guard, self.protect = record, guard, protect  # what was asked for: change it with `switch`
-        self.on_stop = self.stops.on_stop
         self.unsupported: str | None = None  # why operators cannot be intercepted on this torch
         self.forked = False
         self._interceptor: Interceptor | None = None

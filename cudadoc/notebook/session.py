@@ -45,7 +45,7 @@ class Session:
         self._history = HistoryFeed(shell)
         self._kernel_text = KernelText()
         self._watcher = Watcher(self.state.key, self.options.record, self.options.guard)
-        tracking.install(self._watcher)
+        tracking.install()
         self._told_unsupported = False
         self.options.observe(self._switch, ["record", "guard", "protect", "native"])
         self._switch()

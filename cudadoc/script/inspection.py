@@ -32,7 +32,7 @@ _LOST_PEER = re.compile(
 
 def start(process: Process, guard: bool) -> Watcher:
     watcher = Watcher(process.key, guard=guard)
-    tracking.install(watcher)
+    tracking.install()
     for limitation in watcher.limitations:
         store.tell(f"cudadoc: {limitation}")
     return watcher

@@ -109,7 +109,7 @@ _latest: collections.deque[Epoch] = collections.deque(maxlen=_KEPT_EPOCHS)
 _patches: list[tuple[type, str, Any, Any]] = []  # the owner, the name, the original and its replacement
 
 
-def install(_watcher: object = None) -> None:
+def install() -> None:
     """Starts to track loaders, unless it has already."""
     iterators: Any = torch_internals.DataLoaderIterator
     if _patches or not iterators:
