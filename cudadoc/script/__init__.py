@@ -3,6 +3,7 @@
 Only `inspection` imports torch, and it is itself imported late, so that a script's own set-up comes first.
 """
 
-from .watching import status, watch
+from .context_manager import watch
+from .run import status
 
 __all__ = ["status", "watch"]
