@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cudadoc.selfcheck.runner import Trial
+from cudadoc.selfcheck.runner import GpuTrial
 from tools.gpu_check import plan, schedule, wheels
 
 ROOT = Path(__file__).parents[1]
@@ -40,7 +41,7 @@ def check(tmp_path):
     (tmp_path / "made_up.py").write_text(TRIALS)
 
     def make(name, seconds=60, needs=()):
-        trial = Trial(f"made_up:{name}", seconds=seconds, variables={"PYTHONPATH": str(tmp_path)})
+        trial = GpuTrial(f"made_up:{name}", most_seconds=seconds, variables={"PYTHONPATH": str(tmp_path)})
         return plan.Check(plan.ESSENTIAL, "driver", name, trial, needs)
 
     return make
@@ -113,6 +114,22 @@ def test_the_plan_for_a_real_gpu_names_real_functions_and_times_alone(tmp_path):
     for check in checks:
         module, name = check.trial.function.split(":")
         assert f"\ndef {name}(" in (ROOT / f"{module.replace('.', '/')}.py").read_text()
+
+
+def test_the_first_section_passes_on_the_rows_of_the_self_check(tmp_path):
+    trial = plan.checks(False, 1, tmp_path)[0].trial
+    (tmp_path / "torch.py").write_text("raise ImportError('a broken build')")
+    trial.variables = {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+
+    assert trial.run().status == 0, trial.errors
+    assert "a broken build" in trial.rows[1].seen
+
+
+def test_the_wheels_cover_what_cudadoc_depends_on():
+    declared = (ROOT / "pyproject.toml").read_text().partition("\ndependencies = [")[2].partition("\n]")[0]
+    gathered = {package.partition("=")[0] for package in wheels.PACKAGES}
+
+    assert set(re.findall(r'^    "(\w+)', declared, re.MULTILINE)) - gathered == {"torch"}
 
 
 def test_wheels_are_unpacked_only_where_a_package_is_missing(tmp_path, monkeypatch):

@@ -8,19 +8,15 @@ from __future__ import annotations
 import os
 import platform
 import sys
-import time
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from .. import __version__
-from .runner import Row, Trial, TrialOutcome, run_all
-
-_MARK = "cudadoc-self-check"
+from .runner import GpuTrial, Row
 
 
 def run() -> str:
     """Runs the checks, and returns a Markdown table to paste into a bug report."""
-    found = list(_rows())
+    found = list(rows())
     if different := sum(row.good is False for row in found):
         verdict = f"{different} of these differ from what cudadoc expects. Please paste this table into a bug report."
     else:
@@ -37,7 +33,8 @@ def table(found: Iterable[Row], width: int = 160) -> str:
     return "\n".join(lines)
 
 
-def _rows() -> Iterator[Row]:
+def rows() -> Iterator[Row]:
+    """Runs the checks, and yields each result. `make gpu-check` runs them too."""
     yield Row("cudadoc, Python, system", None, f"{__version__}, {platform.python_version()}, {platform.platform()}")
     driver = _run("after_an_assert")
     yield from driver.rows
@@ -45,7 +42,9 @@ def _rows() -> Iterator[Row]:
         return
     yield driver.ending("The process exits cleanly while it holds those buffers")
     yield Row("The assertion's text goes to descriptor 2", None, "yes" if "Assertion `" in driver.errors else "no")
-    yield Row("This notebook shows what is written to descriptor 2", None, _forwards_descriptor())
+    if hasattr(sys.stderr, "pub_thread"):  # the stream is ipykernel's
+        forwards = hasattr(sys.stderr, "watch_fd_thread")
+        yield Row("ipykernel forwards what is written to descriptor 2", None, "yes" if forwards else "no")
     training = _run("training")
     yield from training.rows
     yield training.ending("A `pin_memory=True` loop does not abort after the failure")
@@ -57,30 +56,9 @@ def _rows() -> Iterator[Row]:
         yield last.ending("The last trial ran to its end")
 
 
-def _run(trial: str, *arguments: str) -> TrialOutcome:
-    outcome = TrialOutcome(Trial(f"{__name__}.trials:{trial}", arguments))
-    for _ in run_all([outcome]):
-        pass
-    return outcome
+def _run(trial: str, *arguments: str) -> GpuTrial:
+    return GpuTrial(f"{__name__}.trials:{trial}", arguments).run()
 
 
 def _one_cell(text: str) -> str:
     return " ".join(text.replace("|", "/").split())
-
-
-def _forwards_descriptor() -> str:
-    """Says whether ipykernel passes on what is written to descriptor 2, where a GPU kernel prints."""
-    stream: Any = sys.stderr
-    if not hasattr(stream, "pub_thread"):
-        return "not in a notebook"
-    arrived: list[str] = []
-    write = stream.write
-    stream.write = lambda text: arrived.append(text) if _MARK in text else write(text)
-    try:
-        os.write(2, f"{_MARK}\n".encode())
-        deadline = time.monotonic() + 3
-        while not arrived and time.monotonic() < deadline:
-            time.sleep(0.02)
-    finally:
-        stream.write = write
-    return "yes" if arrived else "no"

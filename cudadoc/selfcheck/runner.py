@@ -1,4 +1,4 @@
-"""Runs trials in child processes, since most of them ruin a CUDA context. This module imports no torch.
+"""Runs a trial in a child process, since most of them ruin a CUDA context. This module imports no torch.
 
 A trial is a function that calls `row`. Rows go to a file as they come, so those before a crash or a hang still count.
 """
@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from subprocess import DEVNULL
@@ -34,24 +33,51 @@ class Row(NamedTuple):
     seen: str
 
 
-@dataclass(frozen=True)
-class Trial:
+@dataclass
+class GpuTrial:
+    """A function to run in a child process, and what has come of it so far."""
+
     function: str  # "module:name"
     arguments: Sequence[object] = ()  # as JSON
-    seconds: float = 120
+    most_seconds: float = 120
     variables: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass
-class TrialOutcome:
-    trial: Trial
     status: int | Literal["not run", "running", "timed out", "cut off"] = "not run"  # a number is an exit status
     rows: list[Row] = field(default_factory=list)
     errors: str = ""  # all that it wrote to descriptor 2
     seconds: float = 0
 
+    def run(self, is_cut_off: Callable[[], bool] = lambda: False) -> GpuTrial:
+        """Runs the trial, and returns it once it has ended. Meanwhile, another thread may read its rows."""
+        with tempfile.TemporaryDirectory(prefix="cudadoc-check-", ignore_cleanup_errors=True) as folder:
+            root, began = Path(folder), time.monotonic()
+            process, self.status = self._start(root), "running"
+            try:
+                while (status := process.poll()) is None and self.seconds <= self.most_seconds and not is_cut_off():
+                    time.sleep(0.1)
+                    self.rows, self.seconds = _read_rows(root), time.monotonic() - began
+            finally:
+                _kill_tree(process)
+            self.rows = _read_rows(root)
+            self.errors = (root / "errors").read_text(encoding="utf-8", errors="replace")
+        unfinished: Literal["timed out", "cut off"] = "timed out" if self.seconds > self.most_seconds else "cut off"
+        self.status = unfinished if status is None else status
+        return self
+
     def ending(self, check: str) -> Row:
+        """Returns a row that is good if the trial's process exited cleanly."""
         return Row(check, self.status == 0, describe_ending(self.status, self.errors))
+
+    def _start(self, root: Path) -> subprocess.Popen[bytes]:
+        """Starts the child in an empty folder, with settings and state of its own, to leave the user's as they are."""
+        (root / "rows").touch()
+        (work := root / "work").mkdir()
+        variables = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        variables |= {_ROWS_FILE: str(root / "rows"), "CUDADOC_HOME": str(root / "home")}
+        variables |= {"IPYTHONDIR": str(root / "ipython"), **self.variables}
+        installed_in = str(Path(__file__).parents[2])
+        command = [sys.executable, "-c", _START, installed_in, self.function, json.dumps(self.arguments)]
+        with (root / "errors").open("wb") as errors:
+            return subprocess.Popen(command, cwd=work, env=variables, stdin=DEVNULL, stdout=DEVNULL, stderr=errors)
 
 
 def describe_ending(status: int | str, errors: str) -> str:
@@ -66,64 +92,16 @@ def row(check: str, good: bool | None, seen: object) -> None:
         rows.write(json.dumps([check, good, str(seen)]) + "\n")
 
 
-def run_all(outcomes: Sequence[TrialOutcome], jobs: int = 1, deadline: float = math.inf) -> Iterator[None]:
-    """Runs the trials in order, fills in their outcomes, and yields at each change. `deadline` is in monotonic time."""
-    waiting = list(outcomes)
-    running: list[Iterator[bool]] = []
-    with contextlib.ExitStack() as stack:
-        while (waiting or running) and time.monotonic() < deadline:
-            before = [(outcome.status, outcome.rows) for outcome in outcomes]
-            while waiting and len(running) < jobs:
-                running.append(stack.enter_context(contextlib.closing(_follow(waiting.pop(0)))))
-            running = [trial for trial in running if next(trial, False)]
-            if before != [(outcome.status, outcome.rows) for outcome in outcomes]:
-                yield
-            time.sleep(0.1)
-    yield
-
-
-def _follow(outcome: TrialOutcome) -> Generator[bool, None, None]:
-    """Runs one trial, and updates its outcome at each step. Closing the generator cuts the trial off."""
-    with tempfile.TemporaryDirectory(prefix="cudadoc-check-", ignore_cleanup_errors=True) as folder:
-        root, began = Path(folder), time.monotonic()
-        process = _start(outcome.trial, root)
-        outcome.status = "running"
-        try:
-            while (status := process.poll()) is None and time.monotonic() - began <= outcome.trial.seconds:
-                outcome.rows = _read_rows(root)
-                yield True
-            outcome.status = "timed out" if status is None else status
-        finally:
-            if outcome.status == "running":
-                outcome.status = "cut off"
-            if process.poll() is None:
-                _kill_tree(process.pid)
-                process.wait()
-            outcome.rows, outcome.seconds = _read_rows(root), time.monotonic() - began
-            outcome.errors = (root / "errors").read_text(encoding="utf-8", errors="replace")
-
-
-def _start(trial: Trial, root: Path) -> subprocess.Popen[bytes]:
-    """Starts a trial in an empty folder, with settings and state of its own, so that the user's stay as they are."""
-    (root / "rows").touch()
-    (root / "work").mkdir()
-    variables = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-    variables |= {_ROWS_FILE: str(root / "rows"), "CUDADOC_HOME": str(root / "home")}
-    variables |= {"IPYTHONDIR": str(root / "ipython"), **trial.variables}
-    installed_in = str(Path(__file__).parents[2])
-    command = [sys.executable, "-c", _START, installed_in, trial.function, json.dumps(trial.arguments)]
-    with (root / "errors").open("wb") as errors:
-        return subprocess.Popen(command, cwd=root / "work", env=variables, stdin=DEVNULL, stdout=DEVNULL, stderr=errors)
-
-
 def _read_rows(root: Path) -> list[Row]:
     whole_lines = (root / "rows").read_text(encoding="utf-8").split("\n")[:-1]
     return [Row(*json.loads(line)) for line in whole_lines]
 
 
-def _kill_tree(pid: int) -> None:
-    """Kills a process and its descendants. Kernels start sessions of their own, so a process group would miss them."""
-    parent = psutil.Process(pid)
-    for process in [parent, *parent.children(recursive=True)]:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+def _kill_tree(child: subprocess.Popen[bytes]) -> None:
+    """Kills a running child and its descendants. A process group would miss kernels, which start their own sessions."""
+    if child.poll() is None:
+        parent = psutil.Process(child.pid)
+        for process in [parent, *parent.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        child.wait()

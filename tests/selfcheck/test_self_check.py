@@ -16,7 +16,7 @@ def test_every_check_passes_and_the_kernel_is_untouched(notebook):
     table = notebook.ok(*cells).text
     assert table.rstrip().endswith("All is as cudadoc expects."), table
     assert table.count("| ok |") >= 10
-    assert "| This notebook shows what is written to descriptor 2 | noted | yes |" in table
+    assert "| ipykernel forwards what is written to descriptor 2 | noted | yes |" in table
     assert not notebook.value("'torch' in __import__('sys').modules")
     assert not list(Path("/dev/shm").glob("cudadoc-*-selfcheck*"))
 

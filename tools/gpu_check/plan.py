@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cudadoc import selfcheck
-from cudadoc.selfcheck.runner import Trial, row
+from cudadoc.selfcheck.runner import GpuTrial, row
 from tests.case import CASES
 
 SIMULATED_EVERY = 30
@@ -46,7 +46,7 @@ class Check(NamedTuple):
     stage: Stage
     section: str
     name: str
-    trial: Trial
+    trial: GpuTrial
     needs: tuple[str, ...] = ()  # packages, without which it is left out
 
 
@@ -148,5 +148,5 @@ def _cases(stage: Stage, mode: str, every: int) -> Iterator[Check]:
         yield Check(stage, "cases", f"{case.name}, under {mode}", trial, tuple(case.expect["needs"]))
 
 
-def _trial(function: str, *arguments: object, **variables: str) -> Trial:
-    return Trial(f"{__package__}.{function}", arguments, 240, {"CUDADOC_NATIVE": "0", **variables})
+def _trial(function: str, *arguments: object, **variables: str) -> GpuTrial:
+    return GpuTrial(f"{__package__}.{function}", arguments, 240, {"CUDADOC_NATIVE": "0", **variables})

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import itertools
 import json
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cudadoc import selfcheck
-from cudadoc.selfcheck.runner import Row, TrialOutcome, run_all
+from cudadoc.selfcheck.runner import GpuTrial, Row
 
 from .plan import SECTIONS, Check
 
@@ -28,34 +29,50 @@ def run(checks: list[Check], simulated: bool, out: Path, jobs: int, began: float
             # Time that one stage leaves over goes to the later ones.
             left = began + seconds - time.monotonic()
             deadline = time.monotonic() + left * stage.share / sum(later.share for later in stages[number:])
-            outcomes = [outcome for check, outcome in results.pairs if check.stage == stage and not _lacking(check)]
-            with contextlib.closing(run_all(outcomes, 1 if stage.alone else jobs, deadline)) as changes:
-                for _ in changes:
-                    results.save()
+            trials = [check.trial for check in checks if check.stage == stage and not _lacking(check)]
+            _run_stage(trials, 1 if stage.alone else jobs, deadline, results)
     results.save(finished=True)
     rows = results.rows()
     different = [row for row in rows if row.good is False]
     print(*[selfcheck.table(different, 300)] if different else [], *results.summary(finished=True), sep="\n")
-    return 1 if different else 0 if any(outcome.rows for _, outcome in results.pairs) else 2
+    return 1 if different else 0 if any(check.trial.rows for check in checks) else 2
+
+
+def _run_stage(trials: list[GpuTrial], jobs: int, deadline: float, results: Results) -> None:
+    """Runs the trials in order, and saves the results at each change. `deadline` is in monotonic time."""
+    over, saved = threading.Event(), None
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        runs = [pool.submit(trial.run, over.is_set) for trial in trials if time.monotonic() < deadline]
+        while time.monotonic() < deadline and not all(each.done() for each in runs):
+            if (now := [(trial.status, trial.rows) for trial in trials]) != saved:
+                saved = now
+                results.save()
+            time.sleep(0.1)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        over.set()
+        pool.shutdown()
+    for each in runs:
+        if not each.cancelled():
+            each.result()  # raises what kept a trial from starting
 
 
 class Results:
     def __init__(self, checks: list[Check], simulated: bool, out: Path, began: float) -> None:
-        self.pairs = [(check, TrialOutcome(check.trial)) for check in checks]
-        self._simulated, self._out, self._began = simulated, out, began
+        self._checks, self._simulated, self._out, self._began = checks, simulated, out, began
         out.mkdir(parents=True, exist_ok=True)
         self.save()
 
     def rows(self, section: str | None = None) -> list[Row]:
-        pairs = (pair for pair in self.pairs if section in (None, pair[0].section))
-        return list(itertools.chain.from_iterable(itertools.starmap(_rows, pairs)))
+        return [row for check in self._checks if section in (None, check.section) for row in _rows(check)]
 
     def summary(self, finished: bool) -> list[str]:
         results = [row.good for row in self.rows()]
-        ended = sum(outcome.status not in ("not run", "running", "cut off") for _, outcome in self.pairs)
+        ended = sum(check.trial.status not in ("not run", "running", "cut off") for check in self._checks)
         return [
             f"{results.count(True)} ok, {results.count(False)} different and {results.count(None)} noted. "
-            f"{ended} of {len(self.pairs)} trials ended within {time.monotonic() - self._began:.0f} s.",
+            f"{ended} of {len(self._checks)} trials ended within {time.monotonic() - self._began:.0f} s.",
             *([] if finished else ["The run had not finished when this was written."]),
             *([_SIMULATED] if self._simulated else []),
         ]
@@ -65,12 +82,12 @@ class Results:
             {
                 "section": check.section,
                 "name": check.name,
-                "status": outcome.status,
-                "seconds": round(outcome.seconds, 1),
-                "rows": [row._asdict() for row in _rows(check, outcome)],
-                "errors": outcome.errors[-_ERROR_TAIL:] if outcome.status else "",
+                "status": check.trial.status,
+                "seconds": round(check.trial.seconds, 1),
+                "rows": [row._asdict() for row in _rows(check)],
+                "errors": check.trial.errors[-_ERROR_TAIL:] if check.trial.status else "",
             }
-            for check, outcome in self.pairs
+            for check in self._checks
         ]
         whole = {"simulated": self._simulated, "finished": finished, "trials": trials}
         self._write("results.json", json.dumps(whole, indent=1))
@@ -91,9 +108,10 @@ def _lacking(check: Check) -> list[str]:
     return [name for name in check.needs if not importlib.util.find_spec(name)]
 
 
-def _rows(check: Check, outcome: TrialOutcome) -> list[Row]:
+def _rows(check: Check) -> list[Row]:
+    trial = check.trial
     if lacking := _lacking(check):
         return [Row(check.name, None, f"not run: it needs {', '.join(lacking)}")]
-    if outcome.status in ("not run", "running", "cut off"):
-        return [*outcome.rows, Row(check.name, None, str(outcome.status))]
-    return [*outcome.rows, outcome.ending(f"{check.name} ran to its end")] if outcome.status else outcome.rows
+    if trial.status in ("not run", "running", "cut off"):
+        return [*trial.rows, Row(check.name, None, str(trial.status))]
+    return [*trial.rows, trial.ending(f"{check.name} ran to its end")] if trial.status else trial.rows
