@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-import struct
+import io
 import zlib
 from collections.abc import Iterator
 
@@ -20,7 +20,6 @@ _PALETTE = [
     (0, 0, 0, 0),  # clear
 ]
 _TO_CELLS = bytes(min(byte, BAD) for byte in range(256))
-_TO_HATCH = bytes(_HATCH if byte == BAD else byte for byte in range(256))
 _MAX_SIDE = 512
 _MAX_RINGS = 24
 _MARGIN = 5  # room for a ring around a cell at the edge
@@ -39,34 +38,36 @@ def draw(plane: Plane, width: int, height: int, cursor: tuple[int, int] | None =
         return None
     if len(cells) != plane.width * plane.height:
         return None
+    from PIL import Image, ImageDraw, ImageOps  # most reports have no image
+
     cells = cells.translate(_TO_CELLS)
     # Enlarged here, because the style that asks for sharp pixels does not survive in untrusted notebooks.
     across, down = max(1, round(width / plane.width)), max(1, round(height / plane.height))
-    rows = _enlarge(cells, plane.width, across, down)
+    image = Image.frombytes("L", (plane.width, plane.height), cells)
+    image = image.resize((plane.width * across, plane.height * down), Image.Resampling.NEAREST)
+    image = ImageOps.expand(image, _MARGIN, _CLEAR)
+
+    def frame(top: int, left: int, bottom: int, right: int, colour: int) -> None:
+        box = left * across, top * down, (right + 1) * across + 2 * _MARGIN - 1, (bottom + 1) * down + 2 * _MARGIN - 1
+        ImageDraw.Draw(image).rectangle(box, outline=colour, width=2)
+
     if min(across, down) < 8 and cells.count(BAD) <= _MAX_RINGS:
-        for top, left, tall, wide in _clusters(cells, plane.width):
-            _frame(rows, left * across, top * down, wide * across, tall * down, _RING)
+        for cluster in _clusters(cells, plane.width):
+            frame(*cluster, _RING)
     else:
-        for y, row in enumerate(rows):
-            row[-y % 6 :: 6] = row[-y % 6 :: 6].translate(_TO_HATCH)
+        stripes = Image.new("1", image.size)
+        for x in range(0, image.width + image.height, 6):
+            ImageDraw.Draw(stripes).line((x, 0, 0, x), 1)
+        image.paste(image.point(lambda cell: _HATCH if cell == BAD else cell), mask=stripes)
     if cursor and cursor[0] < plane.height and cursor[1] < plane.width and min(cursor) >= 0:
-        _frame(rows, cursor[1] * across, cursor[0] * down, across, down, _CURSOR)
-    return "data:image/png;base64," + base64.b64encode(_png(rows)).decode(), len(rows[0])
-
-
-def _enlarge(cells: bytes, width: int, across: int, down: int) -> list[bytearray]:
-    blank = bytes([_CLEAR]) * (width * across + 2 * _MARGIN)
-    rows = [bytearray(blank) for _ in range(_MARGIN)]
-    for start in range(0, len(cells), width):
-        line = bytearray(blank)
-        for offset in range(across):
-            line[_MARGIN + offset : -_MARGIN : across] = cells[start : start + width]
-        rows += [line.copy() for _ in range(down)]
-    return rows + [bytearray(blank) for _ in range(_MARGIN)]
+        frame(*cursor, *cursor, _CURSOR)
+    image.putpalette([channel for colour in _PALETTE for channel in colour], "RGBA")
+    image.save(png := io.BytesIO(), "PNG")
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode(), image.width
 
 
 def _clusters(cells: bytes, width: int) -> Iterator[tuple[int, int, int, int]]:
-    """Yields the top, left, height and width of each group of bad cells that touch."""
+    """Yields the top, left, bottom and right of each group of bad cells that touch."""
     left_over = [divmod(index, width) for index, cell in enumerate(cells) if cell == BAD]
     while left_over:
         group = [left_over.pop()]
@@ -74,28 +75,4 @@ def _clusters(cells: bytes, width: int) -> Iterator[tuple[int, int, int, int]]:
             group += [(v, u) for v, u in left_over if max(abs(y - v), abs(x - u)) <= 1]
             left_over = [cell for cell in left_over if cell not in group]
         rows, columns = zip(*group, strict=True)
-        yield min(rows), min(columns), max(rows) - min(rows) + 1, max(columns) - min(columns) + 1
-
-
-def _frame(rows: list[bytearray], x: int, y: int, width: int, height: int, colour: int) -> None:
-    width, height = width + 2 * _MARGIN, height + 2 * _MARGIN
-    for number, row in enumerate(rows[y : y + height]):
-        if 2 <= number < height - 2:
-            row[x : x + 2] = row[x + width - 2 : x + width] = bytes([colour]) * 2
-        else:
-            row[x : x + width] = bytes([colour]) * width
-
-
-def _png(rows: list[bytearray]) -> bytes:
-    """Encodes rows of indices into the palette as a PNG file."""
-    chunks = {
-        b"IHDR": struct.pack(">IIBBBBB", len(rows[0]), len(rows), 8, 3, 0, 0, 0),  # 8 bits, colour type 3 (indexed)
-        b"PLTE": bytes(channel for colour in _PALETTE for channel in colour[:3]),
-        b"tRNS": bytes(colour[3] for colour in _PALETTE),
-        b"IDAT": zlib.compress(b"".join(b"\0" + row for row in rows), 4),
-        b"IEND": b"",
-    }
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        for kind, data in chunks.items()
-    )
+        yield min(rows), min(columns), max(rows), max(columns)
