@@ -1,6 +1,6 @@
 """Explains the output of a run that died on the GPU: saved, pasted or live. It imports neither torch nor IPython.
 
-The text flows through decoding, cleaning, marks and evidence in pieces of bounded size, so a log may be of any length.
+The text flows through reading, marks and evidence in pieces of bounded size, so a log may be of any length.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
-from . import decoding, ipynb
+from . import reading
 from .diagnosis import diagnose
 from .evidence import LogFacts
 from .explanation import Explanation
@@ -26,7 +26,7 @@ _OWN_REPORT = re.compile(r"\n(?:\[\w+\]: ?)?cudadoc: ")
 
 def explain_text(text: str) -> Explanation:
     """Explains a log, or the JSON of a notebook."""
-    return _explain(text[start : start + decoding.CHUNK] for start in range(0, len(text), decoding.CHUNK))
+    return _explain(text[start : start + reading.CHUNK] for start in range(0, len(text), reading.CHUNK))
 
 
 def explain_stream(binary_file: IO[bytes]) -> Explanation:
@@ -34,18 +34,23 @@ def explain_stream(binary_file: IO[bytes]) -> Explanation:
 
     The file is read once and never sought in, so it may be a pipe. Raises OSError if it cannot be read.
     """
-    return _explain(decoding.text_chunks(binary_file))
+    return _explain(reading.text_chunks(binary_file))
 
 
 def _explain(chunks: Iterator[str]) -> Explanation:
     head = next((chunk for chunk in chunks if chunk.strip("\ufeff \t\r\n")), None)
     if head is None:
         return Explanation("empty", "The log is empty.", next_steps=[_GIVE_OUTPUT])
-    chunks = itertools.chain([head], chunks)
-    is_notebook = ipynb.is_notebook(head)
-    facts = LogFacts()
-    facts.read(ipynb.outputs(chunks) if is_notebook else chunks)
+    facts, is_notebook, is_damaged = LogFacts(), reading.is_notebook(head), False
+    if is_notebook:
+        notebook = head + "".join(chunks)
+        is_damaged = (outputs := reading.saved_outputs(notebook)) is None
+        facts.read([notebook if outputs is None else outputs])
+    else:
+        facts.read(itertools.chain([head], chunks))
     if explanation := diagnose(facts):
+        if is_damaged:
+            explanation.notes.append("This notebook is damaged or cut short, so all of it was read, its source too.")
         return explanation
     # Stray bytes are no reason to refuse a log, so this is judged only when the text gave nothing.
     if len(_CONTROL.findall(head)) > _BINARY_SHARE * len(head):

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from . import errors, kernels
-from .cleaning import clean
 from .errors import CudaErrorKind
 from .kernels import KernelFailure
 from .marks import Mark, find_marks
+from .reading import clean
 from .tracebacks import PrintedTraceback
 
 _MOST_FAILURES = 32

@@ -17,26 +17,25 @@ class KnownAssertion:
     ops: tuple[str, ...]  # the likeliest first
     condition: str  # what went wrong, as a clause
     advice: str = ""
-    texts: tuple[str, ...] = ()  # parts of the asserted text, in any release. "" is the empty text; none is any text
+    texts: tuple[str, ...] = ()  # parts of the asserted text, in any release
     files: tuple[str, ...] = ()  # without their extension
     kernels: str = ""  # a pattern for the kernel's name
-    needs_file: bool = False  # the text is too common to identify the assertion without its file or kernel
+    # Texts too common to count outside its file or kernel. "" is the empty text. With no text of either kind, any does.
+    common: tuple[str, ...] = ()
 
     def is_in(self, file: str | None) -> bool:
         return file is not None and file.partition(".")[0] in self.files
 
 
-def _check(ops: str, condition: str, advice: str, *texts: str, files: str = "", kernels: str = "") -> KnownAssertion:
-    return KnownAssertion(tuple(ops.split()), condition, advice, texts, tuple(files.split()), kernels)
-
-
-def _in_file(ops: str, condition: str, advice: str, *texts: str, files: str, kernels: str = "") -> KnownAssertion:
-    return KnownAssertion(tuple(ops.split()), condition, advice, texts, tuple(files.split()), kernels, needs_file=True)
+def _check(
+    ops: str, condition: str, advice: str, *texts: str, files: str = "", kernels: str = "", common: tuple[str, ...] = ()
+) -> KnownAssertion:
+    return KnownAssertion(tuple(ops.split()), condition, advice, texts, tuple(files.split()), kernels, common)
 
 
 def _internal(ops: str, files: str, *texts: str) -> KnownAssertion:
     advice = "This check does not guard your data. Look for NaN in the input, and try the newest PyTorch."
-    return _in_file(ops, "one of PyTorch's internal checks failed", advice, *texts, files=files)
+    return _check(ops, "one of PyTorch's internal checks failed", advice, files=files, common=texts)
 
 
 _OUTSIDE = "an index is negative, or not below the size of the indexed dimension"
@@ -48,7 +47,6 @@ _SCATTER = _COMPARE + " Negative indices, such as the ignored label -100, do not
 _PROBABILITIES = f"Check the logits with isfinite(). {usual_causes('sampling_weight')}"
 _CTC_LABELS = f"Check that every label is from 0 to the number of classes - 1. {usual_causes('ctc_target')}"
 _MULTILABEL_TARGETS = "Check that every target is below the number of classes."
-_SPARSE_FILES = "ValidateCompressedIndicesCommon"
 
 COMPILED = _check(
     "index embedding gather scatter index_put index_select cross_entropy",
@@ -148,19 +146,19 @@ CHECKS = (
         "Invalid input index in EmbeddingBag", "input[emb] < numRows", "input_idx < numRows",
         files="EmbeddingBag", kernels="EmbeddingBag|embedding_bag",
     ),
-    _in_file(
+    _check(
         "embedding_bag", "the offsets decrease, or the last one lies past the end of the input",
         "Offsets are where each bag starts, not the bags' lengths.",
-        "end >= begin", files="EmbeddingBag", kernels="EmbeddingBag",
+        common=("end >= begin",), files="EmbeddingBag", kernels="EmbeddingBag",
     ),
     _check(
         "repeat_interleave", "output_size is not the sum of the repeats", "Compare output_size with repeats.sum().",
         "result_size == cumsum_ptr", files="Repeat",
     ),
-    _in_file(
+    _check(
         "repeat_interleave", "a repeat count is negative, or the repeats overrun output_size",
         "Check repeats.min(), and compare output_size with repeats.sum().",
-        "repeat >= 0", files="Repeat", kernels="compute_cuda_kernel",
+        common=("repeat >= 0",), files="Repeat", kernels="compute_cuda_kernel",
     ),
     _check(
         "max_unpool", "an index is negative, or not below the number of elements in one output plane or volume",
@@ -180,11 +178,7 @@ CHECKS = (
     _check(
         "multinomial", "a probability is NaN, infinite or negative", _PROBABILITIES,
         "probability tensor contains either", "THCNumerics<T>::ge(val, zero)", "THCNumerics::ge(val, zero)",
-        files="MultinomialKernel THCTensorRandom", kernels="[mM]ultinomial|renormRowsL1",
-    ),
-    _in_file(
-        "multinomial", "a probability is NaN, infinite or negative", _PROBABILITIES,
-        "val < zero", "val >= zero", "isnan(val)", "isinf(val)",
+        common=("val < zero", "val >= zero", "isnan(val)", "isinf(val)"),
         files="MultinomialKernel THCTensorRandom", kernels="[mM]ultinomial|renormRowsL1",
     ),
     _check(
@@ -197,11 +191,7 @@ CHECKS = (
     ),
     _check(
         "poisson", "a rate is negative or NaN", "Check the rate's min(), and look for NaN.",
-        "invalid Poisson rate", kernels="poisson",
-    ),
-    _in_file(
-        "poisson", "a rate is negative or NaN", "Check the rate's min(), and look for NaN.",
-        "lambda >= 0", files="Distributions",
+        "invalid Poisson rate", common=("lambda >= 0",), files="Distributions", kernels="poisson",
     ),
     _check(
         "normal", "a standard deviation is negative or NaN", f"Check std's min(). {usual_causes('scale')}",
@@ -214,12 +204,12 @@ CHECKS = (
         "In text generation this means NaN or infinite probabilities. " + _PROBABILITIES,
         "input[0] != 0", "input[0] != c10::complex",
     ),
-    _in_file(
+    _check(
         "index_put _assert_async ctc_loss",
         "a check without a message was false; index_put checks its indices so when it accumulates or is deterministic",
-        _COMPARE, "", files="TensorCompare", kernels="_assert_async",
+        _COMPARE, common=("",), files="TensorCompare", kernels="_assert_async",
     ),
-    _in_file(
+    _check(
         "_assert_async", "a condition given to torch._assert_async was false",
         "Search your code and your libraries for the assertion's text.",
         files="TensorCompare", kernels="_assert_async",
@@ -229,14 +219,15 @@ CHECKS = (
         "segment_reduce", "a segment's length is negative", "Check that lengths are at least 0 and offsets never fall.",
         "lengths_data[", files="SegmentReduce", kernels="segment_reduce",
     ),
-    _in_file(
+    _check(
         "fractional_max_pool", "an index saved by the forward pass lies outside the input",
         "Look for NaN in the layer's input, and for changes to the indices that it returned.",
         files="FractionalMaxPool2d FractionalMaxPool3d", kernels="fractional_max_pool",
     ),
-    _in_file(
+    _check(
         "sparse_compressed_tensor", "the indices of a CSR, CSC, BSR or BSC tensor break the format's rules",
-        "Build the tensor on the CPU with check_invariants=True, which names the rule.", files=_SPARSE_FILES,
+        "Build the tensor on the CPU with check_invariants=True, which names the rule.",
+        files="ValidateCompressedIndicesCommon",
     ),
     _check(
         "grouped_mm scaled_grouped_mm",
@@ -245,10 +236,10 @@ CHECKS = (
         "expected gemm dimension to be", "expected offset to be less than tensor size", "dynamic dimension byte size",
         "for 2d-2d grouped gemm", files="GroupMMCommon grouped_common", kernels="grouped_gemm",
     ),
-    _in_file(
+    _check(
         "nccl_collective", "the input of an NCCL collective holds NaN",
         "Find where NaN first appears on this rank, for example with torch.autograd.detect_anomaly().",
-        "!isnan(", files="NanCheck Utils", kernels="checkForNaN",
+        common=("!isnan(",), files="NanCheck Utils", kernels="checkForNaN",
     ),
     # Not about the user's data
     _internal("cross_entropy nll_loss", "Loss NLLLoss2d", "index >= 0"),
@@ -306,14 +297,15 @@ def call_of(op: str) -> str:
 def by_text(text: str, file: str | None, signature: str, in_pytorch: bool | None) -> KnownAssertion | None:
     """Returns the assertion that prints this text. Another project's kernel has none, even if it copied the words."""
     text = _squeezed(text)
+
+    def has(parts: tuple[str, ...]) -> bool:
+        return any(_squeezed(part) in text if part else not text for part in parts)
+
+    if in_pytorch is False:  # but Inductor's cache can be moved to any folder
+        return COMPILED if has(COMPILED.texts) and (file or "").endswith(".py") else None
     for check in CHECKS:
-        if check.texts and not any(_squeezed(part) in text if part else not text for part in check.texts):
-            continue
         in_place = check.is_in(file) or (file is None and check.kernels and re.search(check.kernels, signature))
-        if in_pytorch is False:
-            if check is COMPILED and (file or "").endswith(".py"):  # Inductor's cache can be moved to any folder
-                return check
-        elif in_place or not check.needs_file:
+        if has(check.texts) or (in_place and (has(check.common) or not (check.texts or check.common))):
             return check
     return None
 

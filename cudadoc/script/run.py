@@ -19,13 +19,6 @@ if TYPE_CHECKING:
     from ..capture.watcher import Watcher
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--guard] [--report-dir DIR] (SCRIPT | -m MODULE) [ARG ...]"
-    parser.add_argument("--guard", action="store_true", help="check each risky call before it is launched (slower)")
-    parser.add_argument("--report-dir", metavar="DIR", help="also write the report here, one for each failed rank")
-    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-
-
 def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     """Parses the words before the script's name. The rest are kept from argparse, which would take out a `--`."""
     own = 0

@@ -17,11 +17,6 @@ from .store import GPU, PEER, STOPPED, Record
 _MOST_LINES = 12
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", nargs="?", metavar="REPORT|DIR", help="a report, or a folder (default: the newest)")
-    parser.add_argument("--json", action="store_true", help="print a JSON list of the reports instead of text")
-
-
 def run(arguments: argparse.Namespace) -> int:
     """Returns 0 if it showed a report, 1 if there is none, and 2 if the path cannot be read."""
     path = Path(arguments.path) if arguments.path else store.own_folder()

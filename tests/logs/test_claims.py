@@ -104,6 +104,14 @@ def test_a_compiled_kernel_gives_its_bound():
     assert explain_text(SAMPLES["triton"].text).bound == 900
 
 
+@pytest.mark.parametrize("rest", ["", "], 3]}", "]}]}]"])
+def test_a_damaged_notebook_is_read_as_plain_text_and_that_is_said(rest):
+    start = '{"cells": [{"outputs": [' + json.dumps({"text": LABELS})
+    assert explain_text(start + rest).count == 5
+    assert "damaged or cut short" in said(start + rest)
+    assert "damaged" not in said(start + "]}]}")
+
+
 def test_a_saved_notebook_error_is_read():
     error = {"ename": "AcceleratorError", "evalue": "CUDA error: device-side assert triggered"}
     error |= {"output_type": "error", "traceback": [f"\x1b[31m{line}\x1b[39m" for line in NOTEBOOK.splitlines()]}
@@ -137,7 +145,7 @@ def test_what_is_not_an_assert_blames_nothing(content, status):
 
 def test_every_text_in_the_table_leads_to_its_own_row():
     for check in CHECKS:
-        for text in check.texts:
+        for text in (*check.texts, *check.common):
             log = threads(f"{NATIVE}/{(*check.files, 'Other')[0]}.cu:1: operator():", text)
             assert explain_text(log).condition == check.condition, text
         assert len(check.ops) <= 8

@@ -10,7 +10,7 @@ import re
 
 import pytest
 
-from cudadoc.logs import decoding, explain_stream
+from cudadoc.logs import explain_stream, reading
 from tests.logs.samples import SAMPLES
 
 
@@ -101,5 +101,5 @@ def test_it_does_not_matter_where_a_chunk_ends(shape):
     sample = SAMPLES["current"]
     size, unit = len(SHAPES[shape](sample.text)), len(SHAPES[shape]("- " * 2)) - len(SHAPES[shape]("- "))
     for back in range(0, size, size // 40):
-        padding = "- " * ((decoding.CHUNK - back) // unit)
+        padding = "- " * ((reading.CHUNK - back) // unit)
         assert answer(SHAPES[shape](padding + sample.text + "- " * 300)) == sample[1:], back
