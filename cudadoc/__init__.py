@@ -25,6 +25,8 @@ _IMPORTED_LATE = {
     "BadValueError": ".capture.errors",
     "StoppedCallError": ".capture.errors",
     "watch": ".script",
+    "load_ipython_extension": ".notebook.extension",
+    "unload_ipython_extension": ".notebook.extension",
 }
 
 
@@ -50,18 +52,6 @@ def status() -> str:
     if scripts := sys.modules.get(f"{__name__}.script"):
         return str(scripts.status())
     return "off"
-
-
-def load_ipython_extension(shell: Any) -> None:
-    from .notebook import extension
-
-    extension.load(shell)
-
-
-def unload_ipython_extension(shell: Any) -> None:
-    from .notebook import extension
-
-    extension.unload()
 
 
 def _extension() -> Extension | None:

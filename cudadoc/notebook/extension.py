@@ -149,13 +149,15 @@ class Extension:
         hidden, self._hidden = self._hidden, False
         output, self._shell_output = self._shell_output, None
         if output:
-            with faults.optional("explaining a shell line's output"):
-                self._program_failure = output.finish(self._shell) or self._program_failure
+            output.close()
         if self.session and not (hidden and getattr(result, "error_in_exec", None) is None):
             self.session.after_cell(result)
+        if output and self.status != "lost":  # otherwise the assertion is this kernel's own, which has a full report
+            with faults.optional("explaining a shell line's output"):
+                self._program_failure = output.explain(self._shell) or self._program_failure
 
 
-def load(shell: Any) -> None:
+def load_ipython_extension(shell: Any) -> None:
     global loaded
     if loaded is None:
         loaded = Extension(shell)
@@ -178,7 +180,7 @@ def load_at_startup(shell: Any) -> None:
     when_imported("torch", start)
 
 
-def unload() -> None:
+def unload_ipython_extension(shell: Any) -> None:
     global loaded
     if loaded:
         loaded.close()

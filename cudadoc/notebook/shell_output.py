@@ -43,12 +43,11 @@ class ShellOutput:
     def close(self) -> None:
         stream_tap.stop_listening(self._take)
 
-    def finish(self, shell: Any) -> str | None:
+    def explain(self, shell: Any) -> str | None:
         """Shows the explanation if the output held an assert, and returns what `%cudadoc` is to say of it."""
-        self.close()
         with self._lock:
             explanation = self._log.explain()
-        if explanation is None or _kernel_has_failed():
+        if explanation is None:
             return None
         if self._log.has_report:
             return "A program that a cell ran failed on the GPU. To see its report again: !cudadoc show"
@@ -60,15 +59,6 @@ class ShellOutput:
     def _take(self, text: str) -> None:
         with self._lock:
             self._log.write(text)
-
-
-def _kernel_has_failed() -> bool:
-    """Says whether this kernel's own GPU is dead. The assertion is then its own, and gets a full report."""
-    if "torch" not in sys.modules:
-        return False
-    from ..capture import context
-
-    return bool(context.failure())
 
 
 def _sections(explanation: Explanation, cell: str) -> list[Section]:
