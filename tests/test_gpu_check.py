@@ -13,13 +13,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cudadoc.selfcheck.runner import GpuTrial
+from cudadoc.selfcheck import GpuTrial
 from tools.gpu_check import plan, schedule, wheels
 
 ROOT = Path(__file__).parents[1]
 TRIALS = """
 import os, subprocess, sys, time
-from cudadoc.selfcheck.runner import row
+from cudadoc.selfcheck import row
 
 def passes():
     row("a | b", True, "two\\nlines")
@@ -41,7 +41,9 @@ def check(tmp_path):
     (tmp_path / "made_up.py").write_text(TRIALS)
 
     def make(name, seconds=60, needs=()):
-        trial = GpuTrial(f"made_up:{name}", most_seconds=seconds, variables={"PYTHONPATH": str(tmp_path)})
+        trial = GpuTrial(
+            f"made_up:{name}", most_seconds=seconds, variables={"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+        )
         return plan.Check(plan.ESSENTIAL, "driver", name, trial, needs)
 
     return make

@@ -120,6 +120,7 @@ def _from_source(line: str) -> str:
 
 @functools.lru_cache(maxsize=64)
 def _assertion(head: str, text: str, whole: bool, on_device: bool) -> KernelFailure:
+    """Identifies an assertion from its text, and from the path and signature in `head`."""
     path, line, signature = "", None, head
     if source := _SOURCE.search(head):
         path = head[: source.start(1) - 1].replace("\\", "/")
@@ -158,6 +159,7 @@ def read_dispatch(mark: Mark) -> KernelFailure:
 
 @functools.lru_cache(maxsize=64)
 def _named(kind: FailureKind, signature: str, text: str) -> KernelFailure:
+    """Identifies a failure that printed no assertion from its kernel's signature."""
     file = line = None
     if source := _SANITIZER_SOURCE.search(signature):
         file, line = source[1], int(source[2])

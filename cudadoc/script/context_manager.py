@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator
 
 from ..program.source import frames
 from . import crash_recovery
-from .program import is_success
-from .store import Process
+from .store import Process, is_success
 
 _reporting: list[int] = []  # the pid of each open block that reports. A fork inherits the list, but not that duty
 

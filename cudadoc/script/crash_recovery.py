@@ -9,18 +9,23 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import signal
 import socket
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from subprocess import DEVNULL, Popen
+from typing import NoReturn
 
+from ..report import Error
 from ..report.codec import decode, encode
-from ..support import home, interrupts
+from ..support import children, home, interrupts
 from . import store
 from .store import Process
 
 _TICKETS = "running"
+_PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGABRT", "SIGXCPU")
+_PROBE_SECONDS = 0.1  # a scheduler signals a job's processes one after another
 # The helper's program. It imports nothing until its parent has gone.
 _HELPER = """\
 import os, sys, time
@@ -32,7 +37,7 @@ crash_recovery.take_over(process)
 """
 
 
-def recover(process: Process, quiet: bool = False) -> bool:
+def _recover(process: Process, quiet: bool = False) -> bool:
     """Reports the failure in a dead process's ring, and returns whether there was one."""
     if not any(Path("/dev/shm").glob(f"cudadoc-*-{process.key}-*")):  # importing torch takes seconds
         return False
@@ -49,7 +54,7 @@ def recover(process: Process, quiet: bool = False) -> bool:
 
 
 @contextlib.contextmanager
-def ticket(process: Process, holder: int) -> Iterator[None]:
+def _ticket(process: Process, holder: int) -> Iterator[None]:
     """Keeps a ticket for `process` during the block. `holder` is the pid of whatever stands by."""
     path = home.root() / _TICKETS / f"{process.key}-{holder}.json"
     with contextlib.suppress(OSError):  # a read-only home must not stop the script
@@ -74,7 +79,7 @@ def recover_abandoned() -> None:
             process = decode(Process, json.loads(path.read_bytes()))
             pids = process.pid, int(path.stem.rpartition("-")[2])
             if process.host == socket.gethostname() and not any(map(_is_running, pids)):
-                recover(process, quiet=True)
+                _recover(process, quiet=True)
                 path.unlink()
 
 
@@ -88,15 +93,15 @@ def helper_standing_by(process: Process) -> Iterator[None]:
                 # In its own session, so that Ctrl-C and a launcher's signals pass it by.
                 helper = Popen(command, stdin=DEVNULL, stdout=DEVNULL, start_new_session=True)
                 stack.callback(_dismiss, helper, process.pid)
-                stack.enter_context(ticket(process, helper.pid))
+                stack.enter_context(_ticket(process, helper.pid))
         yield
 
 
 def take_over(encoded: str) -> None:
     """Reports from the helper process, once its parent has gone."""
     process = decode(Process, json.loads(encoded))
-    with ticket(process, os.getpid()):
-        recover(process)
+    with _ticket(process, os.getpid()):
+        _recover(process)
 
 
 def _dismiss(helper: Popen[bytes], parent: int) -> None:
@@ -112,3 +117,89 @@ def _is_running(pid: int) -> bool:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def fork_supervisor(process: Process) -> None:
+    """Forks, and returns only in the child, which runs the script. Where it cannot fork, the script runs alone.
+
+    The parent passes signals on, reports an abort before the command returns, and ends as the script did.
+    """
+    if sys.platform != "linux" or signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+        return
+    awaited = {signal.SIGCHLD, *(getattr(signal, name) for name in _PASSED_ON)}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)  # for good in the supervisor: no report is cut short
+    probe = _SignalProbe(process.pid)  # first, or it could miss a signal that the script gets
+    try:
+        script = os.fork()
+    except OSError:
+        probe.dismiss()
+    else:
+        if script:
+            process.pid = script
+            _supervise(process, probe, awaited)
+        children.end_with(process.pid)
+    probe.channel.close()
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _supervise(process: Process, probe: _SignalProbe, awaited: set[int]) -> NoReturn:
+    import resource
+
+    with _ticket(process, os.getpid()):
+        while True:
+            number = signal.sigwait(awaited)
+            ended, status = os.waitpid(process.pid, os.WNOHANG)
+            if ended:
+                break
+            if number != signal.SIGCHLD and not (probe.saw(number) and os.getpgid(process.pid) == os.getpgrp()):
+                os.kill(process.pid, number)
+        probe.dismiss()
+        status = os.waitstatus_to_exitcode(status)
+        if _recover(process):
+            status = status or 1
+        elif status and process.rank is not None and not store.has_reported(process):
+            _note_ending(process, status)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # or this process's core dump would replace the script's
+    children.end_like(status)
+
+
+def _note_ending(process: Process, status: int) -> None:
+    if status < 0:
+        name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+        error = Error(name, f"The process was ended by {name}")
+    else:
+        error = Error("SystemExit", f"The process exited with status {status}")
+    was_stopped = -status in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    store.note_ending(process, error, store.STOPPED if was_stopped else store.ERROR)
+
+
+class _SignalProbe:
+    """An idle child of the supervisor, which can be asked whether a signal has reached it too.
+
+    Ctrl-C, torchrun and Slurm signal every process of a job, and passing those signals on would deliver them twice.
+    """
+
+    def __init__(self, supervisor: int) -> None:
+        self.channel, theirs = socket.socketpair()
+        self._pid = None
+        with theirs, contextlib.suppress(OSError):  # without a probe, every signal is passed on
+            self._pid = os.fork()
+            if self._pid == 0:
+                try:
+                    children.end_with(supervisor)
+                    while numbers := theirs.recv(1):
+                        theirs.send(b"y" if signal.sigtimedwait(numbers, _PROBE_SECONDS) else b"n")
+                finally:
+                    os._exit(0)
+
+    def saw(self, number: int) -> bool:
+        try:
+            self.channel.send(bytes([number]))
+            return self.channel.recv(1) == b"y"
+        except OSError:
+            return False
+
+    def dismiss(self) -> None:
+        if self._pid:
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)

@@ -19,8 +19,7 @@ from ..program.source import frames
 from ..report import Error, latest
 from ..support import interrupts
 from . import store
-from .program import is_success
-from .store import Process
+from .store import Process, is_success
 
 _PATIENCE = 10.0  # seconds
 # What gloo, NCCL and the rendezvous store say when another rank has gone.

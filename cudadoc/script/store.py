@@ -70,6 +70,10 @@ class Record:
         return self.report.to_dict() | {"outcome": self.outcome, "process": encode(self.process)}
 
 
+def is_success(raised: BaseException | None) -> bool:
+    return raised is None or (isinstance(raised, SystemExit) and raised.code in (0, None))
+
+
 def own_folder() -> Path:
     """Returns the folder that holds a copy of every report, so that `cudadoc show` finds the newest."""
     return home.root() / "reports"

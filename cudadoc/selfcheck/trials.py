@@ -18,7 +18,7 @@ from ..capture.pages import keep_forever
 from ..capture.watcher import Watcher, recover
 from ..report import Finding
 from ..support import memory
-from .runner import row
+from . import row
 
 _IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn"
 _COUNT = 2**17

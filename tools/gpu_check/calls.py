@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cudadoc.capture import context
 from cudadoc.report import Finding
-from cudadoc.selfcheck.runner import row
+from cudadoc.selfcheck import row
 from cudadoc.selfcheck.trials import Shell
 from tests.capture.rules import calls
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cudadoc import last_report
 from cudadoc.capture import context
-from cudadoc.selfcheck.runner import row
+from cudadoc.selfcheck import row
 from cudadoc.selfcheck.trials import Shell
 
 from .forks import first_line, forked, was_stopped

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from cudadoc.capture import context
-from cudadoc.selfcheck.runner import row
+from cudadoc.selfcheck import row
 from cudadoc.selfcheck.trials import PINNED_LOOP, Shell, error_of
 
 from .forks import first_line, forked

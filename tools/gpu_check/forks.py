@@ -17,7 +17,7 @@ import torch._dynamo  # noqa: F401  These two take seconds, so they are imported
 
 import cudadoc.notebook.session  # noqa: F401
 from cudadoc.capture import context
-from cudadoc.selfcheck.runner import describe_ending
+from cudadoc.selfcheck import describe_ending
 
 _SECONDS = 90
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from cudadoc.selfcheck.runner import row
+from cudadoc.selfcheck import row
 from tests.case import CASES
 from tests.kernel import LOAD, LOAD_PROTECTED, KernelDied, Notebook
 

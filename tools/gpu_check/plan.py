@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cudadoc import selfcheck
-from cudadoc.selfcheck.runner import GpuTrial, row
+from cudadoc.selfcheck import GpuTrial, row
 from tests.case import CASES
 
 SIMULATED_EVERY = 30

@@ -7,7 +7,7 @@ import warnings
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
-from cudadoc.selfcheck.runner import row
+from cudadoc.selfcheck import row
 from cudadoc.selfcheck.trials import Shell
 from cudadoc.support import faults
 from tests.capture.rules.test_opinfo import MOST_SAMPLES, NAMES, outcome

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cudadoc import selfcheck
-from cudadoc.selfcheck.runner import GpuTrial, Row
+from cudadoc.selfcheck import GpuTrial, Row
 
 from .plan import SECTIONS, Check
 

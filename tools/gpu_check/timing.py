@@ -14,7 +14,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from bench import workloads
-from cudadoc.selfcheck.runner import row
+from cudadoc.selfcheck import row
 from cudadoc.selfcheck.trials import Shell
 
 PLAIN = "plain"

@@ -14,9 +14,8 @@ from PIL import Image
 from cudadoc.capture.evidence.picture import name_tokens
 from cudadoc.report.picture import Plane
 from cudadoc.report.render import to_html, to_text
-from cudadoc.report.render.image import draw
 from cudadoc.report.render.neighbours import around
-from cudadoc.report.render.pictures import explored
+from cudadoc.report.render.pictures import draw, explored
 from tests.report.render import samples
 from tests.report.render.hostile import Page
 from tests.report.render.samples import randint, report_on
