@@ -11,7 +11,8 @@ NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "self_check.ipynb"
 
 
 @pytest.mark.colab
-def test_every_check_passes_and_the_kernel_is_untouched(notebook):
+def test_every_check_passes_and_the_kernel_is_untouched(needs_gpu, start_notebook):
+    notebook = start_notebook(preloaded=False)
     cells = [cell.source for cell in nbformat.read(NOTEBOOK, 4).cells if cell.cell_type == "code"]
     table = notebook.ok(*cells).text
     assert table.rstrip().endswith("All is as cudadoc expects."), table
