@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import Any
 
@@ -26,18 +26,19 @@ class _StopError(RuntimeError):
             listener(self)
 
     def _render_traceback_(self) -> list[str]:
-        """Returns the lines that IPython shows, without torch's frames. The real traceback stays whole, for `%debug`.
+        """Returns the lines that IPython shows, without torch's frames. The error keeps those, for `%debug`.
 
         IPython 8 and later parse each frame's whole file. For torch's, that would hold the report up by half a second.
         """
         from IPython import get_ipython
 
         shell: Any = get_ipython()
-        entries = list(_entries(self.__traceback__))
+        # Python 3.10 and torch 2.6 each leave a frame of cudadoc's at the end, where `%debug` would open.
+        entries = _without_own(_entries(self.__traceback__))
         from_user = list(itertools.dropwhile(lambda each: not frames.is_users(each.tb_frame), entries)) or entries
         kept = [each for each in from_user if not _is_torchs(each)]
         lines = list(shell.InteractiveTB.structured_traceback(type(self), self, _linked(kept), tb_offset=0))
-        shell.InteractiveTB.tb = self.__traceback__
+        shell.InteractiveTB.tb = self.__traceback__ = _linked(entries)
         if len(lines) > 1 and (skipped := len(from_user) - len(kept)):
             lines.insert(-1, f"    [... skipping {skipped} {'frame' if skipped == 1 else 'frames'} inside torch]\n")
         return lines
@@ -74,7 +75,7 @@ def drop_own_frames(error: BaseException) -> None:
     IPython shows the last frame even if it is marked hidden, so the user's mistake would seem to be cudadoc's.
     """
     catching, *called = _entries(error.__traceback__)
-    error.__traceback__ = _linked([each for each in called if not frames.is_own(each.tb_frame.f_code)])
+    error.__traceback__ = _linked(_without_own(called))
     catching.tb_next = error.__traceback__  # Python 3.10 raises with this entry all the same
 
 
@@ -82,6 +83,10 @@ def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
     while entry:
         yield entry
         entry = entry.tb_next
+
+
+def _without_own(entries: Iterable[TracebackType]) -> list[TracebackType]:
+    return [each for each in entries if not frames.is_own(each.tb_frame.f_code)]
 
 
 def _linked(entries: list[TracebackType]) -> TracebackType | None:

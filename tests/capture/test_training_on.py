@@ -1,7 +1,6 @@
 """With `%load_ext cudadoc` alone, a run that fails late keeps all that it has trained, and goes on in that kernel."""
 
 import re
-import sys
 
 import pytest
 
@@ -89,10 +88,9 @@ def test_a_hand_written_loop(protected):
     assert "every variable is as it was at that line" in result.shown
     assert any("Replay on CPU" in state.get("description", "") for state in protected.widgets.values())
     assert protected.value(f"[{KEPT}, steps(optimizer), __import__('cudadoc').status()]") == [True, [9], "watching"]
-    if sys.version_info >= (3, 11):
-        traceback = re.sub(r"\x1b\[[\d;]*m", "", result.tracebacks[0])
-        assert "cudadoc/" not in traceback and "skipping hidden" not in traceback
-        assert re.search(r"skipping \d+ frames? inside torch", traceback) and "functional.py" not in traceback
+    traceback = re.sub(r"\x1b\[[\d;]*m", "", result.tracebacks[0])
+    assert "cudadoc/" not in traceback and "skipping hidden" not in traceback
+    assert re.search(r"skipping \d+ frames? inside torch", traceback) and "functional.py" not in traceback
 
     commands = ["p ('live', target.tolist(), input.is_cuda)", "q"]
     protected.ok(f"get_ipython().kernel.raw_input = lambda *_, lines={commands}: lines.pop(0)")
