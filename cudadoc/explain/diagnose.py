@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Literal
 
-from ..capture import compiled, context, errors
+from ..capture import context, errors
 from ..capture.evidence.verdict import Evidence
 from ..capture.stops import Found, stop_error
 from ..capture.watcher import Watcher, recover
@@ -30,7 +30,6 @@ from .origin import locate
 from .samples import tracking
 
 _MAX_ERROR_TEXT = 4000
-_MAX_SITES = 5
 
 
 @dataclass
@@ -63,9 +62,9 @@ def lost(
         explanation = explain_text(text)
         report.error.kernel_text = explanation.assertion
         report.notes += filter(None, [explanation.summary])
-        if explanation.bound:
-            with faults.optional("naming the tables that fit"):
-                report.notes += _what_fits(explanation.bound, variables)
+        with faults.optional("naming the tables that fit"):  # Inductor's text gives the size of what was indexed
+            if (bound := explanation.bound) and (tables := tables_of_size(bound, variables)):
+                report.notes.append(f"Tables and layers of size {bound:,} in this notebook: {', '.join(tables)}.")
     if verdict is None:
         report.notes.append("The recorder was off, so the values that the GPU received are not known.")
         return Diagnosis(report)
@@ -86,15 +85,6 @@ def lost(
         "Set CUDA_LAUNCH_BLOCKING=1 before CUDA starts, so that the traceback points at the failing kernel.",
     ]
     return Diagnosis(report)
-
-
-def _what_fits(bound: int, variables: Mapping[str, object]) -> Iterator[str]:
-    """Yields notes on what has this size. Inductor's assertion text gives that of what was indexed, and no more."""
-    if tables := tables_of_size(bound, variables):
-        yield f"Tables and layers of size {bound:,} in this notebook: {', '.join(tables)}."
-    if sites := compiled.unchecked_sites(bound):
-        places = "; ".join(f"{site.where} ({site.code})" for site in sites[:_MAX_SITES])
-        yield f"Compiled code indexes something of that size, with values that it computes itself, at {places}."
 
 
 def loaded_late(fatal: BaseException, raised: BaseException | None) -> Diagnosis:

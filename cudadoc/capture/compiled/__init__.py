@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import sys
 import traceback
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from types import ModuleType
@@ -17,7 +16,6 @@ from typing import Any
 
 import torch
 
-from ...report import Site
 from ...support import faults, torch_internals
 from ...support.imports import when_imported
 from .. import callers, context, errors, intercept
@@ -33,7 +31,6 @@ _NEED_DYNAMO = ("torch._higher_order_ops.", "torch.nn.attention.flex_attention",
 _checker: Checker | None = None
 _wants_eager = False
 _wrapper: Any = None  # what now stands in for Dynamo's `call_user_compiler`
-_plans: weakref.WeakSet[Plan] = weakref.WeakSet()
 
 
 def watch(checker: Checker | None, eager: bool = False) -> None:
@@ -42,12 +39,6 @@ def watch(checker: Checker | None, eager: bool = False) -> None:
     _checker, _wants_eager = checker, eager and checker is not None
     if checker or "torch._dynamo" in sys.modules:
         when_imported("torch._dynamo", _patch)
-
-
-def unchecked_sites(bound: int) -> list[Site]:
-    """Lists the user's lines in compiled graphs that index something of this size, and are not checked ahead."""
-    sites = [callers.users_site(stack) for plan in list(_plans) for stack in plan.unchecked_with(bound)]
-    return list({(site.where, site.code): site for site in sites if site}.values())
 
 
 def _patch(dynamo: ModuleType) -> None:
@@ -95,10 +86,7 @@ def _wrapping_results(original: Callable[..., Any]) -> Callable[..., Any]:
             if _checker and not output.export and getattr(output, "package", None) is None:
                 plan = Planner(module.graph).plan
         compiled = original(output, module, *args, **kwargs)
-        if plan is None or not plan.devices:
-            return compiled
-        _plans.add(plan)
-        return _checking_first(compiled, plan)
+        return _checking_first(compiled, plan) if plan and plan.lookups else compiled
 
     return call_user_compiler
 
@@ -152,8 +140,6 @@ def _to_judge(plan: Plan, inputs: Sequence[Any], checker: Checker) -> Iterator[t
                 checker.runs.count(key_of(same[0].operator, checks[0]))
             elif lookup := next((each for each in same if plan.reach.reads(each.name, run, checks, waits)), None):
                 yield lookup, checks if lookup is same[0] else lookup.checks(run)
-            else:
-                plan.checked.difference_update(each.name for each in same)
     except Exception as problem:
         context.log_failure_to_check("compiled code", problem)
 

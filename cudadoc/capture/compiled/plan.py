@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from ...support import torch_internals
 from ..callers import GraphStack, stack_of
 from ..rules import RULES, Check, Rule, gpu
 from . import nodes
@@ -43,19 +42,17 @@ class GraphLookup(NamedTuple):
         return list(map(_wrapping, checks)) if self.wraps else checks
 
 
-@dataclass(eq=False)
+@dataclass
 class Plan:
     """What to compute and check before a graph runs."""
 
     reach: Reach
-    devices: set[str] = field(default_factory=set)  # empty if the graph has no risky call
+    devices: set[str] = field(default_factory=set)  # the types of those that the lookups run on
     steps: dict[str, Operand] = field(default_factory=dict)  # by the name of the result, in order
     # In the graph's order. Those in one list have the same indices and bounds, as the layers of a model may.
     lookups: dict[str, list[GraphLookup]] = field(default_factory=dict)
     read: list[int] = field(default_factory=list)  # the inputs that the steps read
     written: list[int] = field(default_factory=list)  # the inputs of the same dtypes that the graph writes
-    calls: list[tuple[str, set[int], GraphStack]] = field(default_factory=list)  # each with its static bounds
-    checked: set[str] = field(default_factory=set)  # the calls that no bad value has got past
 
     def run(self, inputs: Sequence[Any]) -> GraphRun | None:
         """Computes every index, unless the plan does not hold for these inputs. No step can wait or fail."""
@@ -68,10 +65,6 @@ class Plan:
         for name, step in self.steps.items():
             run.results[name] = step(run)
         return run
-
-    def unchecked_with(self, bound: int) -> list[GraphStack]:
-        """Lists the calls that are not checked ahead, and whose table has this static size."""
-        return [stack for name, bounds, stack in self.calls if bound in bounds and name not in self.checked]
 
 
 class Planner:
@@ -110,8 +103,6 @@ class Planner:
         if nodes.waits_for_a_stream(node):
             self._unknown |= storages(list(self._inputs))
         if call and is_fallible:
-            self.plan.devices.add(call.device)
-            self.plan.calls.append((node.name, _static_bounds(call), stack_of(node)))
             with contextlib.suppress(NotKnownAhead):
                 in_bounds = self._in_bounds(call, self._add_lookup(node, call))
         if self.plan.lookups:
@@ -142,7 +133,7 @@ class Planner:
         lookup = GraphLookup(node.name, operator, rule, arguments, call.wraps, call.device, stack_of(node))
         key = repr((call.operator, call.wraps, shapes, sorted(each.name for each in needs)))
         self.plan.lookups.setdefault(key, []).append(lookup)
-        self.plan.checked.add(node.name)
+        self.plan.devices.add(call.device)
         self._needed |= needs
         return indices
 
@@ -211,19 +202,6 @@ def _takes_indices(node: Node) -> bool:
     chosen = [example(each) for each in subscript if isinstance(example(each), Tensor | list)]
     is_mask = len(chosen) == 1 and getattr(chosen[0], "dtype", None) == torch.bool
     return bool(chosen) and not (name == "setitem" and is_mask and not isinstance(example(node.args[2]), Tensor))
-
-
-def _static_bounds(call: RiskyCall) -> set[int]:
-    """Returns the sizes that Inductor's assertion text would give as numbers."""
-
-    def static(value: Any) -> Any:
-        if isinstance(value := example(value), Tensor):
-            return stand_in(list(map(static, value.shape)), value.dtype, "meta")
-        return value if type(value) is int else 1  # such a bound is left out below
-
-    with torch_internals.DisableTorchFunction(), torch_internals.DisableTorchDispatch():
-        checks = RULES[call.operator].checks(*map_arg(call.arguments, static))
-    return {int(check.high) + 1 for check in checks if check.high}
 
 
 def _wrapping(check: Check) -> Check:

@@ -337,10 +337,6 @@ def test_a_call_that_reaches_the_dispatcher_gets_its_own_line(watcher):
     with pytest.raises(BadValueError):
         torch.compile(function, backend="aot_eager")(TABLE)
     assert watcher.stops.found.stopped.finding.site.code.startswith("return first")
-    assert [site.code[:8] for site in compiled.unchecked_sites(6) if site.function == "function"] == [
-        "first = ",
-        "return f",
-    ]
 
 
 def test_the_guard_runs_compiled_code_eagerly_but_not_the_branches_of_cond(watcher, opaque):

@@ -58,7 +58,7 @@ def test_a_compiled_model_from_loading_to_a_real_assert(needs_gpu, start_noteboo
     assert report["context"] == "lost" and not report["finding"]
     assert report["error"]["site"]["code"] != "def forward(self, ids, labels, times):"
     notes = " ".join(report["notes"])
-    assert "buckets.num_embeddings" in notes and "self.buckets((times" in notes and "tokens" not in notes
+    assert "buckets.num_embeddings" in notes and "tokens" not in notes
 
 
 def test_the_recorder_sees_a_compiled_graphs_inputs(notebook):
