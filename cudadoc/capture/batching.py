@@ -27,7 +27,7 @@ def as_written(operator: str, rule: Rule, checks: list[Check]) -> tuple[str, Rul
         own = call.rule.checks(*args, **kwargs)
         # A total holds for each example, and vmap makes such calls one example at a time.
         if own and all(id(check.argument) in batches and check.kind not in TOTAL_KINDS for check in own):
-            return call.operator, call.rule, [_for_all_examples(check, *batches[id(check.argument)]) for check in own]
+            return call.operator.name(), call.rule, [_for_all_examples(check, batches) for check in own]
     return operator, rule, checks
 
 
@@ -66,5 +66,6 @@ def _is_readable(tensor: Tensor) -> bool:
     return not is_subclass and tensor.numel() > 0
 
 
-def _for_all_examples(check: Check, batch: Tensor, dims: list[int]) -> Check:
+def _for_all_examples(check: Check, batches: dict[int, tuple[Tensor, list[int]]]) -> Check:
+    batch, dims = batches[id(check.argument)]
     return check._replace(tensor=batch.movedim(dims[-1], -1) if check.kind in MEASURED_KINDS else batch, made_from=None)

@@ -43,17 +43,9 @@ class Observer(Protocol):
 
 class InterceptedCall(NamedTuple):
     operator: OpOverload
+    rule: Rule
     proceed: Callable[..., Any]  # takes the keyset, then the arguments
     keyset: DispatchKeySet
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-class BatchedCall(NamedTuple):
-    """A call under `vmap`, before a batching rule has made other calls of it."""
-
-    operator: str
-    rule: Rule
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -69,7 +61,7 @@ class _Thread(threading.local):
     # The fields of the InterceptedCall that is being checked or run. The calls that it makes in turn pass by: one_hot
     # is checked, and not the scatter_ inside it. An empty tuple lets all calls pass by.
     call: tuple[Any, ...] | None = None
-    batched: BatchedCall | None = None
+    batched: InterceptedCall | None = None  # under `vmap`, before a batching rule has made other calls of it
 
 
 _thread = _Thread()
@@ -81,7 +73,7 @@ def current_call() -> InterceptedCall | None:
     return InterceptedCall(*_thread.call) if _thread.call else None
 
 
-def current_batched_call() -> BatchedCall | None:
+def current_batched_call() -> InterceptedCall | None:
     """Returns the call under `vmap` that the current call was made for."""
     return _thread.batched
 
@@ -168,7 +160,7 @@ def _kernel(
         try:
             if outer is not None or interceptor is None or device not in interceptor.observer.devices:
                 return proceed(below, *args, **kwargs)
-            thread.call = operator, proceed, below, args, kwargs
+            thread.call = operator, rule, proceed, below, args, kwargs
             try:
                 with unseen():  # the user's modes and subclasses must not see cudadoc's own calls
                     if checks := checks_of(*args, **kwargs):
@@ -231,7 +223,7 @@ def _vmap_kernel(
         __tracebackhide__ = True
         outer = _thread.batched
         try:
-            _thread.batched = outer or BatchedCall(operator.name(), rule, args, kwargs)
+            _thread.batched = outer or InterceptedCall(operator, rule, proceed, keyset, args, kwargs)
             return proceed(keyset if below is None else keyset & below, *args, **kwargs)
         except BaseException as error:
             del args, kwargs

@@ -92,22 +92,19 @@ class PinnedHolder:
 @functools.cache
 def _register_kernel() -> torch.library.Library:
     """Hooks `pin_memory` for good, as intercept.py does its operators. Returns the library, for the cache to keep."""
-    operator, below = (
-        torch_internals.pin_memory,
-        torch_internals.dispatch_keys_after(torch_internals.DispatchKey.BackendSelect),
-    )
+    below = torch_internals.dispatch_keys_after(torch_internals.DispatchKey.BackendSelect)
 
     def pin(keyset: Any, *args: Any, **kwargs: Any) -> Tensor:
         __tracebackhide__ = True
         if (holder := _holder) is not None:
             holder.tidy_if_due()
-        result: Tensor = operator.redispatch(keyset & below, *args, **kwargs)
+        result: Tensor = torch_internals.pin_memory.redispatch(keyset & below, *args, **kwargs)
         if holder is not None and result.layout == torch.strided:
             holder.hold(result.untyped_storage())
         return result
 
     library = torch.library.Library("aten", "IMPL")
-    library.impl(operator, uncompiled(pin), "BackendSelect", with_keyset=True)
+    library.impl(torch_internals.pin_memory, uncompiled(pin), "BackendSelect", with_keyset=True)
     return library
 
 

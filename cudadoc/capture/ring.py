@@ -43,9 +43,8 @@ SIZE = FIRST_SEGMENT + SEGMENTS * SEGMENT_BYTES
 _MAX_UNCHECKED = 64
 _MARSHAL_VERSION = 2  # later ones look for repeated objects, which takes longer than writing them again
 
-DescribedCheck = tuple[
-    tuple[Any, ...], list[int], list[verdict.Geometry] | None
-]  # its facts, payloads and their places
+# A check's facts, the numbers of its payloads, and where those lie in its argument.
+DescribedCheck = tuple[tuple[Any, ...], list[int], list[verdict.Geometry] | None]
 # An entry's description, its size, and its copies: of which tensor, how many bytes from its start, and to which offset.
 EntryLayout = tuple[bytes, int, list[tuple[Tensor, int, int]]]
 

@@ -103,11 +103,6 @@ class Watcher(Checker):
         return self.mode != "off" and not (self.mode == "recorder" and self.recorder.refused)
 
     @property
-    def missed(self) -> int:
-        """Counts the calls that went unrecorded because the GPU was a whole ring behind."""
-        return self.recorder.missed
-
-    @property
     def problem(self) -> str | None:
         """Says why a call went unchecked since the GPU was last known to be well, as when it was too full."""
         return self._interceptor.last_problem if self._interceptor else None

@@ -68,8 +68,8 @@ def lost(
     if verdict is None:
         report.notes.append("The recorder was off, so the values that the GPU received are not known.")
         return Diagnosis(report)
-    if watcher.missed:
-        report.notes.append(f"The GPU was so far behind that {watcher.missed:,} calls went unrecorded.")
+    if missed := watcher.recorder.missed:
+        report.notes.append(f"The GPU was so far behind that {missed:,} calls went unrecorded.")
     if watcher.problem:
         report.notes.append(f"At least one call could not be checked ({watcher.problem[:300]}).")
     report.notes.append(
@@ -177,7 +177,9 @@ def add_advice(
 
 
 def _error_of(raised: BaseException) -> Error:
-    text = _text_of(raised)[:_MAX_ERROR_TEXT]
+    text = type(raised).__name__
+    with faults.may_fail("the text of an error"):  # it may hold a tensor, which can no longer be printed
+        text = str(raised).strip()[:_MAX_ERROR_TEXT]
     return Error(type(raised).__name__, text.partition("\n")[0], text, frames.traceback_site(raised.__traceback__))
 
 
@@ -187,11 +189,3 @@ def _new_report(error: Error, state: Literal["lost", "alive", "ended"]) -> Repor
     if rank.isdecimal():
         report.rank, report.host = int(rank), socket.gethostname()
     return report
-
-
-def _text_of(error: BaseException) -> str:
-    try:
-        return str(error).strip()
-    except Exception as unprintable:  # its message may hold a tensor, which can no longer be printed
-        faults.note("the text of an error", unprintable)
-        return type(error).__name__

@@ -55,7 +55,7 @@ def test_no_wait_is_added_even_as_the_ring_starts_and_wraps():
     watcher = Watcher("test")
     assert waits() == plain
     assert counter("bytes_to_host") > 2 * ring.SIZE
-    assert (watcher.missed, watcher.problem, suspect(watcher)) == (0, None, None)
+    assert (watcher.recorder.missed, watcher.problem, suspect(watcher)) == (0, None, None)
     assert ring.SIZE <= 16 * MB and counter("pinned_bytes") == 0
 
 
@@ -138,7 +138,7 @@ def test_it_skips_calls_rather_than_wait_for_a_gpu_that_is_a_whole_ring_behind()
     waits = counter("syncs")
     stall()
     wrap_the_ring(2)
-    assert watcher.missed > 100 and counter("syncs") == waits
+    assert watcher.recorder.missed > 100 and counter("syncs") == waits
     assert suspect(watcher) is None
     assert recorded(watcher, lambda: zeros(3)[bad]).bad_values == [3]
 

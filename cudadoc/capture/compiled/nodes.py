@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...support import torch_internals
+from ..batching import unwrapped
 
 # These never change a value, so they are exact for floats too.
 _VIEWS = """
@@ -33,24 +34,10 @@ SHAPE_ONLY = {
     **dict.fromkeys(["size", "numel", "dim", "stride", *FILLED_LIKE], 0),
     **dict.fromkeys(["expand_as", "reshape_as", "view_as", "type_as", "to"], 1),
 }
-_AUGMENTED = frozenset(
-    f"i{name}"
-    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
-)
-_RESHAPES_IN_PLACE = frozenset(
-    ("as_strided", "resize", "resize_as", "set", "squeeze", "swapaxes", "swapdims", "t", "transpose", "unsqueeze")
-)
-_TORCH_MODULES = frozenset(
-    (
-        "torch",
-        "torch.functional",
-        "torch.nn.functional",
-        "torch._C._nn",
-        "torch._C._special",
-        "torch._ops.aten",
-        "_operator",
-    )
-)
+_RESHAPING = "as_strided resize resize_as set squeeze swapaxes swapdims t transpose unsqueeze"
+_MODULES = "torch torch.functional torch.nn.functional torch._C._nn torch._C._special torch._ops.aten _operator"
+_ASSIGNING = "iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
+_RESHAPES_IN_PLACE, _TORCH_MODULES, _AUGMENTED = _RESHAPING.split(), _MODULES.split(), _ASSIGNING.split()
 # `x.data`, and what torch.func.grad and vjp put around arguments and results. Each returns its first argument's values.
 _ALIASES = ("_get_data_attr", "_wrap_for_grad", "_unwrap_for_grad", "_set_tensor_requires_grad")
 _STREAM_CALLS = re.compile("stream|wait|synchronize", re.IGNORECASE)
@@ -124,13 +111,8 @@ def is_plain(tensor: Any) -> bool:
 
 def storages(argument: object) -> set[int]:
     """Returns the identities of an argument's storages. Views share one, among Dynamo's examples too."""
-    found = set()
-    for tensor in tensors_in(example(argument)):
-        while torch_internals.functorch.is_functorch_wrapped_tensor(tensor):
-            tensor = torch_internals.functorch.get_unwrapped(tensor)
-        if is_plain(tensor):
-            found.add(torch_internals.storage_identity(tensor.untyped_storage()))
-    return found
+    tensors = (unwrapped(tensor)[0] for tensor in tensors_in(example(argument)))
+    return {torch_internals.storage_identity(tensor.untyped_storage()) for tensor in tensors if is_plain(tensor)}
 
 
 def written_by(node: Node) -> set[int]:

@@ -148,7 +148,9 @@ def _histogram(values: Tensor, bad: Tensor, valid: Valid) -> list[Bar]:
     valid_bars = min(_VALID_BARS, max(8, len(values) // 4)) if values.is_floating_point() else _VALID_BARS
     states: dict[ValueSpan, BarState] = {below: "bad", ignored: "ignored", inside: "valid", above: "bad"}
     bins = {span: _bins(span, valid_bars if span is inside else _BAD_BARS) for span in spans}
-    bars = {span: [_empty_bar(*ends, states[span]) for ends in bins[span]] for span in spans}
+    bars = {
+        span: [Bar(number_text(low), number_text(high), 0, states[span]) for low, high in bins[span]] for span in spans
+    }
     for span, part in _by_stretch(values, bad, valid, spans):
         edges = torch.tensor([start for start, _ in bins[span][1:]], dtype=part.dtype, device="cpu")
         for bar, count in zip(bars[span], torch.bucketize(part, edges, right=True).bincount().tolist(), strict=False):
@@ -186,10 +188,6 @@ def _bins(span: ValueSpan, most: int) -> list[tuple[float, float]]:
         return [(start, min(start + step - 1, high)) for start in range(low, high + 1, step)]
     starts = sorted({low * (1 - n / most) + high * (n / most) for n in range(most)})
     return list(zip(starts, [*starts[1:], high], strict=True))
-
-
-def _empty_bar(low: float, high: float, state: BarState) -> Bar:
-    return Bar(number_text(low), number_text(high), 0, state)
 
 
 def _non_finite_bars(values: Tensor, bad: Tensor, name: str) -> list[Bar]:

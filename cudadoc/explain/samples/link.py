@@ -102,6 +102,7 @@ def non_finite(values: Tensor) -> Tensor:
 
 
 def windowed(field: Tensor, link: Link) -> Tensor:
+    """Returns the columns of a field that become the argument."""
     if link.window is None or link.test == "length" or field.dim() < -link.window[0]:
         return field
     dim, start, stop = link.window
@@ -123,6 +124,7 @@ def full_path(link: Link, dims: int) -> str:
 
 
 def conversion(link: Link) -> str | None:
+    """Words what the loop does to the field, as in "* 2 - 1". None if it does nothing."""
     scale = [] if link.scale == 1 else [f"* {link.scale:g}" if abs(link.scale) > 1 else f"/ {1 / link.scale:g}"]
     offset = [f"{'+' if link.offset > 0 else '-'} {abs(link.offset):g}"] if link.offset else []
     return " ".join(scale + offset) or None
@@ -132,9 +134,7 @@ def best_match(argument: Argument, batch: dict[str, Tensor], count: int) -> Fiel
     """Returns the best match for the argument among the fields of a batch of `count` samples."""
     matches = [match for path, field in batch.items() if (match := _match(argument, path, field, count))]
     # An id, a mask or a length is a likelier coincidence than the field that has the argument's own shape.
-    return max(
-        matches, key=lambda match: (match.strength, batch[match.link.path].shape == argument.shape), default=None
-    )
+    return max(matches, key=lambda each: (each.strength, batch[each.link.path].shape == argument.shape), default=None)
 
 
 def _match(argument: Argument, path: str, field: Tensor, count: int) -> FieldMatch | None:
@@ -143,24 +143,20 @@ def _match(argument: Argument, path: str, field: Tensor, count: int) -> FieldMat
     if window := _length_window(argument, field):
         return FieldMatch(MatchStrength.DERIVED, Link(path, "length", window[0], length_limit=window[1]))
     plain = Link(path, scale=_PIXEL_SCALE if _is_scaled_down(argument, field) else 1)
-    can_be_cast = argument.dtype.is_floating_point or plain.scale != 1 or _has_whole_numbers(field)
-    values = argument.converted(field, plain) if can_be_cast else None
+    values = argument.converted(field, plain) if plain.scale != 1 or _can_be_cast(argument, field) else None
     if values is not None and _has_same_elements(argument, values):
         return FieldMatch(MatchStrength.SAME_ELEMENTS, plain)
     for link in _windows(argument, path, field):
         if _is_equal(argument, argument.converted(field, link)):
-            return FieldMatch(
-                MatchStrength.SAME_ELEMENTS, link if _are_columns(argument, link, field, count) else Link(path)
-            )
+            columns = link if _are_columns(argument, link, field, count) else Link(path)
+            return FieldMatch(MatchStrength.SAME_ELEMENTS, columns)
     if linear := _linear(argument, path, field):
         return FieldMatch(MatchStrength.DERIVED, linear)
     if values is not None and _has_same_values(argument, values, count):
         return FieldMatch(MatchStrength.SAME_VALUES, plain)
-    return (
-        FieldMatch(MatchStrength.OVERWRITTEN, plain)
-        if values is not None and _is_overwritten(argument, values)
-        else None
-    )
+    if values is not None and _is_overwritten(argument, values):
+        return FieldMatch(MatchStrength.OVERWRITTEN, plain)
+    return None
 
 
 def _is_scaled_down(argument: Argument, field: Tensor) -> bool:
@@ -168,9 +164,8 @@ def _is_scaled_down(argument: Argument, field: Tensor) -> bool:
     if argument.dtype.is_floating_point or not field.is_floating_point() or field.numel() != argument.size:
         return False
     scaled = field * _PIXEL_SCALE
-    return bool(
-        0 <= field.min() < field.max() <= 1 and (argument.bad > 1).all() and torch.allclose(scaled, scaled.round())
-    )
+    is_in_unit_range = 0 <= field.min() < field.max() <= 1
+    return bool(is_in_unit_range and (argument.bad > 1).all() and torch.allclose(scaled, scaled.round()))
 
 
 def _are_columns(argument: Argument, link: Link, field: Tensor, count: int) -> bool:
@@ -183,19 +178,20 @@ def _are_columns(argument: Argument, link: Link, field: Tensor, count: int) -> b
     return not is_shift or not _same_set(argument.bad_in(field, Link(link.path)), argument.bad)
 
 
-def _has_whole_numbers(field: Tensor) -> bool:
-    return not field.is_floating_point() or all(
-        torch.equal(part, part.round()) for part in (field.reshape(-1)[:4096], field)
-    )
+def _can_be_cast(argument: Argument, field: Tensor) -> bool:
+    """Says whether a field keeps its values in the argument's type. Its first few settle most that do not."""
+    if argument.dtype.is_floating_point or not field.is_floating_point():
+        return True
+    return all(torch.equal(part, part.round()) for part in (field.reshape(-1)[:4096], field))
 
 
 def _is_equal(argument: Argument, values: Tensor) -> bool:
+    """Says whether the values are the argument's, as far as those are known."""
     if values.numel() != argument.size or not len(argument.bad):
         return False
-    flat = values.reshape(-1)
-    return torch.equal(flat[argument.bad_places], argument.bad) and (
-        argument.values is None or torch.equal(flat, argument.values)
-    )
+    if argument.values is None:
+        return torch.equal(values.reshape(-1)[argument.bad_places], argument.bad)
+    return torch.equal(values.reshape(-1), argument.values)
 
 
 def _has_same_elements(argument: Argument, values: Tensor) -> bool:
@@ -217,9 +213,7 @@ def _windows(argument: Argument, path: str, field: Tensor) -> Iterator[Link]:
         width, remainder = divmod(argument.size, field.numel() // size)
         if width and not remainder and 0 < size - width <= _MAX_WINDOWS and argument.size > 1:
             links = (Link(path, window=[dim, start, start + width]) for start in range(size - width + 1))
-            yield from (
-                link for link in links if argument.dtype.is_floating_point or _has_whole_numbers(windowed(field, link))
-            )
+            yield from (link for link in links if _can_be_cast(argument, windowed(field, link)))
 
 
 def _linear(argument: Argument, path: str, field: Tensor) -> Link | None:
@@ -328,10 +322,8 @@ def _fit(argument: Argument, candidate: Link, parts: list[tuple[Any, Tensor]], l
         return 0
     if link.test != "range" or is_shifted_by_collating(parts[0][0], candidate):
         return score
-    values, collated = (
-        joined([argument.converted(part, candidate) for _, part in parts]),
-        argument.converted(field, link),
-    )
+    values = joined([argument.converted(part, candidate) for _, part in parts])
+    collated = argument.converted(field, link)
     shared = float(torch.isin(values.unique(), collated).double().mean())
     was_cut = _covers(values, collated, argument.valid) and _same_set(bad, argument.bad)
     is_source = candidate.path == link.path or shared >= _SHARED_VALUES or was_cut

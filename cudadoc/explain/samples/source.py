@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset, default_collate, default_convert
 
-from ...program.adapters import adapt, datasets
+from ...program.adapters import adapt, datasets, fastai
 from ...program.objects.peek import attributes, is_a
 from ...program.objects.walk import UNWRITABLE, children
 from ...report.origin import Link
@@ -47,7 +47,7 @@ class Source(NamedTuple):
             if self.is_stream and index is None:
                 return list(itertools.islice(self.dataset, _STREAM_START))
             if not self.loader_is_torchs:
-                return adapt(self.loader).read_sample(index)
+                return fastai.read_sample(self.loader, index)
             if self.batched and (read_several := getattr(self.dataset, "__getitems__", None)):
                 found = read_several([index])
                 return found[0] if type(found) is list and len(found) == 1 else self.dataset[index]
@@ -60,7 +60,7 @@ class Source(NamedTuple):
     def collated(self, samples: list[Any]) -> Any:
         with torch_internals.EnableTorchFunction():
             if not self.loader_is_torchs:
-                return adapt(self.loader).collate(samples)
+                return fastai.collate(self.loader, samples)
             if self.batched:
                 return (self.collate or default_collate)(samples)
             return self.collate(samples[0]) if self.collate else samples[0]
@@ -85,7 +85,7 @@ class Source(NamedTuple):
 
     @property
     def loader_is_torchs(self) -> bool:
-        return not adapt(self.loader).is_loader
+        return not fastai.is_loader(self.loader)
 
     def loader_name(self, variables: Mapping[str, Any]) -> str | None:
         return None if self.loader is None else named(self.loader, variables)[0]

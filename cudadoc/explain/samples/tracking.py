@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ...capture import errors
 from ...capture.intercept import uncompiled
-from ...program.adapters import adapt, fastai
+from ...program.adapters import fastai
 from ...program.objects.peek import attributes, class_name, inherits, is_a
 from ...support import faults, torch_internals
 from .source import Source
@@ -180,7 +180,7 @@ def latest() -> list[Epoch]:
 def source_of(loader: Any) -> Source | None:
     """Returns the source of a loader's samples. None for anything but a loader."""
     own = attributes(loader)
-    if adapt(loader).is_loader:
+    if fastai.is_loader(loader):
         return Source(own.get("dataset"), None, True, loader)
     if is_a(loader, DataLoader) and "dataset" in own:
         return Source(own["dataset"], own["collate_fn"], own["batch_sampler"] is not None, loader)

@@ -11,10 +11,8 @@ from .protocol import Adapter
 _ADAPTERS: dict[tuple[str, str], type[Adapter]] = {
     ("datasets", "Dataset"): datasets.DatasetAdapter,
     ("datasets", "DatasetDict"): datasets.DatasetDictAdapter,
-    ("fastai", "DataLoader"): fastai.LoaderAdapter,
     ("fastai", "Datasets"): fastai.ItemsAdapter,
     ("fastai", "Learner"): fastai.LearnerAdapter,
-    ("fastai", "TabDataLoader"): fastai.TabularLoaderAdapter,
     ("fastai", "Tabular"): fastai.ItemsAdapter,
     ("fastai", "TfmdLists"): fastai.ItemsAdapter,
     ("lightning", "Strategy"): lightning.StrategyAdapter,

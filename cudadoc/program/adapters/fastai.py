@@ -21,30 +21,27 @@ class LearnerAdapter(Adapter):
             getattr(self.value, method)(*args, **kwargs)
 
 
-class LoaderAdapter(Adapter):
-    is_loader = True
-
-    def read_sample(self, index: int) -> Any:
-        return self.value.do_item(index)
-
-    def collate(self, samples: list[Any]) -> Any:
-        """Makes a batch without `after_batch`, which runs on the GPU."""
-        return self.value.do_batch(samples)
-
-
-class TabularLoaderAdapter(LoaderAdapter):
-    def read_sample(self, index: int) -> Any:
-        """Reads a batch of one, since its items are bare indices until `after_batch`."""
-        self.value.dataset.device = None
-        return tuple(field[0] for field in self.value.after_batch(self.value.create_batch([index])))
-
-    def collate(self, samples: list[Any]) -> Any:
-        return torch.utils.data.default_collate(samples)
-
-
 class ItemsAdapter(Adapter):
     def stored_items(self) -> Any:
         return self.value.items
+
+
+def is_loader(value: object) -> bool:
+    return peek.inherits(value, "fastai", "DataLoader")
+
+
+def read_sample(loader: Any, index: int) -> Any:
+    """Reads a sample. A table's is taken from a batch of one, since its items are bare indices until `after_batch`."""
+    if not peek.inherits(loader, "fastai", "TabDataLoader"):
+        return loader.do_item(index)
+    loader.dataset.device = None
+    return tuple(field[0] for field in loader.after_batch(loader.create_batch([index])))
+
+
+def collate(loader: Any, samples: list[Any]) -> Any:
+    """Makes a batch without `after_batch`, which runs on the GPU."""
+    is_table = peek.inherits(loader, "fastai", "TabDataLoader")
+    return torch.utils.data.default_collate(samples) if is_table else loader.do_batch(samples)
 
 
 def loader_behind(dataset: object) -> Any:

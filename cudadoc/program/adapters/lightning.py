@@ -40,9 +40,8 @@ class TrainerAdapter(Adapter):
 
 def how_to_resume_fit(frames: Iterable[FrameType]) -> str | None:
     """Returns a note on keeping the optimizer's state, if these frames are inside `Trainer.fit`."""
-    if not any(
-        frame.f_code.co_name == "fit" and frame.f_globals.get("__name__") in _TRAINER_MODULES for frame in frames
-    ):
+    fits = (frame for frame in frames if frame.f_code.co_name == "fit")
+    if not any(frame.f_globals.get("__name__") in _TRAINER_MODULES for frame in fits):
         return None
     return (
         "Lightning makes a new optimizer at each fit(). To keep this one's state too, run "

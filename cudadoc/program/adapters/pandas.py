@@ -77,12 +77,8 @@ def table_parts(table: object) -> tuple[tuple[Any, ...], list[Any]]:
     manager = own["_mgr"]
     positions = tuple(tuple(block._mgr_locs.as_array.tolist()) for block in manager.blocks if kind == "DataFrame")
     duplicates = peek.attributes(own["_flags"])["_allows_duplicate_labels"]
-    return (kind, positions, duplicates), [
-        own.get("_name"),
-        own["_attrs"],
-        *manager.axes,
-        *(block.values for block in manager.blocks),
-    ]
+    blocks = [block.values for block in manager.blocks]
+    return (kind, positions, duplicates), [own.get("_name"), own["_attrs"], *manager.axes, *blocks]
 
 
 def build_table(layout: tuple[Any, ...], parts: list[Any]) -> Any:

@@ -8,7 +8,6 @@ class Adapter:
 
     is_table = False  # it has `column_names`, `column`, `row` and `rows_with_text`
     labels_own_rows = False  # it is a table whose `row` gives the label by which this very table is indexed
-    is_loader = False  # it reads its samples in another way than torch does. It has `read_sample` and `collate`
     step_methods: tuple[str, ...] = ()  # by which its training loop takes one step. It has `repeat_step` for them
 
     def __init__(self, value: Any) -> None:
@@ -40,12 +39,6 @@ class Adapter:
     def stored_items(self) -> Any:
         """Returns the list or table from which a dataset makes its samples, one item for each. None if not known."""
         return None
-
-    def read_sample(self, index: int) -> Any:
-        raise TypeError("it is not a loader")
-
-    def collate(self, samples: list[Any]) -> Any:
-        raise TypeError("it is not a loader")
 
     def repeat_step(self, method: str, args: list[Any], kwargs: dict[str, Any], batch: Any) -> None:
         """Takes a step again. `batch`, unless it is None, comes straight from the loader and replaces the step's."""

@@ -122,11 +122,8 @@ def _python_lookup(tokenizer: Any) -> TokenLookup:
 
 def tokenizer_stamp(value: Any) -> int | None:
     """Returns a number that changes when a tokenizer written in Rust gets new tokens. None for anything else."""
-    return (
-        int(value.get_vocab_size())
-        if type(value).__module__ == "tokenizers" and peek.inherits(value, "tokenizers", "Tokenizer")
-        else None
-    )
+    is_in_rust = type(value).__module__ == "tokenizers" and peek.inherits(value, "tokenizers", "Tokenizer")
+    return int(value.get_vocab_size()) if is_in_rust else None
 
 
 def resuming_calls(folder: Path) -> dict[Path, str]:

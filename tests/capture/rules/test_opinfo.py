@@ -100,7 +100,7 @@ def test_samples_are_unchanged_and_none_is_accused():
             cases += [(info, each, sample, outcome(each, sample, lambda: None)) for each in variants(info)]
 
     def nobody_is_accused():
-        assert watcher.mode != "recorder" or (suspect(watcher), watcher.missed) == (None, 0)
+        assert watcher.mode != "recorder" or (suspect(watcher), watcher.recorder.missed) == (None, 0)
 
     watcher = Counting()
     for mode in ("recorder", "protection", "native", "guard"):
