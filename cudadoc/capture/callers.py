@@ -203,7 +203,7 @@ def call_from(stack: GraphStack, function: Callable[..., Any], *arguments: Any) 
     return proceed()
 
 
-def users_site(stack: GraphStack) -> Site | None:
+def _users_site(stack: GraphStack) -> Site | None:
     """Returns the innermost of these lines that is the user's."""
     frame = call_from(stack, sys._getframe)
     for _ in stack:
@@ -223,7 +223,7 @@ def _site_in_graph(start: FrameType) -> Site | None:
     for frame, _ in walk_stack(start):
         if frames.is_users(frame) and not resumes and not frames.calls_compiled_graph(frame.f_code, frame.f_lineno):
             return frames.site_of(frame)
-        if (node := _running_node(frame)) and (site := users_site(stack_of(node))):
+        if (node := _running_node(frame)) and (site := _users_site(stack_of(node))):
             return site
         resumes = frame.f_code.co_name.startswith("torch_dynamo_resume_in_")
     return None

@@ -73,6 +73,11 @@ def current_call() -> InterceptedCall | None:
     return InterceptedCall(*_thread.call) if _thread.call else None
 
 
+def is_checking() -> bool:
+    """Says whether this thread is within a checked call, or the checks ahead of a compiled graph."""
+    return _thread.call is not None
+
+
 def current_batched_call() -> InterceptedCall | None:
     """Returns the call under `vmap` that the current call was made for."""
     return _thread.batched

@@ -6,7 +6,7 @@ import collections
 import weakref
 from dataclasses import dataclass, field, replace
 
-from ..report import Site
+from ..report import Error, Site
 from ..report.finding import EvidenceSource
 from ..report.render.words import finding_headline
 from ..support import faults
@@ -18,7 +18,7 @@ from .evidence.violation import evidence_of
 from .intercept import OnError
 from .rules import Check, Rule
 
-_KEPT_TEXTS = 16  # DataParallel stops one call on each GPU
+_KEPT_STOPS = 16  # DataParallel stops one call on each GPU
 _KEPT_ELEMENTS = 2**20  # of the argument of each of those
 
 
@@ -31,13 +31,12 @@ class Found:
     stopped_earlier: bool = False  # it was stopped before this cell began, so by another thread or a widget
     warning: Evidence | None = None  # the first call that went on although the GPU would read out of bounds
     _by_error: weakref.WeakKeyDictionary[BaseException, Evidence] = field(default_factory=weakref.WeakKeyDictionary)
-    _by_text: collections.deque[tuple[str, Evidence]] = field(
-        default_factory=lambda: collections.deque(maxlen=_KEPT_TEXTS)
-    )
+    _latest: collections.deque[Evidence] = field(default_factory=lambda: collections.deque(maxlen=_KEPT_STOPS))
 
     def add(self, error: Exception, evidence: Evidence) -> None:
+        evidence.error = Error(type(error).__name__, str(error).partition("\n")[0], str(error))
         is_large = evidence.values is not None and evidence.values.numel() > _KEPT_ELEMENTS
-        self._by_text.appendleft((str(error), replace(evidence, values=None) if is_large else evidence))
+        self._latest.appendleft(replace(evidence, values=None) if is_large else evidence)
         self._by_error[error] = self.stopped = evidence
         self.stopped_earlier = False
         self.stop_count += 1
@@ -50,8 +49,9 @@ class Found:
                 return error, self._by_error[error]
         for error in chain:  # DataParallel and TorchScript rebuild an exception from its text
             with faults.may_fail("the text of an error"):
-                if evidence := next((each for text, each in list(self._by_text) if text in str(error)), None):
-                    return error, evidence
+                for evidence in list(self._latest):
+                    if evidence.error and evidence.error.text in str(error):
+                        return error, evidence
         return None
 
 
@@ -71,7 +71,7 @@ class Stops:
         with faults.optional("describing a stopped call"):
             evidence = _explain(operator, rule, check, source, runs)
             problem = finding_headline(evidence.finding)
-        error = stop_error(problem, source)
+        error = BadValueError(problem) if source == "guarded" else stopped_call(problem)
         if evidence:
             self.found.add(error, evidence)
         return error
@@ -87,11 +87,6 @@ class Stops:
         """Drops the warning if the host refused its call, since no kernel then saw the values."""
         if not context.is_fatal(error):
             self.found.warning = None
-
-
-def stop_error(problem: str, source: EvidenceSource) -> Exception:
-    """Returns the error that the guard or protection raises for this problem."""
-    return BadValueError(problem) if source == "guarded" else stopped_call(problem)
 
 
 def _explain(operator: str, rule: Rule, check: Check, source: EvidenceSource, runs: int | None) -> Evidence:

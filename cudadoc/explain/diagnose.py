@@ -17,12 +17,11 @@ from typing import Literal
 
 from ..capture import context, errors
 from ..capture.evidence.verdict import Evidence
-from ..capture.stops import Found, stop_error
+from ..capture.stops import Found
 from ..capture.watcher import Watcher, recover
 from ..program.adapters import lightning
 from ..program.source import frames
-from ..report import Error, Report
-from ..report.render.words import finding_headline
+from ..report import Error, Finding, Report
 from ..support import faults, torch_internals
 from ..support.interrupts import Deferral
 from .advice import enrich, tables_of_size
@@ -98,8 +97,8 @@ def alive(watcher: Watcher, raised: BaseException | None) -> list[Diagnosis]:
     """Diagnoses a cell that left the GPU usable: a warning, a stop, both in that order, or none."""
     found, diagnoses = watcher.stops.take(), []
     if found.warning:
-        report = _new_report(Error("Warning", "A call went on with values that the GPU does not check"), "alive")
-        diagnoses.append(Diagnosis(replace(report, finding=found.warning.finding), found.warning))
+        warning = Error("Warning", "A call went on with values that the GPU does not check")
+        diagnoses.append(Diagnosis(_new_report(warning, "alive", found.warning.finding), found.warning))
     if diagnosis := stopped(found, raised):
         diagnoses.append(diagnosis)
         notes, escaped = diagnosis.report.notes, found.in_traceback(raised) is not None
@@ -121,9 +120,9 @@ def stopped(found: Found, raised: BaseException | None) -> Diagnosis | None:
         return None
     stop = error if error is not None and errors.is_stop(error) else None
     tracking.rewind_to(stop)
-    error = stop or stop_error(finding_headline(evidence.finding), evidence.finding.evidence)
-    report = _new_report(_error_of(error), "alive")
-    return Diagnosis(replace(report, finding=evidence.finding), evidence, _frames_of(error))
+    assert evidence.error
+    report = _new_report(_error_of(stop) if stop else evidence.error, "alive", evidence.finding)
+    return Diagnosis(report, evidence, _frames_of(stop))
 
 
 def _frames_of(raised: BaseException | None) -> list[FrameType]:
@@ -136,8 +135,8 @@ def recovered(key: str) -> Diagnosis | None:
     if found is None:
         return None
     when, evidence = found
-    report = _new_report(Error("Aborted", "The process ended before it could report the error"), "ended")
-    return Diagnosis(replace(report, finding=evidence.finding, time=when, recovered=True), evidence)
+    error = Error("Aborted", "The process ended before it could report the error")
+    return Diagnosis(replace(_new_report(error, "ended", evidence.finding), time=when, recovered=True), evidence)
 
 
 def additions(diagnosis: Diagnosis, variables: Mapping[str, object], deferral: Deferral) -> Iterator[Report]:
@@ -183,9 +182,9 @@ def _error_of(raised: BaseException) -> Error:
     return Error(type(raised).__name__, text.partition("\n")[0], text, frames.traceback_site(raised.__traceback__))
 
 
-def _new_report(error: Error, state: Literal["lost", "alive", "ended"]) -> Report:
+def _new_report(error: Error, state: Literal["lost", "alive", "ended"], finding: Finding | None = None) -> Report:
     rank = os.environ.get("RANK", "")
-    report = Report(error, context=state, time=time.time())
+    report = Report(error, finding=finding, context=state, time=time.time())
     if rank.isdecimal():
         report.rank, report.host = int(rank), socket.gethostname()
     return report

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...report.finding import Finding, Valid, ValidKind
-from ...report.site import Site
+from ...report import Error, Finding, Site, Valid
+from ...report.finding import ValidKind
 from ..rules.check import MEASURED_KINDS, TOTAL_KINDS, Check, allows, is_bad
 from .elements import unravel
 
@@ -66,6 +66,7 @@ class Evidence:
     finding: Finding
     values: Tensor | None = None  # the checked argument on the CPU, if it was seen whole
     limit_address: int | None = None  # `data_ptr()` of the argument that set the limit
+    error: Error | None = None  # what the call raised, if it was stopped
 
 
 def facts_of(check: Check) -> tuple[Any, ...]:

@@ -12,13 +12,13 @@ import torch
 
 from ...support import torch_internals
 from ...support.torch_internals import OpOverload
-from . import indexing, losses, sampling, segments
+from . import indexing, losses, sampling
 from .check import Bounds, Check, Rule
 
 __all__ = ["RULES", "Bounds", "Check", "Rule", "covered_operators"]
 
 # The key is an operator's name, for all its overloads, or one overload's.
-RULES: dict[str, Rule] = {**indexing.RULES, **segments.RULES, **losses.RULES, **sampling.RULES}
+RULES: dict[str, Rule] = {**indexing.RULES, **losses.RULES, **sampling.RULES}
 
 
 def covered_operators() -> Iterator[tuple[OpOverload, Rule]]:

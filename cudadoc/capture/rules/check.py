@@ -145,4 +145,5 @@ def as_uploaded(check: Check, target: Tensor) -> Check:
 
 
 def family(rule: Rule, *operators: str) -> dict[str, Rule]:
+    """Returns the entries of the table that give these operators one rule."""
     return dict.fromkeys(operators, rule)

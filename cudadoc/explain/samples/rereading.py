@@ -153,6 +153,7 @@ def _reached_by(frame: FrameType) -> list[Any]:
 
 
 def _near(value: Any) -> list[Any]:
+    """Lists a value and what it holds, up to two steps away."""
     parts = [*attributes(value).values()] if not is_a(value, ModuleType, type) else []
     return [value, *parts, *(part for holder in (value, *parts) for _, part in children(holder, _MAX_CHILDREN))]
 

@@ -70,6 +70,7 @@ def _denoted(name: str | None, variables: Mapping[str, Any]) -> Any:
 
 
 def _lies_in(dataset: Any, outer: Any) -> bool:
+    """Says whether `outer` reads this dataset: through Subsets, as a part of a ConcatDataset, or as a copy."""
     whole = outermost_beneath_subsets(outer)
     is_copy = datasets.has_same_rows(dataset, whole)
     return dataset is whole or is_copy or any(_lies_in(dataset, part) for part in _parts(whole))

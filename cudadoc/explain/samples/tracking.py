@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from ...capture import errors
-from ...capture.intercept import uncompiled
+from ...capture.intercept import is_checking, uncompiled
 from ...program.adapters import fastai
 from ...program.objects.peek import attributes, class_name, inherits, is_a
 from ...support import faults, torch_internals
@@ -99,8 +99,9 @@ class Epoch:
 
     def note_stop(self, error: BaseException) -> None:
         """Keeps its batches as they are at a stop, since the program may catch the error and draw more."""
-        self.at_last_stop = list(self._delivered)
-        self.at_stops[error] = _AtStop(self.at_last_stop, None if self._iterator() is None else self.source())
+        self.at_stops[error] = _AtStop(list(self._delivered), None if self._iterator() is None else self.source())
+        if is_checking():  # an error that is made later only stands for a stop
+            self.at_last_stop = self.at_stops[error].batches
 
 
 _clock = itertools.count(1)

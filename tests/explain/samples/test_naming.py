@@ -95,6 +95,17 @@ def test_after_a_caught_stop_the_sample_is_that_of_its_batch(origin_of):
     assert origin_of(data, "for (y,) in loader:\n    try: classify(y)\n    except RuntimeError: pass")["samples"] == [5]
 
 
+def test_a_caught_stop_that_a_watch_block_has_explained_still_names_its_sample(origin_of):
+    data = "loader = DataLoader(TensorDataset(torch.tensor([7 * (n == 5) for n in range(200)])), 2)"
+    block = """import cudadoc
+with cudadoc.watch(report_dir="out"):
+    for (y,) in loader:
+        try: classify(y)
+        except RuntimeError: pass"""
+
+    assert origin_of(data, block)["samples"] == [5]
+
+
 @pytest.mark.colab
 def test_the_mask_is_named_and_a_scan_gives_no_false_all_clear(protected, origin_of, scan_of):
     origin = origin_of(MASKS + "SCALE = 1", "for _, y in loader:\n    classify(y.long())")
