@@ -20,7 +20,7 @@ from ..report import Report, Scan
 from ..snapshot import SavedState, randomness, state_files
 from ..support import faults, memory
 from . import step
-from .job import SETTING_VALUES, BatchReader, CellTarget, Job, StepTarget
+from .job import SETTING_VALUES, CellTarget, Job, StepTarget
 from .process import Declined, Request
 from .settings import Settings, present_switches
 
@@ -47,6 +47,7 @@ class ReplayInputs:
         self._setting_values: dict[str, object] = {}  # as at the failure, since the user may change them before a click
 
     def close(self) -> None:
+        """Deletes the saved state and the scratch folder."""
         for each in filter(None, [self.before_cell, self.at_stop, self.scratch]):
             each.close()
 
@@ -68,7 +69,7 @@ class ReplayInputs:
             if (source := epoch.source(self.namespace)) and source.collate and source.loader_is_torchs:
                 known = bool(epoch.failing)
                 batches = [epoch.failing] if epoch.failing else epoch.batches[::-1][:_GUESSED_BATCHES]
-                reader = BatchReader(source.dataset, source.collate, source.batched) if batches else None
+                reader = source._replace(loader=None) if batches else None
         program = Program([*self.history, self.cell])
         if found := step.find(stop.__traceback__, reader, self.namespace, program):
             self.at_stop = save(found.roots)
@@ -111,6 +112,7 @@ class ReplayInputs:
 
 
 def _require_memory(changed_bytes: int, limit: float | None) -> None:
+    """Raises Declined if a worker that changes this much of its state would not fit."""
     needed, room = _IDLE_WORKER + changed_bytes, max(0, memory.available() - memory.RESERVE)
     if needed > (room if limit is None else min(room, limit)):
         have = f"{memory.amount(room)} is available"
@@ -122,12 +124,12 @@ def _gpus() -> list[dict[str, Any]]:
     """Returns each GPU's properties. Some are read from the driver each time, which a dead context refuses."""
     if not torch.cuda.is_initialized():
         return []
-    known: dict[str, Any] = {}
+    known = dict(_TYPICAL_GPU)
     with contextlib.suppress(RuntimeError):
         properties = torch.cuda.get_device_properties(0)
-        known = {name: 0 for name in dir(properties) if not name.startswith("_")}
-    for name in known:
-        with contextlib.suppress(RuntimeError):
-            known[name] = getattr(properties, name)
+        for name in (name for name in dir(properties) if not name.startswith("_")):
+            known.setdefault(name, 0)
+            with contextlib.suppress(RuntimeError):
+                known[name] = getattr(properties, name)
     plain = {name: value for name, value in known.items() if type(value) in (int, bool, str)}
-    return [_TYPICAL_GPU | plain] * torch.cuda.device_count()
+    return [plain] * torch.cuda.device_count()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +11,7 @@ from ..support import faults
 
 JOB, MESSAGES, VALUES, LOG = "job.pickle", "messages.jsonl", "values.pt", "worker.log"  # in the scratch folder
 LOADERS = "<loaders>"  # the saved variable that a scan reads
-READER = "<reader>"  # saved at a stop: a BatchReader
+READER = "<reader>"  # saved at a stop with the variables, so that it shares their dataset: the failing batch's Source
 LOCAL = "<local> "  # saved at a stop: the prefix of a function's own variables
 SETTING_VALUES = "<settings>"  # the saved dict of the variables that settings read
 
@@ -24,15 +23,6 @@ class CellTarget:
     cell: Cell
     earlier: tuple[Cell, ...] = ()  # cells to run first
     rebuilt: tuple[str, ...] = ()  # variables to take from those cells, not from the archives
-
-
-@dataclass(frozen=True)
-class BatchReader:
-    """The parts of a loader that read a batch. It is saved with the variables, so that it shares their dataset."""
-
-    dataset: Any
-    collate: Callable[[Any], Any]
-    batched: bool
 
 
 @dataclass(frozen=True)

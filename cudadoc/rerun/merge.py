@@ -1,4 +1,4 @@
-"""What a replay or a scan means for a report. Each function returns a new report, and changes nothing it is given."""
+"""What a replay or a scan means for a report. A `with_` function returns a new report, and changes no argument."""
 
 from __future__ import annotations
 
@@ -6,10 +6,14 @@ import copy
 from collections.abc import Collection
 from dataclasses import fields, replace
 
-from ..report import Finding, Replay, Report, Scan, Site
+from ..explain.origin import inference, weights
+from ..program.source.bindings import Bindings
+from ..report import Finding, Origin, Replay, Report, Scan, Step
+from ..support import faults, torch_internals
 from .job import Outcome
 
 _WHOLE_EVIDENCE = ("bad_count", "bad_values", "bad_positions", "position_values", "spread", "picture")
+_TRACED = ("variable", "first_non_finite", "forward_site", "index_changed", "operators", "made_by")
 _COUNTED_BY_REPLAY = (
     "The count of bad values, their positions and the picture are the replay's. It met the values that were recorded, "
     "but it had other random numbers or other data than the GPU, so the rest may differ."
@@ -43,7 +47,8 @@ def with_replay(report: Report, outcome: Outcome, outdated_notes: Collection[str
         if not (is_same_run(known, outcome) and _has_same_values(known, replayed)):
             runs = None if outcome.start == "step" else replayed.runs
             run = "" if runs is None else f" on run {runs + 1:,} of that operator"
-            replay.detail = " ".join(filter(None, [f"It met {met}{run}. The GPU's values are shown.", replay.detail]))
+            whose = "An earlier replay's" if _COUNTED_BY_REPLAY in report.notes else "The GPU's"
+            replay.detail = f"It met {met}{run}. {whose} values are shown. {replay.detail or ''}".strip()
         elif known.bad_count is None and outcome.matches_record:  # only the extremes were recorded
             for name in _WHOLE_EVIDENCE:
                 setattr(known, name, getattr(replayed, name))
@@ -56,15 +61,46 @@ def with_replay(report: Report, outcome: Outcome, outdated_notes: Collection[str
     return report
 
 
+def add_origin(finding: Finding, outcome: Outcome, bindings: Bindings) -> None:
+    """Gives the finding an origin that joins its own with the one that the replay traced."""
+    known = finding.origin or Origin()
+    traced = origin = copy.deepcopy((outcome.finding and outcome.finding.origin) or Origin())
+    if (known.link or known.changes_when_read) and not _is_refuted(known, traced):
+        # The known origin describes the batch that really failed, where a replay may have met another.
+        origin = replace(known, **{name: getattr(traced, name) for name in _TRACED})
+        origin.trail = joined_steps([step for step in known.trail if not step.inferred], traced.trail)
+        if known.made_by and not (known.made_by == "sample" and traced.made_by in ("data", "transform")):
+            origin.made_by = known.made_by
+        origin.made_at = known.made_at or traced.made_at
+    origin.non_finite_parameters = known.non_finite_parameters or traced.non_finite_parameters
+    origin.from_non_finite = known.from_non_finite or traced.from_non_finite
+    origin.parameters_changed_at = known.parameters_changed_at
+    finding.origin = origin
+    holder, goes_on = next(iter(outcome.holders), None), outcome.trail_goes_on
+    if origin.samples and origin.dataset:
+        followed = inference.dataset_to_follow(origin)
+        holder, goes_on = holder or followed, followed is not None
+    with faults.optional("the inferred steps"), torch_internals.DisableTorchFunction():
+        weights.add_last_change(finding, origin, bindings)
+        if goes_on:
+            inference.add_inferred_steps(finding, origin, holder, bindings)
+
+
+def joined_steps(in_dataset: list[Step], traced: list[Step]) -> list[Step]:
+    """Joins two trails. Of two steps for one line, the traced one stays, since it has the operator."""
+    first = [next((each for each in traced[::-1] if each.site.is_same_line(step.site)), step) for step in in_dataset]
+    return first + [step for step in traced if not any(step.site.is_same_line(each.site) for each in in_dataset)]
+
+
 def with_scan(report: Report, scan: Scan) -> Report:
     """Adds a scan's result. A scan that did not finish leaves the result of one that did."""
     earlier = report.scan
     if scan.state == "done" or earlier is None or earlier.state != "done":
         return copy.deepcopy(replace(report, scan=scan))
-    if scan.state == "cancelled":
-        return copy.deepcopy(report)
-    note = f"A later scan did not finish. {scan.detail or ''}".strip()
-    return copy.deepcopy(replace(report, notes=list(dict.fromkeys([*report.notes, note]))))
+    report, note = copy.deepcopy(report), f"A later scan did not finish. {scan.detail or ''}".strip()
+    if scan.state != "cancelled" and note not in report.notes:
+        report.notes.append(note)
+    return report
 
 
 def is_same_call(known: Finding, outcome: Outcome) -> bool:
@@ -74,7 +110,7 @@ def is_same_call(known: Finding, outcome: Outcome) -> bool:
     """
     if (replayed := outcome.finding) is None:
         return False
-    same_line = _is_same_line(known.site, replayed.site)
+    same_line = known.site.is_same_line(replayed.site)
     if same_line and known.call == replayed.call:
         return True
     near = same_line or _was_seen_outside(known, outcome)
@@ -90,18 +126,21 @@ def is_same_run(known: Finding, outcome: Outcome) -> bool:
     return outcome.start == "step" or compiled or len(runs) < 2
 
 
-def _is_same_line(one: Site, other: Site) -> bool:
-    return (one.code, one.line) == (other.code, other.line)
+def _is_refuted(known: Origin, traced: Origin) -> bool:
+    """Says whether the samples only had the same values by chance, since the replay saw the value being made."""
+    is_by_chance = known.link is not None and not known.link.is_certain and known.link.test == "range"
+    return bool(is_by_chance and known.samples and not known.conversion and traced.made_by in ("loop", "model"))
 
 
 def _was_seen_outside(known: Finding, outcome: Outcome) -> bool:
     """Says whether the kernel saw the call only at a compiled function's first line, or at that function's caller."""
-    if outcome.finding is None or _is_same_line(known.site, outcome.finding.site):
+    if outcome.finding is None or known.site.is_same_line(outcome.finding.site):
         return False
-    return known.site.code.startswith(("def ", "@")) or any(_is_same_line(known.site, each) for each in outcome.callers)
+    return known.site.code.startswith(("def ", "@")) or any(map(known.site.is_same_line, outcome.callers))
 
 
 def _has_same_values(known: Finding, replayed: Finding) -> bool:
+    """Compares the bad values. Of an argument that the recorder only sampled, one in common is enough."""
     return _share_a_value(known, replayed) if known.bad_count is None else known.bad_values == replayed.bad_values
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from ..explain.origin.merging import add_replayed
+from ..program.source.bindings import Bindings
+from ..program.source.cell import Cell
+from ..program.source.slicing import Effects, Program, backward_slice
 from ..report import Finding, Replay, Report
 from ..snapshot import StateError
 from ..support import faults
 from . import merge, process
-from .earlier_cells import cells_behind, with_dependencies
 from .inputs import ReplayInputs
 from .job import CellTarget, Job, Message, Outcome, StepTarget
 from .process import Declined, Request
@@ -21,6 +23,9 @@ _FOLLOW_UP_SECONDS = 60  # for the top of the cell, when the step has failed aga
 _LOOKED_BACK = 3  # cells before the one that showed the error, when nothing says which of them launched the bad call
 _MAX_REBUILDS = 3
 _ASK = "Press Replay on CPU, or run `%cudadoc replay`, to give it more time."
+_SEEDS = re.compile(r"\b(manual_seed|seed|set_seed|seed_everything|set_default_\w+)\(")
+_RESET = re.compile(r"^\s*%reset( +-[fs]+)* *$", re.MULTILINE)
+_TRAINS = re.compile(r"\.(backward|step)\(")
 
 
 def replay(inputs: ReplayInputs, request: Request) -> None:
@@ -44,8 +49,7 @@ def _with_outcome(before: Report, outcome: Outcome, inputs: ReplayInputs) -> Rep
     report = merge.with_replay(before, outcome, inputs.notes_on_no_finding)
     if outcome.finding and report.finding and report.replay.state == "reproduced":
         with faults.optional("the origin"):
-            origin, cells = outcome.finding.origin, [*inputs.history, inputs.cell]
-            add_replayed(report.finding, origin, outcome.holders, outcome.trail_goes_on, cells, inputs.namespace)
+            merge.add_origin(report.finding, outcome, Bindings([*inputs.history, inputs.cell], inputs.namespace))
         if outcome.finding.bad_positions == report.finding.bad_positions and not report.replay.detail:
             inputs.bad_argument = outcome.values
         report = inputs.offer_scan(report)
@@ -76,9 +80,8 @@ class _Replayer:
             return
         yield (first := self._from_top(traced=is_short))
         if not is_short and first.finding and merge.is_same_call(found := self._expected or first.finding, first):
-            fuller = self._run(
-                replace(self._last_job, expected=found, traced=True), "Tracing where the value came from"
-            )
+            traced = replace(self._last_job, expected=found, traced=True)
+            fuller = self._run(traced, "Tracing where the value came from")
             unfinished = replace(first, detail="A second, slower run to trace the value did not finish.")
             yield fuller if merge.is_same_call(found, fuller) else unfinished
 
@@ -97,12 +100,12 @@ class _Replayer:
         return None if outcome.state in ("not_reproduced", "failed") else outcome
 
     def _from_top(self, traced: bool) -> Outcome:
+        """Replays the cell, unless nobody asked for it and it plainly cannot reach the failure in time."""
         inputs, request = self._inputs, self._request
         needed = _least_seconds(self._expected, inputs.trained_bytes)
         if request.unasked and request.elapsed + needed > request.seconds:
-            return Outcome(
-                "not_run", f"No replay was started, as it would take more than {needed:,.0f} seconds. {_ASK}"
-            )
+            detail = f"No replay was started, as it would take more than {needed:,.0f} seconds. {_ASK}"
+            return Outcome("not_run", detail)
         job = replace(inputs.job(CellTarget(inputs.cell), inputs.before_cell, request), traced=traced)
         return self._from_snapshot(job) if job.archives else self._from_history(job)
 
@@ -114,7 +117,7 @@ class _Replayer:
             if rebuilt.issuperset(outcome.lacking):
                 break
             rebuilt.update(outcome.lacking)
-            earlier = cells_behind(rebuilt, self._inputs.history, rebuilt)
+            earlier = cells_behind(rebuilt, self._inputs.history, consumed=rebuilt)
             if not any(cell.usage.may_bind & rebuilt for cell in earlier):
                 break
             target = CellTarget(self._inputs.cell, tuple(earlier), tuple(sorted(rebuilt)))
@@ -125,10 +128,10 @@ class _Replayer:
     def _from_history(self, job: Job) -> Outcome:
         """Runs the cell after those that it depends on. If they pass, the cells just before it run too."""
         cell, history = self._inputs.cell, self._inputs.history
-        needed = CellTarget(cell, tuple(with_dependencies([cell], history)))
+        needed = CellTarget(cell, tuple(_with_dependencies([cell], history)))
         outcome = self._run(replace(job, target=needed), "Replaying on CPU from the cell history")
         recent = [each for each in history if each.usage.reads][-_LOOKED_BACK:]
-        wider = CellTarget(cell, tuple(with_dependencies([*recent, cell], history)))
+        wider = CellTarget(cell, tuple(_with_dependencies([*recent, cell], history)))
         if outcome.state == "not_reproduced" and wider != needed:
             return self._run(replace(self._last_job, target=wider), "Replaying the cells just before it too")
         return outcome
@@ -169,3 +172,30 @@ def _least_seconds(finding: Finding | None, trained_bytes: int) -> float:
     start_up, per_call, bytes_per_second = 2, 100e-6, 2e9
     runs = (finding.runs or 0) if finding else 0
     return start_up + runs * (per_call + trained_bytes / bytes_per_second)
+
+
+def cells_behind(names: Collection[str], history: list[Cell], consumed: Collection[str] = ()) -> list[Cell]:
+    """Lists the cells that made the names, oldest first. Reading a name in `consumed`, like a generator, changes it."""
+    last_reset = max((n for n, cell in enumerate(history) if _RESET.search(cell.text)), default=0)
+    cells = [cell for cell in history[last_reset:] if cell.tree.body]
+    program = Program(cells)
+
+    def effects(cell: Cell) -> Effects:
+        found = program.cell_effects(cell)
+        if _TRAINS.search(cell.text):
+            found.changes |= cell.usage.reads - program.definitions.keys() - program.imported
+        found.changes |= program.with_globals(cell.usage.reads) & set(consumed)
+        found.always = cell.random_state is None and bool(_SEEDS.search(cell.text))
+        return found
+
+    wanted = program.with_globals(names) | {"*"}  # `from fastai.vision.all import *` may bind any name
+    return [cell for cell, _ in backward_slice(wanted, cells, effects)][::-1]
+
+
+def _with_dependencies(targets: list[Cell], history: list[Cell]) -> list[Cell]:
+    """Lists the cells of `history` that are among the targets, or that a target needs."""
+    wanted = set(map(id, targets))
+    for target in targets:
+        end = next((n for n, cell in enumerate(history) if cell is target), len(history))
+        wanted.update(map(id, cells_behind(target.usage.reads, history[:end])))
+    return [cell for cell in history if id(cell) in wanted]

@@ -1,22 +1,25 @@
 """Finds the step that a stop broke off, in the frames of its traceback, and the variables that the step needs.
 
 A step is one call of a library's step method, or else the body of the user's loop up to the failing statement. With no
-loop, it is the statements since the last loop. Nothing here runs any of the user's code.
+loop, it is the statements since the last loop. Those are compiled to run by themselves, and still
+report their own lines. Nothing here runs any of the user's code.
 """
 
 from __future__ import annotations
 
 import ast
 import contextlib
+import copy
 import inspect
+import marshal
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from types import FrameType, TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ..explain.samples.source import Source
 from ..program.adapters import adapt
 from ..program.objects.peek import attribute, is_a
 from ..program.objects.walk import contents
@@ -26,8 +29,7 @@ from ..program.source.document import Document, Statement
 from ..program.source.slicing import Program
 from ..program.source.usage import DEFINITIONS, blocks_of, reads_and_binds, statements_in, usage
 from ..support import torch_internals
-from . import step_code
-from .job import LOCAL, READER, BatchReader, LoopBody
+from .job import LOCAL, READER, LoopBody
 
 _LOOPS = (ast.For, ast.While)
 _MODES = re.compile(r"\b(no_grad|enable_grad|set_grad_enabled|inference_mode|autocast)\b")
@@ -36,22 +38,18 @@ _INSIDE_A_STEP = ("_call_impl", "compile_wrapper")  # a module's forward pass, o
 _MAX_WALKED = 500
 
 
-@dataclass
-class FailingStep:
+class FailingStep(NamedTuple):
     code: LoopBody | str
     roots: dict[str, object]  # what to save for it
 
 
-@dataclass
 class _UserFrame:
-    """One of the user's frames, and where it was."""
+    """One of the user's frames, and the statement that it was in."""
 
-    frame: FrameType
-    statement: Statement
-
-    def __post_init__(self) -> None:
-        self.in_function = bool(self.frame.f_code.co_flags & inspect.CO_OPTIMIZED)
-        self.locals = dict(self.frame.f_locals) if self.in_function else {}
+    def __init__(self, frame: FrameType, statement: Statement) -> None:
+        self.frame, self.statement = frame, statement
+        self.in_function = bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+        self.locals = dict(frame.f_locals) if self.in_function else {}
 
     def value(self, name: str) -> object:
         return self.locals.get(name, self.frame.f_globals.get(name))
@@ -65,7 +63,7 @@ class _UserFrame:
 
 
 def find(
-    traceback: TracebackType | None, reader: BatchReader | None, namespace: dict[str, Any], program: Program
+    traceback: TracebackType | None, reader: Source | None, namespace: dict[str, Any], program: Program
 ) -> FailingStep | None:
     """Returns the step that a stop's traceback lies in, or None if it cannot run by itself."""
     places: list[_UserFrame] = []
@@ -102,7 +100,7 @@ def _library_step(frame: FrameType) -> FailingStep | None:
 
 
 def _users_step(
-    places: list[_UserFrame], reader: BatchReader | None, namespace: dict[str, Any], program: Program
+    places: list[_UserFrame], reader: Source | None, namespace: dict[str, Any], program: Program
 ) -> FailingStep:
     """Picks the loop over the batches, or else the innermost loop, and the statements of it that led to the stop."""
     loops = [
@@ -124,27 +122,23 @@ def _users_step(
         body = _after_long_work(body, program)
     tries = [body[start:] for start in _starts(body)]
     if isinstance(header, ast.For):
-        tries.insert(0, [step_code.first_round(header, body, place.value)])
+        tries.insert(0, [_first_round(header, body, place)])
     outer_places = places[: places.index(place)]
     modes = [mode for each in outer_places for mode in _modes(each, [outer.node for outer, _ in each.enclosing()])]
-    tries = [step_code.within(modes + _modes(place, around), statements) for statements in tries]
+    tries = [_within(modes + _modes(place, around), statements) for statements in tries]
     read = {name for statements in tries for name in usage(statements).reads}
     if loop:  # the batch may be a slice of these, and they then name where it came from
         read |= {name for name in reads_and_binds(loop.node)[0] if is_a(place.value(name), torch.Tensor)}
     for_modes = {name for mode in modes for name in usage([ast.Expr(mode)]).reads}
     inherited = {name: value for each in outer_places for name, value in each.locals.items() if name in for_modes}
-    return _packed(place, tries, read, inherited, namespace)
+    own = {name: value for name, value in (inherited | place.locals).items() if name in read}
+    return _packed(place, tries, read, own, namespace)
 
 
 def _packed(
-    place: _UserFrame,
-    tries: list[list[ast.stmt]],
-    read: set[str],
-    inherited: dict[str, object],
-    namespace: dict[str, Any],
+    place: _UserFrame, tries: list[list[ast.stmt]], read: set[str], own: dict[str, object], namespace: dict[str, Any]
 ) -> FailingStep:
-    """Compiles the tries, and gathers the variables that they read."""
-    own = {name: value for name, value in (inherited | place.locals).items() if name in read}
+    """Compiles the tries, and gathers the variables that they `read`. Those in `own` belong to a function."""
     roots: dict[str, object] = {LOCAL + name: value for name, value in sorted(own.items())}
     in_notebook = place.frame.f_globals is namespace
     if in_notebook:
@@ -154,11 +148,10 @@ def _packed(
     document, function = place.statement.document, place.statement.definition if place.in_function else None
     cell = document if isinstance(document, Cell) else None
     filename = "<replayed step>" if cell else place.frame.f_code.co_filename
-    code = tuple(step_code.compiled(statements, filename, cell, function, sorted(own)) for statements in tries)
+    code = tuple(_compiled(statements, filename, cell, function, sorted(own)) for statements in tries)
     module = None if in_notebook else place.frame.f_globals["__name__"]
-    return FailingStep(
-        LoopBody(code, filename, cell, module, place.frame.f_code.co_name if function else None, iterators), roots
-    )
+    name = place.frame.f_code.co_name if function else None
+    return FailingStep(LoopBody(code, filename, cell, module, name, iterators), roots)
 
 
 def _block_that_holds(node: ast.stmt, parent: Statement | None, document: Document) -> list[ast.stmt]:
@@ -168,7 +161,7 @@ def _block_that_holds(node: ast.stmt, parent: Statement | None, document: Docume
     return next(block for block in blocks if node in block)
 
 
-def _iterates_over(loop: ast.stmt, place: _UserFrame, reader: BatchReader, namespace: dict[str, Any]) -> bool:
+def _iterates_over(loop: ast.stmt, place: _UserFrame, reader: Source, namespace: dict[str, Any]) -> bool:
     """Says whether the loop's header makes a loader, or names the batch's loader or a progress bar around it."""
     if not isinstance(loop, ast.For) or (header := ast.unparse(loop.iter)).startswith("range("):
         return False
@@ -210,3 +203,64 @@ def _modes(place: _UserFrame, around: list[ast.stmt]) -> list[ast.expr]:
     found = [each if isinstance(each, ast.Call) else ast.Call(each, [], []) for each in decorators]
     items = [item.context_expr for node in reversed(around) if isinstance(node, ast.With) for item in node.items]
     return [each for each in (*found, *items) if _MODES.search(ast.unparse(each))]
+
+
+def _first_round(loop: ast.For, body: list[ast.stmt], place: _UserFrame) -> ast.For:
+    """Returns the loop, left after one round. A counter such as `enumerate`'s gets its value at the stop."""
+    counters = sorted(reads_and_binds(loop)[1] - usage(body).may_bind)
+    resets = [f"{name} = {value!r}" for name in counters if type(value := place.value(name)) is int]
+    result = copy.copy(loop)
+    result.body, result.orelse = [*(_parsed(reset, loop) for reset in resets), *body, _parsed("break", loop)], []
+    return result
+
+
+def _within(contexts: list[ast.expr], statements: list[ast.stmt]) -> list[ast.stmt]:
+    """Puts the statements under `with` each context, and in a loop of one round so that `continue` has a meaning."""
+    for header in ["for () in [()]", *(f"with {ast.unparse(context)}" for context in reversed(contexts))]:
+        outer = _parsed(f"{header}: pass", statements[0])
+        outer.body = statements
+        statements = [outer]
+    return statements
+
+
+def _compiled(
+    statements: list[ast.stmt], filename: str, cell: Cell | None, function: Statement | None, parameters: list[str]
+) -> bytes:
+    """Returns marshalled code. Statements from a function become one of the same name, which takes `parameters`."""
+    statements = _copied(statements)
+    if function and isinstance(original := function.node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+        shared = {name for node in statements_in(original.body) if isinstance(node, ast.Global) for name in node.names}
+        definition = _parsed(f"def {original.name}({', '.join(parameters)}): pass", statements[0])
+        declarations = [_parsed(f"global {name}", statements[0]) for name in sorted(shared - set(parameters))]
+        definition.body, statements = declarations + statements, [definition]
+    module = ast.Module(statements, [])
+    if cell:
+        _number_as_compiled(module, cell)
+    return marshal.dumps(compile(module, filename, "exec", dont_inherit=True))
+
+
+def _number_as_compiled(module: ast.Module, cell: Cell) -> None:
+    """Changes the tree's line numbers from the editor's to IPython's, which a frame is expected to have."""
+    numbers = {cell.editor_line(line): line for line in range(len(cell.lines), 0, -1)}
+    node: Any
+    for node in ast.walk(module):
+        if hasattr(node, "lineno"):
+            shift = node.lineno - numbers.get(node.lineno, node.lineno)
+            node.lineno, node.end_lineno = node.lineno - shift, node.end_lineno - shift
+
+
+def _copied(node: Any) -> Any:
+    """Copies a tree. deepcopy would follow the parents that IPython's tracebacks give to shared nodes like `Load`."""
+    if isinstance(node, ast.Nonlocal):  # the enclosing function is gone, and its variables have become parameters
+        return ast.copy_location(ast.Pass(), node)
+    if isinstance(node, ast.AST):
+        return ast.copy_location(type(node)(**{name: _copied(part) for name, part in ast.iter_fields(node)}), node)
+    return [_copied(part) for part in node] if isinstance(node, list) else node
+
+
+def _parsed(code: str, at: ast.stmt) -> Any:
+    """Parses one statement, and gives it the position of `at`."""
+    statement = ast.parse(code).body[0]
+    for node in ast.walk(statement):
+        ast.copy_location(node, at)
+    return statement

@@ -24,7 +24,6 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 from ..support import children, faults, interrupts, memory, warning_filter
 from . import Sandbox, dismiss, handles, install, is_enforced
-from .handles import detach_descriptors  # noqa: F401  # the writer of saved state uses it
 
 T = TypeVar("T")
 ChildWork = Callable[[Sandbox], Iterable[T]]
@@ -128,6 +127,7 @@ def _start(work: ChildWork[T], terms: Terms, cleanup: contextlib.ExitStack) -> t
 
 
 def _values(child: int, receiver: Connection, terms: Terms) -> Generator[Any, None, None]:
+    """Yields what the child sends until its work ends. Raises CutShort if it dies or breaks the terms."""
     while True:
         if terms.stop.is_set():
             raise CutShort("cancelled")

@@ -3,6 +3,7 @@
 numpy, pandas, PIL and matplotlib need nothing here: they open their files through Python.
 """
 
+import contextlib
 import functools
 import inspect
 import os
@@ -114,6 +115,7 @@ def _redirect(overlay: Overlay, path: Any, use: str) -> Any:
 
 
 def _patch(overlay: Overlay, opens: Opens, module: ModuleType) -> None:
+    """Replaces a library's callable with one that redirects its path."""
     *owners, name = opens.name.split(".")
     try:
         owner: Any = functools.reduce(getattr, owners, module)
@@ -138,10 +140,8 @@ def _patch(overlay: Overlay, opens: Opens, module: ModuleType) -> None:
         replacement = like_builtin(original, call)
     else:
         replacement = functools.wraps(original)(call)
-    try:
+    with contextlib.suppress(TypeError):  # the class is immutable in this version
         setattr(owner, name, replacement)
-    except TypeError:
-        return  # the class is immutable in this version
 
 
 def _redirected_connect(overlay: Overlay, sqlite: ModuleType, native_writes_denied: bool) -> Any:

@@ -11,16 +11,14 @@ import psutil
 
 MB = 10**6
 RESERVE = 250 * MB  # that a replay or a scan leaves to the kernel and the system
-ControlGroup = tuple[
-    Path, tuple[str, str, str]
-]  # its folder, and its files for limit and usage, and a prefix in memory.stat
+# A control group's files for its limit and its usage, and the prefix in its memory.stat, in each version.
 _V2 = ("memory.max", "memory.current", "")
 _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 
 def available() -> int:
     """Returns the bytes that can be used before something is killed."""
-    return max(0, min([psutil.virtual_memory().available, *(room(*group) for group in _limited_groups())]))
+    return max(0, min([psutil.virtual_memory().available, *map(room, _limited_groups())]))
 
 
 def private_bytes(process: psutil.Process) -> int:
@@ -38,10 +36,10 @@ def overuse(used: int, limit: float | None) -> str | None:
     return None
 
 
-def room(folder: Path, files: tuple[str, str, str]) -> int:
+def room(folder: Path) -> int:
     """Returns the bytes that one control group has left. Cached files count as free, as Linux drops them first."""
-    limit, usage, prefix = files
     try:
+        limit, usage, prefix = _V2 if (folder / _V2[0]).exists() else _V1
         figures = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
         cached = sum(int(figures.get(f"{prefix}{name}_file", 0)) for name in ("active", "inactive"))
         return int((folder / limit).read_text()) - int((folder / usage).read_text()) + cached
@@ -49,33 +47,30 @@ def room(folder: Path, files: tuple[str, str, str]) -> int:
         return 2**63
 
 
-def limited_groups(membership: str, mounts: str) -> list[ControlGroup]:
+def limited_groups(membership: str, mounts: str) -> list[Path]:
     """Returns the control groups with a memory limit, among this process's and those above them.
 
     The arguments are the texts of /proc/self/cgroup and /proc/self/mountinfo. On Colab the group lies outside the
     container's own tree, and is mounted elsewhere than /sys/fs/cgroup.
     """
-    paths = {}
+    paths = {}  # by the type of the file system
     for line in membership.splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
-            paths[_V1 if controllers else _V2] = PurePosixPath(path)
+            paths["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
     groups = []
     for line in mounts.splitlines():
         mount, _, system = (part.split() for part in line.partition(" - "))
-        files = _V2 if system[0] == "cgroup2" else _V1 if system[0] == "cgroup" and "memory" in system[-1] else None
-        if files and files in paths and paths[files].is_relative_to(mount[3]):
-            relative = paths[files].relative_to(mount[3])
-            groups += [
-                (Path(mount[4], each), files) for each in (relative, *relative.parents) if ".." not in each.parts
-            ]
+        if (own := paths.get(system[0])) and own.is_relative_to(mount[3]):
+            relative = own.relative_to(mount[3])
+            groups += [Path(mount[4], each) for each in (relative, *relative.parents) if ".." not in each.parts]
     if events := os.environ.get("CGROUP_MEMORY_EVENTS"):  # Colab names a file in the group
-        groups.append((Path(events).parent, _V2))
-    return [group for group in dict.fromkeys(groups) if room(*group) < 2**60]
+        groups.append(Path(events).parent)
+    return [group for group in dict.fromkeys(groups) if room(group) < 2**60]
 
 
 @functools.cache
-def _limited_groups() -> list[ControlGroup]:
+def _limited_groups() -> list[Path]:
     with contextlib.suppress(OSError, ValueError, IndexError):
         return limited_groups(*(Path("/proc/self", name).read_text() for name in ("cgroup", "mountinfo")))
     return []

@@ -24,9 +24,7 @@ class Unsupported(Exception):
 
 class PrivateName(NamedTuple):
     path: str
-    since: str
-    cuda_builds_only: bool
-    found: bool
+    is_lacking: bool  # although this version and build of torch should have it
 
 
 NAMES: list[PrivateName] = []
@@ -60,15 +58,14 @@ def _find(path: str, since: str = "2.6", cuda_builds_only: bool = False) -> Any:
         found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
         found = _Lacking(path.replace(":", "."))
-    NAMES.append(PrivateName(path, since, cuda_builds_only, type(found) is not _Lacking))
+    is_expected = torch.__version__ >= since and (torch.backends.cuda.is_built() or not cuda_builds_only)
+    NAMES.append(PrivateName(path, is_expected and type(found) is _Lacking))
     return found
 
 
 def lacking() -> list[str]:
     """Returns the names that this version and build of torch should have, and does not."""
-    cuda = torch.backends.cuda.is_built()
-    wanted = [name for name in NAMES if torch.__version__ >= name.since and (cuda or not name.cuda_builds_only)]
-    return [name.path.replace(":", ".") for name in wanted if not name.found]
+    return [name.path.replace(":", ".") for name in NAMES if name.is_lacking]
 
 
 # Without the first two, the user's tensor subclasses and modes see cudadoc's own calls.

@@ -1,7 +1,7 @@
 import pytest
 
 from cudadoc.program.source.cell import Cell
-from cudadoc.rerun.earlier_cells import cells_behind
+from cudadoc.rerun.replay import cells_behind
 
 
 @pytest.mark.parametrize(

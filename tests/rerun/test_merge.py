@@ -83,6 +83,14 @@ def test_recorded_extremes_are_completed_only_from_an_argument_that_has_them(fie
     assert ["are the replay's" in note for note in twice.notes] == [True] * is_marked
 
 
+def test_values_that_a_replay_counted_are_never_called_the_gpus():
+    counted = with_replay(report_of(replace(RECORDED, bad_count=None)), met(REPLAYED, matches_record=True, drew=True))
+
+    merged = with_replay(counted, met(replace(REPLAYED, bad_values=[51])))
+
+    assert merged.replay.detail == "It met 51 on run 1 of that operator. An earlier replay's values are shown."
+
+
 def test_the_recorded_values_stand_when_the_replay_meets_others():
     merged = with_replay(report_of(RECORDED), met(replace(REPLAYED, bad_values=[51])))
 

@@ -36,14 +36,14 @@ def test_a_limit_is_found_where_its_group_is_mounted_and_cached_files_are_free(
         mount("/", "/", "ext4 /dev/a rw") + mount("/", tmp_path / "own") + mount(root, tmp_path / "mounted", system)
     )
 
-    assert [memory.room(*group) for group in memory.limited_groups(membership, mounts)] == [300]
+    assert [memory.room(group) for group in memory.limited_groups(membership, mounts)] == [300]
 
 
 def test_colab_also_names_its_group(tmp_path, monkeypatch):
     write(tmp_path, V2)
     monkeypatch.setenv("CGROUP_MEMORY_EVENTS", str(tmp_path / "memory.events"))
 
-    assert [memory.room(*group) for group in memory.limited_groups("0::/../../jupyter-children", "")] == [300]
+    assert [memory.room(group) for group in memory.limited_groups("0::/../../jupyter-children", "")] == [300]
 
 
 def test_no_limit_is_no_group(tmp_path):

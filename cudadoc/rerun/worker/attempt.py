@@ -27,9 +27,9 @@ from ...snapshot.missing import Inert, Missing, reason_for
 from ...support import faults, memory, torch_internals
 from ...support.imports import when_imported
 from ..job import LOADERS, LOCAL, SETTING_VALUES, CellTarget, Job, Message, Outcome, StepTarget
-from . import cells, cpu_cuda, step
+from . import cpu_cuda, user_code
 from .checker import ReplayChecker
-from .cpu_cuda import draws, marks, redirect
+from .cpu_cuda import marks, redirect
 from .tracing.builder import OriginBuilder
 
 _MAX_REFUSALS = 3
@@ -51,7 +51,7 @@ class Attempt:
 
     def run(self) -> None:
         job = self._job
-        cells.install(self._namespace)
+        user_code.install(self._namespace)
         cpu_cuda.install(job.gpus)
         threading.Thread(target=self._tell_progress, daemon=True).start()
         for statement in job.imports:
@@ -80,14 +80,14 @@ class Attempt:
     def _replay_step(self, target: StepTarget, builder: OriginBuilder, checker: ReplayChecker) -> Outcome:
         """Tries each way to run the step. The checker ends the process at the one that fails as the GPU did."""
         outcomes = []
-        for number, run in enumerate(step.tries(target, self._namespace)):
+        for number, run in enumerate(user_code.step_tries(target, self._namespace)):
             if number:
                 self._load()  # the last try may have changed the variables
             Missing.used.clear()
             names = {name: value for name, value in self._loaded.items() if name.isidentifier()}
             self._namespace.update(names)
             builder.start_from({name: names[name] for name in names if name not in target.changed_in_cell})
-            randomness.apply(target.random_state, draws.generator)
+            randomness.apply(target.random_state, redirect.generator)
             with builder.tracing():
                 outcomes.append(self._check(functools.partial(run, self._loaded), checker))
         return min(outcomes, key=lambda outcome: outcome.unexplained)
@@ -104,7 +104,7 @@ class Attempt:
             self._namespace.update(dict.fromkeys(target.cell.usage.deletes) | self._loaded)
             builder.start_from(self._loaded)
         with builder.tracing():
-            return self._check(functools.partial(cells.run, target.cell, self._namespace), checker)
+            return self._check(functools.partial(user_code.run_cell, target.cell, self._namespace), checker)
 
     def _check(self, code: Callable[[], None], checker: ReplayChecker) -> Outcome:
         """Runs the failing step or cell under the checker. It returns only if the failure did not come back."""
@@ -119,7 +119,7 @@ class Attempt:
 
     def _run_earlier(self, cell: Cell) -> None:
         try:
-            cells.run(cell, self._namespace)
+            user_code.run_cell(cell, self._namespace)
         except BaseException as error:  # it may well have failed in the notebook too
             faults.note("an earlier cell", error)
             if not cell.failed:
@@ -181,7 +181,7 @@ class Attempt:
 
     def _finish(self, outcome: Outcome) -> None:
         """Adds the ways in which the replay differed from the notebook, sends the outcome, and so ends the process."""
-        outcome.drew, outcome.lacking = draws.drew, self._with_sharers(outcome.lacking)
+        outcome.drew, outcome.lacking = redirect.drew, self._with_sharers(outcome.lacking)
         outcome.containment, loader, notes = self._containment.level, self._loader, outcome.approximate
         if loader and loader.stand_ins:
             names, sizes = zip(*loader.stand_ins.values(), strict=True)

@@ -25,7 +25,7 @@ from ...report import Finding, plain
 from ...support import faults
 from ..job import VALUES, Job, Outcome, StepTarget
 from ..merge import is_same_call
-from .cpu_cuda import data_parallel, redirect
+from .cpu_cuda import api, redirect
 from .tracing.builder import OriginBuilder
 
 _MAX_VALUES_SENT = 2**22
@@ -47,7 +47,7 @@ class ReplayChecker:
         self._process = os.getpid()
         self._runs = Runs()
         if job.expected and job.expected.device and job.expected.evidence == "recorded":
-            data_parallel.first_device = torch.device(job.expected.device)
+            api.first_device = torch.device(job.expected.device)
         self._interceptor = intercept.Interceptor(self)
 
     def begin(self) -> None:
@@ -61,7 +61,7 @@ class ReplayChecker:
         # A bad index on the CPU raises an ordinary exception, which a correct program may catch.
         if not (device or self._mode == "guarded") or os.getpid() != self._process:
             return
-        replica, expected, call = data_parallel.running_device, self._expected, intercept.current_call()
+        replica, expected, call = api.running_device, self._expected, intercept.current_call()
         _, high, _, address = key_of(operator, checks[0])
         if device and replica:
             device, address = replica, 0  # a replica's tables are no parameters

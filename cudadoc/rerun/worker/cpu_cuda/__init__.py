@@ -10,16 +10,15 @@ from typing import Any
 
 import torch
 
-from . import api, data_parallel, libraries, redirect
+from . import api, redirect
 
 
 def install(gpus: list[dict[str, Any]]) -> None:
     """Patches torch for good. `gpus` has the properties of each device that the notebook had."""
-    libraries.run_compiled_code_eagerly()
+    api.run_compiled_code_eagerly()
     if gpus:
-        api.install(gpus)
-        libraries.install()
-        data_parallel.install()
+        api.answer_for(gpus)
+        api.keep_off_the_gpu()
         redirect.install()
 
 

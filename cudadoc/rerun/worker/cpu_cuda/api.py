@@ -1,16 +1,26 @@
-"""`torch.cuda` and `torch.accelerator`, answering as if the notebook's GPUs were there."""
+"""Replaces the parts of torch that reach for the GPU by other ways than a tensor call, such as `torch.cuda`.
+
+`nn.DataParallel` still cuts a batch into a piece for each GPU, since some failures come from that cut. The pieces then
+go through the one model in turn.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.parallel import scatter_gather
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from . import draws, marks
+from ....support.imports import when_imported
+from . import marks
+from .redirect import generator
 
 _DO_NOTHING = """_lazy_init empty_cache init ipc_collect reset_accumulated_memory_stats reset_max_memory_allocated
 reset_max_memory_cached reset_peak_memory_stats seed seed_all set_per_process_memory_fraction set_stream
@@ -18,6 +28,9 @@ set_sync_debug_mode synchronize"""
 _GIVE_ZERO = """max_memory_allocated max_memory_cached max_memory_reserved memory_allocated memory_cached
 memory_reserved memory_usage utilization"""
 _TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
+
+first_device: torch.device | None = None  # its piece goes first. On GPUs they run at once, so any may fail first
+running_device: torch.device | None = None  # the one whose piece is in the model
 
 
 def _constant(value: object) -> Callable[..., Any]:
@@ -39,7 +52,8 @@ class _Idle(contextlib.nullcontext[Any]):
         return event or _Idle()
 
 
-def install(gpus: list[dict[str, Any]]) -> None:
+def answer_for(gpus: list[dict[str, Any]]) -> None:
+    """Makes `torch.cuda` and `torch.accelerator` answer as if these GPUs were there."""
     first = types.SimpleNamespace(**gpus[0])
     constants = {
         **dict.fromkeys(_DO_NOTHING.split()),
@@ -55,7 +69,6 @@ def install(gpus: list[dict[str, Any]]) -> None:
         "memory_summary": "",
         "current_accelerator": torch.device("cuda"),
     }
-    generator = draws.generator
     replacements = {
         **{name: _constant(value) for name, value in constants.items()},
         **dict.fromkeys(("Stream", "Event", "stream", "device", "device_of", "device_index"), _Idle),
@@ -87,9 +100,9 @@ def _set_device(device: Any) -> None:
         marks.current = max(0, named.index)
 
 
-def _set_state(state: torch.Tensor, *_: Any, **__: Any) -> None:
+def _set_state(state: Tensor, *_: Any, **__: Any) -> None:
     with contextlib.suppress(RuntimeError):  # one that a real GPU saved does not fit
-        draws.generator.set_state(state)
+        generator.set_state(state)
 
 
 def _tensor_type(name: str) -> type:
@@ -115,3 +128,118 @@ def _set_default_tensor_type(tensor_type: Any) -> None:
     device, dtype = marks.device_and_dtype(tensor_type)
     torch.set_default_dtype(dtype)
     torch.set_default_device(device)
+
+
+def run_compiled_code_eagerly() -> None:
+    """Turns `torch.compile` off. Eager code has operators to check, and needs no compiler."""
+
+    def compile_nothing(model: Any = None, **_: Any) -> Any:
+        if model is None:
+            return compile_nothing
+        if isinstance(model, torch.nn.Module):  # the wrapper matters: it prefixes the names in a state_dict
+            return _Compiled(model)
+        return model
+
+    vars(torch).update(compile=compile_nothing)
+    torch.nn.Module.compile = lambda *_, **__: None  # type: ignore[method-assign]
+    for optimizer in vars(torch.optim).values():
+        if isinstance(optimizer, type):
+            _spare_dynamo(optimizer)
+
+
+def _spare_dynamo(optimizer: type) -> None:
+    """Unwraps the methods that import Dynamo only to tell it to keep out. That takes as long as importing torch."""
+    for name, method in list(vars(optimizer).items()):
+        if wrapped := getattr(method, "__wrapped__", None):
+            code = getattr(method, "__code__", None)
+            if code and code.co_name == "_use_grad":
+                setattr(optimizer, name, _stepping(wrapped))
+            elif code and code.co_filename == torch._disable_dynamo.__code__.co_filename:
+                setattr(optimizer, name, wrapped)
+
+
+def _stepping(step: Any) -> Any:
+    @functools.wraps(step)
+    def stepping(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch.set_grad_enabled(optimizer.defaults.get("differentiable", False)):
+            return step(optimizer, *args, **kwargs)
+
+    return stepping
+
+
+class _Compiled(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self._orig_mod = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orig_mod(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        module = self._modules["_orig_mod"]
+        return module if name == "_orig_mod" else getattr(module, name)
+
+
+def keep_off_the_gpu() -> None:
+    """Replaces pinning, cuDNN's weights, the devices of saved tensors, and DataParallel."""
+    _BaseDataLoaderIter._pin_memory = property(lambda _: False, lambda *_: None)  # type: ignore[assignment]
+    torch.nn.RNNBase.flatten_parameters = lambda _: None  # type: ignore[method-assign, assignment]  # for cuDNN
+    torch.UntypedStorage.cuda = _storage_on_gpu  # type: ignore[method-assign, assignment]
+    torch.serialization.register_package(0, _saved_location, _loaded_storage)
+    when_imported("torch.utils.checkpoint", _compare_no_devices)
+    vars(scatter_gather).update(Scatter=_Scatter, Gather=_Gather)
+    torch.nn.DataParallel.replicate = lambda _, module, devices: [module] * len(devices)  # type: ignore[assignment]
+    torch.nn.DataParallel.parallel_apply = _in_turn  # type: ignore[assignment]
+    # Its hook runs inside a torch call, where nothing is redirected, so it has to ignore `pin_memory`.
+    save_on_cpu: Any = torch.autograd.graph.save_on_cpu
+    initialise = save_on_cpu.__init__
+    save_on_cpu.__init__ = lambda self, *_, **__: initialise(self)
+
+
+def _compare_no_devices(checkpoint: Any) -> None:
+    """Has gradient checkpointing compare only shapes. It sees tensors inside a torch call, before their marks."""
+    checkpoint._allowed_determinism_checks_to_fns["default"] = lambda tensor: {"shape": tensor.shape}
+
+
+def _storage_on_gpu(storage: Any, device: Any = None, *_: Any, **__: Any) -> Any:
+    """Stands in for `storage.cuda()`, which a `map_location` of `torch.load` may call."""
+    return marks.mark(storage.clone(), marks.gpu_named(device) or torch.device("cuda", marks.current))
+
+
+def _saved_location(storage: Any) -> str | None:
+    device = getattr(storage, "_cudadoc_device", None)
+    return str(device) if device else None
+
+
+def _loaded_storage(storage: Any, location: str) -> Any:
+    device = marks.gpu_named(location) if location.startswith("cuda") else None
+    return marks.mark(storage, device) if device else None
+
+
+class _Scatter:
+    @staticmethod
+    def apply(devices: Sequence[Any], _sizes: None, dim: int, tensor: Tensor) -> tuple[Tensor, ...]:
+        """All the pieces go to the first device, where the model is."""
+        return tensor.to(marks.gpu_named(devices[0])).chunk(len(devices), dim)
+
+
+class _Gather:
+    @staticmethod
+    def apply(device: Any, dim: int, *tensors: Tensor) -> Tensor:
+        return torch.cat([each if each.dim() else each[None] for each in tensors], dim).to(device)
+
+
+def _in_turn(
+    parallel: torch.nn.DataParallel[Any], modules: Sequence[Any], inputs: Sequence[Any], keywords: Sequence[Any] | None
+) -> list[Any]:
+    global running_device
+    devices = [marks.gpu_named(device) for device in parallel.device_ids]
+    results: list[Any] = [None] * len(modules)
+    try:
+        for number in sorted(range(len(modules)), key=lambda number: devices[number] != first_device):
+            running_device, args = devices[number], inputs[number]
+            args = args if isinstance(args, (list, tuple)) else [args]
+            results[number] = modules[number](*args, **(keywords[number] if keywords else {}))
+    finally:
+        running_device = None
+    return results

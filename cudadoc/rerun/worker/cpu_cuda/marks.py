@@ -31,18 +31,15 @@ def holder(tensor: Tensor) -> Any:
         return holder(torch_internals.functorch.get_unwrapped(tensor)) if wrapped else tensor
 
 
-def mark(storage: Any, device: torch.device) -> None:
+def mark(storage: Any, device: torch.device) -> Any:
     storage._cudadoc_device = device
+    return storage
 
 
 def device_of(tensor: Tensor) -> torch.device | None:
     """Returns the GPU that the tensor is supposed to be on, or None for the CPU."""
     device: torch.device | None = getattr(holder(tensor), "_cudadoc_device", None)
     return device
-
-
-def is_stand_in(tensor: Tensor) -> bool:
-    return hasattr(holder(tensor), "_cudadoc_zeros")
 
 
 def gpu_named(device: Any) -> torch.device | None:

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....snapshot.loading import zeros
-from . import marks
+from ....snapshot.loading import is_stand_in, zeros
 
 _HALVES = (torch.float16, torch.bfloat16)
 _PRODUCTS = """addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_transpose1d conv_transpose2d
@@ -44,7 +43,7 @@ def product(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) 
         args, kwargs = _cast((args, kwargs), dtype)
     elif (dtype := tensors[0].dtype) not in _HALVES or any(tensor.dtype != dtype for tensor in tensors):
         return function(*args, **kwargs)
-    if any(tensor.numel() > _MAX_WIDENED and not marks.is_stand_in(tensor) for tensor in tensors):
+    if any(tensor.numel() > _MAX_WIDENED and not is_stand_in(tensor) for tensor in tensors):
         return function(*args, **kwargs)
     args, kwargs = _cast((args, kwargs), torch.float32)
     result = function(*args, **kwargs)
@@ -95,7 +94,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
         return {name: _cast(each, dtype) for name, each in value.items()}
     if not isinstance(value, Tensor) or value.dtype not in (*_HALVES, torch.float32) or value.dtype == dtype:
         return value
-    if marks.is_stand_in(value) and not value.requires_grad:  # a cast of it would take real memory
+    if is_stand_in(value) and not value.requires_grad:  # a cast of it would take real memory
         storage = zeros(value.numel() * dtype.itemsize)
         return torch.empty(0, dtype=dtype).set_(storage).view(value.shape)
     return value.to(dtype)

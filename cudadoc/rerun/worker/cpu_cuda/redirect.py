@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
-from . import draws, marks, precision
+from . import marks, precision
 
 _NO_TENSOR_RESULT = """__bool__ __float__ __hash__ __index__ __int__ __len__ __set__ _parse_to _set_grad_enabled dim
 dtype grad_fn is_complex is_contiguous is_floating_point is_leaf is_meta is_nested is_sparse item layout ndim numel
@@ -20,6 +21,10 @@ requires_grad shape size stride tolist _record_function_enter_new _record_functi
 _UNCHANGED = frozenset(_NO_TENSOR_RESULT.split())
 _MAY_SHARE = ("as_tensor", "asarray")
 _GIVE_LENGTHS = ("_pack_padded_sequence", "_pad_packed_sequence")
+_DRAWING = re.compile(
+    "rand|dropout|normal_?$|uniform|bernoulli|multinomial|poisson$|exponential_|geometric_|cauchy_|_standard_gamma"
+    "|dirichlet|binomial|rrelu|gumbel|attention|lstm|gru|rnn_|fractional"
+)
 
 
 class _CallState(threading.local):
@@ -28,6 +33,8 @@ class _CallState(threading.local):
 
 _call = _CallState()
 _handlers: dict[Any, Callable[..., Any]] = {}
+generator = torch.Generator()  # for the GPU's draws. Taken from the CPU's, they would change the next shuffle
+drew = False  # from that generator
 ran_backward = False
 
 
@@ -43,6 +50,7 @@ def device_of_call(tensors: Iterable[Tensor]) -> torch.device | None:
 
 
 def _handler_for(function: Any) -> Callable[..., Any]:
+    """Returns what to call in place of a torch function."""
     name = getattr(function, "__name__", "")
     if name == "__get__":
         name = getattr(function.__self__, "__name__", "")
@@ -55,8 +63,8 @@ def _handler_for(function: Any) -> Callable[..., Any]:
     on_gpu = function
     if policy := precision.POLICIES.get(name.strip("_") if name.startswith("__") else name):
         on_gpu = functools.partial(policy, name.strip("_"), on_gpu)
-    if draws.DRAWING.search(name):
-        on_gpu = functools.partial(draws.on_gpu, on_gpu)
+    if _DRAWING.search(name):
+        on_gpu = functools.partial(_with_gpu_generator, on_gpu)
     return functools.partial(_redirect, function, on_gpu, name in _MAY_SHARE)
 
 
@@ -85,6 +93,20 @@ def _redirect(function: Any, on_gpu: Any, may_share: bool, /, *args: Any, **kwar
         _call.device = outer
     _mark(result, device, on_host)
     return result
+
+
+def _with_gpu_generator(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a torch function with `generator` in place of the CPU's."""
+    global drew
+    default = torch.default_generator
+    cpu, before = default.get_state(), generator.get_state()
+    default.set_state(before)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        generator.set_state(after := default.get_state())
+        default.set_state(cpu)
+        drew = drew or not torch.equal(before, after)
 
 
 def _with_lengths(function: Any, sequences: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

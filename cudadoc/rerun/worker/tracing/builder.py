@@ -11,23 +11,20 @@ from torch import Tensor
 
 from ....capture.evidence.verdict import DTYPE_NAMES
 from ....explain.origin import weights
-from ....explain.origin.inference import variable_of
-from ....explain.origin.merging import joined_steps
 from ....explain.samples import tracking
-from ....explain.samples.fields import leaves
 from ....explain.samples.identify import identify
 from ....explain.samples.link import is_cast_of_non_finite
 from ....explain.samples.source import named, outermost_beneath_subsets
 from ....program.objects.walk import contents
 from ....program.source import frames
+from ....program.source.nodes import variable_of
 from ....report import Finding, Origin, Site, Step
 from ....support import faults, torch_internals
-from .tracer import OperatorTracer
-from .trail import Root, Seen, StorageHistory, Trail, extent_of, history_of, is_traceable, root_of, set_history
+from ...merge import joined_steps
+from .tracer import OperatorTracer, Root, Seen, Trail, extent_of, history_of, is_traceable, mark_as_batch, root_of
 
 _MAX_WALKED = 20_000
 _NOTES = {"made": "made by {}", "changed": "changed by {}", "written": "written in place by {}"}
-_COLLATING = ("aten::stack", "aten::cat", "aten::lift_fresh")
 _PLAIN_NOTES = {"lift_fresh": "made from Python or NumPy data", "to_copy": "moved or cast"}
 
 
@@ -65,7 +62,7 @@ class OriginBuilder:
             batch = advance(iterator)
             if not self._tracer.stopped:
                 with faults.optional("marking a batch"):
-                    _mark_as_batch(batch)
+                    mark_as_batch(batch)
             return batch
 
         iterators.__next__ = marking_next
@@ -116,11 +113,11 @@ class OriginBuilder:
         note = _NOTES.get(seen.role, "passed on by {}").format(name)
         note = _PLAIN_NOTES.get(name, note)
         site = frames.site_at(*seen.place) if seen.place else Site("", 0)
-        return Step(site, note, seen.operator, module=self._path_of(seen.module), step=seen.run, dtype=dtype)
+        module = None if seen.module is None else self._path_of(seen.module)
+        return Step(site, note, seen.operator, module=module, step=seen.run, dtype=dtype)
 
-    def _path_of(self, module: torch.nn.Module | None) -> str | None:
-        if module is None:
-            return None
+    def _path_of(self, module: torch.nn.Module) -> str:
+        """Returns a module's longest path from one of the user's variables, or else its class."""
         models = [(name, each) for name, each in self._namespace.items() if issubclass(type(each), torch.nn.Module)]
         paths = [path for name, model in models for path, each in model.named_modules(prefix=name) if each is module]
         return max(paths, key=lambda path: path.count("."), default=type(module).__name__)
@@ -146,23 +143,6 @@ def _maker(finding: Finding, trail: Trail) -> Seen | None:
         return None if trail.root and trail.root.in_batch else trail.first_non_finite
     makers = [*(trail.steps[:1] if trail.root is None else ()), *filter(had_valid_input, trail.steps)]
     return makers[-1] if makers else None
-
-
-def _mark_as_batch(batch: Any) -> None:
-    with torch_internals.DisableTorchFunction(), torch_internals.DisableTorchDispatch():
-        for field in filter(is_traceable, (leaf for _, leaf in leaves(batch))):
-            old = history_of(field)
-            low, high, non_finite = map(_from_batch, (old.low, old.high, old.non_finite))
-            set_history(field, StorageHistory(old.extent, low, high, non_finite))
-
-
-def _from_batch(trail: Trail) -> Trail:
-    """Roots a trail in a batch. The dataset's steps stay, and the collation, which is on the loop's line, goes."""
-    old = trail.root or Root()
-    steps = trail.steps[:-1] if trail.steps and trail.steps[-1].operator in _COLLATING else trail.steps
-    seen_made = trail.root is None and bool(steps)
-    root = Root(old.variables, old.exact and not trail.changed, seen_made, in_batch=True)
-    return trail._replace(steps=tuple(seen._replace(before=None) for seen in steps), root=root, changed=False)
 
 
 def _is_wrapper(value: object) -> bool:

@@ -1,33 +1,201 @@
-"""Sees every operator in the replay, and keeps the history of each storage that it writes."""
+"""Sees every operator in the replay, and keeps the history of each storage that it writes, in constant space.
+
+A value out of range is too low, too high or not finite. So each storage keeps three trails and no more: that of its
+lowest value, of its highest, and of its NaN or inf.
+"""
 
 from __future__ import annotations
 
 import collections
+import functools
 import inspect
 import math
+import re
 import sys
 from collections.abc import Iterator
-from types import FrameType
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ....explain.samples.fields import leaves
 from ....program.source import frames
 from ....support import torch_internals
 from ....support.torch_internals import TorchDispatchMode
 from ..cpu_cuda import precision
-from .flow import Operator, OperatorInput, operator_of, result_history
-from .trail import CodePlace, Extent, Seen, StorageHistory, extent_of, history_of, is_traceable, is_whole, set_history
 
+_MAX_STEPS = 8
+_MAX_OPERATORS = 16
 _MAX_NODES = 100_000
+_COLLATING = ("aten::stack", "aten::cat", "aten::lift_fresh")
 _MAX_REREAD = 2**22  # bytes of a storage that are read again after a write to part of it
+_FROM_FIRST = """_to_copy _unique _unique2 _unsafe_index amax amin clone constant_pad_nd embedding flip gather index
+index_select masked_select max min repeat repeat_interleave roll sort take topk tril triu unique_consecutive
+unique_dim"""
+# The arguments whose values an operator hands on as they are.
+_CARRIED: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(_FROM_FIRST.split(), (0,)),
+    **dict.fromkeys(("cat", "stack", "clamp", "clamp_min", "clamp_max"), (0,)),
+    **dict.fromkeys(("maximum", "minimum", "select_scatter", "slice_scatter"), (0, 1)),
+    **dict.fromkeys(("index_put", "_index_put_impl", "masked_fill", "masked_scatter", "put"), (0, 2)),
+    **dict.fromkeys(("scatter", "index_copy", "index_fill"), (0, 3)),
+    "where": (1, 2),
+    "copy": (1,),
+    "fill": (1,),
+}
+_RESAMPLES = re.compile("upsample_nearest|_upsample_nearest|reflection_pad|replication_pad")
+_INDEX_TYPES = (torch.int64, torch.int32)
+_DERIVES = re.compile("cumsum|upsample|_upsample|grid_sampler|avg_pool|floor_divide|_softmax")
+
+
+class CodePlace(NamedTuple):
+    code: CodeType
+    instruction: int
+    line: int
+
+
+class Seen(NamedTuple):
+    """One operator's part in a trail."""
+
+    place: CodePlace | None
+    operator: str
+    role: Literal["made", "changed", "written", "carried"]
+    dtype: torch.dtype
+    run: int | None
+    module: Any = None
+    before: Extent | None = None  # of the values that it changed
+
+
+@dataclass
+class Root:
+    """Data that the tracer did not see being made."""
+
+    variables: list[str] = field(default_factory=list)  # that held it when the cell began, the most direct first
+    exact: bool = True  # they held this very value
+    seen_made: bool = False  # it is a batch's field that the tracer saw a dataset's own code make
+    in_batch: bool = False
+
+
+class Trail(NamedTuple):
+    steps: tuple[Seen, ...] = ()
+    root: Root | None = None
+    changed: bool = False  # since the root
+    first_non_finite: Seen | None = None
+    operators: tuple[str, ...] = ()
+    from_non_finite: bool = False  # these are integers that were computed from a NaN or inf
+
+    def then(self, seen: Seen) -> Trail:
+        """Adds an operator. One step stands for each line: its last operator that did more than carry the value."""
+        steps, carried = self.steps, seen.role == "carried"
+        last = steps[-1].place if steps else None
+        if last and seen.place and (last.code, last.line) == (seen.place.code, seen.place.line):
+            earlier = steps[-1]
+            before = earlier.before if earlier.role in ("made", "changed") else seen.before
+            steps = steps if carried else (*steps[:-1], seen._replace(before=before))
+        elif seen.place:
+            steps = (*steps, seen) if len(steps) < _MAX_STEPS else (*steps[:4], *steps[5:], seen)
+        operators = (*self.operators[-_MAX_OPERATORS + 1 :], seen.operator)
+        return self._replace(steps=steps, changed=self.changed or seen.role == "changed", operators=operators)
+
+
+class Extent(NamedTuple):
+    low: float = 0
+    high: float = 0  # both are NaN if any value is
+
+    @property
+    def has_nan(self) -> bool:
+        return self.high != self.high
+
+    @property
+    def finite(self) -> bool:
+        return -math.inf < self.low and self.high < math.inf
+
+
+@dataclass(slots=True)
+class StorageHistory:
+    extent: Extent
+    low: Trail
+    high: Trail
+    non_finite: Trail
+    written: int = 0  # the number of the last operator that wrote to the storage in place
+
+
+def extent_of(tensor: Tensor) -> Extent:
+    """Returns a tensor's lowest and highest value."""
+    if tensor.dtype == torch.bool or not tensor.numel() or hasattr(tensor.untyped_storage(), "_cudadoc_zeros"):
+        return Extent(0, int(tensor.dtype == torch.bool))
+    try:
+        low, high = torch.aminmax(tensor.detach())
+        return Extent(low.item(), high.item())
+    except (RuntimeError, TypeError):  # complex numbers, 8-bit floats and the like
+        return Extent()
+
+
+def is_traceable(value: Any) -> bool:
+    """Says whether this is a tensor with a storage of its own that can keep a history."""
+    kind = type(value)
+    if not issubclass(kind, Tensor) or kind.__torch_dispatch__ is not torch_internals.no_torch_dispatch:
+        return False
+    return bool(value.is_cpu and not value.is_nested and torch_internals.has_storage(value))
+
+
+def history_of(tensor: Tensor) -> StorageHistory:
+    """Returns the history of a tensor's storage. If no operator has written it, the trails start at its root."""
+    storage: Any = tensor.untyped_storage()
+    if (history := getattr(storage, "_cudadoc_history", None)) is None:
+        trail = Trail(root=root_of(tensor))
+        history = StorageHistory(extent_of(tensor), trail, trail, trail)
+        if _is_whole(tensor):
+            storage._cudadoc_history = history
+    return history
+
+
+def _set_history(tensor: Tensor, history: StorageHistory) -> None:
+    tensor.untyped_storage()._cudadoc_history = history  # type: ignore[attr-defined]
+
+
+def root_of(tensor: Tensor) -> Root:
+    root: Root = vars(tensor.untyped_storage()).setdefault("_cudadoc_root", Root())
+    return root
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    return tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
+
+
+class Operator(NamedTuple):
+    name: str  # "aten::add_"
+    is_view: bool
+    writes: tuple[tuple[int, str], ...]  # the position and name of each argument that it changes
+    carried: tuple[int, ...]
+    derives: bool  # each result follows from the corresponding part of its largest input
+    uninitialised: bool
+
+
+@functools.cache
+def _operator_of(overload: Any) -> Operator:
+    schema = torch_internals.schema_of(overload)
+    stem = schema.name.partition("::")[2].removesuffix("_")
+    writes = [(n, each.name) for n, each in enumerate(schema.arguments) if each.alias_info and each.alias_info.is_write]
+    reshapes = torch.Tag.inplace_view in overload.tags or stem in ("_unsafe_view", "set", "resize")
+    is_view = (overload.is_view or reshapes) and stem != "lift_fresh"
+    carried = (0,) if _RESAMPLES.match(stem) else _CARRIED.get(stem, ())
+    derives = torch.Tag.pointwise in overload.tags or bool(_DERIVES.match(stem)) or stem.startswith("_foreach_")
+    return Operator(schema.name, is_view, tuple(writes), carried, derives, "empty" in stem)
+
+
+class OperatorInput(NamedTuple):
+    position: int
+    size: int
+    history: StorageHistory
 
 
 class OperatorTracer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.count = 0
+        self.count = 0  # of the operators so far
         self.stopped = False
         self.nodes: dict[int, tuple[CodePlace, int]] = {}  # an autograd node's number -> its line, and `count` then
         self._runs: collections.Counter[CodePlace] = collections.Counter()
@@ -37,7 +205,7 @@ class OperatorTracer(TorchDispatchMode):
         run = getattr(func, "_op", func)  # going round the Python wrapper keeps it out of the reported frames
         if self.stopped or not isinstance(func, torch_internals.OpOverload):
             return run(*args, **kwargs)
-        operator = operator_of(func)
+        operator = _operator_of(func)
         self.count += 1
         with torch_internals.DisableTorchFunction():
             frame, runs = self._caller()
@@ -53,9 +221,9 @@ class OperatorTracer(TorchDispatchMode):
                     inputs = self._inputs(operator, args, kwargs, number)
                 history = _history_after(operator, frame, runs, tensor, inputs, args)
                 if earlier := before.get(id(tensor)):
-                    history = history if is_whole(tensor) else _merged(earlier, history, tensor)
+                    history = history if _is_whole(tensor) else _merged(earlier, history, tensor)
                     history.written = self.count
-                set_history(tensor, history)
+                _set_history(tensor, history)
             return result
 
     def _caller(self) -> tuple[FrameType | None, int | None]:
@@ -111,7 +279,62 @@ def _history_after(
     extent = Extent() if operator.uninitialised else extent_of(tensor)
     seen = Seen(place, operator.name, role, tensor.dtype, run, _running_module(frame if extent.finite else None))
     has_non_finite_scalar = not extent.finite and any(type(each) is float and not math.isfinite(each) for each in args)
-    return result_history(operator, seen, inputs, extent, has_non_finite_scalar)
+    return _result_history(operator, seen, inputs, extent, has_non_finite_scalar)
+
+
+def _result_history(
+    operator: Operator, seen: Seen, inputs: list[OperatorInput], extent: Extent, has_non_finite_scalar: bool
+) -> StorageHistory:
+    """Returns a result's history. `has_non_finite_scalar` says that the call spelled out a NaN or inf, as masks do."""
+    made = Trail(root=Root() if operator.name == "aten::lift_fresh" else None).then(seen)
+    non_finite = [each.history for each in inputs if not each.history.extent.finite]
+    carriers = [each.history for each in inputs if each.position in operator.carried]
+    carried = seen._replace(role="written" if operator.writes else "carried")
+    if non_finite and operator.name == "aten::_to_copy" and not seen.dtype.is_floating_point:  # NaN becomes ±9.2e18
+        low = high = non_finite[0].non_finite.then(carried)._replace(from_non_finite=True)
+    elif (with_nan := list(filter(_has_nan_or_posinf, non_finite))) and seen.dtype in _INDEX_TYPES:  # as by bucketize
+        low = high = with_nan[0].non_finite.then(seen._replace(role="changed"))._replace(from_non_finite=True)
+    elif operator.name == "aten::_to_copy" and carriers:
+        low, high = carriers[0].low.then(carried), carriers[0].high.then(carried)
+    elif operator.carried:
+        lows = [each for each in carriers if each.extent.low <= extent.low <= each.extent.high]
+        highs = [each for each in carriers if each.extent.low <= extent.high <= each.extent.high]
+        low = _carry(max(lows, key=lambda each: each.extent.low).low, carried, inputs) if lows else made
+        high = _carry(min(highs, key=lambda each: each.extent.high).high, carried, inputs) if highs else made
+    elif operator.derives and inputs:
+        source = max(inputs, key=lambda each: each.size).history
+        changed = seen._replace(role="changed", before=source.extent)
+        low = source.low.then(changed)
+        high = low if source.high is source.low else source.high.then(changed)
+    else:
+        low = high = made
+    if extent.finite or (not non_finite and (has_non_finite_scalar or not inputs)):
+        return StorageHistory(extent, low, high, made)
+    return StorageHistory(extent, low, high, _non_finite(seen, non_finite, extent))
+
+
+def _carry(trail: Trail, seen: Seen, inputs: list[OperatorInput]) -> Trail:
+    """Adds the step to the trail, unless it is a write in place that left the value where it was."""
+    own = inputs[0].history if inputs and inputs[0].position == 0 else None
+    untouched = seen.role == "written" and own is not None and (trail is own.low or trail is own.high)
+    return trail if untouched else trail.then(seen)
+
+
+def _non_finite(seen: Seen, non_finite: list[StorageHistory], extent: Extent) -> Trail:
+    """Returns the trail of a result's NaN or inf, given the inputs that held one already."""
+    if not non_finite:
+        return Trail(first_non_finite=seen).then(seen)
+    source = max(non_finite, key=lambda each: (each.non_finite.first_non_finite is not None, _has_nan_or_posinf(each)))
+    trail = source.non_finite
+    # A mask's -inf may have become NaN.
+    if extent.has_nan and trail.first_non_finite is None and not _has_nan_or_posinf(source):
+        return trail._replace(first_non_finite=seen).then(seen._replace(role="changed"))
+    return trail.then(seen._replace(role="carried"))
+
+
+def _has_nan_or_posinf(history: StorageHistory) -> bool:
+    """Says whether it holds NaN or +inf. Unlike -inf in a mask, nobody writes those on purpose."""
+    return not history.extent.high < math.inf
 
 
 def _merged(before: StorageHistory, part: StorageHistory, view: Tensor) -> StorageHistory:
@@ -126,6 +349,24 @@ def _merged(before: StorageHistory, part: StorageHistory, view: Tensor) -> Stora
     low = part.low if part.extent.low <= extent.low else before.low
     high = part.high if part.extent.high >= extent.high else before.high
     return StorageHistory(extent, low, high, before.non_finite if part.extent.finite else part.non_finite)
+
+
+def mark_as_batch(batch: Any) -> None:
+    """Roots the trails of each tensor in a batch that a loader has just handed out."""
+    with torch_internals.DisableTorchFunction(), torch_internals.DisableTorchDispatch():
+        for tensor in filter(is_traceable, (leaf for _, leaf in leaves(batch))):
+            old = history_of(tensor)
+            low, high, non_finite = map(_from_batch, (old.low, old.high, old.non_finite))
+            _set_history(tensor, StorageHistory(old.extent, low, high, non_finite))
+
+
+def _from_batch(trail: Trail) -> Trail:
+    """Roots a trail in a batch. The dataset's steps stay, and the collation, which is on the loop's line, goes."""
+    old = trail.root or Root()
+    steps = trail.steps[:-1] if trail.steps and trail.steps[-1].operator in _COLLATING else trail.steps
+    seen_made = trail.root is None and bool(steps)
+    root = Root(old.variables, old.exact and not trail.changed, seen_made, in_batch=True)
+    return trail._replace(steps=tuple(seen._replace(before=None) for seen in steps), root=root, changed=False)
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:
