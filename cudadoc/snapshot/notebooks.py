@@ -42,21 +42,25 @@ class NotebookIdentity:
         """Adds the ids of the cells in the file, or forgets a path that may be another notebook's by now."""
         if self.path is None or self._is_renamed():
             return dataclasses.replace(self, path=None)
+        if self.inode is None:  # a file that has taken the name since is another notebook
+            return self
         ids = [*self.cell_ids[-_IDS_KEPT:], *sorted(_ids_in(self.path))[:_IDS_KEPT]]
         return dataclasses.replace(self, inode=_inode(self.path), cell_ids=ids)
 
     def owns(self, saved: NotebookIdentity) -> bool:
         """Says whether this notebook, as it is on disk, is surely the one that saved a state."""
+        is_same_file = self.inode is not None and self.inode == saved.inode
         if self.kernel and self.kernel == saved.kernel:
             is_still_there = saved.path and saved.inode is not None and _inode(saved.path) == saved.inode
-            return self.name == saved.name or not (self.name_is_current or saved.name_is_current or is_still_there)
+            may_be_renamed = not (self.name_is_current or saved.name_is_current or is_still_there)
+            return self.name == saved.name or is_same_file or may_be_renamed
         shares_cells = not set(self.cell_ids).isdisjoint(saved.cell_ids)
         if self.name is None and saved.name is None:
             return self.folder == saved.folder and (shares_cells or self.alone or not (self.kernel or saved.kernel))
         if self.path is None or self.path != saved.path:
-            return False
+            return is_same_file and shares_cells  # it was renamed or moved. A copy has the cells, but another inode
         if self.inode is None:  # its file is out of sight
-            return shares_cells or self.name_is_current
+            return shares_cells or self.name_is_current or self.alone
         if saved.inode is None or saved._is_renamed():
             return False
         return shares_cells or not saved.cell_ids or not _ids_in(self.path)

@@ -62,7 +62,7 @@ class Restorer:
         try:
             state_files.wait_for_writers(notebook)
             own, similar = state_files.find(notebook)
-            indexes = {path: index for path in own[1:] or similar if (index := state_files.index_of(path))}
+            indexes = {path: index for path in own[1:] + similar if (index := state_files.index_of(path))}
             if not (paths := own[1:] + similar if earlier else own[:1]):
                 return account.nothing_saved(earlier, next(iter(indexes.values()), None))
             path = (earlier and self._next_earlier(indexes, only, overwrite)) or paths[0]

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from cudadoc.notebook import host
 from cudadoc.snapshot import state_files
 from tests.snapshot.in_process import Kernel
 
@@ -43,8 +44,7 @@ def test_a_notebook_that_is_renamed_while_it_runs(open_notebook, tmp_path, on_di
     assert restarted.value("owner") == "a"
     assert owner_for(open_notebook("Untitled.ipynb", "c", on_disk)) is None
     assert owner_for(open_notebook("other.ipynb", "d", on_disk)) is None
-    assert owner_for(open_notebook("train.ipynb", "next day", on_disk)) is None
-    assert owner_for(open_notebook("train.ipynb", "next day", on_disk), earlier=True) == ("a" if on_disk else None)
+    assert owner_for(open_notebook("train.ipynb", "next day", on_disk)) == ("a" if on_disk else None)
 
 
 def test_a_new_notebook_that_takes_the_name_before_the_failure_gets_nothing(open_notebook, tmp_path):
@@ -63,9 +63,9 @@ def test_a_notebook_that_is_renamed_copied_or_deleted_after_its_kernel_has_ended
 
     kernels = [open_notebook(name, name) for name in ("Untitled.ipynb", "copy.ipynb", "train.ipynb")]
 
-    assert [owner_for(kernel) for kernel in kernels] == [None] * 3
-    assert re.search("of Untitled.ipynb .* %cudadoc restore --earlier", kernels[2].restore())
-    assert [owner_for(kernel, earlier=True) for kernel in kernels[::2]] == [None, "a"]
+    assert [owner_for(kernel) for kernel in kernels] == [None, None, "a"]
+    assert re.search("of Untitled.ipynb .* %cudadoc restore --earlier", kernels[1].restore())
+    assert [owner_for(kernel, earlier=True) for kernel in kernels[:2]] == [None, "a"]
 
     (tmp_path / "copy.ipynb").replace(tmp_path / "Untitled.ipynb")
     assert owner_for(open_notebook("Untitled.ipynb", "copy under the old name")) is None
@@ -73,6 +73,36 @@ def test_a_notebook_that_is_renamed_copied_or_deleted_after_its_kernel_has_ended
     (tmp_path / "train.ipynb").unlink()
     (tmp_path / "Untitled.ipynb").unlink()
     assert owner_for(open_notebook("Untitled.ipynb", "b")) is None
+
+
+def test_a_name_that_was_given_up_before_cudadoc_was_loaded_goes_to_another_notebook(open_notebook):
+    kernel = open_notebook("Untitled.ipynb", "a", on_disk=False).run("owner = 'a'")
+    new = open_notebook("Untitled.ipynb", "b")
+    kernel.fail()
+
+    assert [owner_for(new), owner_for(open_notebook("train.ipynb", "a"))] == [None, "a"]
+
+
+def test_a_notebook_that_is_moved_to_another_folder(open_notebook, tmp_path, monkeypatch):
+    open_notebook("train.ipynb", "a").run("owner = 'a'").fail()
+    (folder := tmp_path / "project").mkdir()
+    monkeypatch.setenv("JPY_SESSION_NAME", str((tmp_path / "train.ipynb").rename(folder / "train.ipynb")))
+
+    assert owner_for(Kernel(folder, kernel_id="b")) == "a"
+
+
+def test_a_restart_that_spells_the_name_in_another_way(open_notebook, tmp_path, monkeypatch):
+    open_notebook("train.ipynb", "a").run("owner = 'a'").fail()
+    monkeypatch.setenv("JPY_SESSION_NAME", "train.ipynb")
+
+    assert owner_for(Kernel(tmp_path, kernel_id="a")) == "a"
+
+
+def test_a_new_kernel_in_colab_gets_the_state_though_the_file_is_out_of_sight(open_notebook, monkeypatch):
+    monkeypatch.setattr(host, "in_colab", lambda: True)
+    open_notebook("fileId=1", "a", on_disk=False).run("owner = 'a'").fail()
+
+    assert owner_for(open_notebook("fileId=1", "b", on_disk=False)) == "a"
 
 
 def test_a_notebook_that_is_saved_by_replacing_its_file(open_notebook, tmp_path):
@@ -98,6 +128,7 @@ def test_without_names_another_kernel_in_the_folder_must_ask(tmp_path):
 
     assert "%cudadoc restore --earlier" in other.restore()
     assert "owner" not in other.variables
+    other.fail("import os"), other.fail("import os")
     assert owner_for(other, earlier=True) == "a"
 
 
