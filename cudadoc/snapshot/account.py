@@ -16,7 +16,6 @@ from torch import Tensor
 from ..program.adapters import adapt, lightning, transformers
 from ..program.objects.peek import inherits, is_a
 from ..report.render.safe import one_line
-from ..support import faults
 from .digest import ATOMS
 from .loading import Loader
 from .plan import RestorePlan
@@ -118,33 +117,8 @@ def _differences(loader: Loader, plan: RestorePlan) -> Iterator[str]:
         yield f"  Without their autograd graphs: {_listed(names)}."
     if names := [name for name, held in found.items() if held.inert]:
         yield f"  With trackers or widgets that now do nothing: {_listed(names)}."
-    for name, weights in _with_nan(plan).items():
-        yield f"  {name} already held NaN or inf, in {_listed(weights, 3)}. Load a checkpoint or start anew."
     if loader.moved_to_cpu:
         yield "  This kernel has no GPU, so the tensors are on the CPU."
-
-
-def _with_nan(plan: RestorePlan) -> dict[str, list[str]]:
-    """Names, by restored variable, the weights that hold NaN or inf."""
-    found = {}
-    seen: set[int] = set()
-    for name, value in sorted(plan.restored.items(), key=lambda pair: not is_a(pair[1], torch.nn.Module)):
-        with faults.may_fail(f"looking for NaN in {name}"):
-            held = plan.contents[name]
-            weights = [held.tensors[each] for each in (held.weights | held.trained) - seen if each in held.tensors]
-            weights += [value] if is_a(value, torch.nn.Parameter) and id(value) not in seen else []
-            seen.update(map(id, weights))
-            if bad := {id(weight) for weight in weights if _has_nan(weight)}:
-                named = value.named_parameters() if is_a(value, torch.nn.Module) else ()
-                found[name] = [path for path, weight in named if id(weight) in bad] or ["its weights"]
-    return found
-
-
-def _has_nan(weight: Tensor) -> bool:
-    is_readable = weight.is_floating_point() and weight.element_size() > 1 and not weight.is_meta
-    if torch.nn.parameter.is_lazy(weight) or not is_readable or weight.layout != torch.strided or not weight.numel():
-        return False
-    return not bool(torch.stack(weight.detach().aminmax()).isfinite().all())
 
 
 def _ways_on(index: dict[str, Any], older: list[dict[str, Any]], namespace: Collection[str]) -> Iterator[str]:

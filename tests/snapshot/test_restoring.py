@@ -173,7 +173,7 @@ def test_hooks_come_back_and_new_ones_do_not_replace_them(restarted):
 
 
 def test_the_text_is_short_and_names_the_losses_first(restarted):
-    setup = "from numpy import *\nstream = (n for n in [1])\nmodel.bias.data[0] = nan"
+    setup = "from numpy import *\nstream = (n for n in [1])"
     kernel = restarted(TRAINED, setup, "score = 1\nmodel.eval()")
 
     lines = kernel.restore().splitlines()
@@ -181,10 +181,9 @@ def test_the_text_is_short_and_names_the_losses_first(restarted):
     assert lines[1:] == [
         "  Not restored: stream, which held an object of type generator, which cannot be saved.",
         "  Any training done inside the failing cell is lost, and so is what it made: score.",
-        "  model already held NaN or inf, in bias. Load a checkpoint or start anew.",
-        lines[4],
+        lines[3],
     ]
-    assert re.fullmatch(r"  Restored: model, opt, schedule, .{,300}; also \d{3} imports and definitions\.", lines[4])
+    assert re.fullmatch(r"  Restored: model, opt, schedule, .{,300}; also \d{3} imports and definitions\.", lines[3])
     assert kernel.value("arange(2).tolist()") == [0, 1]
 
 
