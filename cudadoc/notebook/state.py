@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..program.source.cell import Cell
-from ..snapshot import SavedState, Snapshot, Snapshotter, account, randomness, state_files
+from ..snapshot import SavedState, Snapshot, Snapshotter, randomness, state_files
 from ..snapshot.notebooks import NotebookIdentity
 from ..snapshot.restore import Restorer
 from ..snapshot.saved import Keeping
@@ -79,7 +79,6 @@ class NotebookState:
             "is failing cell": taken_before is cell,
             "code": next(iter(taken_before.lines[taken_before.body_start :]), "").strip()[:200],
             "created": [name for name in variables if name not in snapshot.identities and not name.startswith("_")],
-            "checkpoints": account.checkpoint_folders(variables),
             "unprotected": lost and not (self._options.protect and self._options.record),
         }
         keeping = Keeping(self._current_notebook(), self._options.saved_mb * memory.MB, lost, facts)

@@ -7,14 +7,12 @@ import textwrap
 import time
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from pathlib import Path, PurePath
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..program.adapters import adapt, lightning, transformers
-from ..program.objects.peek import inherits, is_a
+from ..program.objects.peek import is_a
 from ..report.render.safe import one_line
 from .digest import ATOMS
 from .loading import Loader
@@ -124,26 +122,11 @@ def _differences(loader: Loader, plan: RestorePlan) -> Iterator[str]:
 def _ways_on(index: dict[str, Any], older: list[dict[str, Any]], namespace: Collection[str]) -> Iterator[str]:
     if os.path.isdir(folder := index.get("folder", "")) and not os.path.samefile(folder, os.curdir):
         yield f"The working folder was another one, and relative paths may need it: {one_line(folder, 300)}"
-    for name, library, folder in index["checkpoints"]:
-        calls = (transformers if library == "transformers" else lightning).resuming_calls(Path(folder))
-        if newest := max(calls, key=lambda path: (path.stat().st_mtime_ns, len(path.name), path.name), default=None):
-            yield f"To go on from the newest checkpoint: {name}.{calls[newest]}"
     on_gpu = (variable for each in older for _, device, variable, _ in each["storages"].values() if device != "cpu")
     if names := [name for name in dict.fromkeys(on_gpu) if name not in namespace]:
         yield f"An earlier state has {_listed(names, 6)}. For those: %cudadoc restore --earlier"
     if index.get("unprotected", True):
         yield "To lose nothing next time, keep CudaDoc.protect on, or start the cell with %%cudadebug."
-
-
-def checkpoint_folders(variables: Mapping[str, Any]) -> list[list[str]]:
-    """Lists the variable, library and checkpoint folder of each Trainer, for the index of saved state."""
-    return [
-        [name, "transformers" if inherits(value, "transformers", "Trainer") else "lightning", os.path.abspath(folder)]
-        for name, value in variables.items()
-        if not name.startswith("_")
-        for folder in adapt(value).checkpoint_folders()
-        if is_a(folder, str, PurePath)
-    ]
 
 
 def _listed(names: Collection[str], most: int = _MAX_NAMES) -> str:

@@ -121,12 +121,11 @@ def test_lora_under_a_limit_smaller_than_the_frozen_weights(notebook):
     assert {path: path.stat().st_mtime_ns for path in notebook.folder.rglob("*")} == written
 
     notebook.restart()
-    told = notebook.ok(LOAD, "%cudadoc restore").text
+    notebook.ok(LOAD, "%cudadoc restore")
 
     assert notebook.value("['model' in dir(), 'trainer' in dir()]") == [False, False]
     assert notebook.value(f"model_saved_state[{name!r}].tolist()") == adapter
     assert notebook.value("all(tensor.any().item() for tensor in model_saved_state.values())")
-    assert f"trainer.train(resume_from_checkpoint='{notebook.folder / 'out' / 'checkpoint-3'}')" in told
 
 
 def test_a_full_disk_costs_only_the_restore(notebook):
