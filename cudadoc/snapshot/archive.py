@@ -12,12 +12,13 @@ import pickle
 import struct
 import threading
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..support import home
+from .missing import MissingError
 from .references import HOST, Stored
 
 FORMAT = 2
@@ -36,8 +37,8 @@ class Stopped(Exception):
     """The user asked for the work to end."""
 
 
-class Full(BaseException):
-    """The limit on the file's size was reached."""
+class OverLimit(BaseException):
+    """What is being written takes too many bytes, or too long."""
 
 
 @dataclass
@@ -48,7 +49,7 @@ class IndexTables:
     blobs: dict[str, list[Any]] = field(default_factory=dict)
     streams: dict[str, dict[str, Any]] = field(default_factory=dict)  # the variables in each pickle
     storages: dict[int, list[Any]] = field(default_factory=dict)  # by key: size, device, variable, whether it is late
-    tensors: dict[int, list[Any]] = field(default_factory=dict)  # by key: a TensorRow
+    tensors: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # by key: a TensorRow
     viewed: set[int] = field(default_factory=set)  # keys of memory under an array that does not own it
     exact: set[int] = field(default_factory=set)  # keys of late data that is as it was before the cell
     entangled: set[int] = field(default_factory=set)  # keys of late data that shares parts with what has changed
@@ -64,10 +65,6 @@ class IndexTables:
             self.storages[stored.key] = [stored.size, device, stored.variable, stored.late]
             if stored.viewed:
                 self.viewed.add(stored.key)
-
-    def add_tensors(self, rows: Mapping[int, tuple[Any, ...]]) -> None:
-        for key, (storage, dtype, *rest) in rows.items():
-            self.tensors[key] = [storage, str(dtype).removeprefix("torch."), *rest]
 
 
 class Writer:
@@ -87,7 +84,7 @@ class Writer:
             for name, (_, length, crc, *_) in lender.index["blobs"].items():
                 if length >= _BORROWED_FROM:
                     self._offered.setdefault(length, {})[crc] = lender, name
-        self._open: list[int] = []
+        self._open: list[int] = []  # the offset, length and CRC of the blob that is being written
         file.write(_MAGIC)
 
     @property
@@ -121,6 +118,7 @@ class Writer:
             self.tables.blobs[name] = [start, *borrowed] if borrowed else self._open
 
     def _borrowed(self, length: int, crc: int, chunks: Iterable[Any]) -> list[Any] | None:
+        """Returns the index's entry, less the offset, for a lender's blob with these very bytes, if there is one."""
         if crc not in self._offered[length]:
             return None
         lender, name = self._offered[length][crc]
@@ -131,10 +129,10 @@ class Writer:
 
     def require_room(self, size: int) -> None:
         if self.size + size > self.limit:
-            raise Full
+            raise OverLimit
 
     def write(self, data: Any) -> None:
-        """Adds to the open blob. Raises Full or Stopped."""
+        """Adds to the open blob. Raises OverLimit or Stopped."""
         self.require_room(memoryview(data).nbytes)
         for chunk in self._chunks(data):
             self.file.write(chunk)
@@ -148,6 +146,7 @@ class Writer:
             yield view[start : start + _CHUNK]
 
     def cut(self, size: int) -> None:
+        """Shortens the file, and forgets the blobs that no longer fit in it."""
         self.file.seek(size)
         self.file.truncate()
         blobs = self.tables.blobs
@@ -156,7 +155,8 @@ class Writer:
 
     def finish(self, facts: dict[str, Any]) -> None:
         """Writes the index, which holds `facts` and the tables."""
-        text = json.dumps({**facts, **vars(self.tables), "format": FORMAT}, default=sorted).encode()
+        rows = {key: [row[0], str(row[1]).removeprefix("torch."), *row[2:]] for key, row in self.tables.tensors.items()}
+        text = json.dumps({**facts, **vars(self.tables), "tensors": rows, "format": FORMAT}, default=sorted).encode()
         self.file.write(text + _FOOTER.pack(self.size, len(text), zlib.crc32(text), _MAGIC))
 
 
@@ -196,5 +196,5 @@ class Archive:
             return self._lenders[borrowed[0]].blob(borrowed[1], verify)
         data = memoryview(self._map)[offset : offset + length]
         if verify and zlib.crc32(data) != crc:
-            raise StateError("data that was damaged on the disk")
+            raise MissingError("data that was damaged on the disk")
         return data

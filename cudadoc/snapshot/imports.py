@@ -11,6 +11,7 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
+from typing import Any
 
 from ..program.objects.peek import attributes
 from ..support import faults
@@ -39,23 +40,19 @@ def with_submodules(name: str, submodules: Iterable[str]) -> types.ModuleType:
     return importlib.import_module(name)
 
 
-class _SavedModuleFinder:
-    def __init__(self, places: Mapping[str, list[str]]) -> None:
-        self._places = places
+@contextlib.contextmanager
+def found_at(saved: Mapping[str, list[str]]) -> Iterator[None]:
+    """Has imports look in the `saved` locations first, without changing sys.path."""
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if not (places := self._places.get(name)):
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if not (places := saved.get(name)):
             return None
         if os.path.isfile(places[0]):
             return spec_from_file_location(name, places[0])
         folders = [os.path.dirname(place.removesuffix(os.sep + "__init__.py")) for place in places]
         return PathFinder.find_spec(name, folders)  # a package without a file, or one in a zip archive
 
-
-@contextlib.contextmanager
-def found_at(places: Mapping[str, list[str]]) -> Iterator[None]:
-    """Has imports look in these `locations` first, without changing sys.path."""
-    finder = _SavedModuleFinder(places)
+    finder: Any = types.SimpleNamespace(find_spec=find_spec)
     try:
         sys.meta_path.insert(0, finder)
         yield

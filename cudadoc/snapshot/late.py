@@ -20,12 +20,12 @@ from ..program.objects.peek import is_a
 from ..sandbox import forked
 from ..support import faults, torch_internals, warning_filter
 from . import quiet, rebuild, reducers
-from .archive import Full, IndexTables, Stopped, Writer
+from .archive import IndexTables, OverLimit, Stopped, Writer
 from .digest import Budget, DigestWalk
 from .host_data import outline
 from .kinds import ClassTraits, traits_of
 from .memory_blocks import host_bytes, host_checksum
-from .pickler import Pickler, TooMuch, bounded_recursion
+from .pickler import Pickler, bounded_recursion
 from .reducers import LOADER, Recipe
 from .references import HOST, Deferred, Interest, References, Snapshot, Stored, TensorRow
 
@@ -91,7 +91,7 @@ class LateWriter:
             with quiet.unnoticed(uses_gpu=False), warning_filter.ignoring():
                 try:
                     yield from self._steps(interest, extra)
-                except (OSError, Full, TooMuch) as error:
+                except (OSError, OverLimit) as error:
                     faults.note("writing late data", error)
 
         if not self.runs_hooks:
@@ -132,8 +132,7 @@ class LateWriter:
     def _progress(self, trying: str | None = None) -> _Progress:
         self.writer.file.flush()
         tables, self.writer.tables = self.writer.tables, IndexTables()
-        tables.add_tensors(self.references.tensors)
-        self.references.tensors = {}
+        tables.tensors, self.references.tensors = self.references.tensors, {}
         return _Progress(self.writer.size, tables, trying)
 
     def _find_late_data(self) -> None:
@@ -171,7 +170,7 @@ class LateWriter:
         is_resized = type(owner) is UntypedStorage and (owner.data_ptr(), owner.nbytes()) != place
         if owner is None or is_resized or stored.blob in self._written:
             return
-        with contextlib.suppress(Full):
+        with contextlib.suppress(OverLimit):
             self.writer.add(stored.blob, host_bytes(*place))
             self._written.add(stored.blob)
             if stored.checksum is not None and stored.checksum == host_checksum(*place):
@@ -195,7 +194,7 @@ class LateWriter:
                 writer.add(f"{late.blob} buffer {number}", buffer.raw())
         except (OSError, Stopped):
             raise
-        except (Full, TooMuch, Exception) as error:
+        except (OverLimit, Exception) as error:
             faults.note(f"pickling {late.variable}", error)
             writer.cut(start)
             return

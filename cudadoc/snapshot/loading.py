@@ -22,9 +22,9 @@ from ..program.source import history
 from ..program.source.cell import Cell
 from ..support import faults, torch_internals, warning_filter
 from . import imports
-from .archive import Archive, StateError
+from .archive import Archive
 from .memory_blocks import host_bytes, raw
-from .missing import Missing
+from .missing import Missing, MissingError, failed, reason_for
 from .references import TensorRow
 
 T = TypeVar("T")
@@ -51,8 +51,7 @@ class Loader:
         self.index, self.namespace, self._on_gpu = archives[0].index, namespace, on_gpu
         self.for_replay = on_gpu is not None
         self._in_file = self.for_replay or trial
-        self.python: str = self.index["python"]
-        self.numbered: dict[int, Any] = {}
+        self.numbered: dict[int, Any] = {}  # the objects that have been made, by their numbers
         self.flaws = 0  # how many things are missing, broken or stand-ins
         self.broken: dict[int, tuple[Any, Missing]] = {}  # by id(): objects that a restore must not hand over
         self.late_parts: dict[int, Any] = {}  # by id(): objects that are, or may be, as the failure left them
@@ -74,11 +73,9 @@ class Loader:
         )
         self._within = {int(key): place for key, place in self.index.get("within", {}).items()}
         self._outer = {outer for outer, _ in self._within.values()}
-        self._storages: dict[int, UntypedStorage | Missing] = {}
+        self._storages: dict[int, UntypedStorage] = {}
         self._late: dict[int, Any] = {}
         self._unpicklers: dict[str, _Unpickler] = {}
-        self._streams: dict[str, dict[str, Any]] = {}
-        self._alive: list[object] = []
         self.live: set[int] = set()  # id() of objects that are in use, and keep their state
         self._finished: set[int] = set()
         self._depth = 0  # of late pickles
@@ -91,30 +88,24 @@ class Loader:
         self.live.update(map(id, objects.values()))
 
     def variables(self, stream: str) -> dict[str, Any]:
-        """Loads the variables of "reached", "others" or "extra". One that cannot be loaded is a Missing."""
-        if stream not in self._streams:
-            with warning_filter.ignoring(), imports.found_at(self.index.get("modules", {})):
-                self._streams[stream] = self._load_stream(stream)
-        return self._streams[stream]
-
-    def _load_stream(self, stream: str) -> dict[str, Any]:
+        """Loads the variables of "reached", and after that of "others" or "extra". One that fails is a Missing."""
         listing = self._listings[stream]
-        blob = listing.get("follows", stream)
+        with warning_filter.ignoring(), imports.found_at(self.index.get("modules", {})):
+            pickled = self._unpickled(listing.get("follows", stream), listing["names"])
+            imported = {name: self._imported(*path) for name, path in listing.get("imports", {}).items()}
+        return imported | pickled | {name: Missing(reason) for name, reason in listing["skipped"].items()}
+
+    def _unpickled(self, blob: str, names: list[str]) -> dict[str, Any]:
+        """Reads the next pickles in a blob, one for each name. After one that fails, no more can be read."""
         found: dict[str, Any] = {}
-        reason = ""
-        if blob != stream:
-            self.variables(blob)
         try:
-            if listing["names"] and blob not in self._unpicklers:
+            if names and blob not in self._unpicklers:
                 self._unpicklers[blob] = _Unpickler(self._blob(blob), self)
-            for _ in listing["names"]:
-                found.update([self._unpicklers[blob].load()])
+            found.update(self._unpicklers[blob].load() for _ in names)
         except Exception as error:
-            reason = _reason(error)
-            self._unpicklers[blob] = _Unpickler(memoryview(b""), self)
-        lacking = {name: reason for name in listing["names"] if name not in found} | listing["skipped"]
-        imported = {name: self._imported(*path) for name, path in listing.get("imports", {}).items()}
-        return imported | found | {name: Missing(why) for name, why in lacking.items()}
+            self._unpicklers[blob], reason = _Unpickler(memoryview(b""), self), reason_for(failed(error))
+            found |= {name: Missing(reason) for name in names if name not in found}
+        return found
 
     def _imported(self, module: str, name: str) -> Any:
         try:
@@ -143,25 +134,25 @@ class Loader:
         self.flaws += 1
         self.broken.setdefault(id(made), (made, why))
 
-    def built_from(self, made: T, parts: Sequence[Any]) -> T:
-        self.parts[id(made)] = parts
-        self._alive.append(made)
-        return made
-
     def tensor(self, key: int, kind: type | None = None, conjugate: bool = False, negated: bool = False) -> Any:
+        """Returns the tensor whose row has this key, or a Missing."""
         if key in self.numbered:
             return self.numbered[key]
         row = TensorRow(*self._tensor_rows[str(key)])
         dtype = getattr(torch, row.dtype)
-        if not row.storage:
+        try:
+            storage = self.storage(row.storage) if row.storage else None
+        except MissingError as error:
+            self.flaws += 1
+            return self.numbered.setdefault(key, failed(error))
+        if storage is None:
             made = torch.empty_strided(row.shape, row.stride, dtype=dtype, device="meta")
-        elif isinstance(storage := self.storage(row.storage), Missing):
-            return self.numbered.setdefault(key, storage)
         else:
             made = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, row.offset, row.shape, row.stride)
         made = made.conj() if conjugate else made
         made = torch_internals.negated_view(made) if negated else made
-        made = as_class(made, kind or (torch.nn.Parameter if row.is_parameter else Tensor), row.requires_grad)
+        kind = kind or (torch.nn.Parameter if row.is_parameter else Tensor)
+        made = torch_internals.make_subclass(kind, made, row.requires_grad)
         self.numbered[key] = self.over_storage(made, row.storage) if row.storage else made
         if row.had_graph:
             self.detached.append(made)
@@ -184,36 +175,45 @@ class Loader:
         """Marks a tensor or an array as late or broken if the memory with this key is so."""
         if self._is_late(key):
             self.late_parts[id(made)] = made
+            self.taken_late.append(self._storage_rows[str(key)][2])
         if key in self._torn and not self.for_replay:
             self.mark_broken(made, Missing(CHANGING))
         return made
 
-    def storage(self, key: int) -> UntypedStorage | Missing:
-        if key not in self._storages:
-            self._storages[key] = self._load_storage(key)
-            self.flaws += isinstance(self._storages[key], Missing)
-        return self._storages[key]
+    def storage(self, key: int) -> UntypedStorage:
+        """Returns the memory with this key, or raises MissingError. Zeros stand in for GPU memory that is not there."""
+        if key in self._storages:
+            return self._storages[key]
+        size, device, variable, _ = self._storage_rows[str(key)]
+        outer, offset = self._within.get(key, (0, 0))
+        if outer and f"storage {outer}" in self._archives and self._is_late(outer) == self._is_late(key):
+            storage: UntypedStorage = self.storage(outer)[offset : offset + size]
+        elif f"storage {key}" in self._archives:
+            storage = self._place(self._blob(f"storage {key}"), torch.device(device))
+        elif device == "cpu":
+            raise MissingError(_LATE_NOT_SAVED)
+        else:
+            self.flaws += 1
+            storage = zeros(size)
+            self.stand_ins[torch_internals.storage_identity(storage)] = variable, size
+        if self._on_gpu and device != "cpu":
+            self._on_gpu(storage, torch.device(device))
+        return self._storages.setdefault(key, storage)
 
     def array_memory(self, key: int) -> tuple[Any, bool]:
         """Returns the bytes with this key, and whether the array that owned them may take a copy of its own."""
         is_private = key not in self._outer and key not in self._within and key not in self._viewed
         size = self._storage_rows[str(key)][0]
         if is_private and (name := f"storage {key}") in self._archives and not (self._in_file and size > LARGE):
-            try:
-                blob = self._blob(name)
-            except StateError as error:
-                return Missing(str(error)), False
-            self._note_late(key)
-            return blob, True
+            return self._blob(name), True
         storage = self.storage(key)
-        if isinstance(storage, Missing):
-            return storage, False
         memory: Any = host_bytes(storage.data_ptr(), size) if size else bytearray()
         if size:
             memory.owner = raw(storage).numpy()  # keeps the storage alive, and forbids it to move
         return memory, False
 
     def late(self, key: int) -> Any:
+        """Returns the late object with this key, or a Missing."""
         if key not in self._late:
             self._late[key] = Missing("data that holds itself in a way that could not be saved")
             self._late[key] = self._load_late(key)
@@ -237,35 +237,8 @@ class Loader:
     def _is_late(self, key: int) -> bool:
         return bool(self._storage_rows[str(key)][3]) and key not in self._exact
 
-    def _note_late(self, key: int) -> None:
-        if self._is_late(key):
-            self.taken_late.append(self._storage_rows[str(key)][2])
-
-    def _load_storage(self, key: int) -> UntypedStorage | Missing:
-        size, device, variable, _ = self._storage_rows[str(key)]
-        outer, offset = self._within.get(key, (0, 0))
-        if outer and f"storage {outer}" in self._archives and self._is_late(outer) == self._is_late(key):
-            whole = self.storage(outer)
-            if isinstance(whole, Missing):
-                return whole
-            storage: UntypedStorage = whole[offset : offset + size]
-        elif (name := f"storage {key}") in self._archives:
-            try:
-                storage = self._place(self._blob(name), torch.device(device))
-            except (StateError, torch.OutOfMemoryError) as error:
-                return Missing(str(error) if isinstance(error, StateError) else "more than the GPU has room for")
-        elif device == "cpu":
-            return Missing(_LATE_NOT_SAVED)
-        else:
-            self.flaws += 1
-            storage = zeros(size)
-            self.stand_ins[torch_internals.storage_identity(storage)] = variable, size
-        self._note_late(key)
-        if self._on_gpu and device != "cpu":
-            self._on_gpu(storage, torch.device(device))
-        return storage
-
     def _place(self, blob: memoryview, device: torch.device) -> UntypedStorage:
+        """Makes a blob into a storage: where it lies in the file, or as a copy on the device or the nearest one."""
         if self._in_file and len(blob) > LARGE:
             return torch.frombuffer(blob, dtype=torch.uint8).untyped_storage()
         if self._in_file:
@@ -273,7 +246,10 @@ class Loader:
         elif device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
             device = torch.device("cuda" if torch.cuda.device_count() else "cpu")
             self.moved_to_cpu |= device.type == "cpu"
-        data = torch.empty(len(blob), dtype=torch.uint8, device=device)
+        try:
+            data = torch.empty(len(blob), dtype=torch.uint8, device=device)
+        except torch.OutOfMemoryError:
+            raise MissingError("more than the GPU has room for") from None
         for start in range(0, len(blob), _CHUNK):
             part = slice(start, start + _CHUNK)
             data[part].copy_(torch.frombuffer(bytearray(blob[part]), dtype=torch.uint8))
@@ -289,7 +265,7 @@ class Loader:
             buffers = [self._blob(each) if self._in_file else bytearray(self._blob(each)) for each in names]
             variable, value = (unpickler := _Unpickler(self._blob(name), self, buffers)).load()
         except Exception as error:
-            return Missing(_reason(error))
+            return failed(error)
         finally:
             self._depth -= 1
         self._unpicklers[name] = unpickler
@@ -305,17 +281,6 @@ class Loader:
 
     def _blob(self, name: str) -> memoryview:
         return self._archives[name].blob(name, verify=not self._in_file)
-
-
-def _reason(error: Exception) -> str:
-    faults.note("loading saved state", error)
-    return str(error) if isinstance(error, StateError) else f"something that failed to load ({error!r:.200})"
-
-
-def as_class(made: Tensor, kind: type, requires_grad: bool) -> Any:
-    if kind is Tensor:
-        return made.requires_grad_(requires_grad)
-    return torch_internals.make_subclass(kind, made, requires_grad)
 
 
 def is_stand_in(tensor: Tensor) -> bool:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, NoReturn
 
+from ..support import faults
+
 
 class MissingError(Exception):
-    pass
+    """An object is not there. The text says what it was, to follow the words "which held"."""
 
 
 class Missing:
@@ -23,7 +25,7 @@ class Missing:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        self._fail()
+        return self()  # any other attribute counts as a use
 
     def _fail(self, *_: object, **__: object) -> NoReturn:
         Missing.used.append(self)
@@ -39,11 +41,6 @@ class Missing:
 
 class Inert(Missing):
     """Stands for a tracker or a widget, which a replay is better off without. Every call does nothing."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self
 
     def _same(self, *_: object, **__: object) -> Any:
         return self
@@ -63,3 +60,10 @@ class Remains:
 
 def reason_for(missing: Missing) -> str:
     return str(missing.__dict__["_reason"])
+
+
+def failed(error: Exception) -> Missing:
+    """Returns what stands for an object whose loading raised this error."""
+    faults.note("loading saved state", error)
+    detail = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+    return Missing(str(error) if isinstance(error, MissingError) else f"something that failed to load ({detail})")

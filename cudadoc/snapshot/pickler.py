@@ -12,7 +12,8 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from itertools import filterfalse
+from typing import Any
 
 import cloudpickle
 import torch
@@ -26,6 +27,7 @@ from ..program.objects.sizes import LARGE, is_large, weight
 from ..program.source.usage import globals_of
 from ..support import faults, torch_internals
 from . import rebuild, reducers
+from .archive import OverLimit
 from .digest import Budget, DigestWalk
 from .kinds import ClassTraits, traits_of
 from .memory_blocks import address_of, block_of
@@ -37,13 +39,11 @@ _TEXTS = frozenset({str, bytes, bytearray})
 CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 _QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
 _LAYER_ATTRIBUTES = vars(torch.nn.Module)["__dict__"].__get__
+_is_machinery = rebuild.LAYER_MACHINERY.__contains__
+_children_and_hooks = operator.itemgetter(*rebuild.LAYER_MACHINERY.keys() - {"_parameters", "_buffers"})
 _FEW = 32  # a container with no more elements is never judged as a whole
 _NEARBY = 300  # references
 _SAFE_DEPTH = 4000
-
-
-class TooMuch(BaseException):
-    """One variable takes too long, or too many bytes."""
 
 
 class Pickler(cloudpickle.Pickler):
@@ -71,11 +71,10 @@ class Pickler(cloudpickle.Pickler):
         self._models: dict[int, int] = {}  # by id() of a module's child: id() of the outermost module
         self._model = 0
         self._layer_classes: set[type] = set()
-        self._readers: dict[tuple[str, ...], _LayerReader] = {}
         self._temporary: set[int] = set()  # made for a recipe, so they could not be found again later
 
     def add(self, name: str, value: object, interest: Interest, named: bool = True) -> None:
-        """Pickles one variable. Raises TooMuch or whatever pickling raises, after which the output is of no use."""
+        """Pickles one variable. Raises OverLimit or whatever pickling raises, after which the output is of no use."""
         self._variable, self._interest, self.objects, self._model = name, interest, 0, 0
         self.dump((name if named else "", value))
 
@@ -87,8 +86,10 @@ class Pickler(cloudpickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         cls = type(value)
         self.objects += 1
-        if not self.objects & 1023 and self._is_too_much():
-            raise TooMuch
+        if not self.objects & 1023:
+            is_too_many = self.objects > self.max_objects and self._variable not in self.with_gpu
+            if is_too_many or time.monotonic() > self._deadline:
+                raise OverLimit
         if cls in _TEXTS:
             return self._late_key(value) if len(value) > LARGE else None
         if cls in _NUMBERS:
@@ -98,10 +99,6 @@ class Pickler(cloudpickle.Pickler):
         if cls is Tensor or cls is Parameter:
             return self._ordinary_tensor_id(value)
         return "loader" if value is LOADER else None
-
-    def _is_too_much(self) -> bool:
-        is_too_many = self.objects > self.max_objects and self._variable not in self.with_gpu
-        return is_too_many or time.monotonic() > self._deadline
 
     def _container_id(self, value: Any) -> Any:
         if value is self._references.namespace:
@@ -199,11 +196,11 @@ class Pickler(cloudpickle.Pickler):
     def _of_simple_layer(self, layer: Any) -> tuple[Any, ...] | None:
         """Reduces a module that has only settings and ordinary tensors to one string, since a model has thousands."""
         own = _LAYER_ATTRIBUTES(layer)
-        if (reader := self._readers.get(names := tuple(own))) is None:
-            reader = self._readers[names] = _LayerReader.of(names)
-        if any(reader.unusual(own)) or id(layer) in self._references.late:
+        if len(own) - len(names := tuple(filterfalse(_is_machinery, own))) < len(rebuild.LAYER_MACHINERY):
+            return None  # its constructor did not run
+        if any(_children_and_hooks(own)) or id(layer) in self._references.late:
             return None
-        settings = reader.settings(own)
+        settings = tuple(map(own.__getitem__, names))
         if not (_NUMBERS.issuperset(map(type, settings)) or all(map(_is_setting, settings))):
             return None
         stores: list[dict[str, int | None]] = []
@@ -219,7 +216,7 @@ class Pickler(cloudpickle.Pickler):
                 rows[name] = row = self._ordinary_tensor_id(tensor) if is_ordinary else None
                 if row is None and tensor is not None:
                     return None
-        state = marshal.dumps((reader.names, settings, *stores))
+        state = marshal.dumps((names, settings, *stores))
         return rebuild.simple_layer, (LOADER, self._number(layer), type(layer), state)
 
     def _number(self, value: object) -> int:
@@ -247,23 +244,15 @@ class Pickler(cloudpickle.Pickler):
                 return self._by_hooks(value) if nearby.opaque and not nearby.gpu else self._of_plain(value, traits)
             case "value" | "stateful":
                 return self._if_large(value, reducers.size_of_state(value)) or reducers.own_recipe(value)
-            case "holder":
-                return reducers.own_recipe(value)
             case "table":
                 layout, parts = pandas.table_parts(value)
                 size = sum(map(_weight_of_column, parts))
                 return self._if_large(value, size) or Recipe(rebuild.table, (LOADER, layout, *parts))
             case "enum":
                 return Recipe(type(value), (attributes(value)["_value_"],))
-            case "special":
-                return reducers.of_special(value)
-            case "file":
-                return reducers.of_file(value)
-            case "inert":
-                return reducers.inert(value)
             case "hooks_only":
                 return self._by_hooks(value)
-        return reducers.unpicklable(value)
+        return reducers.BY_METHOD.get(traits.method, reducers.unpicklable)(value)
 
     def _by_hooks(self, value: object) -> Recipe | str:
         return Recipe(rebuild.late, (LOADER, self._late_key(value)))
@@ -292,19 +281,17 @@ class Pickler(cloudpickle.Pickler):
             for state in [state for state in attributes(value).get("state", {}).values() if is_a(state, dict)]:
                 self._priorities.update(dict.fromkeys(map(id, dict.values(state)), CopyPriority.TRAINED))
         elif issubclass(cls, (DataLoader, Dataset)):
-            self._hold_weakly(value)
+            with contextlib.suppress(TypeError):  # it has slots
+                self._references.weak[id(value)] = weakref.ref(value)
         return self._with_temporaries(recipe)
 
     def _with_temporaries(self, recipe: Recipe) -> Recipe:
+        """Notes the containers that were made for a recipe, which must not be left for later."""
         for part in (*recipe.arguments, *(recipe.state if type(recipe.state) is tuple else [recipe.state])):
             if type(part) in CONTAINERS and len(part) > _FEW:
                 self._temporary.add(id(part))
                 self._alive.append(part)
         return recipe
-
-    def _hold_weakly(self, value: object) -> None:
-        with contextlib.suppress(TypeError):  # it has slots
-            self._references.weak[id(value)] = weakref.ref(value)
 
     def _of_code(self, value: Any) -> Recipe | None:
         if path := reducers.import_path(value):
@@ -312,7 +299,7 @@ class Pickler(cloudpickle.Pickler):
             return None if name else Recipe(rebuild.module, (module, self._references.submodules))
         if is_a(value, types.ModuleType):
             return reducers.unpicklable(value)
-        self._hold_weakly(value)
+        self._references.weak[id(value)] = weakref.ref(value)
         if type(value) is types.FunctionType:
             if value.__globals__ is self._references.namespace:
                 self.globals_read |= globals_of(value.__code__)
@@ -361,22 +348,6 @@ class Pickler(cloudpickle.Pickler):
         stored = self._register(id(block.root), new)
         stored.viewed |= not array.flags.owndata
         return Recipe(rebuild.array, (LOADER, stored.key, layout))
-
-
-class _LayerReader(NamedTuple):
-    """Reads many of a module's attributes in one call."""
-
-    names: tuple[str, ...]  # of its settings
-    settings: Callable[[dict[str, Any]], tuple[Any, ...]]
-    unusual: Callable[[dict[str, Any]], tuple[Any, ...]]  # its children and hooks
-
-    @classmethod
-    def of(cls, names: tuple[str, ...]) -> _LayerReader:
-        own = tuple(name for name in names if name not in rebuild.LAYER_MACHINERY)
-        if len(own) < 2 or len(names) - len(own) < len(rebuild.LAYER_MACHINERY):  # its constructor did not run
-            return cls((), tuple, lambda _: (True,))
-        unusual = rebuild.LAYER_MACHINERY.keys() - {"_parameters", "_buffers"}
-        return cls(own, operator.itemgetter(*own), operator.itemgetter(*unusual))
 
 
 def _is_setting(value: Any) -> bool:

@@ -51,26 +51,25 @@ class RestorePlan:
         tied: Collection[str] = (),
         containers: Mapping[str, object] | None = None,
     ) -> None:
-        self._loader, self._tied = loader, tied
+        self.loader, self._existing, self._tied = loader, existing, tied
         self.values = loader.variables("reached") | loader.variables("others")
         self._rejoin_containers(containers or {})
         self._cut_off_unsound_trainers()
         self.contents = {name: self._look_into(value) for name, value in self.values.items()}
-        flaws = {name: flaw for name in self.values if (flaw := self._flaw(name))}
-        wanted = [name for name in self.values if name in only or not only]
-        self.kept = [name for name in wanted if name in existing]
-        self.held_back = {name: f"held {flaws[name]}" for name in wanted if name in flaws and name not in existing}
-        chosen = [name for name in wanted if name not in existing and name not in flaws]
-        untied = self._untied(existing, set(flaws))
-        self.held_back |= {name: untied[name] for name in chosen if name in untied}
-        chosen = [name for name in chosen if name not in untied]
+        self._lost = {name: f"held {flaw}" for name in self.values if (flaw := self._flaw(name))}  # with the reasons
+        while untied := {name: why for name in self.values if (why := self._lacks_model(name))}:
+            self._lost |= untied
+        wanted = set(only or self.values)
+        self.kept = [name for name in self.values if name in wanted and name in existing]
+        self.held_back = {name: why for name, why in self._lost.items() if name in wanted and name not in existing}
+        chosen = [name for name in self.values if name in wanted and name not in existing and name not in self._lost]
         for name in chosen:  # an optimizer brings its model, which may hold another optimizer
-            chosen += self._owners(name, {*chosen, *existing}, {*flaws, *untied})
+            chosen += self._owners(name, {*chosen, *existing}) if self.contents[name].trained else []
         self.restored = {name: self.values[name] for name in chosen}
         self.unknown = [name for name in only if name not in self.values]
 
     def _look_into(self, value: object) -> Contents:
-        loader, found = self._loader, Contents()
+        loader, found = self.loader, Contents()
         optimizers: dict[int, Sequence[Any]] = {}
         for part in contents(value, loader.namespace, known=loader.parts):
             found.late |= id(part) in loader.late_parts
@@ -96,25 +95,19 @@ class RestorePlan:
         return found
 
     def _flaw(self, name: str) -> str | None:
-        index, found = self._loader.index, self.contents[name]
+        """Says what a variable holds that keeps it from coming back, if anything."""
+        index, found = self.loader.index, self.contents[name]
         if name in index.get("unsteady", ()):
             return CHANGING
         is_mixed = found.late and name not in index.get("same", [name])  # format 1 does not say
         return found.flaw or (_TWO_MOMENTS if is_mixed else None)
 
-    def _untied(self, existing: Collection[str], lost: set[str]) -> dict[str, str]:
-        """Says of each variable with an optimizer that cannot have its model why that is so."""
-        untied: dict[str, str] = {}
-        while True:
-            names = [name for name, found in self.contents.items() if found.trained and name not in lost]
-            new = {name: why for name in names if name not in existing and (why := self._lack(name, existing, lost))}
-            if not new:
-                return untied
-            untied, lost = untied | new, lost | new.keys()
-
-    def _lack(self, name: str, existing: Collection[str], lost: set[str]) -> str | None:
-        """Says why the weights that `name` trains would not come back with it, or None if they would."""
-        own, claims = self.contents[name], self._claims(name)
+    def _lacks_model(self, name: str) -> str | None:
+        """Says why a variable that could come back would be without the weights that it trains, if it would."""
+        own, existing, lost = self.contents[name], self._existing, self._lost
+        if not own.trained or name in existing or name in lost:
+            return None
+        claims = self._claims(name)
         if foreign := [other for other in claims if other in existing and not self._is_tied(other, own.trained)]:
             both = f"%cudadoc restore --overwrite {foreign[0]} {name}"
             return f"belongs to the saved {foreign[0]}, not to the one that you have. For both: {both}"
@@ -128,7 +121,7 @@ class RestorePlan:
         return None
 
     def _claims(self, name: str) -> dict[str, set[int]]:
-        """Gives, by variable, the weights that `name` trains: of models, else of their holders, else of anything."""
+        """Gives the weights that `name` trains by their owners: a model, else what holds one, else any variable."""
         left = self.contents[name].trained
         claims: dict[str, set[int]] = collections.defaultdict(set)
         holders = {other: found for other, found in self.contents.items() if not left.isdisjoint(found.shown)}
@@ -142,18 +135,19 @@ class RestorePlan:
             left = left.difference(*held.values())
         return claims
 
-    def _owners(self, name: str, present: set[str], lost: set[str]) -> list[str]:
+    def _owners(self, name: str, present: set[str]) -> list[str]:
         """Names the further variables that it takes to show the weights that `name` trains."""
-        claims, owners = self._claims(name) if self.contents[name].trained else {}, []
+        claims, owners = self._claims(name), []
         shown = set().union(*(weights for other, weights in claims.items() if other in present))
         for other, weights in claims.items():
-            if other not in lost and not weights <= shown:
+            if other not in self._lost and not weights <= shown:
                 owners.append(other)
                 shown |= weights
         return owners
 
     def _is_tied(self, name: str, weights: set[int]) -> bool:
-        return name in self._tied and weights & self.contents[name].tensors.keys() <= self._loader.live
+        """Says whether an existing variable was restored earlier, and still has its part of these weights."""
+        return name in self._tied and weights & self.contents[name].tensors.keys() <= self.loader.live
 
     def salvage(self) -> dict[str, tuple[str, Any]]:
         """Gives, by a new name, each held-back model's or optimizer's variable and what is whole of its state."""
@@ -165,7 +159,7 @@ class RestorePlan:
             with faults.may_fail(f"salvaging {name}"):
                 if is_a(value, Optimizer) and not self._flaw(name):
                     found[f"{name}_saved_state"] = name, value.state_dict()
-                elif name not in self._loader.index.get("unsteady", ()):
+                elif name not in self.loader.index.get("unsteady", ()):
                     held = (part for _, part in children(value, 100) if is_a(part, Module))
                     model = value if is_a(value, Module) else next(held, None)
                     if model is not None and (tensors := self._whole_tensors(model, shown)):
@@ -188,7 +182,7 @@ class RestorePlan:
     def _cut_off_unsound_trainers(self) -> None:
         """Cuts a Lightning module's link to its Trainer, if that leads to anything that cannot come back."""
         links: dict[type, str | None] = {}
-        for part in self._loader.numbered.values():
+        for part in self.loader.numbered.values():
             if type(part) not in links:
                 links[type(part)] = lightning.link_to_trainer(part)
             if (link := links[type(part)]) and not self._is_sound(attributes(part).get(link)):
@@ -196,7 +190,7 @@ class RestorePlan:
 
     def _rejoin_containers(self, live: Mapping[str, object]) -> None:
         """Puts each list, dict and set in the place of a second copy of it, where a pickle could not refer to it."""
-        loader = self._loader
+        loader = self.loader
         pairs = [(copy, loader.original(place)) for place, copy in loader.copies]
         pairs += [(self.values.get(name), container) for name, container in live.items()]
         originals = {id(copy): original for copy, original in pairs if type(original) is type(copy)}

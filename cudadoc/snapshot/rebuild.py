@@ -1,6 +1,6 @@
 """The functions that saved state names. Old state must still open, so never rename one or change its arguments.
 
-None of them raises: what cannot be rebuilt becomes a `Missing`, and the rest of the state still loads.
+Most run inside `call` or `finish`, so what cannot be rebuilt becomes a `Missing`, and the rest of the state loads.
 """
 
 from __future__ import annotations
@@ -21,10 +21,10 @@ from typing import Any
 import torch
 
 from ..program.adapters import pandas
-from ..support import faults, torch_internals
+from ..support import torch_internals
 from . import imports
-from .loading import Loader, as_class
-from .missing import Inert, Missing, MissingError, Remains, reason_for
+from .loading import Loader
+from .missing import Inert, Missing, MissingError, Remains, failed, reason_for
 
 # The attributes of every module that are empty containers until something is put into them.
 LAYER_MACHINERY = {name: type(part) for name, part in vars(torch.nn.Module()).items() if isinstance(part, (dict, set))}
@@ -41,7 +41,7 @@ def call(loader: Loader, number: int, function: Callable[..., Any], arguments: t
     try:
         made = function(*arguments) if lacking is None else lacking
     except Exception as error:
-        made = _failed(error)
+        made = failed(error)
     if type(made) is Missing:
         loader.flaws += 1
     return loader.numbered.setdefault(number, made)
@@ -53,17 +53,12 @@ def finish(made: Any, parts: tuple[Loader, Callable[[Any, Any], None], Any]) -> 
         if not issubclass(type(made), Missing) and loader.takes_state(made):
             setter(made, state)
     except Exception as error:
-        loader.mark_broken(made, _failed(error))
-
-
-def _failed(error: Exception) -> Missing:
-    faults.note("rebuilding an object", error)
-    detail = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
-    return Missing(str(error) if isinstance(error, MissingError) else f"something that failed to load ({detail})")
+        loader.mark_broken(made, failed(error))
 
 
 def earlier(loader: Loader, number: int) -> Any:
-    return loader.numbered.get(number) if number in loader.numbered else Missing("something that failed to load")
+    """Returns the object with this number, which an earlier pickle has made."""
+    return loader.numbered.get(number, Missing("something that failed to load"))
 
 
 def late(loader: Loader, key: int) -> Any:
@@ -162,8 +157,8 @@ def module(name: str, submodules: tuple[str, ...]) -> types.ModuleType:
 def function(
     loader: Loader, code: bytes, module_name: str | None, name: str, closure: tuple[Any, ...] | None
 ) -> types.FunctionType:
-    if loader.python != sys.implementation.cache_tag:
-        raise MissingError(f"a function compiled for {loader.python}")
+    if (python := loader.index["python"]) != sys.implementation.cache_tag:
+        raise MissingError(f"a function compiled for {python}")
     home = loader.namespace if module_name is None else vars(importlib.import_module(module_name))
     return types.FunctionType(marshal.loads(code), home, name, None, closure)
 
@@ -190,12 +185,10 @@ def tensor(
 ) -> Any:
     """Makes a tensor of format 1, which `set_tensor` completes."""
     storage = loader.storage(key)
-    if isinstance(storage, Missing):
-        return storage
     *geometry, conjugate = layout
     made = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *geometry)
     made = made.conj() if conjugate else made
-    return loader.over_storage(as_class(made, kind, requires_grad), key)
+    return loader.over_storage(torch_internals.make_subclass(kind, made, requires_grad), key)
 
 
 def listed_tensor(loader: Loader, key: int, kind: type, conjugate: bool, negated: bool) -> Any:
@@ -230,13 +223,13 @@ def sparse(layout: str, size: tuple[int, ...], parts: tuple[Any, ...], coalesced
 
 
 def sparse_tensor(loader: Loader, geometry: tuple[Any, ...], kind: type, requires_grad: bool) -> Any:
-    return loader.built_from(as_class(sparse(*geometry), kind, requires_grad), geometry[2])
+    made = torch_internals.make_subclass(kind, sparse(*geometry), requires_grad)
+    loader.parts[id(made)] = geometry[2]
+    return made
 
 
 def array(loader: Loader, key: int, layout: tuple[Any, ...]) -> Any:
     memory, is_private = loader.array_memory(key)
-    if isinstance(memory, Missing):
-        return memory
     made = _array_over(memory, layout)
     if is_private:  # so that it owns its memory again, and can be resized
         made = made.copy(order="K")
@@ -278,11 +271,13 @@ def set_objects(made: Any, state: tuple[Loader, list[Any]]) -> None:
     flat = made.reshape(-1)
     for position, element in enumerate(elements):
         flat[position] = element
-    loader.built_from(made, elements)
+    loader.parts[id(made)] = elements
 
 
 def table(loader: Loader, layout: tuple[Any, ...], *parts: Any) -> Any:
-    return loader.built_from(pandas.build_table(layout, list(parts)), parts)
+    made = pandas.build_table(layout, list(parts))
+    loader.parts[id(made)] = parts
+    return made
 
 
 def saved_tensor(saved: io.BytesIO) -> Any:

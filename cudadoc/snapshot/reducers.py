@@ -259,3 +259,6 @@ def of_rare_tensor(tensor: Tensor) -> Recipe:
     saved = io.BytesIO()
     torch.save(tensor, saved)
     return Recipe(rebuild.saved_tensor, (saved,))
+
+
+BY_METHOD: dict[str, Any] = {"holder": own_recipe, "special": of_special, "file": of_file, "inert": inert}

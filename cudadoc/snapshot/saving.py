@@ -17,7 +17,7 @@ from ..program.source import history
 from ..sandbox import forked
 from ..support import memory
 from . import imports, quiet, state_files
-from .archive import Archive, Full, StateError, Writer
+from .archive import Archive, OverLimit, StateError, Writer
 from .digest import Budget, DigestWalk
 from .late import LateWriter
 from .loading import Loader
@@ -41,7 +41,7 @@ def write_copies(snapshot: Snapshot, writer: Writer, interest: Interest) -> None
     storages.sort(key=lambda stored: (stored.priority > CopyPriority.TRAINED, stored.interest, stored.priority))
     for stored in storages:
         if (data := stored.copied()) is not None:
-            with contextlib.suppress(Full):
+            with contextlib.suppress(OverLimit):
                 writer.add(stored.blob, data)
 
 
@@ -55,7 +55,7 @@ def finish(
         late.write(writer, interest, written=(), extra={})
     writer.tables.streams.update(snapshot.streams)
     writer.tables.add_storages(snapshot.storages.values())
-    writer.tables.add_tensors(snapshot.tensors)
+    writer.tables.tensors.update(snapshot.tensors)
     index = {
         "time": snapshot.time,
         "python": sys.implementation.cache_tag,

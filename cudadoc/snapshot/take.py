@@ -20,11 +20,12 @@ from ..program.source.cell import Cell
 from ..program.source.usage import dotted_imports
 from ..support import faults, torch_internals
 from . import quiet, reducers
+from .archive import OverLimit
 from .digest import ATOMS, Budget, DigestWalk
 from .host_data import HostData
 from .kinds import traits_of
 from .mirror import Mirror, spans_that_fit
-from .pickler import CONTAINERS, Pickler, TooMuch, bounded_recursion
+from .pickler import CONTAINERS, Pickler, bounded_recursion
 from .references import HOST, NOT_COPIED, CopyPriority, Interest, Snapshot
 
 _CAN_REACH_ANYTHING = {"__import__", "breakpoint", "eval", "exec", "get_ipython", "globals", "locals", "vars"}
@@ -218,7 +219,7 @@ class _Pickling:
         self.output.room = _MAX_PICKLED_BYTES
         try:
             self.pickler.add(name, value, interest)
-        except TooMuch:
+        except OverLimit:
             if name in self.pickler.with_gpu or is_too_large:
                 self._failed[name], self._owner.too_slow[name] = _NO_TIME, id(value)
             else:
@@ -245,7 +246,7 @@ class _LimitedOutput(io.BytesIO):
     def write(self, data: Any) -> int:
         self.room -= memoryview(data).nbytes
         if self.room < 0:
-            raise TooMuch
+            raise OverLimit
         return super().write(data)
 
 
