@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import time
 from collections.abc import Mapping
@@ -12,9 +11,9 @@ import torch
 
 from ..program.source.cell import Cell
 from ..snapshot import SavedState, Snapshot, Snapshotter, randomness, state_files
-from ..snapshot.notebooks import NotebookIdentity
 from ..snapshot.restore import Restorer
 from ..snapshot.saved import Keeping
+from ..snapshot.state_files import NotebookIdentity
 from ..support import faults, home, memory
 from . import host
 from .options import CudaDoc
@@ -29,7 +28,6 @@ class NotebookState:
         self._restorer = Restorer(shell.user_ns)
         self._taken: tuple[Snapshot, Cell] | None = None
         self._saved: SavedState | None = None
-        self._cell_ids: dict[str, None] = {}
         self._seconds, self._longest = 0.0, 0.0
         with faults.may_fail("removing the scratch files of earlier kernels"):
             state_files.sweep(home.root() / "scratch")
@@ -46,8 +44,8 @@ class NotebookState:
         """Takes the snapshot, if the cell needs one. The GPU must be usable. An interrupt passes through."""
         self._catch_up()
         options, began = self._options, time.monotonic()
-        if cell.id:
-            self._cell_ids[cell.id] = None
+        if cell.id and cell.id not in self._notebook.cell_ids:
+            self._notebook.cell_ids.append(cell.id)
         if not options.snapshot or not (guarded or torch.backends.cuda.is_built()):
             self.close()
             return
@@ -81,7 +79,7 @@ class NotebookState:
             "created": [name for name in variables if name not in snapshot.identities and not name.startswith("_")],
             "unprotected": lost and not (self._options.protect and self._options.record),
         }
-        keeping = Keeping(self._current_notebook(), self._options.saved_mb * memory.MB, lost, facts)
+        keeping = Keeping(self._notebook, self._options.saved_mb * memory.MB, lost, facts)
         self._saved = SavedState(snapshot, self._snapshotter.variables, self._snapshotter.mirror, keeping)
         return self._saved
 
@@ -109,7 +107,7 @@ class NotebookState:
         return saved
 
     def restore(self, names: list[str], overwrite: bool, earlier: bool = False) -> str:
-        told = self._restorer.restore(self._current_notebook(), names, overwrite, earlier)
+        told = self._restorer.restore(self._notebook, names, overwrite, earlier)
         self._snapshotter.used.update(self._restorer.restored)
         return told
 
@@ -119,11 +117,8 @@ class NotebookState:
         size, limit = memory.amount(mirror.size), memory.amount(mirror.limit(self._options.snapshot_mb))
         spent = f"Copying variables before cells has taken {self._seconds:.1f} s, and at most {self._longest:.1f} s."
         problem = self._saved.problem if self._saved and self._saved.wait(0) else None
-        offer = self._restorer.offer(self._current_notebook())
+        offer = self._restorer.offer(self._notebook)
         return list(filter(None, [f"Copies of GPU tensors take {size}, of {limit} allowed. {spent}", problem, offer]))
-
-    def _current_notebook(self) -> NotebookIdentity:
-        return dataclasses.replace(self._notebook, cell_ids=list(self._cell_ids))
 
     def _catch_up(self) -> None:
         if self._saved:

@@ -4,13 +4,13 @@ Before a cell, running none of the variables' code:
     take              chooses what is copied, and fills in the Snapshot of `references`
     pickler           turns objects into bytes, with `kinds` and `reducers`, and leaves out memory and late data
     mirror            keeps host copies of GPU memory from cell to cell
-    host_data         copies small host memory, and takes digests of the rest with `digest`
-After a failure, in a forked process that `saved` starts:
-    saving            writes the snapshot to an `archive`, among the `state_files`
+    digest            sums up the host data that is not copied, to tell later whether it has changed
+After a failure, in a forked process:
+    saved             writes the snapshot to an `archive`, among the `state_files`
     late              adds the late data: what was too large to copy, or needs its own hooks
 For a replay or a restore:
     loading, rebuild  read it back, with the user's modules from where `imports` finds them
-    plan, restore     decide what is handed over, and `account` says so
+    plan              decides what is handed over, and `restore` does so
 """
 
 from .archive import StateError, Stopped

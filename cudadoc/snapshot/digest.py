@@ -18,13 +18,14 @@ from torch import Tensor
 
 from ..program.adapters import pandas, transformers
 from ..program.objects.peek import attributes, is_a, module_of, package_of, slots
-from ..program.objects.sizes import CONTAINERS
+from ..program.objects.sizes import CONTAINERS, LARGE
 from ..support import faults, torch_internals
 from . import reducers
 from .kinds import CACHED_FUNCTION, ClassTraits, traits_of
 from .memory_blocks import address_of, block_of, bytes_of, host_checksum
 
 ATOMS = frozenset({int, float, bool, type(None), str, bytes})
+EACH_OUTLINE = 30_000  # references
 _SEQUENCES = frozenset({list, tuple, set, frozenset})
 
 
@@ -219,6 +220,11 @@ class DigestWalk:
         elif traits.base is not object and not is_enum_in_c:
             self.opaque = True
         return _attributes(value)
+
+
+def outline(value: object, left_out: Container[object]) -> DigestWalk:
+    """Takes the digest of a value on the host, without its late parts."""
+    return DigestWalk(Budget(EACH_OUTLINE, 64 * LARGE), left_out, until_gpu=True).of(value)
 
 
 def _attributes(value: object) -> list[Any]:

@@ -21,8 +21,7 @@ from ..sandbox import forked
 from ..support import faults, torch_internals, warning_filter
 from . import quiet, rebuild, reducers
 from .archive import IndexTables, OverLimit, Stopped, Writer
-from .digest import Budget, DigestWalk
-from .host_data import outline
+from .digest import Budget, DigestWalk, outline
 from .kinds import ClassTraits, traits_of
 from .memory_blocks import host_bytes, host_checksum
 from .pickler import Pickler, bounded_recursion

@@ -41,6 +41,8 @@ _QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2,
 _LAYER_ATTRIBUTES = vars(torch.nn.Module)["__dict__"].__get__
 _is_machinery = rebuild.LAYER_MACHINERY.__contains__
 _children_and_hooks = operator.itemgetter(*rebuild.LAYER_MACHINERY.keys() - {"_parameters", "_buffers"})
+_REDUCERS: dict[str, Callable[[Any], Recipe | str]] = {"holder": reducers.own_recipe, "special": reducers.of_special}
+_REDUCERS |= {"file": reducers.of_file, "inert": reducers.inert}
 _FEW = 32  # a container with no more elements is never judged as a whole
 _NEARBY = 300  # references
 _SAFE_DEPTH = 4000
@@ -252,7 +254,7 @@ class Pickler(cloudpickle.Pickler):
                 return Recipe(type(value), (attributes(value)["_value_"],))
             case "hooks_only":
                 return self._by_hooks(value)
-        return reducers.BY_METHOD.get(traits.method, reducers.unpicklable)(value)
+        return _REDUCERS.get(traits.method, reducers.unpicklable)(value)
 
     def _by_hooks(self, value: object) -> Recipe | str:
         return Recipe(rebuild.late, (LOADER, self._late_key(value)))

@@ -15,10 +15,6 @@ from .memory_blocks import bytes_of
 def capture() -> bytes:
     numpy_random = getattr(sys.modules.get("numpy"), "random", None)  # NumPy 2 imports and seeds it at this first use
     legacy = numpy_random.get_state(legacy=False) if numpy_random else None
-    if legacy and legacy["bit_generator"] == "MT19937":  # as plain bytes, so that any version of numpy reads it
-        legacy["state"]["key"] = legacy["state"]["key"].tobytes()
-    else:
-        legacy = None
     if torch.cuda.is_initialized():
         gpu = bytes_of(torch.cuda.default_generators[torch.cuda.current_device()].get_state())
     else:
@@ -32,8 +28,7 @@ def apply(captured: bytes, gpu: torch.Generator) -> None:
     random.setstate(python)
     torch.set_rng_state(torch.frombuffer(bytearray(cpu), dtype=torch.uint8))
     gpu.manual_seed(gpu_seed)
-    if legacy:
+    if legacy and legacy["bit_generator"] == "MT19937":
         import numpy
 
-        legacy["state"]["key"] = numpy.frombuffer(legacy["state"]["key"], numpy.uint32)
         numpy.random.set_state(legacy)

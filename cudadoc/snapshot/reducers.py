@@ -152,6 +152,7 @@ def of_plain(value: Any, traits: kinds.ClassTraits) -> Recipe:
 
 
 def of_special(value: Any) -> Recipe | str:
+    """Gives the recipe of an object of one of the few classes that `kinds` calls special."""
     cls = type(value)
     if cls is types.CellType:
         return Recipe(rebuild.cell, (), tuple(gc.get_referents(value)) or None, setter=rebuild.set_cell)
@@ -259,6 +260,3 @@ def of_rare_tensor(tensor: Tensor) -> Recipe:
     saved = io.BytesIO()
     torch.save(tensor, saved)
     return Recipe(rebuild.saved_tensor, (saved,))
-
-
-BY_METHOD: dict[str, Any] = {"holder": own_recipe, "special": of_special, "file": of_file, "inert": inert}

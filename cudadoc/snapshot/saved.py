@@ -4,26 +4,41 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 import pickle
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from .. import sandbox
-from ..sandbox import forked, handles
-from ..support import children, faults, home, interrupts
-from . import saving, state_files
-from .archive import Archive, StateError, Stopped, Writer
-from .mirror import Mirror
-from .notebooks import NotebookIdentity
-from .references import CopyPriority, Interest, Snapshot
+import torch
 
+from .. import sandbox
+from ..program.objects.peek import is_a
+from ..program.source import history
+from ..sandbox import forked, handles
+from ..support import children, faults, home, interrupts, memory
+from . import imports, quiet, state_files
+from .archive import Archive, OverLimit, StateError, Stopped, Writer
+from .digest import Budget, DigestWalk
+from .late import LateWriter
+from .loading import Loader
+from .mirror import Mirror
+from .plan import RestorePlan
+from .references import CopyPriority, Interest, Snapshot, Stored
+from .state_files import NotebookIdentity
+
+# At the failure, late data is saved only as far as that is quick. A replay has the rest written when it needs it.
+_LATE_BYTES = 500 * 10**6
+_LATE_SECONDS = 5
+_MAX_SECONDS = 24 * 3600
+_TRIAL_SECONDS = 30
+_FIRST_LATE_KEY, _FIRST_KEY_OF_REST = 10**9, 2 * 10**9
 _WRITER_SECONDS = 1800
 
 
@@ -34,11 +49,6 @@ class Keeping(NamedTuple):
     limit: float  # bytes, for the state of all notebooks
     gpu_is_lost: bool
     facts: dict[str, Any]  # for the index
-
-
-class _Written(NamedTuple):
-    problem: str | None
-    restorable: list[str]
 
 
 class SavedState:
@@ -65,17 +75,19 @@ class SavedState:
         self.trained_bytes = sum(each.size for each in counted)
         self.kept_path: Path | None = None
         self._scratch = state_files.Scratch()
-        self._problem: str | None = None
+        self._not_kept: str | None = None
         try:
             if keeping:
                 self._file = state_files.begin(path := state_files.new_path(keeping.notebook))
                 self.kept_path = path
         except OSError as error:  # a replay can still be had
-            self._problem = _not_saved(error)
+            self._not_kept = _not_saved(error)
         self._path = self.kept_path or self._scratch.folder / "state"
         if not self.kept_path:
             self._file = state_files.begin(self._path)
-        self._result: _Written | None = None  # stays None if the writing was cut short
+        self._not_written: str | None = _not_saved("the process that wrote them was ended")  # until it says otherwise
+        self.restorable: list[str] = []  # if the GPU is lost, the models and optimizers that a restore brings back
+        self._rest: Path | None = None  # a replay's second file
         self._receiver: Connection | None = None  # of the fork's result, until that has come
         self._group = self._starter = 0  # the fork's process group, and the child that starts it and then ends
         self._lock = threading.Lock()
@@ -88,7 +100,7 @@ class SavedState:
         with interrupts.deferred(), self._lock, faults.optional("saving the variables"):
             if not self._file.closed:
                 with self._file:
-                    self._result = self._write(lambda: None)
+                    self._write(lambda: None)
             if self._starter:
                 with contextlib.suppress(ChildProcessError):  # the program may reap children itself
                     os.waitpid(self._starter, 0)
@@ -102,23 +114,16 @@ class SavedState:
             with interrupts.deferred(), self._lock, contextlib.suppress(EOFError):
                 if self._receiver:
                     self._receiver = None
-                    self._result, met = pickle.loads(receiver.recv_bytes())
+                    self._not_written, self.restorable, met = pickle.loads(receiver.recv_bytes())
                     for fault in met:
                         faults.add(fault)
         with self._lock:
             return self._file.closed and not self._receiver
 
     @property
-    def restorable(self) -> list[str]:
-        """If the GPU is lost, the models and optimizers that a restore will bring back."""
-        return self._result.restorable if self._result else []
-
-    @property
     def problem(self) -> str | None:
         """A sentence that says why nothing is saved for a restore, if that is so."""
-        if self._result:
-            return self._problem or self._result.problem
-        return _not_saved("the process that wrote them was ended") if self.wait(0) else None
+        return self._not_kept or self._not_written
 
     def archives(self, deadline: float, stop: threading.Event, extra: Mapping[str, object]) -> list[str]:
         """Gives the files for a replay, with the values in `extra` as they are now. Raises StateError or Stopped."""
@@ -129,20 +134,34 @@ class SavedState:
                 raise Stopped
             if time.monotonic() > deadline:
                 raise StateError("The snapshot is still being written to disk.")
-        if not self._result or self._result.problem:
+        if self._not_written:
             raise StateError("The snapshot could not be written to disk.")
-        archive, rest = Archive(self._path, read_only=True), self._scratch.folder / "rest"
+        first, self._rest = Archive(self._path, read_only=True), self._scratch.folder / "rest"
         try:
-            with home.replacing(rest) as file:
-                writer = Writer(file, state_files.room(rest.parent), stop, [archive, *self._lenders()])
-                saving.write_rest(self._snapshot, self._variables(), writer, archive, extra, deadline)
+            with home.replacing(self._rest) as file:
+                writer = Writer(file, state_files.room(self._rest.parent), stop, [first, *self._lenders()])
+                self._write_rest(writer, first, extra, min(deadline, time.monotonic() + _MAX_SECONDS))
         except OSError as error:
             raise StateError(f"The data for it could not be written to disk: {error.strerror or error}.") from None
-        return [str(self._path), str(rest)]
+        return [str(self._path), str(self._rest)]
+
+    def _write_rest(self, writer: Writer, first: Archive, extra: Mapping[str, object], deadline: float) -> None:
+        """Writes a replay's second file: the reached late data that the `first` lacks, and `extra` as it is now."""
+        lacking = [each for each in self._snapshot.late_data(Interest.REACHED) if each.blob not in first]
+        if (needed := sum(each.size for each in lacking if isinstance(each, Stored))) > writer.limit:
+            raise StateError(f"It needs {memory.amount(needed)} of disk, and {memory.amount(writer.limit)} is free.")
+        unsaved = dict.fromkeys(extra, "something that cannot be saved")  # unless the late writer lists them anew
+        writer.tables.streams["extra"] = {"names": [], "skipped": unsaved}
+        if lacking or extra:
+            late = LateWriter(self._snapshot, self._variables(), _FIRST_KEY_OF_REST, deadline)
+            late.write(writer, Interest.REACHED, first.index["blobs"], extra)
+        writer.finish({})
 
     def remove_rest(self) -> None:
         """Deletes what `archives` wrote. Call it when the replay or the scan has ended."""
-        self._scratch.remove("rest")
+        if self._rest:
+            with contextlib.suppress(OSError):  # there is none, or Windows has it mapped
+                self._rest.unlink()
 
     def close(self) -> None:
         """Ends the writing and deletes the scratch files. State that is kept for a restore is still written."""
@@ -185,25 +204,24 @@ class SavedState:
             faults.forward, scratch = met.append, state_files.Scratch()
             with faults.optional("saving the variables"):
                 children.detach_fork()
-                if (
-                    not gpu_is_lost
-                ):  # if it is, this is the only copy of the weights, and the kernel must restart anyway
+                if not gpu_is_lost:  # otherwise it has the only copy of the weights
                     children.make_expendable()
                 handles.detach_descriptors([sender.fileno(), reading.fileno(), self._file.fileno()])
                 if forked.fork():
                     os._exit(0)
                 children.end_after(_WRITER_SECONDS)
-                self._result = self._write(let_go)
-            sender.send_bytes(pickle.dumps((self._result, met)))
+                self._write(let_go)
+            sender.send_bytes(pickle.dumps((self._not_written, self.restorable, met)))
         finally:
             os._exit(0)
 
     def _lenders(self) -> list[Archive]:
+        """Opens the state at `lender`, if there is one, once it is written."""
         if self._lender:
             state_files.wait_for(self._lender)
         return [Archive(self._lender, read_only=True)] if self._lender and state_files.index_of(self._lender) else []
 
-    def _write(self, let_go: Callable[[], None]) -> _Written:
+    def _write(self, let_go: Callable[[], None]) -> None:
         """Writes the file. It calls `let_go` after it has read the mirror's copies, and before any user code runs."""
         keeping = self._keeping if self.kept_path else None
         limit, interest, facts = float(state_files.room(self._path.parent)), Interest.REACHED, {}
@@ -212,17 +230,103 @@ class SavedState:
             facts = keeping.facts | {"notebook": dataclasses.asdict(keeping.notebook.as_on_disk())}
         try:
             writer = Writer(self._file, limit, lenders=self._lenders())
-            saving.write_copies(self._snapshot, writer, interest)
+            write_copies(self._snapshot, writer, interest)
             let_go()
-            saving.finish(self._snapshot, self._variables(), writer, interest, facts)
+            finish(self._snapshot, self._variables(), writer, interest, facts)
             state_files.complete(self._file, self._path)
         except OSError as error:
             state_files.abandon(self._file)
-            return _Written(_not_saved(error), [])
+            self._not_written = _not_saved(error)
+            return
+        self._not_written = None
         if keeping:
             state_files.prune(self._path, keeping.limit)
-        is_promised = keeping and keeping.gpu_is_lost
-        return _Written(None, saving.restorable(self._snapshot, self._variables(), self._path) if is_promised else [])
+            if keeping.gpu_is_lost:
+                self.restorable = _restorable(self._snapshot, self._variables(), self._path)
+
+
+def write_copies(snapshot: Snapshot, writer: Writer, interest: Interest) -> None:
+    """Writes the pickles, and as much as fits of the copied memory of variables down to `interest`."""
+    limit, writer.limit = writer.limit, math.inf
+    writer.add("reached", snapshot.data)
+    writer.limit = limit
+    storages = [stored for stored in snapshot.storages.values() if stored.interest <= interest]
+    storages.sort(key=lambda stored: (stored.priority > CopyPriority.TRAINED, stored.interest, stored.priority))
+    for stored in storages:
+        if (data := stored.copied()) is not None:
+            with contextlib.suppress(OverLimit):
+                writer.add(stored.blob, data)
+
+
+def finish(
+    snapshot: Snapshot, variables: Mapping[str, Any], writer: Writer, interest: Interest, facts: dict[str, Any]
+) -> None:
+    """Follows `write_copies` with the late data, and with the index, which also gets `facts`."""
+    writer.limit = min(writer.limit, writer.size + _LATE_BYTES)
+    if snapshot.late_data():
+        late = LateWriter(snapshot, variables, _FIRST_LATE_KEY, time.monotonic() + _LATE_SECONDS)
+        late.write(writer, interest, written=(), extra={})
+    writer.tables.streams.update(snapshot.streams)
+    writer.tables.add_storages(snapshot.storages.values())
+    writer.tables.tensors.update(snapshot.tensors)
+    index = {
+        "time": snapshot.time,
+        "python": sys.implementation.cache_tag,
+        "cells": {name: [cell.text, cell.count, cell.id] for name, cell in list(history.by_filename.items())},
+        "folder": snapshot.folder,
+        "modules": imports.locations(),
+        "submodules": snapshot.submodules,
+        "late": {late.key: late.variable for late in snapshot.late.values()},
+        "within": _within(snapshot.storages.values()),
+        "unsteady": snapshot.unsteady,
+        "torn": snapshot.torn,
+        "next hook": torch.utils.hooks.RemovableHandle.next_id,
+    }
+    writer.finish(facts | index)
+
+
+def _within(storages: Iterable[Stored]) -> dict[int, list[int]]:
+    """Finds memory that lies inside other memory, as from `torch.from_numpy`, with the other's key and the offset."""
+    found = {}
+    outer = None
+    filled = (stored for stored in storages if stored.size)
+    for stored in sorted(filled, key=lambda stored: (stored.device, stored.address, -stored.size)):
+        if outer and outer.device == stored.device and stored.address + stored.size <= outer.address + outer.size:
+            found[stored.key] = [outer.key, stored.address - outer.address]
+        else:
+            outer = stored
+    return found
+
+
+def _restorable(snapshot: Snapshot, variables: Mapping[str, Any], path: Path) -> list[str]:
+    """Names the models and optimizers that a restore brings back. Loading runs the user's code, so a child tries it."""
+
+    def trial() -> Iterator[str]:
+        holders = {each.variable for each in snapshot.storages.values() if each.priority != CopyPriority.INPUT}
+        with quiet.unnoticed(uses_gpu=False):
+            restored = RestorePlan(Loader([Archive(path)], snapshot.namespace, trial=True), existing=()).restored
+        names = [name for name, value in restored.items() if name in holders or is_a(value, torch.optim.Optimizer)]
+        yield from sorted(names, key=lambda name: not is_a(restored[name], torch.nn.Module))
+
+    if forked.can_contain():
+        return forked.results(trial, _TRIAL_SECONDS)
+    with quiet.unnoticed(uses_gpu=False):
+        return list(_plain_models(snapshot, variables, Archive(path, read_only=True)))
+
+
+def _plain_models(snapshot: Snapshot, variables: Mapping[str, Any], archive: Archive) -> Iterator[str]:
+    """Names the models of which the file has every part, and runs none of their code to find out."""
+    exact = set(archive.index["exact"])
+    sound = (each for each in snapshot.storages.values() if not each.late or each.key in exact)
+    saved = {each.key for each in sound if each.blob in archive} - set(snapshot.torn)
+    names = state_files.variables_in(archive.index) - set(snapshot.unsteady)
+    for name, value in variables.items():
+        if name in names and is_a(value, torch.nn.Module) and id(value) in snapshot.keys:
+            walked = DigestWalk(Budget(10**6)).of(value)
+            rows = filter(None, (snapshot.tensors.get(snapshot.keys.get(part, 0)) for part in walked.seen))
+            is_plain = walked.complete and not walked.opaque and snapshot.late.keys().isdisjoint(walked.seen)
+            if is_plain and all(row[0] in saved for row in rows):
+                yield name
 
 
 def _not_saved(cause: OSError | str) -> str:

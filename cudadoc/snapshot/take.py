@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import io
+import math
 import os
 import sys
 import time
@@ -12,6 +13,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+from torch import UntypedStorage
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..program.objects.peek import attributes, is_a
 from ..program.objects.sizes import LARGE
@@ -21,12 +24,12 @@ from ..program.source.usage import dotted_imports
 from ..support import faults, torch_internals
 from . import quiet, reducers
 from .archive import OverLimit
-from .digest import ATOMS, Budget, DigestWalk
-from .host_data import HostData
+from .digest import ATOMS, EACH_OUTLINE, Budget, DigestWalk, outline
 from .kinds import traits_of
+from .memory_blocks import host_bytes, host_checksum
 from .mirror import Mirror, spans_that_fit
 from .pickler import CONTAINERS, Pickler, bounded_recursion
-from .references import HOST, NOT_COPIED, CopyPriority, Interest, Snapshot
+from .references import HOST, NOT_COPIED, CopyPriority, Deferred, Interest, Snapshot, Stored
 
 _CAN_REACH_ANYTHING = {"__import__", "breakpoint", "eval", "exec", "get_ipython", "globals", "locals", "vars"}
 # Host data that the cell does not reach is copied only as far as that is quick. The rest is read after a failure.
@@ -35,6 +38,8 @@ _ALL_UNREACHED = 30_000
 _ALWAYS_QUICK = 200
 _UNREACHED_SECONDS = 1
 _MAX_PICKLED_BYTES = 32 * LARGE  # for one variable
+_COPIED_REACHED, _COPIED_OTHERS = 32 * LARGE, 16 * LARGE  # bytes of host memory
+_ALL_OUTLINES = 100_000  # references
 _NO_TIME = "more than could be copied in the time allowed"
 
 
@@ -72,7 +77,8 @@ class Snapshotter:
         """Takes the snapshot of all variables before `cell`."""
         variables, usage = self.variables(), cell.usage
         self._submodules |= dotted_imports(cell.tree.body)
-        self._starred |= _starred(cell)
+        froms = (statement for statement in cell.tree.body if isinstance(statement, ast.ImportFrom))
+        self._starred |= {each.module for each in froms if each.module and each.names[0].name == "*"}
         reached = [name for name in variables if name in usage.reads]
         starred = {name: attributes(sys.modules.get(name)) for name in self._starred if libraries.owns(name)}
         imports = self._find_imports(variables, starred)
@@ -114,6 +120,7 @@ class Snapshotter:
         limit_mb: float | None,
         seconds: float,
     ) -> Snapshot:
+        """Takes a snapshot. `others` is None for one of a step, and `rebound` names what the cell may assign."""
         began, deadline, switches = time.time(), time.monotonic() + seconds, _switches()
         with quiet.unnoticed():
             watched = {name: variables[name] for name in others or ()} if quiet.threads_at_work() else {}
@@ -143,7 +150,7 @@ class Snapshotter:
 
     def _pickle(
         self, reached: list[str], variables: dict[str, Any], others: list[str] | None, seconds: float
-    ) -> tuple[Snapshot, HostData]:
+    ) -> tuple[Snapshot, _HostData]:
         """Pickles the variables, and starts over whenever one spoils the output, so that it costs no other."""
         failed: dict[str, str] = {}
         while True:
@@ -153,7 +160,7 @@ class Snapshotter:
             with bounded_recursion():
                 if pickling.add_reached(reached) and pickling.add_others(others or ()):
                     snapshot.data = pickling.output.getvalue()
-                    return snapshot, HostData(snapshot, pickling.pickler)
+                    return snapshot, _HostData(snapshot, pickling.pickler)
 
 
 class _Pickling:
@@ -240,6 +247,80 @@ class _Pickling:
         return 0 if is_a(value, torch.Tensor, torch.nn.Module) else 1 if is_a(value, torch.optim.Optimizer) else 2
 
 
+class _HostData:
+    """Copies the small host memory of a snapshot, and takes digests by which to tell whether the rest has changed."""
+
+    def __init__(self, snapshot: Snapshot, pickler: Pickler) -> None:
+        self._snapshot, self._pickler, self._with_gpu = snapshot, pickler, frozenset(pickler.with_gpu)
+        # A variable with GPU data comes back only if its late parts are unchanged, so more is spent on those.
+        self._budgets = {
+            (True, True): Budget(1_000_000, 512 * LARGE),  # by whether the variable is reached and holds GPU data
+            (True, False): Budget(50_000, 32 * LARGE),
+            (False, True): Budget(200_000, 64 * LARGE),
+            (False, False): Budget(10_000, 4 * LARGE),
+        }
+
+    def digest_late_objects(self) -> None:
+        """Takes the digests of late objects. That finds the GPU tensors inside them, so it comes before the copying."""
+        for late in list(self._snapshot.late.values()):
+            budget = self._budget(late)
+            budget.references = max(budget.references, 1000)  # a small object is always looked into
+            walked = DigestWalk(budget).of(late.value)
+            late.digest = None if walked.opaque else walked.whole_digest
+            self._snapshot.known.update(walked.seen if walked.complete else ())
+            self._pickler.note_gpu_tensors(walked.gpu, late)
+
+    def copy(self, rebound: Collection[str], room: float, deadline: float) -> None:
+        """Copies small host memory, and marks the rest as late.
+
+        Up to `room` bytes of late storages are held, since `model.cuda()` or `x = x.cuda()` would free them.
+        """
+        left = {True: _COPIED_REACHED, False: _COPIED_OTHERS}
+        on_host = [stored for stored in self._snapshot.storages.values() if stored.device == HOST or not stored.size]
+        for stored in sorted(on_host, key=lambda stored: (stored.interest, stored.size)):
+            reached, is_foreign = stored.interest == Interest.REACHED, stored.late
+            stored.late = bool(stored.size) and (is_foreign or stored.size > min(LARGE, left[reached]))
+            if not stored.late:
+                left[reached] -= stored.size
+                stored.data = bytes(host_bytes(stored.address, stored.size))
+                continue
+            budget = self._budget(stored)
+            if type(stored.source) is UntypedStorage:
+                stored.weak = StorageWeakRef(stored.source)
+                may_move = stored.priority != CopyPriority.INPUT or stored.variable in rebound
+                if reached and may_move and stored.size <= room:
+                    room, budget = room - stored.size, Budget(0, math.inf)
+                    self._snapshot.held.append(stored)
+            if not is_foreign and stored.size <= budget.bytes and time.monotonic() < deadline:
+                budget.bytes -= stored.size
+                stored.checksum = host_checksum(stored.address, stored.size)
+
+    def outline_variables(self, variables: Mapping[str, Any]) -> None:
+        """Takes the outlines of the variables that are on the host, if any data is late. Its holders come first."""
+        snapshot, left = self._snapshot, _ALL_OUTLINES
+        if not (left_out := snapshot.left_out()):
+            return
+        holders = {each.variable for each in snapshot.late_data()}
+        on_gpu = {stored.variable for stored in snapshot.storages.values() if stored.device != HOST}
+        names = [name for stream in snapshot.streams.values() for name in stream["names"] if name not in on_gpu]
+        for name in sorted(names, key=lambda name: name not in holders):
+            value = variables[name]
+            is_small_atom = type(value) in ATOMS and id(value) not in left_out
+            if is_small_atom or (left < 0 and name not in holders):
+                continue
+            walked = outline(value, left_out)
+            left -= EACH_OUTLINE - int(walked.budget.references)
+            if (digest := walked.whole_digest) is not None:
+                snapshot.outlines[id(value)] = digest
+                snapshot.known.update(walked.seen)
+        if snapshot.late:
+            memo = self._pickler.memo.copy()
+            snapshot.places = {identity: memo[identity][0] for identity in snapshot.known if identity in memo}
+
+    def _budget(self, late: Stored | Deferred) -> Budget:
+        return self._budgets[late.interest == Interest.REACHED, late.variable in self._with_gpu]
+
+
 class _LimitedOutput(io.BytesIO):
     room = 0  # bytes
 
@@ -254,12 +335,8 @@ def _digests(values: Mapping[str, object]) -> dict[str, int]:
     return {name: DigestWalk(Budget(100_000, 8 * LARGE)).of(value).digest for name, value in values.items()}
 
 
-def _starred(cell: Cell) -> set[str]:
-    imports = (statement for statement in cell.tree.body if isinstance(statement, ast.ImportFrom))
-    return {each.module for each in imports if each.module and each.names[0].name == "*"}
-
-
 def _switches() -> dict[str, Any]:
+    """Reads torch's global settings, for a replay."""
     context = getattr(torch_internals.default_device_context or None, "device_context", None)
     on_gpu = torch_internals.default_device_type() == "cuda"
     return {

@@ -165,8 +165,8 @@ def test_unloading_frees_the_copies_and_ends_their_watchdog(guarded):
 
 STOP = "F.embedding(torch.tensor([9]).cuda(), torch.ones(2, 2).cuda())"
 HELD_WRITER = f"""
-import os, pathlib, threading, time, cudadoc.snapshot.saving as saving
-def held(*arguments, real=saving.write_copies, **named):
+import os, pathlib, threading, time, cudadoc.snapshot.saved as saved
+def held(*arguments, real=saved.write_copies, **named):
     pathlib.Path("score").write_text(pathlib.Path("/proc/self/oom_score_adj").read_text())
     while not os.path.exists("go"):
         time.sleep(0.02)
@@ -176,7 +176,7 @@ def wait(mirror={MIRROR}):
     pathlib.Path("waiting").touch()
     return mirror._wait_for_readers()
 weights = nn.Parameter(torch.zeros(5 * 10**6).cuda())
-real_write, saving.write_copies = saving.write_copies, held
+real_write, saved.write_copies = saved.write_copies, held
 """
 
 
@@ -191,7 +191,7 @@ def test_the_copies_are_not_replaced_under_a_writer_which_goes_first_and_survive
         assert guarded.wait(request).reports
     finally:
         (guarded.folder / "go").touch()
-        guarded.ok("saving.write_copies = real_write", "%config CudaDoc.auto_replay = True")
+        guarded.ok("saved.write_copies = real_write", "%config CudaDoc.auto_replay = True")
 
     guarded.ok("%cudadoc restore --overwrite weights")
     assert (guarded.value("weights.max().item()"), (guarded.folder / "score").read_text()) == (0, "1000\n")

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cudadoc.program.source.cell import Cell
-from cudadoc.snapshot import Snapshotter, saving, state_files
+from cudadoc.snapshot import Snapshotter, saved, state_files
 from cudadoc.snapshot.archive import Archive, StateError, Writer
 from cudadoc.snapshot.loading import Loader
 from cudadoc.snapshot.memory_blocks import checksums
@@ -34,8 +34,8 @@ def round_trip(namespace, text, path, meanwhile=""):
     exec(meanwhile, namespace)
     path.unlink(missing_ok=True)
     with open(path, "wb") as file:
-        saving.write_copies(snapshot, writer := Writer(file, 10**9), Interest.IDLE)
-        saving.finish(snapshot, snapshotter.variables(), writer, Interest.IDLE, {})
+        saved.write_copies(snapshot, writer := Writer(file, 10**9), Interest.IDLE)
+        saved.finish(snapshot, snapshotter.variables(), writer, Interest.IDLE, {})
     path.chmod(0o600)
     loaded = {}
     loaded.update(Loader([Archive(path)], loaded).variables("reached"))
