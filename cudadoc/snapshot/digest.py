@@ -131,7 +131,10 @@ class DigestWalk:
             case "special":
                 return self._of_special(value, stamps)
             case "hooks_only":
-                return self._of_hooked(value, traits, stamps)
+                stamps.append(stamp := transformers.tokenizer_stamp(value))
+                is_enum_in_c = "__entries" in vars(type(value))  # as pybind11 makes them
+                self.opaque |= stamp is None and traits.base is not object and not is_enum_in_c
+                return _attributes(value)
             case "unsavable" | "file":
                 self.opaque |= type(value).__name__ != "_abc_data"
         del self.seen[id(value)]
@@ -153,6 +156,7 @@ class DigestWalk:
         return True
 
     def _read(self, owner: object, address: int, size: int, stamps: list[Any]) -> None:
+        """Stamps a block of host memory with its checksum, unless it is left out or over the budget."""
         stamps += (address, size)
         if (address, size) in self.left_out:
             self.blocks[address, size] = owner
@@ -175,7 +179,7 @@ class DigestWalk:
                 self._read(storage, storage.data_ptr(), storage.nbytes(), stamps)
             else:
                 stamps.append(torch_internals.storage_identity(storage))
-        requires_grad, gradient, hooks = reducers.autograd_state(tensor)
+        requires_grad, _, gradient, hooks = reducers.autograd_state(tensor)
         stamps.append(requires_grad)
         return [gradient, *hooks, *_attributes(tensor)]
 
@@ -212,14 +216,6 @@ class DigestWalk:
         elif cls is CACHED_FUNCTION or is_a(value, torch.nn.Module):
             return _attributes(value)
         return []
-
-    def _of_hooked(self, value: Any, traits: ClassTraits, stamps: list[Any]) -> list[Any]:
-        is_enum_in_c = "__entries" in vars(type(value))  # as pybind11 makes them
-        if (stamp := transformers.tokenizer_stamp(value)) is not None:
-            stamps.append(stamp)
-        elif traits.base is not object and not is_enum_in_c:
-            self.opaque = True
-        return _attributes(value)
 
 
 def outline(value: object, left_out: Container[object]) -> DigestWalk:

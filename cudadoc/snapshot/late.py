@@ -129,6 +129,7 @@ class LateWriter:
             yield self._progress()
 
     def _progress(self, trying: str | None = None) -> _Progress:
+        """Returns what has been added since the last call."""
         self.writer.file.flush()
         tables, self.writer.tables = self.writer.tables, IndexTables()
         tables.tensors, self.references.tensors = self.references.tensors, {}
@@ -310,6 +311,7 @@ class _LatePickler(Pickler):
         return stored
 
     def _is_same_memory(self, early: Stored, now: Stored) -> bool:
+        """Says whether the snapshot's entry can stand for this memory, and notes if that mixes two moments."""
         if (place := (now.address, now.size)) != (early.address, early.size):
             return False
         if early.late:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import marshal
 import operator
 import sys
@@ -12,7 +13,6 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from itertools import filterfalse
 from typing import Any
 
 import cloudpickle
@@ -39,10 +39,9 @@ _TEXTS = frozenset({str, bytes, bytearray})
 CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 _QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
 _LAYER_ATTRIBUTES = vars(torch.nn.Module)["__dict__"].__get__
-_is_machinery = rebuild.LAYER_MACHINERY.__contains__
 _children_and_hooks = operator.itemgetter(*rebuild.LAYER_MACHINERY.keys() - {"_parameters", "_buffers"})
 _REDUCERS: dict[str, Callable[[Any], Recipe | str]] = {"holder": reducers.own_recipe, "special": reducers.of_special}
-_REDUCERS |= {"file": reducers.of_file, "inert": reducers.inert}
+_REDUCERS |= {"file": reducers.of_file, "inert": reducers.inert, "unsavable": reducers.unpicklable}
 _FEW = 32  # a container with no more elements is never judged as a whole
 _NEARBY = 300  # references
 _SAFE_DEPTH = 4000
@@ -198,11 +197,12 @@ class Pickler(cloudpickle.Pickler):
     def _of_simple_layer(self, layer: Any) -> tuple[Any, ...] | None:
         """Reduces a module that has only settings and ordinary tensors to one string, since a model has thousands."""
         own = _LAYER_ATTRIBUTES(layer)
-        if len(own) - len(names := tuple(filterfalse(_is_machinery, own))) < len(rebuild.LAYER_MACHINERY):
-            return None  # its constructor did not run
+        names = _setting_names(tuple(own))
+        if len(names) < 2 or len(own) - len(names) < len(rebuild.LAYER_MACHINERY):  # its constructor did not run
+            return None
         if any(_children_and_hooks(own)) or id(layer) in self._references.late:
             return None
-        settings = tuple(map(own.__getitem__, names))
+        settings = operator.itemgetter(*names)(own)
         if not (_NUMBERS.issuperset(map(type, settings)) or all(map(_is_setting, settings))):
             return None
         stores: list[dict[str, int | None]] = []
@@ -254,9 +254,10 @@ class Pickler(cloudpickle.Pickler):
                 return Recipe(type(value), (attributes(value)["_value_"],))
             case "hooks_only":
                 return self._by_hooks(value)
-        return _REDUCERS.get(traits.method, reducers.unpicklable)(value)
+        return _REDUCERS[traits.method](value)
 
     def _by_hooks(self, value: object) -> Recipe | str:
+        """Leaves an object until a failure, when its own pickling hooks may run."""
         return Recipe(rebuild.late, (LOADER, self._late_key(value)))
 
     def _if_large(self, value: object, size: int) -> Recipe | None:
@@ -320,13 +321,16 @@ class Pickler(cloudpickle.Pickler):
         plain = reducers.plain_view(tensor)
         if plain.is_quantized or plain.is_nested:
             return self._by_hooks(tensor) if plain.is_cpu else reducers.unpicklable(tensor)
-        requires_grad, gradient, hooks = reducers.autograd_state(tensor)
+        requires_grad, is_leaf, gradient, hooks = reducers.autograd_state(tensor)
         if gradient is not None:
             self._priorities[id(gradient)] = CopyPriority.GRADIENT
         state = LOADER, gradient, dict(attributes(tensor)), hooks
         if plain.layout != torch.strided:
-            return reducers.of_sparse(tensor)._replace(state=state, setter=rebuild.set_tensor_extras)
-        row = self._row(tensor, plain, requires_grad, None, reducers.is_leaf(tensor))
+            layout, parts = str(plain.layout).removeprefix("torch."), reducers.sparse_parts(plain)
+            geometry = layout, tuple(plain.shape), parts, layout == "sparse_coo" and plain.is_coalesced()
+            sparse = LOADER, geometry, type(tensor), requires_grad
+            return Recipe(rebuild.sparse_tensor, sparse, state, setter=rebuild.set_tensor_extras)
+        row = self._row(tensor, plain, requires_grad, None, is_leaf)
         arguments = LOADER, row, type(tensor), plain.is_conj(), plain.is_neg()
         return Recipe(rebuild.listed_tensor, arguments, state, setter=rebuild.set_tensor_extras)
 
@@ -350,6 +354,11 @@ class Pickler(cloudpickle.Pickler):
         stored = self._register(id(block.root), new)
         stored.viewed |= not array.flags.owndata
         return Recipe(rebuild.array, (LOADER, stored.key, layout))
+
+
+@functools.lru_cache
+def _setting_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if name not in rebuild.LAYER_MACHINERY)
 
 
 def _is_setting(value: Any) -> bool:

@@ -223,15 +223,11 @@ def plain_view(tensor: Tensor) -> Tensor:
     return tensor if type(tensor) in (Tensor, torch.nn.Parameter) else Tensor.detach(tensor)
 
 
-def is_leaf(tensor: Tensor) -> bool:
-    return bool(_TENSOR.is_leaf.__get__(tensor))
-
-
-def autograd_state(tensor: Tensor) -> tuple[bool, Tensor | None, tuple[Any, Any]]:
-    """Returns `requires_grad`, the gradient, and the two tables of hooks."""
-    keeps_gradient = is_leaf(tensor) or _TENSOR.retains_grad.__get__(tensor)
-    gradient = _TENSOR.grad.__get__(tensor) if keeps_gradient else None
-    return _TENSOR.requires_grad.__get__(tensor), gradient, torch_internals.hooks_of(tensor)
+def autograd_state(tensor: Tensor) -> tuple[bool, bool, Tensor | None, tuple[Any, Any]]:
+    """Returns `requires_grad`, `is_leaf`, the gradient, and the two tables of hooks."""
+    is_leaf = _TENSOR.is_leaf.__get__(tensor)
+    gradient = _TENSOR.grad.__get__(tensor) if is_leaf or _TENSOR.retains_grad.__get__(tensor) else None
+    return _TENSOR.requires_grad.__get__(tensor), is_leaf, gradient, torch_internals.hooks_of(tensor)
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
@@ -244,13 +240,6 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return tensor.crow_indices(), tensor.col_indices(), tensor.values()
     return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
-
-
-def of_sparse(tensor: Tensor) -> Recipe:
-    plain = plain_view(tensor)
-    layout = str(plain.layout).removeprefix("torch.")
-    geometry = layout, tuple(plain.shape), sparse_parts(plain), layout == "sparse_coo" and plain.is_coalesced()
-    return Recipe(rebuild.sparse_tensor, (LOADER, geometry, type(tensor), autograd_state(tensor)[0]))
 
 
 def of_rare_tensor(tensor: Tensor) -> Recipe:
