@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
 from collections import deque
+from collections.abc import Mapping
+from typing import Any
 
+import torch
+
+from ...program.adapters import adapt, datasets, transformers
 from ...program.objects import peek
+from ...program.objects.walk import children
 from ...program.source.bindings import Bindings
 from ...program.source.cell import Cell
 from ...program.source.document import Statement
@@ -14,16 +21,16 @@ from ...program.source.flow import MAPPING_METHODS, Flow, Hop, ItemKey
 from ...program.source.nodes import constant, item_name, last_name, variable_of
 from ...program.source.usage import changed_by, nodes_in
 from ...report import Finding, Origin, Site, Step
-from .holders import Holders
+from ...support import torch_internals
+from ..stored_numbers import MAX_LIST, NumberReader, is_array, is_data, table_columns
 
 _MAX_STEPS = 8
 _MAX_NAMES_FOLLOWED = 200
 _READING = ("__getitem__", "__call__", "forward")  # as against a function given to `.map`, which ran earlier
 
 _ItemPath = tuple[ItemKey, ...]
-_GlobalRead = tuple[
-    str, Statement, _ItemPath
-]  # a global's name, the statement that reads it, and the items that lead to the value
+# A global's name, the statement that reads it, and the items that lead to the value.
+_GlobalRead = tuple[str, Statement, _ItemPath]
 
 
 def dataset_to_follow(origin: Origin) -> str | None:
@@ -57,7 +64,7 @@ class _Search:
 
     def __init__(self, finding: Finding, origin: Origin, bindings: Bindings) -> None:
         self._finding, self._origin, self._bindings, self._program = finding, origin, bindings, bindings.program
-        self._holders = Holders(finding, bindings.variables)
+        self._holders = _Holders(finding, bindings.variables)
         self._is_explained = False  # a statement has spelled the value out, so what others read does not matter
 
     def steps(self, holder: str | None) -> list[Step]:
@@ -92,9 +99,8 @@ class _Search:
         trail, last = self._origin.trail, self._program.documents[-1]
         at = self._program.statement_at(trail[0].site if trail else self._finding.site)
         if at and not at.definition:
-            names = self._program.effects(at).reads - (
-                changed_by(at.node) if isinstance(at.node, ast.Assign) else set()
-            )
+            written = changed_by(at.node) if isinstance(at.node, ast.Assign) else set()
+            names = self._program.effects(at).reads - written
         else:
             at = next(iter(last.statements), self._program.top_level[-1])
             names = self._program.with_globals(last.usage.reads) if isinstance(last, Cell) else set()
@@ -154,7 +160,8 @@ class _Search:
             return [] if was_read and self._finding.valid.kind == "label" else [step]
         inside = [hop for hop in making if hop.statement is not statement]
         spelling = [hop for hop in inside if self._spells(hop.node)]
-        sites = [hop.site for hop in [*inside[:1], *spelling[:1]]]
+        chosen = [*inside[:1], *spelling[:1]]
+        sites = [hop.statement.document.site(hop.node.lineno, hop.statement.site.function) for hop in chosen]
         is_computed = spelling or (inside and isinstance(inside[0].node, (ast.BinOp, ast.AugAssign)))
         if is_computed and self._origin.made_by in ("data", "sample"):
             self._origin.made_by, self._origin.made_at = "transform", sites[-1]
@@ -182,3 +189,50 @@ class _Search:
             return number in self._holders.bad
         parts = [node.value] if isinstance(node, ast.Subscript) else ast.iter_child_nodes(node)
         return any(self._spells(part) for part in parts if not isinstance(part, (ast.keyword, ast.Compare)))
+
+
+class _Holders:
+    """Tells which of the user's variables hold the bad value, or could."""
+
+    def __init__(self, finding: Finding, variables: Mapping[str, Any]) -> None:
+        self.bad = [float(value) for value in finding.bad_values]
+        self._is_label = finding.valid.kind == "label"
+        self._variables, self._reader = variables, NumberReader(gpu_alive=False)
+        self.holds = functools.cache(lambda name: self._reader.holds(variables.get(name), self.bad))
+
+    def among(self, names: set[str]) -> set[str]:
+        """Returns the names that could have supplied the value: all data, unless some is seen to hold the value."""
+        variables = self._variables
+        data = {name for name in names if name not in variables or is_data(variables[name])}
+        if self._is_label:
+            data = {name for name in data if not transformers.is_tokenizer(variables.get(name))}
+        holding = set(filter(self.holds, data))
+        return holding | {name for name in data if _is_opaque(variables.get(name))} if holding else data
+
+    def part_lacks_value(self, name: str, item: str) -> bool:
+        """Says whether a variable has this column, key or attribute, and the bad value is not in it."""
+        value = self._variables.get(name)
+        if item in adapt(value).column_names():
+            return not self._reader.holds(table_columns(value, [item]), self.bad)
+        parts = [part for step, part in children(value, MAX_LIST) if step in (f"[{item!r}]", f".{item}")]
+        return any(not _is_opaque(part) and not self._reader.holds(part, self.bad) for part in parts)
+
+    def sharing_storage(self, name: str) -> set[str]:
+        """Returns the variables that are views of the same memory as this one."""
+        spans = {other: span for other, value in list(self._variables.items()) if (span := _memory_of(value))}
+        start, end = spans.get(name, (0, 0))
+        return {other for other, span in spans.items() if span[0] < end and start < span[1] and other[0] != "_"}
+
+
+def _is_opaque(value: Any) -> bool:
+    """Says whether a value is data that is not looked into from here."""
+    return bool(value.is_cuda) if type(value) is torch.Tensor else datasets.is_dataset_or_splits(value)
+
+
+def _memory_of(value: Any) -> tuple[int, int] | None:
+    if type(value) is torch.Tensor and torch_internals.has_storage(value) and not value.is_meta:
+        storage = value.untyped_storage()
+        return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    if is_array(value):
+        return (start := value.__array_interface__["data"][0]), start + value.nbytes
+    return None

@@ -17,7 +17,7 @@ from ...support import torch_internals
 from .peek import MODULE_STORES, attributes, is_a, package_of, slots
 
 _LEAVES = (str, bytes, int, float, types.ModuleType, types.CodeType, types.FrameType, types.BuiltinFunctionType)
-_SEQUENCES: tuple[Any, ...] = (list, tuple, collections.deque)
+_COLLECTIONS: tuple[Any, ...] = (list, tuple, collections.deque, set, frozenset)
 _MODULE_MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"}
 UNWRITABLE = "[...]"  # the step to a child that no plain expression reaches
 
@@ -37,12 +37,10 @@ def _elements(value: Any, limit: int) -> list[tuple[str, Any]]:
     if is_a(value, dict):
         kind = collections.OrderedDict if is_a(value, collections.OrderedDict) and _has_plain_keys(value) else dict
         return [(_key_step(key), part) for key, part in list(itertools.islice(kind.items(value), limit))]
-    for base in _SEQUENCES:
+    for base in _COLLECTIONS:
         if is_a(value, base):
-            return [(f"[{n}]", part) for n, part in enumerate(list(itertools.islice(base.__iter__(value), limit)))]
-    for base in (set, frozenset):
-        if is_a(value, base):
-            return [(UNWRITABLE, part) for part in list(itertools.islice(base.__iter__(value), limit))]
+            parts = list(itertools.islice(base.__iter__(value), limit))
+            return [(UNWRITABLE if base in (set, frozenset) else f"[{n}]", part) for n, part in enumerate(parts)]
     return []
 
 

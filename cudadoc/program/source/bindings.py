@@ -17,7 +17,7 @@ from ..objects import peek
 from . import frames, history
 from .cell import Cell
 from .document import Document, Statement
-from .nodes import argument, called
+from .nodes import argument, assignments, called
 from .slicing import Program
 from .usage import FUNCTIONS
 
@@ -195,7 +195,8 @@ class Bindings:
     def only_source(self, name: str, at: Statement) -> Located | None:
         """Returns the one expression that a name was set to, by a plain assignment or as an argument."""
         if statements := self.of_name(name, at):
-            return _assigned(name, statements[0])
+            values = (value for target, value in assignments(statements[0].node) if ast.unparse(target) == name)
+            return next((Located(statements[0], value) for value in values), None)
         function = at.function_owning(name)
         # Finding who calls `forward` needs the values of names, which is what is being worked out here.
         if function is None or function is not at.function or function.name in ("forward", "__call__"):
@@ -220,16 +221,3 @@ def _recent(documents: Sequence[Document], running: list[Document]) -> list[Docu
 def _attribute(value: object, name: str) -> Any:
     fields = adapt(value).fields()
     return fields.get(name) if fields else peek.attribute(value, name)
-
-
-def _assigned(name: str, statement: Statement) -> Located | None:
-    match statement.node:
-        case ast.Assign([ast.Name(target)], value) | ast.AnnAssign(ast.Name(target), _, ast.expr() as value):
-            return Located(statement, value) if target == name else None
-        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
-            pairs = zip(targets, values, strict=True)
-            return next((Located(statement, value) for each, value in pairs if ast.unparse(each) == name), None)
-        case ast.Assign([ast.Tuple(targets)], ast.Attribute(_, "shape") as shape):
-            places = (n for n, each in enumerate(targets) if ast.unparse(each) == name)
-            return next((Located(statement, ast.Subscript(shape, ast.Constant(n))) for n in places), None)
-    return None

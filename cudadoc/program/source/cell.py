@@ -1,19 +1,22 @@
-"""A cell as the user typed it, and the same cell as plain Python."""
+"""A cell as the user typed it, and the same cell as plain Python, which IPython's own transformer makes."""
 
 from __future__ import annotations
 
+import ast
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...report import Site
-from . import syntax
-from .document import Document
+from .document import Document, parse
 from .usage import Usage, usage
 
 _CELL_MAGIC = re.compile(r"\s*%%(\w+)")
 _RUNS_PYTHON = {"capture", "cudadebug", "prun", "time", "timeit"}
+_SHELL_CALL = "get_ipython()."
+_RUNS_ITS_LINE = {"prun", "time", "timeit"}
+_OPTIONS = re.compile(r"\s*(?:-[a-z]\s*\d*\s+)*")
 
 
 @dataclass
@@ -79,6 +82,51 @@ class Cell(Document):
         return self.body_start + (origins[index] if 0 <= index < len(origins) else index) + 1
 
     @cached_property
-    def _translation(self) -> syntax.Translation:
+    def _translation(self) -> _Translation:
         code = self.lines[self.body_start :]
-        return syntax.translate(code) if self.is_python else syntax.Translation("\n".join(code), [], [])
+        return _translate(code) if self.is_python else _Translation("\n".join(code), [], [])
+
+
+class _Translation(NamedTuple):
+    source: str  # as IPython compiles it
+    origins: list[int]  # for each line of `source`, the index of the typed line that it starts on
+    plain: list[str]  # one for each typed line. A timed statement stands for its magic, and `None` for any other
+
+
+def _translate(typed: list[str]) -> _Translation:
+    """Turns typed lines, of which the first is code, into Python. IPython is imported only if they are not Python."""
+    origins = list(range(len(typed)))
+    untouched = _Translation("\n".join(typed), origins, typed)
+    if parse(untouched.source) and not typed[0].startswith("In ["):  # that prompt reads as an annotation
+        return untouched
+    from IPython.core.inputtransformer2 import TRANSFORM_LOOP_LIMIT, TransformerManager
+
+    manager, lines = TransformerManager(), [line + "\n" for line in typed]
+    cleanups: list[Any] = manager.cleanup_transforms
+    for clean in cleanups:  # pasted prompts and a common indentation
+        lines = clean(lines)
+    plain = [line.rstrip("\n") for line in lines]
+    for _ in range(TRANSFORM_LOOP_LIMIT):
+        try:
+            changed, after = manager.do_one_token_transform(lines)
+        except SyntaxError:  # such as a wrong indentation, which IPython reports itself
+            return untouched
+        if not changed:
+            break
+        at = next((n for n, line in enumerate(after) if line != lines[n]), 0)
+        joined = len(lines) - len(after)  # lines that were continued with a backslash
+        plain[origins[at] : origins[at] + joined + 1] = [_without_magic(after[at]), *[""] * joined]
+        lines, origins = after, origins[: at + 1] + origins[at + 1 + joined :]
+    return _Translation("".join(lines), origins, plain)
+
+
+def _without_magic(line: str) -> str:
+    before, found, call = line.rstrip("\n").partition(_SHELL_CALL)
+    if not found:
+        return before
+    match (tree := parse(call)) and tree.body:
+        case [ast.Expr(ast.Call(ast.Name("run_line_magic"), [ast.Constant(magic), ast.Constant(str(argument))]))]:
+            timed = before + _OPTIONS.sub("", argument, count=1)
+            if magic in _RUNS_ITS_LINE and (tree := parse(timed.strip())) and tree.body:
+                return timed
+    return before + "None"

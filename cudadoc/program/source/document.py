@@ -10,9 +10,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...report import Site
-from . import syntax
+from ...support import warning_filter
 from .nodes import called
 from .usage import DEFINITIONS, FUNCTIONS, blocks_of, nodes_in, parameters_of, usage
+
+_FILENAME = "<read by cudadoc>"
+
+
+def parse(source: str) -> ast.Module | None:
+    """Returns the syntax tree, or None if it is not Python. Python's own warnings are left for when the code runs."""
+    try:
+        with warning_filter.ignoring(module=_FILENAME):
+            return ast.parse(source, _FILENAME)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
 
 
 class Document:
@@ -33,7 +44,7 @@ class Document:
     @functools.cached_property
     def tree(self) -> ast.Module:
         """Returns the syntax tree, which is empty if the text is not Python. It is shared, so do not change it."""
-        return syntax.parse("\n".join(self.python_lines)) or ast.Module([], [])
+        return parse("\n".join(self.python_lines)) or ast.Module([], [])
 
     @functools.cached_property
     def statements(self) -> list[Statement]:

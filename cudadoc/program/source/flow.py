@@ -14,7 +14,6 @@ from typing import Literal, NamedTuple
 
 from torch import nn
 
-from ...report import Site
 from ..objects import peek
 from .bindings import Bindings, CallAt
 from .document import Statement
@@ -49,10 +48,6 @@ class Hop(NamedTuple):
     node: ast.expr | ast.stmt  # an expression that carries the value, or a whole statement that writes into it
     keys: tuple[ItemKey, ...] = ()  # the items of the node's value that lead to the value
     stage: FlowStage = "loop"
-
-    @property
-    def site(self) -> Site:
-        return self.statement.document.site(self.node.lineno, self.statement.site.function)
 
 
 class Flow:
@@ -130,7 +125,7 @@ class Flow:
         at, bindings = hop.statement, self._bindings
         for loop in (node for node in nodes_in(at.node) if isinstance(node, ast.comprehension)):
             if hop.node not in ast.walk(loop.iter) and (path := _path_to(name, loop.target)) is not None:
-                yield _iterated(hop._replace(node=loop.iter, keys=(*path, *hop.keys)))
+                yield hop._replace(node=loop.iter, keys=(*path, *hop.keys))
                 return
         function = at.function_owning(name)
         if self._stops_at_globals and not function:
@@ -166,7 +161,7 @@ class Flow:
         node = statement.node
         whole = Hop(statement, node, keys, stage)
         if isinstance(node, ast.For) and (path := _path_to(name, node.target)) is not None:
-            yield _iterated(Hop(statement, node.iter, (*path, *keys), "data"))
+            yield Hop(statement, node.iter, (*path, *keys), "data")
         elif isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
             if ast.unparse(call.func).startswith(f"{name}."):
                 yield whole
@@ -189,7 +184,7 @@ class Flow:
         position = keys[0] if keys and type(keys[0]) is int else None
         owner = receiver(call)
         own_class = bindings.program.definitions.get(name)
-        if name in _SIZES or _FRESH.fullmatch(name):
+        if name in _SIZES or _FRESH.fullmatch(name) or (name == "enumerate" and position == 0 and not self._wide):
             return
         if function := bindings.function_behind(call.func, at):
             self._entered_from.setdefault(function, (at, call))
@@ -202,8 +197,12 @@ class Flow:
             yield hop._replace(node=call.args[position], keys=keys[1:])
         elif name == "train_test_split" and position is not None and position // 2 < len(call.args):
             yield hop._replace(node=call.args[position // 2], keys=keys[1:])
-        elif name in ("random_split", "next", "iter") and call.args:
-            yield hop._replace(node=call.args[0], keys=keys[1:] if name == "random_split" else keys)
+        elif name in ("random_split", "enumerate") and call.args:
+            yield hop._replace(node=call.args[0], keys=keys[1:])
+        elif name == "items" and owner and position is not None:
+            yield hop._replace(node=owner, keys=keys[1:])
+        elif name in ("next", "iter", "tqdm") and call.args:
+            yield hop._replace(node=call.args[0])
         elif name == "where" and len(call.args) > 1 and not self._wide:
             yield from (hop._replace(node=each) for each in [owner, *call.args[1:]] if each)
         elif self._wide or not peek.is_a(bindings.value(call.func, at), nn.Module):
@@ -255,17 +254,3 @@ def _path_to(name: str, target: ast.expr) -> tuple[int, ...] | None:
 def _replaces_item(statement: Statement, name: str, key: ItemKey) -> bool:
     targets = statement.node.targets if isinstance(statement.node, ast.Assign) else []
     return any(ast.unparse(target) in (f"{name}[{key!r}]", f"{name}.{key}") for target in targets)
-
-
-def _iterated(hop: Hop) -> Hop:
-    """Looks through `enumerate`, `tqdm` and `.items()`."""
-    node = hop.node
-    if isinstance(node, ast.Call) and called(node) == "enumerate" and node.args and hop.keys[:1] == (1,):
-        return _iterated(hop._replace(node=node.args[0], keys=hop.keys[1:]))
-    if isinstance(node, ast.Call) and called(node) == "tqdm" and node.args:
-        return _iterated(hop._replace(node=node.args[0]))
-    if isinstance(node, ast.Call) and called(node) == "items" and (owner := receiver(node)):
-        return hop._replace(node=owner, keys=hop.keys[1:])
-    if called(node) == "enumerate":  # the counter, which has no source
-        return hop._replace(node=ast.Pass())
-    return hop

@@ -64,3 +64,15 @@ def item_name(target: ast.expr) -> str | None:
         key = constant(target.slice.elts[-1] if isinstance(target.slice, ast.Tuple) else target.slice)
         return key if isinstance(key, str) else None
     return last_name(target) or None
+
+
+def assignments(node: ast.stmt) -> list[tuple[ast.expr, ast.expr]]:
+    """Pairs each target of an assignment with its value, also in `a, b = 1, 2` and `rows, columns = x.shape`."""
+    match node:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+            return list(zip(targets, values, strict=True))
+        case ast.Assign([ast.Tuple(targets)], ast.Attribute(_, "shape") as shape):
+            return [(target, ast.Subscript(shape, ast.Constant(n))) for n, target in enumerate(targets)]
+        case ast.Assign([target, *_], value) | ast.AnnAssign(target, _, ast.expr() as value):
+            return [(target, value)]
+    return []

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cudadoc.explain.advice.facts import Facts
-from cudadoc.explain.advice.fixes.edits import Edit, with_keywords
-from cudadoc.explain.advice.fixes.paste import missing_names, pasteable
+from cudadoc.explain.advice.fixes.edits import Edit, missing_names, pasteable, with_keywords
 from cudadoc.program.source import document
 from cudadoc.report import Error, Finding, Report, TensorInfo
 

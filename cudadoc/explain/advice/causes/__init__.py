@@ -6,21 +6,7 @@ from collections.abc import Callable
 
 from ..facts import Facts
 from ..proposal import Proposal
-from . import (
-    computed,
-    encodings,
-    graphs,
-    lookups,
-    markers,
-    masks,
-    non_finite,
-    probabilities,
-    sequences,
-    sizes,
-    splits,
-    strays,
-    tokens,
-)
+from . import computed, data, lookups, markers, non_finite, probabilities, sizes, tokens
 
 CauseTest = Callable[[Facts], list[Proposal]]
 
@@ -44,14 +30,14 @@ _OUT_OF_RANGE_NUMBERS: list[CauseTest] = [
 _INDICES: list[CauseTest] = [
     # The role alone says what the value is.
     lookups.changed_before_backward,
-    sequences.image_tokens,
-    sequences.cache_full,
-    sequences.too_long,
+    tokens.image_tokens,
+    tokens.cache_full,
+    tokens.too_long,
     tokens.token_types,
-    graphs.split_by_data_parallel,
+    lookups.split_by_data_parallel,
     # The user's declarations disagree with the model.
-    splits.hidden_class,
-    splits.other_classes,
+    data.hidden_class,
+    data.other_classes,
     sizes.set_without_effect,
     sizes.swapped_arguments,
     tokens.outside_vocabulary,
@@ -70,30 +56,29 @@ _INDICES: list[CauseTest] = [
     lookups.length_as_position,
     computed.shifted,
     # The value is a mark or a colour, and not a class.
-    masks.blended,
-    masks.black_and_white,
-    masks.colours,
-    encodings.signed,
-    encodings.unlabelled,
-    encodings.from_minus_one,
+    markers.blended,
+    markers.black_and_white,
+    markers.colours,
+    data.signed,
+    data.unlabelled,
+    data.from_minus_one,
     markers.not_ignored,
     computed.written_constant,
     computed.made_after_loading,
     # The data holds the value.
     sizes.no_blank,
     sizes.no_background,
-    splits.encoded_apart,
-    graphs.one_based_edges,
+    data.encoded_apart,
+    lookups.one_based_edges,
     sizes.by_largest_value,
-    encodings.one_based,
-    encodings.not_contiguous,
-    strays.stray,
+    data.one_based,
+    data.not_contiguous,
+    data.stray,
     sizes.not_classes,
     sizes.head_not_used,
     sizes.too_few_outputs,
-    sizes.short_schedule,
     sizes.table_too_small,
-    strays.undecided,
+    data.undecided,
     lookups.found_in_another_tensor,
 ]
 

@@ -13,8 +13,7 @@ from ..facts.suspects import SuspectOperation
 from ..fixes import recode
 from ..fixes.edits import Edit, operand, put_through, replace, with_keywords
 from ..fixes.resize import resized
-from ..phrases import at, noun, some, spot, the_size
-from ..proposal import Proposal
+from ..proposal import Proposal, at, noun, route, some, spot, the_size
 
 _COUNT = re.compile(r"(?i)^n$|^n_|num_|bins|size|levels")
 _BATCH_SIZE = re.compile(r"(?i)batch_?size|^(bs|bsz|b)$")
@@ -24,9 +23,9 @@ def never_filled(facts: Facts) -> list[Proposal]:
     empty, is_garbage = facts.suspect("empty"), max(map(abs, facts.numbers)) >= thresholds.GARBAGE
     if empty and (is_garbage or facts.largest > 2 * facts.bound or facts.numbers[0] < -1):
         text = (
-            f"The {noun(facts)} start as uninitialised memory ({empty.where}), and values such as {facts.numbers[-1]} "
-            "suggest that part of it is never written. Use only the part that has been filled; zeros would hide the "
-            "gap."
+            f"The {noun(facts)} start as uninitialised memory{at(empty.statement)}, and values such as "
+            f"{facts.numbers[-1]} suggest that part of it is never written. Use only the part that has been filled; "
+            "zeros would hide the gap."
         )
         return [Proposal("uninitialised", text)]
     return []
@@ -36,8 +35,8 @@ def wrapped_around(facts: Facts) -> list[Proposal]:
     if not (cast := facts.suspect("narrow")):
         return []
     text = (
-        f"The {noun(facts)} pass through an integer type that ends at {cast.amount:,} ({cast.where}), so larger ones "
-        f"wrapped around to values such as {facts.numbers[0]:,}. Use a wider type there, and make the data again."
+        f"The {noun(facts)} pass through an integer type that ends at {cast.amount:,}{at(cast.statement)}, so larger "
+        f"ones wrapped around to values such as {facts.numbers[0]:,}. Use a wider type there, and make the data again."
     )
     return [Proposal("integer_overflow", text, [], "shown")]
 
@@ -62,10 +61,7 @@ def drawn_too_high(facts: Facts) -> list[Proposal]:
         return [Proposal("drawn_too_high", text, [replace(draw.statement, {draw.operand: actual})], "shown")]
     if draw.amount == facts.bound and called(draw.node) not in ("arange", "range", "randperm"):
         return [Proposal("drawn_too_high", f"{text} Draw below {facts.bound:,}.", _one_lower(facts, draw), "shown")]
-    text += (
-        f" One of the two is wrong: take both from the same number, by lowering `{end}` or by making that size "
-        f"{draw.amount + 1:,}."
-    )
+    text += f" Take both from the same number: lower `{end}`, or make that size {draw.amount + 1:,}."
     return [Proposal("schedule_too_short" if facts.role == "timestep" else "drawn_too_high", text, [], "shown")]
 
 
@@ -103,12 +99,10 @@ def rounded_up(facts: Facts) -> list[Proposal]:
                     text += "Scale so that the top is the last index."
                     return [Proposal("rounded_up", text, [replace(statement, {node: scaled})])]
     for hop in casts:
-        if bound > thresholds.EXACT_IN_FLOAT16 and (
-            header := float16_autocast([hop.statement, *facts.bindings.running])
-        ):
+        header = float16_autocast([hop.statement, *facts.bindings.running])
+        if header and bound > thresholds.EXACT_IN_FLOAT16:
             text += (
-                f"rounded up to it{at(hop.statement)}: float16 cannot hold every whole number above 2048. Compute "
-                "indices without autocast."
+                f"rounded up to it{at(hop.statement)}, as float16 does above 2048. Compute indices without autocast."
             )
             return [Proposal("rounded_up", text, [with_keywords(header, header.calls("autocast")[0], enabled=False)])]
         function = getattr(hop.node, "func", None)
@@ -129,9 +123,8 @@ def last_bucket(facts: Facts) -> list[Proposal]:
     if not bucket or not bucket.operand or facts.largest > facts.bound + 1:
         return []
     text = (
-        f"`{called(bucket.node)}` ({bucket.where}) gives a value at or past the last boundary a bin of its own, so n "
-        f"boundaries make n + 1 bins, but {the_size(facts)}. Give it only the boundaries between the bins, or add the "
-        "missing bin."
+        f"`{called(bucket.node)}`{at(bucket.statement)} gives a value at or past the last boundary a bin of its own, "
+        f"so n boundaries make n + 1 bins, but {the_size(facts)}. Give it only the inner ones, or add the missing bin."
     )
     inner = {facts.bound: "{x}[:-1]", facts.bound + 1: "{x}[1:-1]"}.get(bucket.amount)
     is_shifted = any(isinstance(hop.node, ast.BinOp) and hop.node.left is bucket.node for hop in facts.flow)
@@ -142,11 +135,8 @@ def last_bucket(facts: Facts) -> list[Proposal]:
 def shifted(facts: Facts) -> list[Proposal]:
     """Recognises a constant that code added or subtracted, without which the values would be valid."""
     shift, counts = facts.suspect("shift"), facts.prevalence.counts
-    if (
-        not shift
-        or facts.suspect("pad", "write", "default", "fill")
-        or facts.role in ("ctc_target", "box_label", "node")
-    ):
+    is_written = facts.suspect("pad", "write", "default", "fill")
+    if not shift or is_written or facts.role in ("ctc_target", "box_label", "node"):
         return []
     made = spot(shift)
     if shift.amount < 0:
@@ -159,7 +149,8 @@ def shifted(facts: Facts) -> list[Proposal]:
             )
             return [Proposal("labels_shifted", text, [], "open")] if facts.is_class else []
         text = f"{made} takes the {noun(facts)} down to {facts.numbers[0]}. "
-        if _has_run_twice(facts, shift):
+        runs = {id(each.statement.document) for each in facts.suspects if each.statement.text == shift.statement.text}
+        if len(runs) > 1:
             text += (
                 "That line has run more than once on the same data. Load the data afresh and run it once. If the error "
                 "stays, the values started at 0: drop the line."
@@ -183,36 +174,19 @@ def shifted(facts: Facts) -> list[Proposal]:
     return [Proposal("off_by_one", text)]
 
 
-def _has_run_twice(facts: Facts, shift: SuspectOperation) -> bool:
-    """Says whether the value went through a shift's line in more than one run of a cell."""
-    runs = {id(each.statement.document) for each in facts.suspects if each.statement.text == shift.statement.text}
-    return len(runs) > 1
-
-
 def written_constant(facts: Facts) -> list[Proposal]:
     writer = facts.suspect("fill", "pad", "default", "write")
     is_data = writer and writer.stage == "data" and writer.kind == "write" and not writer.statement.definition
     if not writer or not writer.operand or is_data or len(facts.numbers) > 1:
         return []
-    text = (
-        f"The {facts.numbers[0]} is not in the data: {spot(writer)} writes it, and {the_size(facts)}, so the valid "
-        f"ones are 0 to {facts.bound - 1:,}. "
-    )
+    text = f"The {facts.numbers[0]} is not in the data: {spot(writer)} writes it, and {the_size(facts)}. "
     if facts.kind == "token" and facts.numbers == [facts.bound]:
         text += "An extra id for unknown items, padding or a mask needs a row of its own."
         return [Proposal("written_by_code", text, resized(facts, facts.bound + 1), "shown")]
-    if facts.kind == "index" and not facts.is_class:
-        text += (
-            'It probably stands for "none", and a later step was to replace or drop it. Find out why nothing was '
-            "found there, as with a search radius that does not suit the data's scale, and leave those places out."
-        )
-    elif writer.kind == "default":
-        text += (
-            "It stands for whatever that line does not find. Look at which items those are, and give them a valid "
-            "number of their own."
-        )
-    else:
-        text += "Use the number that this model keeps for that purpose, or give it one."
+    text += (
+        'It probably stands for "none" or "unknown". Find out why those items get it, and leave them out, or give them '
+        "the number that this model keeps for that purpose."
+    )
     return [Proposal("written_by_code", text, [], "shown")]
 
 
@@ -234,13 +208,8 @@ def made_after_loading(facts: Facts) -> list[Proposal]:
         return []
     if origin.conversion and origin.conversion.startswith(("*", "/")):  # a rescaled field is still the data's own
         return []
-    who = {"collator": "the collator", "loop": "the loop", "model": "the model"}[origin.made_by]
-    late = [hop for hop in facts.flow if hop.stage in ("loop", "collator")]
-    lines = [hop.statement.where for hop in late if isinstance(hop.node, (ast.BinOp, ast.Call))]
-    place = origin.made_at.where if origin.made_at else "; ".join(list(dict.fromkeys(lines))[:3])
     text = (
-        f"No sample holds {some(facts.numbers)}: {who} computes it{f' ({place})' if place else ''}, and "
-        f"{the_size(facts)}. Make that code keep to 0 to {facts.bound - 1:,}. Changing the data or the size would "
-        "only hide it."
+        f"No sample holds {some(facts.numbers)}: the {origin.made_by} computes it, and {the_size(facts)}. Make that "
+        f"code keep to 0 to {facts.bound - 1:,}. Changing the data or the size would only hide it.{route(facts)}"
     )
     return [Proposal("made_by_code", text)]

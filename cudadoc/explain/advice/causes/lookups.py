@@ -1,19 +1,21 @@
-"""An index that is right for one tensor, dimension or moment, and is used on another."""
+"""An index that is right for one tensor, graph, dimension or moment, and is used on another."""
 
 from __future__ import annotations
 
 import ast
 import re
 
+from torch import nn
 from torch.utils.data import Subset
 
+from ....program.adapters import torch_geometric
 from ....program.objects import peek
-from ....program.source.nodes import argument, bare, called, receiver
+from ....program.source.nodes import argument, bare, called, receiver, variable_of
 from ..facts import Facts
 from ..facts.names import words
-from ..fixes.edits import put_through, replace
-from ..phrases import noun, quoted, spot, the_size
-from ..proposal import Proposal
+from ..fixes import recode
+from ..fixes.edits import Edit, after, put_through, replace
+from ..proposal import Proposal, noun, quoted, spot, the_size
 
 _SEARCHES = ("argmax", "argmin", "argsort", "topk", "nonzero", "multinomial")
 _LENGTH = words("len|lens|lengths?|seq_?lens?")
@@ -86,23 +88,17 @@ def wrong_dimension(facts: Facts) -> list[Proposal]:
 
 
 def swapped_coordinates(facts: Facts) -> list[Proposal]:
-    call, table = facts.call, facts.finding.tensors[-1]
+    call, shape = facts.call, facts.finding.tensors[-1].shape
     parts = getattr(getattr(call and call.node, "slice", None), "elts", [])
-    if (
-        facts.role != "index"
-        or facts.is_negative
-        or not call
-        or call.bad not in parts
-        or len(parts) != len(table.shape)
-    ):
+    if facts.role != "index" or facts.is_negative or not call or call.bad not in parts or len(parts) != len(shape):
         return []
-    for part, size in zip(parts, table.shape, strict=True):
+    for part, size in zip(parts, shape, strict=True):
         other = facts.reader.numbers(facts.bindings.value(part, call.statement)) if size > facts.largest else None
         fits = other and other.values.numel() == facts.count and int(other.values.max()) < facts.bound
         if fits and "arange" not in ast.unparse(part):
             first, second = call.statement.code(call.bad), call.statement.code(part)  # type: ignore[arg-type]
             text = (
-                f"`{first}` and `{second}` each fit the other's dimension of a tensor of shape {tuple(table.shape)}, "
+                f"`{first}` and `{second}` each fit the other's dimension of a tensor of shape {tuple(shape)}, "
                 "so they are probably swapped. The row, y, comes before the column, x."
             )
             return [Proposal("wrong_dimension", text, [replace(call.statement, {call.bad: second, part: first})])]
@@ -128,12 +124,11 @@ def found_in_another_tensor(facts: Facts) -> list[Proposal]:
     search = next((hop for hop in facts.flow if called(hop.node) in _SEARCHES), None)
     if not search or facts.is_negative or facts.kind == "label" or facts.suspects:
         return []
-    code = search.statement.code(search.node)
     text = f"The {noun(facts)} come from {spot(search)} and reach {facts.largest:,}, but {the_size(facts)}. "
-    if re.search(r"flatten|(view|reshape)\([^)]*-1\)|argm..\(\)", code) and facts.kind == "index":
-        text += "They number the flattened tensor: index that too, or split them with `torch.unravel_index`."
-    else:
-        text += "They number the dimension that was searched there, so that must have the same size and meaning."
+    text += (
+        "They number the dimension that was searched there, so that must have the same size and meaning. If the tensor "
+        "was flattened, index the flat one too, or split them with `torch.unravel_index`."
+    )
     return [Proposal("index_of_another_tensor", text)]
 
 
@@ -152,3 +147,63 @@ def length_as_position(facts: Facts) -> list[Proposal]:
         return [Proposal("length_as_position", text)]
     text += "The last element lies at the length minus 1; the shorter rows have been reading their padding."
     return [Proposal("length_as_position", text, [put_through(call.statement, call.bad, "{x} - 1")])]
+
+
+def split_by_data_parallel(facts: Facts) -> list[Proposal]:
+    if facts.kind != "index" or facts.role not in ("node", "index") or facts.is_negative:
+        return []
+    wrappers = (model for model in facts.namespace.models if type(model.module) is nn.DataParallel)
+    wrapper = next((each for each in wrappers if len(peek.attribute(each.module, "device_ids") or ()) > 1), None)
+    if wrapper is None or not (facts.finding.site.function or facts.finding.frames):
+        return []
+    text = (
+        f"`{wrapper.path}` is an `nn.DataParallel`, which cuts every input along its first dimension, one part for "
+        f"each GPU. The indices still number the whole batch and reach {facts.largest:,}, while this part has size "
+        f"{facts.bound:,}. Use one GPU, `DistributedDataParallel`, or for graphs `torch_geometric.nn.DataParallel` "
+        "with a `DataListLoader`."
+    )
+    made = facts.bindings.definition(wrapper.path)
+    edits = [after(made, f"{wrapper.path} = {wrapper.path}.module")] if made else []
+    return [Proposal("data_parallel", text, edits, "shown" if facts.role == "node" else "likely")]
+
+
+def one_based_edges(facts: Facts) -> list[Proposal]:
+    if facts.role != "node" or facts.is_negative or torch_geometric.pools_graphs(facts.finding.frames):
+        return []
+    bound, column = facts.bound, facts.column
+    if facts.numbers == [bound] and not _holds_node_zero(facts):
+        text = (
+            f"The edges name node {bound:,}, but the {bound:,} nodes are numbered 0 to {bound - 1:,}, so the edge "
+            "list probably counts from 1. Subtract 1 once, where the graph is built."
+        )
+        edits = recode.recode(facts, recode.shift(facts, -1), [])[1] if column and column.statement else _shifted(facts)
+        return [Proposal("edges_one_based", text, edits, "shown" if column else "likely")]
+    if column and len(column.counts) == bound:
+        return []  # the numbers have gaps
+    text = (
+        f"The edges name node {facts.largest:,}, but {the_size(facts)}, so they do not belong to these nodes. After "
+        "selecting or dropping nodes, renumber the edges too, as `subgraph(..., relabel_nodes=True)` does. Otherwise "
+        "check that each row of the edge list holds row numbers of its own nodes' features, with no offset."
+    )
+    return [Proposal("edges_of_other_nodes", text)]
+
+
+def _holds_node_zero(facts: Facts) -> bool:
+    if facts.column:
+        return 0 in facts.column.counts
+    if (facts.finding.spread.minimum or 0) > 0:
+        return False
+    if not torch_geometric.adds_self_loops(facts.finding.frames) or not facts.batch_counts:
+        return True
+    return facts.batch_counts.get(0, 0) > facts.count // (facts.shape[0] or 1)
+
+
+def _shifted(facts: Facts) -> list[Edit]:
+    """Subtracts 1 from the whole edge list, since both its rows must change."""
+    for path, tensor in facts.namespace.tensors:
+        shape = peek.shape(tensor) or []
+        if re.search(r"(?i)edge\w*\W*$", path) and len(shape) == 2 and 2 in shape:
+            made = facts.bindings.definition(variable_of(path))
+            if made and not made.is_in_loop:
+                return [after(made, f"{path} = {path} - 1")]
+    return []

@@ -11,15 +11,14 @@ from ....program.objects import peek
 from ....program.source.bindings import Located
 from ....program.source.document import Statement
 from ....program.source.flow import calls_among
-from ....program.source.nodes import argument, bare, called, last_name
+from ....program.source.nodes import argument, bare, called, constant, last_name
+from ....program.source.usage import nodes_in
 from ....report.render.words import number
 from .. import thresholds
 from ..facts import Facts
-from ..facts.non_finite import float16_autocast, risky_among
-from ..fixes import floats
-from ..fixes.edits import put_through
-from ..phrases import at, quoted, some, spot
-from ..proposal import Proposal
+from ..facts.non_finite import NonFiniteInput, float16_autocast, risky_among
+from ..fixes.edits import Edit, after, before, operand, put_through, replace, with_keywords
+from ..proposal import Proposal, at, quoted, some, spot
 
 _ATTENTION = re.compile(r"attention|transformer_encoder")
 _NORMALISES = re.compile(r"Categorical|logsumexp")
@@ -31,19 +30,20 @@ _REQUIREMENTS = {
     ),
     "log": "Its input is probably zero or negative. For probabilities, use `log_softmax` or `logsigmoid`.",
     "sqrt": "Its input is probably negative, or zero in backward. Add a small epsilon inside it.",
-    "std": (
-        "The spread of a single element is NaN, and that of equal ones is zero. Skip the normalisation in that case."
-    ),
-    "exp": "Its input is too large. Check the scale of the model's inputs, and the learning rate.",
+    "std": "The spread of a single element is NaN, and that of equal ones is zero. Skip the normalisation there.",
+    "exp": "Its input is too large. Check the scale of the inputs and the learning rate, or use `logsumexp`.",
     "pow": "Its base is probably negative, or the result too large.",
     "acos": "Its input is probably just outside -1 to 1, from rounding.",
     "mean": "It is probably taken over no elements.",
 }
 _SAME_REQUIREMENT = {"rsqrt": "sqrt", "var": "std", "asin": "acos", "reciprocal": "div"}
 _TEMPERATURE = re.compile(r"(?i)temp(erature)?|tau|T")
+_MINUS_INFINITY = re.compile(r"""-\s*(torch\.|math\.|np\.)?inf\b|["']-inf|-\s*float\(["']inf""")
+_BFLOAT16 = "torch.bfloat16"
 
 
 def _lead(facts: Facts) -> str:
+    """Returns the sentence that opens the advice where the bad value is an index."""
     return "The bad index is a NaN or inf that was cast to an integer. " if facts.is_cast_nan else ""
 
 
@@ -86,32 +86,26 @@ def _temperature(facts: Facts) -> Located | None:
 def fully_masked_softmax(facts: Facts) -> list[Proposal]:
     finding, found, operator = facts.finding, facts.non_finite, facts.non_finite.operator
     code = "\n".join(each.text for each in found.statements)
-    is_masked = floats.MINUS_INFINITY.search(code) or "key_padding_mask" in code
+    is_masked = _MINUS_INFINITY.search(code) or "key_padding_mask" in code
     if found.first:
         # These hold a softmax among other steps, any of which could be at fault.
         is_composite = _ATTENTION.search(operator) or (operator == "sub" and _NORMALISES.search(found.first.site.code))
         if "softmax" not in operator and not (is_composite and is_masked):
             return []
-        text = (
-            f"The first NaN came from a softmax ({found.first.site.where}), so every score in one row was probably -inf"
-        )
+        text = f"The first NaN came from a softmax ({found.first.site.where}), so one row was probably all -inf"
     else:
         shape, count = facts.shape or [1], finding.bad_count
         has_softmax = re.search(r"(?i)softmax|categorical", code)
-        is_whole_rows = count is not None and count % shape[-1] == 0
         may_be_weights = found.bad_parameters or (count == facts.count and facts.report.context != "alive")
-        if (
-            not (is_whole_rows and is_masked and has_softmax and finding.bad_values == ["nan"])
-            or may_be_weights
-            or found.bad_input
-        ):
+        is_whole_rows = count is not None and count % shape[-1] == 0 and finding.bad_values == ["nan"]
+        if not (is_whole_rows and is_masked and has_softmax) or may_be_weights or found.bad_input:
             return []
         text = f"Whole rows of {facts.subject('its input')} are NaN, so the mask probably hides every score in them"
     text += (
         ", and a softmax over nothing is 0/0. Find out why that row has no choice left, as with an empty sequence or a "
         "finished game. If it is expected, leave such rows unmasked and discard their results."
     )
-    return [Proposal("softmax_fully_masked", text, floats.unmasked_rows(facts), "shown" if found.first else "likely")]
+    return [Proposal("softmax_fully_masked", text, _unmasked_rows(facts), "shown" if found.first else "likely")]
 
 
 def in_the_inputs(facts: Facts) -> list[Proposal]:
@@ -124,9 +118,7 @@ def in_the_inputs(facts: Facts) -> list[Proposal]:
         kind = "std" if re.search(r"\.(std|var)\(\)", ast.unparse(hop.node)) else called(hop.node) or "div"
         if _autocast(facts, [hop.statement]):
             return []
-        text += (
-            f"`{source.name}` holds NaN or inf, probably from {spot(hop)}. {_advice_for(facts, kind, hop.statement)}"
-        )
+        text += f"`{source.name}` holds NaN or inf, probably from {spot(hop)}. {_advice_for(facts, kind)}"
         return [Proposal("nan_from_arithmetic", text)]
     within = f" in {some(map(quoted, source.columns))}" if source.columns else ""
     text += f"`{source.name}`{at(source.statement)} already holds NaN or inf{within}"
@@ -148,7 +140,7 @@ def in_the_inputs(facts: Facts) -> list[Proposal]:
         text += "Drop the rows with missing values."
     else:
         text += f"Up to {source.share:.0%} of the rows lack a value, so fill them in, for instance with the median."
-    return [Proposal("nan_in_inputs", text, floats.without_gaps(source, may_drop), "shown")]
+    return [Proposal("nan_in_inputs", text, _without_gaps(source, may_drop), "shown")]
 
 
 def _spoiled_weights(facts: Facts) -> str:
@@ -169,15 +161,9 @@ def float16_overflow(facts: Facts) -> list[Proposal]:
     if found.first and not (model and found.bad_parameters):
         if found.first.dtype != "float16" or _NOT_OVERFLOW.search(operator):
             return []
-        text = (
-            f"The first inf or NaN came from `{operator}` ({found.first.site.where}) in float16, which ends at 65504, "
-            "so a value probably overflowed. "
-        )
+        text = f"The first inf or NaN came from `{operator}` ({found.first.site.where})"
     elif model or (_autocast(facts, found.statements) and not found.bad_parameters):
-        text = (
-            f"{f'`{model}` runs' if model else 'This runs'} in float16, which ends at 65504, so a likely cause is an "
-            "overflow that turned into NaN. "
-        )
+        text = f"`{model}` runs" if model else "This runs"
     else:
         return []
     if model and found.bad_parameters and found.last_change:
@@ -187,10 +173,10 @@ def float16_overflow(facts: Facts) -> list[Proposal]:
         )
         return [Proposal("float16_overflow", text, [], "shown")]
     text += (
-        f"{_spoiled_weights(facts)}bfloat16 has the range of float32 in the same memory. (A T4 or older GPU only "
-        "emulates it, so prefer float32 there.)"
+        f" in float16, which ends at 65504, so a value probably overflowed. {_spoiled_weights(facts)}bfloat16 has the "
+        "range of float32 in the same memory. (A T4 or older GPU only emulates it, so prefer float32 there.)"
     )
-    edits = ([] if model else floats.wider_autocast(facts)) or floats.wider_weights(facts, model)
+    edits = ([] if model else _wider_autocast(facts)) or _wider_weights(facts, model)
     return [Proposal("float16_overflow", _lead(facts) + text, edits, "shown" if found.first else "likely")]
 
 
@@ -210,39 +196,28 @@ def in_the_weights(facts: Facts) -> list[Proposal]:
     if unscaled := _unscaled(facts):
         text += f"{unscaled} "
     elif highest >= thresholds.HIGH_LEARNING_RATE:
-        text += (
-            f"Training has probably diverged: the learning rate is {number(highest)}. Lower it, and scale the inputs. "
-        )
+        text += f"Training has probably diverged: the learning rate is {number(highest)}. Lower it. "
     else:
-        text += (
-            "Either one step had a NaN in its loss or gradient, from its inputs or from a log, root or division at "
-            "zero, or training diverged. "
-        )
+        text += "Either training diverged, or one step got a NaN from its inputs or from a log, root or division. "
     text += "A loss that grows before it fails means divergence. Stop at the first bad one to see its batch."
-    return [Proposal("nan_in_weights", text, floats.stop_at_bad_loss(facts), "shown", "check")]
+    return [Proposal("nan_in_weights", text, _stop_at_bad_loss(facts), "shown", "check")]
 
 
 def from_arithmetic(facts: Facts) -> list[Proposal]:
     found = facts.non_finite
-    if found.first and (operator := found.operator):
-        text = (
-            f"The first NaN or inf came from `{operator}` ({found.first.site.where}). "
-            f"{_advice_for(facts, operator, found.first_statement)}"
-        )
-        return [Proposal("nan_from_arithmetic", _lead(facts) + text.strip(), [], "shown")]
+    if found.first and (name := found.operator):
+        text = f"The first NaN or inf came from `{name}` ({found.first.site.where}). {_advice_for(facts, name)}"
+        return [Proposal("nan_from_arithmetic", _lead(facts) + text, [], "shown")]
     risky = risky_among(facts.inputs)
     if len({hop.statement for hop in risky}) != 1:
         return []
-    hop = risky[0]
-    advice = _advice_for(facts, called(hop.node) or "div", hop.statement)
-    text = f"On its way, {spot(hop)} can give NaN or inf. {advice}"
+    text = f"On its way, {spot(risky[0])} can give NaN or inf. {_advice_for(facts, called(risky[0].node) or 'div')}"
     return [Proposal("nan_from_arithmetic", _lead(facts) + text, [], "open")]
 
 
-def _advice_for(facts: Facts, operator: str, statement: Statement | None) -> str:
+def _advice_for(facts: Facts, operator: str) -> str:
+    """Says what probably went wrong with an operator's input."""
     operator = "log" if operator in ("log2", "log10", "log1p") else _SAME_REQUIREMENT.get(operator, operator)
-    if operator == "exp" and statement and re.search(r"/.*sum\(|log\(.*sum\(|sum\(.*\.log\(", statement.text):
-        return "Its input is too large. As the result is normalised by its sum, use `softmax` or `logsumexp`."
     if operator not in ("div", "log", "sqrt", "std", "acos", "mean") and (unscaled := _unscaled(facts)):
         return unscaled
     return _REQUIREMENTS.get(operator, "Look at the size of its inputs.")
@@ -261,3 +236,74 @@ def _unscaled(facts: Facts) -> str:
                     "scaled. Normalise the inputs to about 1."
                 )
     return ""
+
+
+def _wider_autocast(facts: Facts) -> list[Edit]:
+    if header := float16_autocast([*facts.non_finite.statements, *facts.bindings.running, *facts.bindings.statements]):
+        call = header.calls("autocast")[0]
+        given = argument(call, None if "cuda.amp" in header.text else 1, "dtype")
+        return [replace(header, {given: _BFLOAT16}) if given else with_keywords(header, call, dtype=_BFLOAT16)]
+    for statement, call in facts.bindings.calls:
+        if constant(argument(call, None, "fp16")) is True:
+            return [with_keywords(statement, call, fp16=None, bf16=True)]
+    return []
+
+
+def _wider_weights(facts: Facts, model: str | None) -> list[Edit]:
+    """Changes the statement that made the model or the tensor float16."""
+    statements = [*facts.non_finite.statements, *facts.bindings.statements]
+    for statement in sorted(statements, key=lambda each: (model or "") not in each.text):
+        changes: dict[ast.AST, str] = {}
+        for node in () if "autocast" in statement.text else nodes_in(statement.node):
+            if isinstance(node, ast.Attribute) and node.attr in ("half", "float16") and last_name(node.value) != "np":
+                changes[node] = f"{statement.code(node.value)}.bfloat16"
+        if changes:
+            outermost = next(iter(changes))
+            is_nested = any(node in ast.walk(outermost) for node in list(changes)[1:])
+            return [replace(statement, {outermost: changes[outermost]} if is_nested else changes)]
+    return []
+
+
+def _unmasked_rows(facts: Facts) -> list[Edit]:
+    """Leaves a row unmasked where the mask would hide all of it."""
+    for statement in [*facts.non_finite.statements, *(each for each, _ in facts.bindings.calls)]:
+        for call in statement.calls("where"):
+            if len(call.args) == 3 and _MINUS_INFINITY.search(statement.code(call.args[2])):
+                shown = operand(statement, call.args[0])
+                return [replace(statement, {call.args[0]: f"{shown} | ~{shown}.any(-1, keepdim=True)"})]
+        if mask := _hiding_mask(statement):
+            hidden = operand(statement, mask)
+            code = f"{hidden} & ~{hidden}.all(-1, keepdim=True)"
+            if isinstance(mask, ast.UnaryOp) and isinstance(mask.op, ast.Invert):
+                code = f"{statement.code(mask)} & {operand(statement, mask.operand)}.any(-1, keepdim=True)"
+            return [replace(statement, {mask: code})]
+    return []
+
+
+def _hiding_mask(statement: Statement) -> ast.expr | None:
+    """Returns the expression that is True where a score is hidden."""
+    for call in statement.calls():
+        if padding := argument(call, None, "key_padding_mask", "src_key_padding_mask"):
+            return padding
+        if called(call).startswith("masked_fill") and _MINUS_INFINITY.search(ast.unparse(call)):
+            return argument(call, 0, "mask")
+    match statement.node:
+        case ast.Assign([ast.Subscript(slice=ast.Name() | ast.UnaryOp() | ast.Compare() as mask)], value):
+            return mask if _MINUS_INFINITY.search(ast.unparse(value)) else None
+    return None
+
+
+def _without_gaps(table: NonFiniteInput, drop: bool) -> list[Edit]:
+    name, columns = table.name, table.columns
+    if table.statement is None or table.statement.definition:
+        return []
+    cure = f"dropna(subset={columns}).reset_index(drop=True)" if drop else f"fillna({name}[{columns}].median())"
+    return [after(table.statement, f"{name} = {name}.{cure}")]
+
+
+def _stop_at_bad_loss(facts: Facts) -> list[Edit]:
+    """Stops at the first step whose loss is not finite, before it spoils the weights."""
+    for statement, call in facts.bindings.calls_to("backward"):
+        if isinstance(call.func, ast.Attribute):
+            return [before(statement, f"assert {operand(statement, call.func.value)}.isfinite().all()")]
+    return []

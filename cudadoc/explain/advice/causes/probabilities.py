@@ -9,15 +9,14 @@ import torch
 from torch import nn
 
 from ....program.objects import peek
-from ....program.source.flow import Hop
+from ....program.source.flow import Hop, calls_among
 from ....program.source.nodes import called
 from ....report.render.words import number
 from .. import thresholds
 from ..facts import Facts
-from ..fixes import floats, recode
-from ..fixes.edits import replace, with_bad_argument
-from ..phrases import at, some, spot
-from ..proposal import Proposal
+from ..fixes import recode
+from ..fixes.edits import Edit, replace, with_bad_argument
+from ..proposal import Proposal, at, spot
 
 
 def _ends(facts: Facts) -> tuple[float, float]:
@@ -26,6 +25,7 @@ def _ends(facts: Facts) -> tuple[float, float]:
 
 
 def _runs(facts: Facts, otherwise: str) -> str:
+    """Returns a clause that gives the range of the bad argument."""
     low, high = _ends(facts)
     return f"The values in {facts.subject(otherwise)} run from {number(low)} to {number(high)}"
 
@@ -45,6 +45,7 @@ def _last_layer(facts: Facts) -> str:
 
 
 def _arithmetic(facts: Facts) -> Hop | None:
+    """Returns the nearest arithmetic or sum on the value's way."""
     hops = (hop for hop in facts.flow if isinstance(hop.node, (ast.BinOp, ast.AugAssign)) or called(hop.node) == "sum")
     return next(hops, None)
 
@@ -57,25 +58,34 @@ def logits(facts: Facts) -> list[Proposal]:
         return []
     text = f"{_runs(facts, 'the input')}, so they are probably "
     if facts.finding.op != "aten::binary_cross_entropy":
-        if low >= 0 and high >= thresholds.BRIGHT:
-            return [Proposal("not_probabilities", text + "pixel values. Divide them by 255.")]
-        text += "scores or normalised values, and not probabilities. "
-        text += "Put them through a sigmoid, or leave out the normalisation."
+        text += "not probabilities. Put scores through a sigmoid, divide pixels by 255, and do not normalise them."
         return [Proposal("not_probabilities", text)]
     if last in ("tanh", "relu", "log_softmax", "logsigmoid"):
-        text += (
-            f"not probabilities: they come from a `{last}`. End in a sigmoid, or in no activation with "
-            "`BCEWithLogitsLoss`."
-        )
+        text += f"the output of a `{last}`. End in a sigmoid, or in no activation with `BCEWithLogitsLoss`."
         return [Proposal("bce_logits", text)]
     text += (
         "raw scores that never went through a sigmoid. Use the loss that applies one itself, and compare the scores "
         "with 0, not 0.5, to predict."
     )
-    return [Proposal("bce_logits", text, floats.with_logits(facts))]
+    return [Proposal("bce_logits", text, _with_logits(facts))]
+
+
+def _with_logits(facts: Facts) -> list[Edit]:
+    """Changes the loss to the one that applies a sigmoid itself."""
+    call = facts.call
+    if not call or not (node := call.direct_call):
+        return []
+    if called(node) == "binary_cross_entropy":
+        return [replace(call.statement, {node.func: f"{call.callee}_with_logits"})]
+    for statement, maker in calls_among(facts.flow_of(call.statement, node.func)):
+        if called(maker) == "BCELoss":
+            loss = statement.code(maker.func).replace("BCELoss", "BCEWithLogitsLoss")
+            return [replace(statement, {maker.func: loss if "." in loss else f"nn.{loss}"})]
+    return []
 
 
 def spoiled_probability(facts: Facts) -> list[Proposal]:
+    """Recognises probabilities that arithmetic took out of their range."""
     if facts.role != "prediction" or not (hop := _arithmetic(facts)):
         return []
     low, high = _ends(facts)
@@ -98,60 +108,40 @@ def targets(facts: Facts) -> list[Proposal]:
     (low, high), values = _ends(facts), facts.values
     distinct = values.unique().tolist() if values is not None else []
     text = _runs(facts, "the target")
+    is_whole = bool(distinct) and all(value == int(value) for value in distinct)
+    has_void = len(distinct) == 3 and distinct[1] == 1 and high >= thresholds.BRIGHT
+    if has_void or (is_whole and low < 0 and distinct != [-1, 1]):
+        text += ". The value outside 0 to 1 probably marks missing labels, which this loss cannot skip."
+        return [Proposal("ignore_index", f"{text} Select the others from both its arguments.")]
     if low >= 0 and thresholds.BRIGHT <= high <= 255 and (high == 255 or len(facts.shape) >= 3):
-        if len(distinct) == 3 and distinct[1] == 1:
-            text += ". Beside 0 and 1, 255 probably marks unlabelled pixels."
-            return [Proposal("ignore_index", f"{text} Select the others from both arguments of the loss.")]
         text += ", so it is probably an image that still runs from 0 to 255. Scale it to run from 0 to 1."
         return [Proposal("bce_target_255", text, recode.at_the_call(facts, "{x} / 255"))]
     if distinct in ([-1, 1], [1, 2]):
-        text += (
-            f", and are only {some(map(int, distinct))}, which probably stand for the two classes. Make them 0 and 1, "
-            "for every split."
-        )
+        text += ", and those two are probably the classes. Make them 0 and 1 in every split."
         cause, template = ("labels_signed", "({x} + 1) / 2") if low < 0 else ("labels_one_based", "{x} - 1")
         return [Proposal(cause, text, recode.at_the_call(facts, template))]
-    if distinct and all(value == int(value) for value in distinct):
-        if low < 0:
-            text += ". The negative value probably marks missing labels, which this loss cannot skip."
-            return [Proposal("ignore_index", f"{text} Select the others from both its arguments.")]
+    if is_whole:
         text += (
             ". These are probably class numbers, and this loss is for two classes, 0 and 1. Use `CrossEntropyLoss`, "
             "with an output for each class."
         )
         return [Proposal("bce_targets", text)]
-    normalising = next((each for each, _ in facts.bindings.calls_to("Normalize|StandardScaler")), None)
     if hop := _arithmetic(facts):
-        text += (
-            f", after {spot(hop)}. This loss needs targets from 0 to 1, so smoothing, noise or scaling must keep "
-            "within that."
-        )
-    elif low < -thresholds.ROUNDING and (normalising or len(facts.shape) > 1):
-        text += (
-            f", so it was probably normalised{at(normalising)}. This loss needs targets from 0 to 1: leave that step "
-            "out for the target, or use `MSELoss`."
-        )
-    elif low > -1 and high < 2:
-        made = next((each.statement for each in facts.flow if each.statement is not facts.flow[0].statement), None)
-        text += (
-            f"{at(made)}, just outside 0 to 1. Smoothed or noisy labels and interpolated images must keep within that "
-            "range."
-        )
-    else:
-        text += (
-            ". This loss needs targets from 0 to 1. Scale them, use `MSELoss` if they are quantities, or check that "
-            "the prediction comes first and the target second."
-        )
+        text += f", after {spot(hop)}"
+    elif low < -thresholds.ROUNDING and (normalising := facts.bindings.calls_to("Normalize|StandardScaler")):
+        text += f", so it was probably normalised{at(normalising[0][0])}"
+    text += (
+        ". This loss needs targets from 0 to 1, also where they are normalised, smoothed or noisy. Keep them within "
+        "that, use `MSELoss` if they are quantities, or check that the prediction comes first and the target second."
+    )
     return [Proposal("bce_targets", text + " `BCEWithLogitsLoss` would end the error, but not the fault.")]
 
 
 def negative_weights(facts: Facts) -> list[Proposal]:
-    if facts.kind != "weight":
+    (low, high), last = _ends(facts), _last_layer(facts)
+    if facts.kind != "weight" or last == "softmax" or low > -thresholds.ROUNDING:
         return []
-    is_log = _ends(facts)[1] <= 0 or _last_layer(facts) == "log_softmax"
-    kind, cure = ("log-probabilities", "exp()") if is_log else ("raw scores", "softmax(-1)")
-    if _last_layer(facts) == "softmax" or _ends(facts)[0] > -thresholds.ROUNDING:
-        return []
+    kind, cure = ("log-probabilities", "exp()") if high <= 0 or last == "log_softmax" else ("raw scores", "softmax(-1)")
     text = (
         f"{_runs(facts, 'the weights')}, so they are probably {kind}. Sampling needs probabilities: apply `{cure}`, "
         "or pass them to `Categorical` as `logits=`."

@@ -11,13 +11,11 @@ from ....program.source.nodes import argument, base_name, called, variable_of
 from .. import thresholds
 from ..facts import Facts
 from ..facts.declared import declared_count
-from ..facts.limit import last_layer, output_size
+from ..facts.limit import SIZE_NAME, last_layer, output_size
 from ..facts.names import words
-from ..facts.size import SIZE_NAME
 from ..fixes import recode, resize, samples
 from ..fixes.edits import Edit, replace
-from ..phrases import at, capitalised, noun, quoted, some, the_size
-from ..proposal import Proposal
+from ..proposal import Proposal, at, capitalised, noun, quoted, some, the_size
 
 _BACKGROUND = words("background|bg|void|unlabell?ed|other|none")
 _SIZE_SETTINGS = ("out_features", "num_embeddings", "num_labels", "num_classes", "vocab_size", "out_channels")
@@ -116,17 +114,12 @@ def no_background(facts: Facts) -> list[Proposal]:
     largest = max([facts.largest, *facts.prevalence.counts])
     text = (
         f"This detector keeps class 0 for the background, and `num_classes` counts it. The labels reach {largest}, "
-        f"and {the_size(facts)}"
+        f"and {the_size(facts)}, so it needs {'' if largest == facts.bound else 'at least '}{largest + 1}. "
     )
     if largest == facts.bound:
-        text += (
-            f", so it needs {largest + 1}. Do not shift the labels down: the first category would become background."
-        )
+        text += "Do not shift the labels down: the first category would become background."
     else:
-        text += (
-            f". Category ids often have gaps, as COCO's 80 run up to 90. Either number your categories from 1, or make "
-            f"`num_classes` the largest id plus 1, which is at least {largest + 1}."
-        )
+        text += "Or, if the category ids have gaps, as COCO's 80 run up to 90, number them from 1."
     edits = resize.resized(facts, largest + 1)
     return [Proposal("background_class", text, edits, "shown" if largest == facts.bound else "likely")]
 
@@ -141,10 +134,7 @@ def by_largest_value(facts: Facts) -> list[Proposal]:
         node = node.args[0] if node.args else node.func.value  # type: ignore[attr-defined]
     if called(node) != "max" or (facts.is_class and 0 not in found.counts):
         return []
-    text = (
-        f"The size is the largest value itself ({quoted(size.code)}), but 0 to {facts.bound:,} are "
-        f"{facts.bound + 1:,} values. Add 1."
-    )
+    text = f"The size is the largest value itself ({quoted(size.code)}), but the values count from 0. Add 1."
     cause = "too_few_outputs" if facts.is_class else "table_too_small"
     return [Proposal(cause, text, resize.resized(facts, facts.bound + 1), "shown")]
 
@@ -188,10 +178,7 @@ def too_few_outputs(facts: Facts) -> list[Proposal]:
     if fewer and not names and not facts.reserves_zero:
         return _one_class_or_none(facts, f"{text} `{fewer.path}` names only {bound}.", needed, edits)
     if not (names or is_filled or code) and needed > 2 * bound and len(found.counts) > thresholds.FILLED * facts.count:
-        text += (
-            " Hardly any value repeats, so they may instead be row numbers, ids or quantities from the wrong field. "
-            "Count the values to see."
-        )
+        text += " Hardly any value repeats, so they may be row numbers, ids or quantities. Count the values to see."
         return [
             Proposal("too_few_outputs", text, samples.count_values(facts), "open", "check"),
             Proposal("too_few_outputs", "If they are classes, the model needs an output for each.", edits),
@@ -204,10 +191,7 @@ def too_few_outputs(facts: Facts) -> list[Proposal]:
 
 def _one_class_or_none(facts: Facts, start: str, needed: int, widening: list[Edit]) -> list[Proposal]:
     """Gives both readings of data that has more values than the user has names."""
-    text = (
-        f"{start} Look up what each value means in the dataset's description: the extra one may be a class, or mark "
-        "what is unlabelled."
-    )
+    text = f"{start} The extra value may be a class, or mark what is unlabelled: see the dataset's description."
     as_class = 'If it is a class, such as "background" or "other", it needs an output too.'
     proposals = [
         Proposal("too_few_outputs", text, [], "open", "check"),
@@ -257,16 +241,6 @@ def _looks_like_classes(facts: Facts, needed: int) -> bool:
     return is_varied and (finding.spread.distinct or 0) >= thresholds.FAIR_DISTINCT * expected_distinct
 
 
-def short_schedule(facts: Facts) -> list[Proposal]:
-    if facts.role != "timestep" or facts.is_negative:
-        return []
-    text = (
-        f"The timesteps reach {facts.largest:,}, but {the_size(facts)}, which covers 0 to {facts.bound - 1:,}. Take "
-        "the schedule's length and the range of the timesteps from one number, and count them from 0."
-    )
-    return [Proposal("schedule_too_short", text)]
-
-
 def table_too_small(facts: Facts) -> list[Proposal]:
     """Recognises ids that fill a larger range than the table has rows for."""
     found = facts.prevalence
@@ -285,7 +259,5 @@ def table_too_small(facts: Facts) -> list[Proposal]:
     loading = facts.bindings.calls_to("load_state_dict|from_pretrained")
     if any(not argument(call, None, "config") for _, call in loading):
         edits = []
-        text += (
-            " If its weights are already trained, encode the data as it was then instead: new rows would be untrained."
-        )
+        text += " If its weights are trained, encode the data as it was then instead: new rows would be untrained."
     return [Proposal("table_too_small", text, edits, "shown" if is_filled else "likely")]

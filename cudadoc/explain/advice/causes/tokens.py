@@ -1,20 +1,27 @@
-"""Token ids and token types that the model has no row for."""
+"""Sequences of tokens that a model has no room for: their ids, types, positions, cache slots and image features."""
 
 from __future__ import annotations
 
 import ast
 import re
 
+from torch import nn
+
 from ....program.adapters import transformers
-from ....program.source.nodes import argument, variable_of
+from ....program.objects import peek
+from ....program.source.flow import calls_among
+from ....program.source.nodes import argument, called, last_name, receiver, variable_of
 from .. import thresholds
 from ..facts import Facts
+from ..facts.declared import Vocabulary
 from ..facts.namespace import Layer
-from ..facts.vocabulary import Vocabulary
-from ..fixes import resize
-from ..fixes.edits import Edit, before, operand, replace, with_keywords
-from ..phrases import quoted, some, the_size
-from ..proposal import Proposal
+from ..fixes import samples
+from ..fixes.edits import Edit, after, before, first_pasteable, operand, replace, twins, with_keywords
+from ..fixes.resize import resized
+from ..proposal import Proposal, numbered, quoted, some, the_size
+
+_TOKENIZES = re.compile(r"(?i)\w*tok\w*|encode|encode_plus|batch_encode_plus|apply_chat_template|processor")
+_DEFAULT_NEW_TOKENS = 20
 
 
 def outside_vocabulary(facts: Facts) -> list[Proposal]:
@@ -36,10 +43,10 @@ def outside_vocabulary(facts: Facts) -> list[Proposal]:
             )
             return [Proposal("wrong_tokenizer", text, _own_tokenizer(facts, vocabulary, checkpoint), "shown")]
         text += "The config's `vocab_size` must be the tokenizer's."
-        return [Proposal("tokens_added", text, resize.for_vocabulary(facts, vocabulary), "shown")]
+        return [Proposal("tokens_added", text, _for_vocabulary(facts, vocabulary), "shown")]
     if model:
         text += "Tokens were probably added without resizing the model. Do that before you create the optimizer."
-        edits = resize.resized_embeddings(facts, model, vocabulary.size_code, variable_of(vocabulary.path))
+        edits = _resized_embeddings(facts, model, vocabulary.size_code, variable_of(vocabulary.path))
         return [Proposal("tokens_added", text, edits, "shown"), *_frozen_rows(facts, model)]
     fitting = (each for each in facts.vocabularies if each.base_size == facts.bound and each is not vocabulary)
     other = next((each for each in fitting if not each.text(facts.largest)), None)
@@ -47,14 +54,38 @@ def outside_vocabulary(facts: Facts) -> list[Proposal]:
         text += f"That is the size of `{other.path}`, so the two vocabularies are probably mixed up."
     else:
         text += f"It was probably sized by a count that leaves some ids out, and needs `{vocabulary.size_code}`."
-    return [Proposal("tokens_added", text, resize.for_vocabulary(facts, vocabulary), "shown")]
+    return [Proposal("tokens_added", text, _for_vocabulary(facts, vocabulary), "shown")]
+
+
+def _for_vocabulary(facts: Facts, vocabulary: Vocabulary) -> list[Edit]:
+    """Sizes the table for a vocabulary: by its own size, if it has stopped growing when the table is built."""
+    rows = max(facts.largest, vocabulary.base_size - 1)
+    while vocabulary.text(rows) is not None:
+        rows += 1
+    changed = facts.bindings.of_name(variable_of(vocabulary.path), None)
+    size, order = facts.size, facts.bindings.program.top_level
+    is_settled = size and changed and size.statement in order and order.index(changed[0]) < order.index(size.statement)
+    return resized(facts, rows, vocabulary.size_code if is_settled else None)
+
+
+def _resized_embeddings(facts: Facts, model: Layer, size: str, tokenizer: str | None) -> list[Edit]:
+    """Resizes once the model and the new tokens are there, and if possible before the model is wrapped for LoRA."""
+    bindings, order = facts.bindings, facts.bindings.program.top_level
+    added = [each for each in bindings.of_name(tokenizer, None)[:1] if each in order] if tokenizer else []
+    for statement, call in bindings.calls_to("get_peft_model"):
+        is_later = statement in order and all(order.index(each) < order.index(statement) for each in added)
+        if call.args and is_later:
+            return [before(statement, f"{statement.code(call.args[0])}.resize_token_embeddings({size})")]
+    line = f"{model.path}.resize_token_embeddings({size})"
+    places = [*added, *filter(None, [bindings.definition(variable_of(model.path))])]
+    return first_pasteable(facts, [after(max(places, key=order.index), line)] if places else [], [Edit(line)])
 
 
 def _pretrained_model(facts: Facts) -> Layer | None:
-    is_vocabulary = facts.limit.key == "vocab_size" or facts.kind == "token"
-    return next(
-        (each for each in facts.limit.lineage if is_vocabulary and transformers.is_pretrained_model(each.module)), None
-    )
+    """Returns the outermost transformers model around the table or the head that stands for the vocabulary."""
+    layer = facts.limit.layer if facts.limit.key == "vocab_size" or facts.kind == "token" else None
+    around = layer.lineage if layer else []
+    return next((each for each in around if transformers.is_pretrained_model(each.module)), None)
 
 
 def _own_tokenizer(facts: Facts, vocabulary: Vocabulary, checkpoint: str) -> list[Edit]:
@@ -68,7 +99,7 @@ def _own_tokenizer(facts: Facts, vocabulary: Vocabulary, checkpoint: str) -> lis
 
 def _frozen_rows(facts: Facts, model: Layer) -> list[Proposal]:
     configs = [call for _, call in facts.bindings.calls_to("LoraConfig")]
-    if not configs and not any(transformers.is_peft_model(each.module) for each in facts.limit.lineage):
+    if not configs and not any(transformers.is_peft_model(each.module) for each in model.lineage):
         return []
     if configs and re.search(r"embed|wte|trainable_token", ast.unparse(configs[0])):
         return []
@@ -76,25 +107,32 @@ def _frozen_rows(facts: Facts, model: Layer) -> list[Proposal]:
         "LoRA freezes the embeddings, so the new rows would stay random. Unless they are only padding, train and save "
         "them with `modules_to_save`."
     )
-    return [Proposal("tokens_added", text, resize.trainable_embeddings(facts, model))]
+    return [Proposal("tokens_added", text, _trainable_embeddings(facts, model))]
+
+
+def _trainable_embeddings(facts: Facts, model: Layer) -> list[Edit]:
+    """Adds the embedding and the head to the modules that the user's LoraConfig trains."""
+    table = facts.limit.layer
+    names = [table.path.rpartition(".")[2]] if table and peek.is_a(table.module, nn.Embedding) else []
+    names += ["lm_head"] if names and peek.attribute(model.module, "lm_head") is not None else []
+    for statement, call in facts.bindings.calls_to("LoraConfig") if names else ():
+        given = argument(call, None, "modules_to_save")
+        code = f"[*{statement.code(given)}, {str(names)[1:]}" if given else str(names)
+        return [with_keywords(statement, call, modules_to_save=code)]
+    return []
 
 
 def _just_past_the_end(facts: Facts, model: Layer) -> list[Proposal]:
     """Recognises added tokens with no tokenizer to ask, by ids that follow a pretrained table's last row."""
     if facts.role != "token" or facts.limit.key != "vocab_size" or facts.suspect("pad", "fill", "write"):
         return []
-    if transformers.special_id_settings(model.module, facts.largest):
+    is_far = facts.largest >= facts.bound + thresholds.MAX_ADDED_TOKENS
+    if transformers.special_id_settings(model.module, facts.largest) or (is_far and len(facts.numbers) == 1):
         return []
     text = f"The ids reach {facts.largest:,}, but {the_size(facts)}. "
-    if facts.largest >= facts.bound + thresholds.MAX_ADDED_TOKENS:
-        text += (
-            "That is far past it, so they probably come from another model's tokenizer. Tokenize with this model's own."
-        )
-        return [Proposal("wrong_tokenizer", text)] if len(facts.numbers) > 1 else []
-    text += (
-        "That is just past it, so tokens were probably added without resizing the model. Call "
-        "`resize_token_embeddings` with the tokenizer's length."
-    )
+    if is_far:
+        return [Proposal("wrong_tokenizer", f"{text}So they probably come from another model's tokenizer.")]
+    text += "So tokens were probably added. Call `resize_token_embeddings` with the tokenizer's length."
     return [Proposal("tokens_added", text), *_frozen_rows(facts, model)]
 
 
@@ -105,9 +143,8 @@ def special_id(facts: Facts) -> list[Proposal]:
     if not model or not settings or len(facts.numbers) > 1 or facts.role != "token":
         return []
     text = (
-        f"{some(f'`{model.path}.{each}`' for each in settings)} {'is' if len(settings) == 1 else 'are'} "
-        f"{facts.numbers[0]}, which the model puts into its input, but {the_size(facts)}. Set "
-        f"{'it' if len(settings) == 1 else 'them'} to the tokenizer's id for that token."
+        f"The model puts {facts.numbers[0]} into its input, from {some(f'`{model.path}.{each}`' for each in settings)},"
+        f" but {the_size(facts)}. Set that to the tokenizer's id for the token."
     )
     return [Proposal("special_token_id", text, [], "shown")]
 
@@ -124,13 +161,8 @@ def token_types(facts: Facts) -> list[Proposal]:
     text = f"The token types go up to {facts.largest}, but {the_size(facts)}. "
     if facts.call and facts.call.direct:
         text += "It probably needs a row for each."
-        return [Proposal("token_types", text, resize.resized(facts, facts.largest + 1))]
-    if facts.bound == 1:
-        text += (
-            "The model was trained without them, and they probably come from another model's tokenizer. Leave them out."
-        )
-    else:
-        text += f"They probably number more than {facts.bound} segments. Use at most {facts.bound}, or leave them out."
+        return [Proposal("token_types", text, resized(facts, facts.largest + 1))]
+    text += "They probably come from another model's tokenizer, or number too many segments. Leave them out."
     return [Proposal("token_types", text, _without_types(facts))]
 
 
@@ -143,3 +175,141 @@ def _without_types(facts: Facts) -> list[Edit]:
     if argument(call.node, None, "token_type_ids"):
         return [with_keywords(call.statement, call.node, token_type_ids=None)]
     return [replace(call.statement, {hop.node: "None"})]
+
+
+def image_tokens(facts: Facts) -> list[Proposal]:
+    if facts.role != "image_slots":
+        return []
+    mask, source = facts.finding.tensors[:2]
+    width, chosen, held = (mask.shape or [1])[-1], facts.numbers[0], int(facts.finding.valid.high or 0)
+    if len(mask.shape) < 2 or chosen % width or held % width or source.shape[-1:] != [width]:
+        text = (
+            f"The mask selects {chosen:,} elements, and the source has only {held:,}. The mask counts after it is "
+            f"broadcast to {tuple(mask.shape)}."
+        )
+        return [Proposal("mask_larger_than_source", text)]
+    text = (
+        f"The mask marks {chosen // width:,} tokens, but there are features for only {held // width:,}. In a "
+        "vision-language model, the text then holds more image placeholder tokens than the images give features. Make "
+        "both in one call of the model's own processor, with one placeholder for each image, and keep its image size "
+        "and patch size."
+    )
+    return [Proposal("image_tokens", text)]
+
+
+def cache_full(facts: Facts) -> list[Proposal]:
+    if facts.role != "cache_slot" or facts.is_negative:
+        return []
+    text = (
+        f"The key-value cache is full: it has {facts.bound:,} slots, and this step writes to slot {facts.largest:,}. "
+        "Its length (`max_cache_len`) must cover the prompt and all the new tokens. A cache that is used again must "
+        "be reset first."
+    )
+    return [Proposal("cache_full", text, _larger_cache(facts), "shown")]
+
+
+def too_long(facts: Facts) -> list[Proposal]:
+    if facts.role != "position":
+        return []
+    offset, limit = _unused_rows(facts), facts.finding.limit
+    most, length = facts.bound - offset, facts.largest + 1 - offset
+    setting = f" (`{limit.setting}`)" if limit and limit.setting else ""
+    text = f"The sequence is too long: it has {length:,} tokens, and the model has positions for {most:,}{setting}."
+    if offset:
+        text += f" The first {offset} of the table's {facts.bound:,} rows are not used."
+    cure, edits = _shortened(facts, length, most)
+    return [Proposal("sequence_too_long", text + cure, edits, "shown")]
+
+
+def _shortened(facts: Facts, length: int, most: int) -> tuple[str, list[Edit]]:
+    """Says how to keep a sequence of `length` tokens within `most` positions, and gives the edits for that."""
+    call, text = facts.call, ""
+    node = call.node if call and not call.direct and isinstance(call.node, ast.Call) else None
+    if call and node and called(node) == "generate":
+        text += " The prompt and the new tokens both count."
+        if length == most + 1:
+            return f"{text} Stop in time.", [with_keywords(call.statement, node, max_new_tokens=None, max_length=most)]
+        most -= min(_new_tokens(facts, node), most // 2)
+    elif call and node and transformers.is_pipeline(facts.bindings.value(node.func, call.statement)):
+        most -= min(_new_tokens(facts, node), most // 2) if argument(node, None, "max_new_tokens") else 0
+        edit = with_keywords(call.statement, node, truncation=True, max_length=most)
+        return " Split the text, or let the pipeline cut it.", [edit]
+    if length == most + 1 and (edits := _sliding_window(facts, most)):
+        return f"{text} It grows while you generate, so give the model only the last {most:,}.", edits
+    long_ones = samples.known_bad_samples(facts) if facts.origin.length_limit else []
+    if long_ones:
+        text += f" {numbered('Sample', long_ones)} {'are' if len(long_ones) > 1 else 'is'} longer than that."
+    if edits := _truncated(facts, most):
+        return f"{text} Split the text, or let the tokenizer truncate it.", edits
+    scan, origin = facts.scan, facts.origin
+    affected, surveyed = (scan.offender_count, scan.scanned) if scan else (origin.affected, origin.surveyed)
+    if long_ones and surveyed and affected <= thresholds.FEW_SAMPLES * surveyed:
+        return f"{text} Split or truncate such samples, or leave them out.", samples.left_out(facts, long_ones)
+    if not (call and call.direct):
+        return f"{text} Split or truncate the inputs to {most:,} tokens.", []
+    text += f" Crop the inputs to {most:,}"
+    if facts.kind == "index":
+        return f"{text}, or compute the table for the longest position: {the_size(facts)}.", []
+    text += ". Or, if the model is still to be trained, give the table a row for each position of the longest."
+    return text, resized(facts, length)
+
+
+def _unused_rows(facts: Facts) -> int:
+    """Counts the first rows of the table that the model leaves unused, as BART and RoBERTa do."""
+    if facts.call and facts.call.direct:
+        return 0
+    if (offset := peek.integer(facts.table, "offset")) is not None:
+        return offset
+    if (padding := peek.integer(facts.table, "padding_idx")) is not None:
+        return padding + 1
+    return max(0, min(2, facts.largest + 1 - facts.shape[-1])) if facts.count > 1 else 0
+
+
+def _new_tokens(facts: Facts, call: ast.Call) -> int:
+    given = argument(call, None, "max_new_tokens")
+    count = facts.bindings.number(given, facts.call.statement) if facts.call else None
+    return int(count or _DEFAULT_NEW_TOKENS)
+
+
+def _truncated(facts: Facts, most: int) -> list[Edit]:
+    """Adds truncation to the call of the tokenizer that feeds the failing call, and to those for the other splits."""
+    for statement, call in [*calls_among(facts.inputs), *facts.bindings.calls]:
+        if _TOKENIZES.fullmatch(called(call)):
+            owners = [call.func, receiver(call)]
+            is_known = any(transformers.is_tokenizer(facts.bindings.value(each, statement)) for each in owners)
+            if is_known or (last_name(call.func) == "tokenizer" and call.keywords):
+                calls = twins(facts, statement, call)
+                return [with_keywords(*each, truncation=True, max_length=most) for each in calls]
+    return []
+
+
+def _sliding_window(facts: Facts, most: int) -> list[Edit]:
+    """Gives the model only the end of a sequence that a loop extends."""
+    bindings = facts.bindings
+    for statement, call in bindings.calls_to("cat"):
+        match statement.node, call.args[:1]:
+            case ast.Assign([ast.Name(name)]), [ast.List([ast.Name(first), *_]) | ast.Tuple([ast.Name(first), *_])]:
+                if first != name or not (loop := statement.loop):
+                    continue
+                for user, use in bindings.calls:
+                    given = next((each for each in use.args[:1] if last_name(each) == name), None)
+                    if given and user.loop is loop and bindings.function_behind(use.func, user):
+                        return [replace(user, {given: f"{name}[:, -{most}:]"})]
+    return []
+
+
+def _larger_cache(facts: Facts) -> list[Edit]:
+    """Adds the number of steps of the decoding loop to `max_cache_len`."""
+    if not (call := facts.call):
+        return []
+    steps = None
+    if isinstance(call.node, ast.Call) and argument(call.node, None, "max_new_tokens"):
+        steps = _new_tokens(facts, call.node)
+    elif (loop := call.statement.loop) and called(counter := getattr(loop.node, "iter", loop.node)) == "range":
+        steps = facts.bindings.number(counter.args[:2][-1], loop)  # type: ignore[union-attr]
+    for statement, maker in facts.bindings.calls:
+        if steps and (size := argument(maker, None, "max_cache_len")):
+            is_prompt_too_long = facts.count > 1
+            code = str(facts.largest + 1 + steps) if is_prompt_too_long else f"{operand(statement, size)} + {steps}"
+            return [replace(statement, {size: code})]
+    return []

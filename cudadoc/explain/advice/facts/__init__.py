@@ -11,28 +11,23 @@ from functools import cached_property
 from ....program.objects import peek
 from ....report.usual_causes import Role
 from .basic import BasicFacts
-from .columns import Column, ColumnSearch
-from .declared import Classes, declared_classes, marker_declaration
+from .columns import Column, ColumnSearch, Prevalence, measure_prevalence
+from .declared import Classes, Vocabulary, declared_classes, find_vocabularies, marker_declaration, vocabulary_of
+from .limit import find_size
 from .non_finite import NonFinite
-from .prevalence import Prevalence, measure_prevalence
 from .role import CLASS_ROLES, find_role
-from .size import Size, find_size
 from .suspects import OperationKind, SuspectOperation, find_suspects
-from .vocabulary import Vocabulary, find_vocabularies, vocabulary_of
 
 
 class Facts(BasicFacts):
-    @cached_property
-    def suspects(self) -> list[SuspectOperation]:
-        return find_suspects(self) if self.numbers else []
+    non_finite = cached_property(NonFinite)
+    size = cached_property(find_size)
+    suspects = cached_property(find_suspects)
+    vocabularies = cached_property(find_vocabularies)
 
     def suspect(self, *kinds: OperationKind) -> SuspectOperation | None:
         """Returns the nearest operation of one of these kinds that accounts for the bad value."""
         return next((each for each in self.suspects if each.kind in kinds), None)
-
-    @cached_property
-    def non_finite(self) -> NonFinite:
-        return NonFinite(self)
 
     @cached_property
     def column(self) -> Column | None:
@@ -61,16 +56,8 @@ class Facts(BasicFacts):
         return marker_declaration(self, value, self.classes, self.is_class)
 
     @cached_property
-    def vocabularies(self) -> list[Vocabulary]:
-        return find_vocabularies(self.namespace)
-
-    @cached_property
     def vocabulary(self) -> Vocabulary | None:
         return vocabulary_of(self, self.vocabularies, self.size) if self.kind in ("token", "label") else None
-
-    @cached_property
-    def size(self) -> Size | None:
-        return find_size(self)
 
     @property
     def reserves_zero(self) -> bool:

@@ -41,10 +41,6 @@ class Limit:
     configured: Layer | None = None  # the model whose `config` holds the size
     key: str | None = None  # the size's name in that config
 
-    @property
-    def lineage(self) -> list[Layer]:
-        return self.layer.lineage if self.layer else []
-
 
 class BasicFacts:
     """Each fact is worked out when it is first asked for."""
@@ -126,9 +122,8 @@ class BasicFacts:
         return self._distances.get(variable_of(path), math.inf)
 
     def calls_module(self, hop: Hop) -> bool:
-        return isinstance(hop.node, ast.Call) and peek.is_a(
-            self.bindings.value(hop.node.func, hop.statement), nn.Module
-        )
+        callee = hop.node.func if isinstance(hop.node, ast.Call) else None
+        return peek.is_a(self.bindings.value(callee, hop.statement), nn.Module)
 
     def subject(self, otherwise: str) -> str:
         """Names the bad argument for use in a sentence: by the user's own name for it, if that is short."""

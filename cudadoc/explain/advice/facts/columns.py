@@ -1,27 +1,32 @@
-"""Finds the whole column of labels or ids behind a batch, and the same column in the other splits.
+"""Finds the whole column behind a batch, the same column in the other splits, and how widespread the bad value is.
 
-A batch alone cannot show that a value never occurs, or how rare it is.
+A batch alone cannot show that a value never occurs, or how rare it is. In a few samples a bad value is a fault of the
+data; in many it is an encoding.
 """
 
 from __future__ import annotations
 
 import ast
 import dataclasses
+import statistics
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch.utils.data import DataLoader, TensorDataset
 
+from ....capture.rules.check import is_bad
 from ....program.adapters import adapt, pandas
 from ....program.objects import peek
 from ....program.source.document import Statement
 from ....program.source.flow import Hop, ItemKey, TableColumn
 from ....program.source.nodes import base_name, variable_of
 from ....report.usual_causes import Role
+from ...census import MAX_BAD_ROWS, Census
 from ...stored_numbers import MAX_LIST, Numbers, is_array, table_columns
 from .. import thresholds
 from .basic import BasicFacts
-from .names import LABELS, without_split
+from .names import without_split
 from .role import CLASS_ROLES
 
 _MAX_CANDIDATES = 24
@@ -29,6 +34,7 @@ _MAX_COLUMNS = 200  # of a table in which the code picks none
 _MAX_SPLITS = 6
 
 Container = Literal["tensor", "array", "series", "frame", "list", "records", "arrow", "other"]
+Amount = Literal["few", "many", "unknown"]
 
 
 @dataclasses.dataclass
@@ -63,19 +69,13 @@ class ColumnSearch:
 
     def behind_batch(self) -> Column | None:
         """Returns the largest, and then earliest, column on the value's way that holds all the batch's values."""
-        facts, on_the_way = self._facts, list(self._on_the_way())
-        fitting = list(filter(self._holds_batch, on_the_way))
+        facts, fitting = self._facts, list(filter(self._holds_batch, self._on_the_way()))
         if fitting and self._role in CLASS_ROLES and facts.is_filtered:  # further back lie classes that are left out
             drawn = fitting[0].counts if len(fitting) > 1 else facts.batch_counts
             fitting = [each for each in fitting if _could_give(each, drawn)]
         if self._role == "category":  # a table may hold other features beside the argument
-            fitting = [
-                each for each in fitting if each.key is not None or each.numbers.values.dim() <= len(facts.shape)
-            ]
-        if not on_the_way and self._role in CLASS_ROLES:
-            named = filter(self._holds_batch, self._named_like_labels())
-            fitting = [each for each in named if _could_give(each, facts.batch_counts)]
-            fitting = fitting if len({tuple(each.counts) for each in fitting}) == 1 else []
+            dims = len(facts.shape)
+            fitting = [each for each in fitting if each.key is not None or each.numbers.values.dim() <= dims]
         return max(reversed(fitting), key=lambda each: each.numbers.values.numel(), default=None)
 
     def other_splits(self, column: Column) -> list[Column]:
@@ -126,24 +126,14 @@ class ColumnSearch:
         is_current = hop.statement.definition is not None or definition is bindings.definition(name, now)
         return is_current and not definition.is_in_loop and not definition.calls("next")
 
-    def _named_like_labels(self) -> Iterator[Column]:
-        options: list[tuple[str, Any, tuple[ItemKey, ...]]] = []
-        for path, value in self._facts.namespace.data:
-            names = [] if pandas.is_series(value) else adapt(value).column_names()
-            options += [(path, value, (name,)) for name in names if type(name) is str and LABELS.search(name)]
-            options += [(path, value, ())] if LABELS.search(path.rpartition(".")[2]) and not names else []
-        for option in options[:_MAX_CANDIDATES]:
-            yield from (each for each in self._columns(*option) if each.numbers.values.numel() > self._facts.count)
-
     def _columns(self, path: str, value: Any, keys: tuple[ItemKey, ...]) -> list[Column]:
         """Returns the one column that the keys lead to within a value, or that alone could be the argument."""
         names = [key for key in keys if type(key) is str]
         if splits := adapt(value).splits():
             split = names[0] if len(names) > 1 else next(iter(splits))
             return self._columns(f"{path}[{split!r}]", splits.get(split), keys[-1:])
-        if inner := self._within_dataset(
-            path, value, keys
-        ):  # assigning to a dataset's copy need not change its samples
+        # The container is "other", since assigning to a dataset's copy need not change its samples.
+        if inner := self._within_dataset(path, value, keys):
             return [dataclasses.replace(column, container="other") for each in inner for column in self._columns(*each)]
         container, parts = self._parts(value, keys)
         read = {key: self._facts.reader.numbers(part) for key, part in parts.items()}
@@ -182,9 +172,8 @@ class ColumnSearch:
         chosen = next((key for key in keys if isinstance(key, TableColumn)), None)
         if chosen is None or value.ndim < 2:
             return container, {None: value}
-        numbers = [
-            n for n in range(value.shape[-1])[:_MAX_CANDIDATES] if chosen.number in (None, n, n - value.shape[-1])
-        ]
+        width = value.shape[-1]
+        numbers = [n for n in range(width)[:_MAX_CANDIDATES] if chosen.number in (None, n, n - width)]
         return container, {TableColumn(n): value[..., n] for n in numbers}
 
     def _holds_batch(self, column: Column) -> bool:
@@ -199,3 +188,65 @@ def _could_give(column: Column, drawn: dict[int, int]) -> bool:
     share = sum(count for value, count in column.counts.items() if value in drawn) / sum(column.counts.values())
     is_nearly_all_distinct = 2 * len(drawn) > draws > 0  # too few draws to miss anything
     return is_nearly_all_distinct or share >= thresholds.FILLED or (draws > 0 and share**draws > thresholds.CHANCE)
+
+
+@dataclass
+class Prevalence(Census):
+    """The widest census at hand, of a batch, a survey, a stored column or a scan, and what it amounts to."""
+
+    counts: dict[int, int] = field(default_factory=dict)  # type: ignore[assignment]  # without the ignored value
+    whole: bool = False  # `counts` covers all the data, and not one batch
+    amount: Amount = "unknown"
+
+
+def measure_prevalence(facts: BasicFacts, role: Role, column: Column | None) -> Prevalence:
+    scan, origin, values = facts.scan, facts.origin, facts.values
+    found = Prevalence(facts.subject("this batch"), counts=facts.batch_counts)
+    if values is not None and values.dim() and not values.is_floating_point():
+        found.samples, found.bad_samples = len(values), len(_bad_rows(facts, Numbers(values.long())))
+    is_full = len(facts.batch_counts) == facts.bound and facts.count >= thresholds.DRAWS_PER_CLASS * facts.bound
+    if is_full and role == "label" and facts.is_filtered and not column:
+        found.amount = "many"  # a filter keeps as many classes as there are outputs, whatever lies beneath it
+        return found
+    if is_surveyed := bool(origin.surveyed) and origin.length_limit is None:
+        found.size, found.samples, found.bad_samples = origin.dataset_size, origin.surveyed, max(origin.affected, 1)
+    if column:
+        rows, size = _bad_rows(facts, column.numbers), column.numbers.row_count
+        found = Prevalence(f"`{column.path}`", size, size, len(rows), rows[:MAX_BAD_ROWS], column.counts, whole=True)
+    if scan and scan.offender_count and scan.length_limit is None:
+        found.size, found.samples, found.bad_samples = scan.scanned, scan.scanned, scan.offender_count
+        counts = {**scan.valid_counts, **scan.value_counts}
+        if not column and scan.valid_counts and all(value.lstrip("-").isdecimal() for value in counts):
+            found.counts = dict(sorted((int(value), count) for value, count in counts.items()))
+            found.split, found.whole = f"`{scan.dataset}`" if scan.dataset else "the dataset", True
+    found.counts = {value: count for value, count in found.counts.items() if value != facts.ignored}
+    if found.samples:
+        found.amount = _amount(facts, role, found, is_batch=not (is_surveyed or found.complete))
+    return found
+
+
+def _bad_rows(facts: BasicFacts, numbers: Numbers) -> list[int]:
+    return numbers.rows_where(is_bad(numbers.values, facts.finding.valid)).tolist()
+
+
+def _amount(facts: BasicFacts, role: Role, found: Prevalence, is_batch: bool) -> Amount:
+    share, is_one = found.bad_samples / found.samples, found.bad_samples == 1
+    is_few, is_repeated = share <= thresholds.FEW_SAMPLES, found.bad_samples >= thresholds.REPEATS_OF_A_CLASS
+    bad = [count for value, count in found.counts.items() if not facts.is_valid(value)]
+    valid = [count for value, count in found.counts.items() if facts.is_valid(value)]
+    if role == "mask" and bad:
+        is_stray = sum(bad) <= thresholds.STRAY_PIXELS * sum(found.counts.values())
+        if is_few or (is_stray and (share <= thresholds.FEW_MASKS or (is_one and not is_batch))):
+            return "few"
+        return "unknown" if (is_batch and is_stray) or is_one else "many"
+    if is_batch:
+        return "many" if is_repeated and not is_few else "unknown"
+    if found.whole and bad and valid:
+        continues_a_long_tail = max(found.counts) == facts.bound + len(bad) - 1 and 2 * max(bad) >= min(valid)
+        is_rare = max(bad) <= thresholds.RARE_BESIDE_A_CLASS * statistics.median(valid) and not continues_a_long_tail
+    else:
+        is_rare = share <= thresholds.RARE_BESIDE_A_CLASS / max(facts.bound, 1) or role not in CLASS_ROLES
+    is_lone_outlier = is_one and found.samples > 1 and facts.largest > 2 * facts.bound
+    if (is_few and is_rare) or is_lone_outlier:
+        return "few"
+    return "many" if is_repeated else "unknown"

@@ -20,16 +20,12 @@ _MAX_DEPTH = 3
 _MAX_ITEMS = 24  # a longer container holds data, and is not looked into
 _MAX_FIELDS = 120
 _MAX_LAYERS = 800
-_MAX_LAYERS_EACH = 400
-_REPEATED = 8  # in a longer list of layers, those in the middle are taken for copies and not opened
+_MAX_CHILDREN = 400
 _SHELL_NAMES = re.compile(r"_+|_\w*\d|_i+|_[iod]h|__\w+__|In|Out|exit|quit|get_ipython")
 _SCALARS = {int, float, bool, str, bytes, type(None), set, range, ModuleType, BuiltinFunctionType}
 _CLOSED_PACKAGES = re.compile("IPython|ipykernel|ipywidgets|cudadoc|matplotlib|numpy|pandas|tokenizers|pyarrow")
 
-
-class Held(NamedTuple):
-    path: str  # an expression that the user could type
-    value: Any
+Held = tuple[str, Any]  # an expression that the user could type, and its value
 
 
 class Layer(NamedTuple):
@@ -48,7 +44,7 @@ class Layer(NamedTuple):
 
     @property
     def children(self) -> list[Layer]:
-        parts = walk.children(self.module, _MAX_LAYERS_EACH)
+        parts = walk.children(self.module, _MAX_CHILDREN)
         return [Layer(self.path + step, part, self) for step, part in parts if peek.is_a(part, nn.Module)]
 
 
@@ -74,9 +70,9 @@ class NamespaceIndex:
 
     def instance_of(self, class_name: str, preferred: str | None) -> object:
         """Returns an object of this class: the one at the preferred path, or else the first."""
-        held = [*self.others, *(Held(layer.path, layer.module) for layer in self.layers)]
-        found = [each for each in held if peek.class_name(each.value) == class_name]
-        return min(found, key=lambda each: each.path != preferred).value if found else None
+        held = [*self.others, *((layer.path, layer.module) for layer in self.layers)]
+        found = {path: value for path, value in held if peek.class_name(value) == class_name}
+        return found[preferred] if preferred in found else next(iter(found.values()), None)
 
     def _walk(self, variables: Mapping[str, object], mentioned: set[str]) -> None:
         names = [name for name in sorted(mentioned) if name in variables]
@@ -89,42 +85,36 @@ class NamespaceIndex:
             for name in names
             if type(name) is str and type(variables.get(name)) not in _SCALARS and not _SHELL_NAMES.fullmatch(name)
         )
-        seen = self._seen
         for _ in range(_MAX_OBJECTS):
             if not queue:
                 return
             path, value, depth = queue.popleft()
-            if id(value) in seen or peek.is_a(value, type, ModuleType):
+            if id(value) in self._seen or peek.is_a(value, type, ModuleType):
                 continue
-            seen.add(id(value))
+            self._seen.add(id(value))
             if peek.is_a(value, Tensor):
-                self.tensors.append(Held(path, value))
+                self.tensors.append((path, value))
                 continue
             if peek.is_a(value, nn.Module):
                 self.models.append(Layer(path, value, None))
             else:
-                self.others.append(Held(path, value))
+                self.others.append((path, value))
             if depth < _MAX_DEPTH and len(queue) < _MAX_OBJECTS:
                 queue += [(name, part, depth + 1) for name, part in _parts(path, value) if type(part) not in _SCALARS]
 
     def _layers(self) -> Iterator[Layer]:
-        room = _MAX_LAYERS
-        for model in self.models:
-            queue, seen = deque([(model, True)]), set()
-            while queue and room:
-                layer, opened = queue.popleft()
-                room -= 1
-                if id(layer.module) not in seen:
-                    seen.add(id(layer.module))
-                    yield layer
-                    if opened and len(seen) + len(queue) < _MAX_LAYERS_EACH:
-                        children = layer.children
-                        is_stack = len(children) > _REPEATED and children[0].path.endswith("]")
-                        copies = range(1, len(children) - 1) if is_stack else ()
-                        queue += [(each, n not in copies) for n, each in enumerate(children)]
+        """Yields the layers of all models, shallow ones first: embeddings and heads lie above the repeated blocks."""
+        queue = deque(self.models)
+        seen: set[tuple[str, int]] = set()
+        while queue and len(seen) < _MAX_LAYERS:
+            layer = queue.popleft()
+            if (key := (layer.model.path, id(layer.module))) not in seen:
+                seen.add(key)
+                yield layer
+                queue += layer.children if len(queue) < _MAX_LAYERS else []
 
 
-def _parts(path: str, value: Any) -> list[tuple[str, Any]]:
+def _parts(path: str, value: Any) -> list[Held]:
     if type(value) is FunctionType:
         return _closure(value) if value.__module__ == "__main__" else []
     if _CLOSED_PACKAGES.fullmatch(peek.package_of(type(value))) or transformers.is_tokenizer(value):
@@ -140,7 +130,7 @@ def _parts(path: str, value: Any) -> list[tuple[str, Any]]:
     return [(path + step, part) for step, part in parts if not step.startswith(("._", walk.UNWRITABLE))]
 
 
-def _closure(function: FunctionType) -> list[tuple[str, Any]]:
+def _closure(function: FunctionType) -> list[Held]:
     """Lists what a function has captured, by the names in its source."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return [(name, content) for name, cell in cells for content in gc.get_referents(cell)]  # none for an empty cell

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
 
 from ....program.adapters import pandas
 from ....program.source import frames
@@ -42,9 +43,8 @@ class NonFinite:
         self._facts, self.first = facts, facts.origin.first_non_finite
         self.first_statement = frames.statement_at(self.first.site) if self.first else None
         self.operator = (self.first.op or "").partition("::")[2].strip("_") if self.first else ""
-        self.statements = [
-            *dict.fromkeys(filter(None, [self.first_statement, *(hop.statement for hop in facts.inputs)]))
-        ]
+        statements = [self.first_statement, *(hop.statement for hop in facts.inputs)]
+        self.statements = list(dict.fromkeys(filter(None, statements)))
         # With the frames, this also sees the models that only a function holds.
         used = {hop.node.id for hop in facts.inputs if isinstance(hop.node, ast.Name)}
         self._parameters = parameters = weights.parameters_of(
@@ -53,11 +53,7 @@ class NonFinite:
             if facts.distance(path) < math.inf or variable_of(path) in used
         )
         self.bad_parameters = facts.origin.non_finite_parameters or weights.non_finite_among(parameters, facts.reader)
-        halves = (
-            path
-            for path, value in parameters.items()
-            if type(value) is torch.nn.Parameter and value.dtype == torch.half
-        )
+        halves = (path for path, each in parameters.items() if type(each) is nn.Parameter and each.dtype == torch.half)
         self.half_model = next(map(variable_of, halves), None)
 
     @cached_property
@@ -112,9 +108,8 @@ class NonFinite:
         made = Flow(bindings).behind(start._replace(keys=(columns[0],)))
         mapping = next((hop.statement for hop in made if called(hop.node) == "map"), None)
         operation = next(iter(risky_among(self._facts.inputs_of(start))), None) if share == 1 else None
-        return NonFiniteInput(
-            name, bindings.definition(name, start.statement), operation, False, columns, share, mapping
-        )
+        made_at = bindings.definition(name, start.statement)
+        return NonFiniteInput(name, made_at, operation, False, columns, share, mapping)
 
 
 def risky_among(hops: list[Hop]) -> list[Hop]:

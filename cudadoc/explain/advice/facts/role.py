@@ -15,7 +15,6 @@ from .call import THIN_WRAPPER, code_of
 from .names import LABELS, POSITIONS, SEGMENTS, words
 
 CLASS_ROLES = ("label", "mask", "box_label", "ctc_target")
-_CACHE = words("cache|kv")
 _SCHEDULE = words(r"alphas?|betas?|sigmas?|timesteps?|schedule|scheduler|cumprod|noise")
 _GRAPH = words(r"edges?|nodes?|adj")
 _TEXT = words(r"tok|tokens?|words?|vocab|wte|input_ids|text|chars?|src|tgt|trg|shared")
@@ -37,9 +36,10 @@ def find_role(facts: BasicFacts, has_vocabulary: bool) -> Role:
     index_words, table_words = _index_words(facts), facts.table_words
     if any(_DETECTOR.search(frame.file or "") for frame in frames) and (kind == "label" or "label" in index_words):
         return "box_label"
+    class_role: Role = "mask" if _is_mask(facts, index_words) else "label"
     if kind == "label":
-        return "mask" if _is_mask(facts, index_words) else "label"
-    if kind == "index" and (transformers.runs_cache_update(frames) or _is_cache(facts, table_words)):
+        return class_role
+    if kind == "index" and transformers.runs_cache_update(frames):
         return "cache_slot"
     if SEGMENTS.search(table_words) and kind == "token":
         return "token_type"
@@ -50,15 +50,14 @@ def find_role(facts: BasicFacts, has_vocabulary: bool) -> Role:
         return "node"
     is_named_label = kind == "index" and LABELS.search(index_words) and not _is_a_coordinate(facts)
     if is_named_label or (kind == "index" and facts.table is not None):
-        return "mask" if _is_mask(facts, index_words) else "label"
+        return class_role
     if _SCHEDULE.search(f"{table_words} {index_words}") or (index_words.strip() == "t" and kind == "index"):
         return "timestep"
     if kind == "token" or transformers.runs_logits_processor(frames):
         is_text = kind == "index" or _TEXT.search(f"{table_words} {index_words}") or facts.is_pretrained
         return "token" if is_text or has_vocabulary else "category"
-    if finding.bad_values == [-100]:
-        return "mask" if _is_mask(facts, index_words) else "label"
-    return "mask" if finding.bad_values == [255] and _is_mask(facts, index_words) else "index"
+    is_marker = finding.bad_values == [-100] or (finding.bad_values == [255] and class_role == "mask")
+    return class_role if is_marker else "index"
 
 
 def _index_words(facts: BasicFacts) -> str:
@@ -75,11 +74,6 @@ def _is_a_coordinate(facts: BasicFacts) -> bool:
     node = facts.call and facts.call.node
     names = [ast.unparse(each) for each in getattr(getattr(node, "slice", None), "elts", [])]
     return any(re.fullmatch(r"xs?", name) for name in names)
-
-
-def _is_cache(facts: BasicFacts, table_words: str) -> bool:
-    writes = facts.finding.call.startswith(("index_copy", "index_put", "scatter"))
-    return writes and bool(_CACHE.search(table_words)) and facts.numbers[:1] >= [facts.bound]
 
 
 def _is_mask(facts: BasicFacts, index_words: str) -> bool:

@@ -40,14 +40,10 @@ class SuspectOperation:
     operand: ast.expr | None = None  # the constant written, the end of the draw, the amount added or the boundaries
     amount: int = 0  # what a shift adds, the largest value of a draw, or the number of boundaries
 
-    @property
-    def where(self) -> str:
-        return self.statement.where
-
 
 def find_suspects(facts: BasicFacts) -> list[SuspectOperation]:
     """Lists the suspects, nearest to the failing call first. What the samples are known to hold rules some out."""
-    found = {id(suspect.node): suspect for hop in facts.flow for suspect in _suspects(facts, hop)}
+    found = {id(suspect.node): suspect for hop in facts.flow if facts.numbers for suspect in _suspects(facts, hop)}
     made_by, suspects = facts.origin.made_by, list(found.values())
     if made_by in ("data", "transform", "sample") and not facts.origin.conversion:
         return [suspect for suspect in suspects if suspect.stage in ("data", "transform")]
@@ -114,7 +110,8 @@ def _called_suspects(facts: BasicFacts, hop: Hop, call: ast.Call) -> Iterator[Su
         yield SuspectOperation("bucket", at, call, hop.stage, edges, count or 0)
     elif name in ("empty", "empty_like", "new_empty"):
         yield SuspectOperation("empty", at, call, hop.stage)
-    kinds = [name, *(last_name(each) or str(constant(each)) for each in _cast_targets(call))]
+    types = [*(call.args if name in ("astype", "to", "type") else []), argument(call, None, "dtype")]
+    kinds = [name, *(last_name(each) or str(constant(each)) for each in types)]
     limit = next((_NARROW_TYPES[kind] for kind in kinds if kind in _NARROW_TYPES), None)
     if limit and -limit <= facts.numbers[0] < -1 and facts.numbers[0] + 2 * limit < facts.bound:
         yield SuspectOperation("narrow", at, call, hop.stage, amount=limit - 1)
@@ -130,8 +127,3 @@ def _end_of_draw(call: ast.Call) -> ast.expr | None:
     if name == "randint_like":
         return argument(call, None, "high") or (call.args[-1] if len(call.args) > 1 else None)
     return argument(call, 0) if name in ("randperm", "permutation", "choice") else None
-
-
-def _cast_targets(call: ast.Call) -> list[ast.expr]:
-    given = call.args if called(call) in ("astype", "to", "type") else []
-    return [*given, *(keyword.value for keyword in call.keywords if keyword.arg == "dtype")]

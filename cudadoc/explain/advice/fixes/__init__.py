@@ -1,1 +1,1 @@
-"""Writes the lines to paste, in the user's own names. Nothing here decides what the cause is."""
+"""Writes the lines to paste that several causes need, in the user's own names. Nothing here decides the cause."""

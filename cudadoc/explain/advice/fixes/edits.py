@@ -1,18 +1,29 @@
-"""An edit of the user's source: code, and where it goes."""
+"""An edit of the user's source: its code, where it goes, and whether each name that it reads exists there."""
 
 from __future__ import annotations
 
 import ast
+import builtins
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ....program.source.document import Statement
-from ....program.source.usage import nodes_in
+from ....program.source.document import Statement, parse
+from ....program.source.usage import nodes_in, parameters_of, reads_and_binds, usage
 from ....report.advice import Placement
 from ..facts import Facts
 from ..facts.names import without_split
 
 _PLAIN_OPERANDS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant)
+_IMPORTS = {
+    "torch": "import torch",
+    "nn": "from torch import nn",
+    "np": "import numpy as np",
+    "os": "import os",
+    "shutil": "import shutil",
+    "Image": "from PIL import Image",
+    "torchvision": "import torchvision",
+    "AutoTokenizer": "from transformers import AutoTokenizer",
+}
 
 
 class Edit(NamedTuple):
@@ -112,3 +123,44 @@ def _changed(statement: Statement, part: ast.expr | ast.keyword, changes: Mappin
 
 def _header_end(statement: Statement) -> int:
     return statement.line + statement.text.count("\n")
+
+
+def pasteable(facts: Facts, edits: list[Edit]) -> list[Edit]:
+    """Adds the imports that the edits lack. Returns no edit if one would fail, since half a fix can hide a bug."""
+    checked = []
+    for edit in edits:
+        missing = missing_names(facts, edit)
+        if missing is None or not missing <= _IMPORTS.keys():
+            return []
+        checked.append(edit._replace(code="\n".join([*(_IMPORTS[name] for name in sorted(missing)), edit.code])))
+    return checked
+
+
+def first_pasteable(facts: Facts, *options: list[Edit]) -> list[Edit]:
+    return next((edits for edits in options if pasteable(facts, edits)), [])
+
+
+def missing_names(facts: Facts, edit: Edit) -> set[str] | None:
+    """Returns the names that an edit reads and that do not exist at its place, or None if it is not Python."""
+    tree = parse(edit.code) or parse(f"{edit.code}\n    pass")  # a header alone does not parse
+    if tree is None:
+        return None
+    reads = usage(tree.body).reads - set(vars(builtins))
+    if edit.placement == "replace" and edit.statement:
+        reads -= reads_and_binds(edit.statement.node)[0]
+    return {name for name in reads if not _exists(facts, name, edit)}
+
+
+def _exists(facts: Facts, name: str, edit: Edit) -> bool:
+    bindings, at = facts.bindings, edit.statement
+    if at is None:
+        return name in facts.variables
+    inside = (each for each in at.document.statements if at.line <= each.line <= (edit.last_line or 0))
+    if edit.placement == "after" and any(bindings.rebinds(each, name) for each in inside):
+        return True
+    if bindings.definition(name, at):
+        return True
+    if owner := at.function_owning(name):
+        return owner is not at.function or name in parameters_of(owner.node)
+    # It may come from `import *`, or from a cell that ran before cudadoc was loaded, but not from a later line.
+    return name in facts.variables and bindings.definition(name) is None

@@ -11,8 +11,7 @@ from ....program.source.document import Statement
 from ....program.source.nodes import argument, bare, called
 from ..facts import Facts
 from ..facts.columns import Column
-from .edits import Edit, after, before, operand, put_through, replace, twins, unused_name, with_keywords
-from .paste import pasteable
+from .edits import Edit, after, before, operand, pasteable, put_through, replace, twins, unused_name, with_keywords
 
 _MAX_SPELLED_OUT = 24
 _EVERYWHERE = " Do the same wherever else they are read, such as in the evaluation."
@@ -35,14 +34,14 @@ def arithmetic(template: str) -> Recode:
 def shift(facts: Facts, amount: int) -> Recode:
     """Adds an amount to all values but the ignored one."""
     sign = "+" if amount > 0 else "-"
-    if (ignored := _ignored_in_use(facts)) is not None:
+    if (ignored := ignored_in_use(facts)) is not None:
         return arithmetic(f"{{x}} {sign} {abs(amount)} * ({{x}} != {ignored})")
     return arithmetic(f"{{x}} {sign} {abs(amount)}")
 
 
 def renumber(facts: Facts, values: list[int]) -> Recode | None:
     """Makes these values, which are in order, 0, 1, 2 and so on."""
-    numbers, ignored = {old: new for new, old in enumerate(values)}, _ignored_in_use(facts)
+    numbers, ignored = {old: new for new, old in enumerate(values)}, ignored_in_use(facts)
     moved = [(old, new) for old, new in numbers.items() if old != new]
     if len(moved) == 1:
         old, new = moved[0]
@@ -129,6 +128,7 @@ def _in_columns(facts: Facts, how: Recode, columns: list[Column]) -> list[Edit]:
 
 
 def _assignment(facts: Facts, how: Recode, column: Column) -> str | None:
+    """Returns the line that recodes a column where it is stored, if its container allows one."""
     holder, path, key = column.holder, column.path, column.key
     if column.numbers.lengths is not None:
         return None
@@ -173,7 +173,8 @@ def _elements(column: Column) -> str:
     return f"{column.path}.flatten().tolist()" if column.container in ("tensor", "array") else column.path
 
 
-def _ignored_in_use(facts: Facts) -> int | None:
+def ignored_in_use(facts: Facts) -> int | None:
+    """Returns the loss's `ignore_index`, if the user chose it or the data holds it."""
     ignored, picture = facts.ignored, facts.finding.picture
     is_seen = bool(picture and any(bar.state == "ignored" for bar in picture.bars))
     is_stored = bool(facts.column and ignored in facts.column.counts)

@@ -11,8 +11,7 @@ from ....program.objects import peek
 from ....program.source.flow import calls_among
 from ....program.source.nodes import argument, bare, called
 from ..facts import Facts
-from .edits import Edit, after, before, operand, replace, unused_name
-from .paste import first_pasteable
+from .edits import Edit, after, before, first_pasteable, operand, replace, unused_name
 from .recode import last_change
 
 _MAX_LISTED = 50
