@@ -5,22 +5,19 @@ from __future__ import annotations
 import itertools
 
 from ....program.adapters import adapt
-from ....program.objects import peek
 from ....program.source.document import Statement
-from ....program.source.nodes import argument, called
+from ....program.source.nodes import called
 from ....report.advice import Certainty
 from .. import thresholds
 from ..facts import Facts
-from ..facts.declared import Classes
 from ..facts.names import without_split
 from ..facts.suspects import SuspectOperation
 from ..fixes import recode, samples
-from ..fixes.edits import Edit, after, before
+from ..fixes.edits import Edit, after
 from ..fixes.resize import resized
 from ..proposal import Proposal, at, capitalised, how_many, noun, numbered, quoted, some, the_size
 from .markers import fills_row_ends
 
-_DISPOSABLE = (".ipynb_checkpoints", "__MACOSX", "__pycache__")
 _MAX_FILES = 3
 
 
@@ -137,24 +134,16 @@ def hidden_class(facts: Facts) -> list[Proposal]:
     real = classes.count - len(classes.hidden)
     text = (
         f"`{classes.path}` lists {some(map(quoted, classes.hidden))} as a class, which makes {classes.count} where "
-        f"there are {real} and moves the real ones up. Delete it or leave it out, in every split, and build the "
+        f"there are {real} and moves the real ones up. Move it away or leave it out, in every split, and build the "
         "dataset again."
     )
     if real > facts.bound:
         text += f" That still leaves {real} classes, and {the_size(facts)}."
-    return [Proposal("hidden_class", text, _without_hidden(facts, classes), "shown")]
+    return [Proposal("hidden_class", text, _without_hidden(facts), "shown")]
 
 
-def _without_hidden(facts: Facts, classes: Classes) -> list[Edit]:
-    if peek.inherits(classes.holder, "torchvision", "DatasetFolder"):
-        made = {each.text: (each, call) for each, call in facts.bindings.calls_to(".*Folder")[::-1]}
-        edits = []
-        for statement, call in made.values() if set(classes.hidden) <= set(_DISPOSABLE) else ():
-            if root := argument(call, 0, "root"):
-                folders = (f"os.path.join({statement.code(root)}, {name!r})" for name in classes.hidden)
-                lines = (f"shutil.rmtree({each}, ignore_errors=True)" for each in folders)
-                edits.append(before(statement, "\n".join(lines)))
-        return edits
+def _without_hidden(facts: Facts) -> list[Edit]:
+    """Filters the user's own list of classes. A folder is for the user to move: no line to paste deletes one."""
     lists = (each for each in facts.classes if each.hidden and type(facts.variables.get(each.path)) is list)
     if (listing := next(lists, None)) and (definition := facts.bindings.definition(listing.path)):
         kept = f"[name for name in {listing.path} if name not in {listing.hidden}]"

@@ -31,7 +31,6 @@ _MAX_VOCABULARIES = 6
 class Classes:
     path: str
     numbers: dict[int, str]  # the name of each class
-    holder: Any = None  # the dataset that lists them
 
     @property
     def count(self) -> int:
@@ -73,14 +72,13 @@ def marker_declaration(facts: BasicFacts, value: int, classes: list[Classes], is
 
 
 def _class_lists(facts: BasicFacts, size: Size | None) -> Iterator[Classes]:
-    held = dict(facts.namespace.others)
     counted = re.findall(r"len\(([\w.]+)\)", size.code) if size else []
-    for path, value in held.items():
+    for path, value in facts.namespace.others:
         if datasets.is_arrow_dataset(value):
             for column, names in datasets.class_label_names(value).items():
                 yield Classes(f"{path}.features[{column!r}]", dict(enumerate(names)))
         elif (path in counted or _CLASS_NAMES.search(re.split(r"[.\[]", path)[-1])) and (numbers := _numbered(value)):
-            yield Classes(path, numbers, held.get(path.rpartition(".")[0]))
+            yield Classes(path, numbers)
 
 
 def _numbered(value: Any) -> dict[int, str]:

@@ -18,8 +18,6 @@ _IMPORTS = {
     "torch": "import torch",
     "nn": "from torch import nn",
     "np": "import numpy as np",
-    "os": "import os",
-    "shutil": "import shutil",
     "Image": "from PIL import Image",
     "torchvision": "import torchvision",
     "AutoTokenizer": "from transformers import AutoTokenizer",
