@@ -1,9 +1,8 @@
-"""What cudadoc knows of Lightning: its steps, its checkpoints, and how to train on."""
+"""What cudadoc knows of Lightning: its steps, and how to train on."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -32,12 +31,6 @@ class StrategyAdapter(Adapter):
             getattr(strategy, method)(*args, **kwargs)
 
 
-class TrainerAdapter(Adapter):
-    def checkpoint_folders(self) -> list[Any]:
-        callbacks = peek.attributes(self.value).get("callbacks")
-        return [peek.attributes(callback).get("dirpath") for callback in callbacks] if type(callbacks) is list else []
-
-
 def how_to_resume_fit(frames: Iterable[FrameType]) -> str | None:
     """Returns a note on keeping the optimizer's state, if these frames are inside `Trainer.fit`."""
     fits = (frame for frame in frames if frame.f_code.co_name == "fit")
@@ -56,8 +49,3 @@ def _is(value: object, *names: str) -> bool:
 def link_to_trainer(value: object) -> str | None:
     """Names the attribute by which a module or a data module knows its last Trainer. `fit` sets it anew."""
     return "_trainer" if _is(value, "LightningModule") else "trainer" if _is(value, "LightningDataModule") else None
-
-
-def resuming_calls(folder: Path) -> dict[Path, str]:
-    """Returns each checkpoint in a Trainer's folder, with the call that goes on from it."""
-    return {path: f"fit(..., ckpt_path={str(path)!r})" for path in folder.glob("*.ckpt")}

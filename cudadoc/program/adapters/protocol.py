@@ -43,7 +43,3 @@ class Adapter:
     def repeat_step(self, method: str, args: list[Any], kwargs: dict[str, Any], batch: Any) -> None:
         """Takes a step again. `batch`, unless it is None, comes straight from the loader and replaces the step's."""
         raise TypeError("it takes no steps")
-
-    def checkpoint_folders(self) -> list[Any]:
-        """Lists the folders into which a trainer writes its checkpoints."""
-        return []

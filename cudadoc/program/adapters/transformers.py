@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...report import Site
@@ -22,9 +21,6 @@ class TrainerAdapter(Adapter):
         if batch is not None:
             args[1] = batch  # the step moves it to the GPU itself
         getattr(self.value, method)(*args, **kwargs)
-
-    def checkpoint_folders(self) -> list[Any]:
-        return [peek.attribute(peek.attribute(self.value, "args"), "output_dir")]
 
 
 class TokenLookup(NamedTuple):
@@ -124,9 +120,3 @@ def tokenizer_stamp(value: Any) -> int | None:
     """Returns a number that changes when a tokenizer written in Rust gets new tokens. None for anything else."""
     is_in_rust = type(value).__module__ == "tokenizers" and peek.inherits(value, "tokenizers", "Tokenizer")
     return int(value.get_vocab_size()) if is_in_rust else None
-
-
-def resuming_calls(folder: Path) -> dict[Path, str]:
-    """Returns each checkpoint in a Trainer's folder, with the call that goes on from it."""
-    found = (path.parent for path in folder.glob("checkpoint-*/trainer_state.json"))
-    return {path: f"train(resume_from_checkpoint={str(path)!r})" for path in found}
