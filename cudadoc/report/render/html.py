@@ -181,7 +181,7 @@ def _card(card: blocks.Card, thumbnail: str) -> str:
 def _thumbnail(png: str) -> str:
     style = "height:96px;max-width:192px;margin:0;display:block"
     image = f'<img src="data:image/png;base64,{png}" alt="" height="96" style="{style}">'
-    return element("div", "margin:2px 10px 0 0", image + element("div", f"{SMALL};{QUIET}"))
+    return element("div", "margin:2px 10px 0 0", image)
 
 
 def _arguments(table: blocks.Arguments) -> str:

@@ -74,22 +74,13 @@ def _failure(finding: Finding) -> Iterator[Block]:
         yield CodeLine(frame, ("the failing call, inside the library",), fails=True)
     if finding.backward:
         yield say("The call was made during the backward pass, by ", Name(finding.backward), ".")
-    if finding.tensors:
-        rows = [
-            [
-                (Name(tensor.name),),
-                (tensor.dtype.removeprefix("torch."),),
-                _shape(tensor),
-                _argument_note(finding, index),
-            ]
-            for index, tensor in enumerate(finding.tensors[:SHOWN_ITEMS])
+    if tensors := finding.tensors[:SHOWN_ITEMS]:
+        rows: list[list[Phrase]] = [
+            [(Name(each.name),), (each.dtype.removeprefix("torch."),), _shape(each), _argument_note(finding, index)]
+            for index, each in enumerate(tensors)
         ]
         yield Arguments(rows, ["Argument", "Type", "Shape", "Note"], obvious=True)
-    if (
-        finding.limit
-        and all(tensor.limit_dim is None for tensor in finding.tensors)
-        and (source := _limit_source(finding))
-    ):
+    if all(tensor.limit_dim is None for tensor in finding.tensors) and (source := _limit_source(finding)):
         yield say("The limit ", *source, ".")
     if finding.picture and finding.picture.windows:
         yield Figure(finding.picture, finding)
