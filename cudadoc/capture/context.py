@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import builtins
+import contextlib
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -18,7 +17,6 @@ _FATAL = re.compile(
     "device-side assert triggered|illegal memory access|unspecified launch failure|misaligned address"
     "|illegal instruction|launch timed out|uncorrectable ECC|hardware stack error|invalid program counter"
 )
-_GROUPS: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11
 
 
 def is_fatal(error: BaseException) -> bool:
@@ -72,13 +70,11 @@ def failure() -> Exception | None:
     return None
 
 
-def chain(error: BaseException | None) -> Iterator[BaseException]:
-    """Yields an exception, then those that it groups, was raised from, or was raised while handling."""
-    seen: set[int] = set()
-    pending: list[BaseException | None] = [error]
-    while pending:
-        if (error := pending.pop(0)) is not None and id(error) not in seen:
-            seen.add(id(error))
-            yield error
-            grouped = error.exceptions if isinstance(error, _GROUPS) else ()
-            pending += [*grouped, error.__cause__, error.__context__]
+@contextlib.contextmanager
+def sync_debug_mode_off() -> Iterator[None]:
+    """Hides cudadoc's waits from sync debug mode: they are not the ones that the user is looking for."""
+    with contextlib.ExitStack() as stack:
+        if torch.cuda.is_initialized() and (mode := torch.cuda.get_sync_debug_mode()):
+            stack.callback(torch.cuda.set_sync_debug_mode, mode)
+            torch.cuda.set_sync_debug_mode(0)
+        yield

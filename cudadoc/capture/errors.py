@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -34,11 +34,11 @@ class _StopError(RuntimeError):
 
         shell: Any = get_ipython()
         # Python 3.10 and torch 2.6 each leave a frame of cudadoc's at the end, where `%debug` would open.
-        entries = _without_own(_entries(self.__traceback__))
+        entries = frames.entries_without_own(self.__traceback__)
         from_user = list(itertools.dropwhile(lambda each: not frames.is_users(each.tb_frame), entries)) or entries
         kept = [each for each in from_user if not _is_torchs(each)]
-        lines = list(shell.InteractiveTB.structured_traceback(type(self), self, _linked(kept), tb_offset=0))
-        shell.InteractiveTB.tb = self.__traceback__ = _linked(entries)
+        lines = list(shell.InteractiveTB.structured_traceback(type(self), self, frames.linked(kept), tb_offset=0))
+        shell.InteractiveTB.tb = self.__traceback__ = frames.linked(entries)
         if len(lines) > 1 and (skipped := len(from_user) - len(kept)):
             lines.insert(-1, f"    [... skipping {skipped} {'frame' if skipped == 1 else 'frames'} inside torch]\n")
         return lines
@@ -74,27 +74,9 @@ def drop_own_frames(error: BaseException) -> None:
 
     IPython shows the last frame even if it is marked hidden, so the user's mistake would seem to be cudadoc's.
     """
-    catching, *called = _entries(error.__traceback__)
-    error.__traceback__ = _linked(_without_own(called))
+    catching: Any = error.__traceback__
+    error.__traceback__ = frames.linked(frames.entries_without_own(catching.tb_next))
     catching.tb_next = error.__traceback__  # Python 3.10 raises with this entry all the same
-
-
-def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
-    while entry:
-        yield entry
-        entry = entry.tb_next
-
-
-def _without_own(entries: Iterable[TracebackType]) -> list[TracebackType]:
-    return [each for each in entries if not frames.is_own(each.tb_frame.f_code)]
-
-
-def _linked(entries: list[TracebackType]) -> TracebackType | None:
-    """Returns a new traceback of just these entries."""
-    traceback = None
-    for each in reversed(entries):
-        traceback = TracebackType(traceback, each.tb_frame, each.tb_lasti, each.tb_lineno or 0)
-    return traceback
 
 
 def _is_torchs(entry: TracebackType) -> bool:

@@ -112,8 +112,7 @@ class Interceptor:
     def went_unchecked(self, name: str, problem: Exception) -> None:
         context.log_failure_to_check(name, problem)
         if not context.is_fatal(problem):
-            summary = str(problem).partition("\n")[0]
-            self.last_problem = f"{name}: {type(problem).__name__}: {summary}"
+            self.last_problem = f"{name}: {faults.summary(problem)}"
 
 
 @functools.cache

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterator
 from time import perf_counter
 from typing import Literal
 
@@ -119,7 +118,7 @@ class Checker:
         if on_gpu and runtime.is_capturing(device_of(checks)):
             return
         self.cost.waits += on_gpu
-        with _sync_debug_mode_off() if on_gpu else contextlib.nullcontext():
+        with context.sync_debug_mode_off() if on_gpu else contextlib.nullcontext():
             written, rule, own_checks = batching.as_written(operator, rule, checks)
             if bad := first_violation(own_checks):
                 with faults.optional("counting the runs"):
@@ -138,16 +137,3 @@ def _why_not_wait() -> str | None:
     if _sync_debug_mode():  # it would report the wait as the user's
         return "under set_sync_debug_mode"
     return None
-
-
-@contextlib.contextmanager
-def _sync_debug_mode_off() -> Iterator[None]:
-    """Hides the guard's waits from sync debug mode: they are not the ones that the user is looking for."""
-    mode = torch.cuda.get_sync_debug_mode()
-    if mode:
-        torch.cuda.set_sync_debug_mode(0)
-    try:
-        yield
-    finally:
-        if mode:
-            torch.cuda.set_sync_debug_mode(mode)

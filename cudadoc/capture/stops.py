@@ -43,7 +43,7 @@ class Found:
 
     def in_traceback(self, raised: BaseException | None) -> tuple[BaseException, Evidence] | None:
         """Returns the first error in the chain of `raised` that comes from one of these stops, with its evidence."""
-        chain = list(context.chain(raised))
+        chain = list(faults.chain(raised))
         for error in chain:
             if is_stop(error) and error in self._by_error:
                 return error, self._by_error[error]

@@ -11,7 +11,6 @@ import torch
 from ..report.render.words import counted
 from ..support import faults, torch_internals
 from . import compiled, context, pages, pinned, ring, runtime
-from .evidence.verdict import Evidence
 from .intercept import Interceptor
 from .modes import Checker
 from .recorder import Recorder
@@ -23,7 +22,7 @@ _DEVICES = {"off": [], "recorder": ["cuda"], "protection": ["cuda"], "guard": ["
 class Watcher(Checker):
     """The checker of this process, hooked into PyTorch until it is closed.
 
-    `key` names the notebook or script, so that `recover` finds this process's ring if it dies.
+    `key` names the notebook or script, so that `pages.sweep` finds this process's ring if it dies.
     """
 
     def __init__(self, key: str, record: bool = True, guard: bool = False, protect: bool = False) -> None:
@@ -143,11 +142,6 @@ class Watcher(Checker):
             self._pinned.remove(may_be_lost)
         self._pinned = None
         self.recorder.close(may_be_lost)
-
-
-def recover(key: str) -> tuple[float, Evidence] | None:
-    """Returns the time and evidence of a failure in a process that died before it could report. It does so once."""
-    return pages.sweep(key)
 
 
 @atexit.register

@@ -15,18 +15,22 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Literal
 
-from ..capture import context, errors
+from ..capture import context, errors, pages
 from ..capture.evidence.verdict import Evidence
 from ..capture.stops import Found
-from ..capture.watcher import Watcher, recover
+from ..capture.watcher import Watcher
 from ..program.adapters import lightning
 from ..program.source import frames
-from ..report import Error, Finding, Report
+from ..program.source.bindings import Bindings, documents_around
+from ..report import Error, Finding, Origin, Report
 from ..support import faults, torch_internals
 from ..support.interrupts import Deferral
 from .advice import enrich, tables_of_size
-from .origin import locate
+from .origin import weights
+from .origin.inference import add_inferred_steps, dataset_to_follow
 from .samples import tracking
+from .samples.identify import identify
+from .samples.link import is_cast_of_non_finite
 
 _MAX_ERROR_TEXT = 4000
 
@@ -48,7 +52,7 @@ def lost(
     kernel_text: Callable[[], str | None] = lambda: None,
 ) -> Diagnosis:
     """Diagnoses a context that has died with `fatal`. The user's code `raised` something, or nothing."""
-    report = _new_report(_error_of(raised or fatal), "lost")
+    report = _new_report(error_of(raised or fatal), "lost")
     if raised is not None and not context.is_fatal(raised):
         report.error.text += f"\n\nWaiting for the GPU then gave: {fatal}"[:_MAX_ERROR_TEXT]
     verdict = watcher.verdict(fatal)
@@ -88,7 +92,7 @@ def lost(
 
 def loaded_late(fatal: BaseException, raised: BaseException | None) -> Diagnosis:
     """Diagnoses a context that had died with `fatal` before cudadoc was loaded."""
-    report = _new_report(_error_of(raised or fatal), "lost")
+    report = _new_report(error_of(raised or fatal), "lost")
     report.notes.append("The GPU had already failed when cudadoc was loaded, so nothing was recorded.")
     return Diagnosis(report)
 
@@ -121,7 +125,7 @@ def stopped(found: Found, raised: BaseException | None) -> Diagnosis | None:
     stop = error if error is not None and errors.is_stop(error) else None
     tracking.rewind_to(stop)
     assert evidence.error
-    report = _new_report(_error_of(stop) if stop else evidence.error, "alive", evidence.finding)
+    report = _new_report(error_of(stop) if stop else evidence.error, "alive", evidence.finding)
     return Diagnosis(report, evidence, _frames_of(stop))
 
 
@@ -131,7 +135,7 @@ def _frames_of(raised: BaseException | None) -> list[FrameType]:
 
 def recovered(key: str) -> Diagnosis | None:
     """Diagnoses the failure that a dead process of this notebook or script could not report."""
-    found = recover(key)
+    found = pages.sweep(key)
     if found is None:
         return None
     when, evidence = found
@@ -155,7 +159,7 @@ def additions(diagnosis: Diagnosis, variables: Mapping[str, object], deferral: D
 
     def add_origin(draft: Report, of_draft: Evidence) -> None:
         with faults.optional("the origin"):
-            locate.add_origin(of_draft, variables, alive=draft.context == "alive")
+            _add_origin(of_draft, variables, alive=draft.context == "alive")
 
     if not report.recovered:  # the batches that this process remembers are not those of a dead one
         # It may read a slow dataset, so it is left out for a user who has asked for the kernel back.
@@ -168,6 +172,25 @@ def complete(diagnosis: Diagnosis, variables: Mapping[str, object], deferral: De
     return [diagnosis.report, *additions(diagnosis, variables, deferral)][-1]
 
 
+def _add_origin(evidence: Evidence, variables: Mapping[str, object], alive: bool) -> None:
+    """Gives the finding its origin, unless nothing is known. `alive` says that the GPU can still be read."""
+    finding = evidence.finding
+    with torch_internals.DisableTorchFunction(), torch_internals.DisableTorchDispatch():
+        origin = finding.origin = identify(finding, evidence.values, variables, alive) or Origin()
+        origin.from_non_finite |= is_cast_of_non_finite(finding)
+        with faults.optional("the weights"):
+            weights.add_non_finite(finding, origin, variables, alive)
+        with faults.optional("the inferred steps"):
+            holder = dataset_to_follow(origin)
+            if holder or origin.non_finite_parameters:
+                bindings = Bindings(documents_around(finding.site), variables)
+                weights.add_last_change(finding, origin, bindings)
+                if holder:
+                    add_inferred_steps(finding, origin, holder, bindings)
+    if origin == Origin():
+        finding.origin = None
+
+
 def add_advice(
     report: Report, evidence: Evidence | None, variables: Mapping[str, object], stack: Sequence[FrameType] = ()
 ) -> None:
@@ -175,7 +198,7 @@ def add_advice(
         enrich(report, evidence, variables, stack)
 
 
-def _error_of(raised: BaseException) -> Error:
+def error_of(raised: BaseException) -> Error:
     text = type(raised).__name__
     with faults.may_fail("the text of an error"):  # it may hold a tensor, which can no longer be printed
         text = str(raised).strip()[:_MAX_ERROR_TEXT]

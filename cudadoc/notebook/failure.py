@@ -16,7 +16,7 @@ from dataclasses import replace
 from typing import Any
 
 from .. import sandbox
-from ..capture import context, errors
+from ..capture import errors
 from ..explain import diagnose
 from ..explain.diagnose import Diagnosis
 from ..explain.samples import tracking
@@ -30,13 +30,14 @@ from ..rerun.scanning import scan
 from ..snapshot import SavedState
 from ..support import faults, interrupts, memory, torch_internals
 from ..support.interrupts import Deferral
-from . import host, stop_requests
+from . import stop_requests
 from .options import CudaDoc
-from .state import NotebookState
+from .state import NotebookState, in_colab
 from .view import ReportView
 
 _ReplayOrScan = Callable[[ReplayInputs, Request], None]
 _UNASKED_SECONDS = 15
+_SAVED = "The variables from before the cell are saved. After a restart, run `%cudadoc restore`."
 
 
 class Failure:
@@ -89,7 +90,8 @@ class Failure:
     def wait_for_state(self, saved: SavedState, seconds: float) -> None:
         """Adds what a restore will bring back, if the state is written within the time."""
         if saved.wait(seconds):
-            notes = [*self.report.notes, *filter(None, [saved.problem])]
+            note = saved.problem or (None if sandbox.is_enforced() else _SAVED)  # no trial load says what comes back
+            notes = [*self.report.notes, *filter(None, [note])]
             self._publish(replace(self.report, restorable=saved.restorable, notes=notes))
 
     def replay_if_it_helps(self) -> None:
@@ -125,7 +127,7 @@ class Failure:
     def _clicked(self, work: _ReplayOrScan) -> None:
         """Runs the work on a thread under a Jupyter server. Other front ends may not draw what a thread sends."""
         stop, view = self._stop, self._view
-        if view is None or "JPY_SESSION_NAME" not in os.environ or host.in_colab():
+        if view is None or "JPY_SESSION_NAME" not in os.environ or in_colab():
             with contextlib.suppress(KeyboardInterrupt):  # the report says that it was stopped, and no cell is running
                 self._run(work, stop)
             return
@@ -180,7 +182,7 @@ class Failure:
 def _stop_that_ended(cell: Cell, raised: BaseException | None) -> BaseException | None:
     """Returns the exception that ended the cell, if a stop caused it. IPython 7's `%%time` only shows it."""
     error = raised or getattr(sys, "last_value", None)
-    if not any(map(errors.is_stop, context.chain(error))):
+    if not any(map(errors.is_stop, faults.chain(error))):
         return None
     return error if raised or ("time" in cell.magics and _began_in(cell, error)) else None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import re
 import sys
+import traceback
 from typing import Any
 
 from ..program.source import history
@@ -43,10 +44,8 @@ class HistoryFeed:
     def last_error(self) -> tuple[BaseException | None, Cell | None]:
         """Returns the newest exception that IPython showed, and the cell that raised it."""
         error = _last_shown()
-        traceback = getattr(error, "__traceback__", None)
-        while traceback and traceback.tb_frame.f_code.co_filename not in history.by_filename:
-            traceback = traceback.tb_next
-        return error, history.by_filename[traceback.tb_frame.f_code.co_filename] if traceback else None
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__ if error else None))
+        return error, next(filter(None, map(history.by_filename.get, files)), None)
 
     def _on_compile(self, code: str, number: int = 0, *args: Any, **kwargs: Any) -> Any:
         filename = self._cache(code, number, *args, **kwargs)

@@ -231,7 +231,7 @@ class Session:
                 faults.record("the hook", fault)
                 if not self._told_fault:
                     self._told_fault = True
-                    summary = one_line(f"{type(fault).__name__}: {fault}", 300)
+                    summary = one_line(faults.summary(fault))
                     print(f"cudadoc met a fault of its own, and goes on: {summary}", file=sys.stderr)
 
 
@@ -243,4 +243,4 @@ class _Interrupt(ast.NodeTransformer):
 
 
 def _is_from_dead_gpu(raised: BaseException | None) -> bool:
-    return any(map(context.is_fatal, context.chain(raised)))
+    return any(map(context.is_fatal, faults.chain(raised)))

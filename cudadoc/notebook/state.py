@@ -8,14 +8,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from IPython.core.getipython import get_ipython
 
+from ..explain.origin import weights
 from ..program.source.cell import Cell
 from ..snapshot import SavedState, Snapshot, Snapshotter, randomness, state_files
 from ..snapshot.restore import Restorer
 from ..snapshot.saved import Keeping
 from ..snapshot.state_files import NotebookIdentity
-from ..support import faults, home, memory
-from . import host
+from ..support import faults, home, memory, torch_internals
 from .options import CudaDoc
 
 
@@ -107,8 +108,12 @@ class NotebookState:
         return saved
 
     def restore(self, names: list[str], overwrite: bool, earlier: bool = False) -> str:
+        """Restores variables, and returns what to tell the user."""
         told = self._restorer.restore(self._notebook, names, overwrite, earlier)
-        self._snapshotter.used.update(self._restorer.restored)
+        self._snapshotter.used.update(restored := self._restorer.restored)
+        with faults.may_fail("looking for NaN"), torch_internals.DisableTorchFunction():
+            if bad := weights.non_finite_in(restored, self._namespace, alive=True):
+                told += f"\nThese weights already held NaN or inf: {', '.join(bad)}. Load a checkpoint or start anew."
         return told
 
     def describe(self) -> list[str]:
@@ -131,4 +136,9 @@ def _notebook_of(shell: Any) -> NotebookIdentity:
     kernel = os.path.basename(getattr(application, "connection_file", "")) or None
     in_vs_code = type(name := shell.user_ns.get("__vsc_ipynb_file__")) is str
     name = name if in_vs_code else os.environ.get("JPY_SESSION_NAME")
-    return NotebookIdentity(folder, kernel, name or None, name_is_current=in_vs_code, alone=host.in_colab()).with_file()
+    return NotebookIdentity(folder, kernel, name or None, name_is_current=in_vs_code, alone=in_colab()).with_file()
+
+
+def in_colab() -> bool:
+    """Says whether this is Colab, by the shell's class: Kaggle's image has Colab's package and variables too."""
+    return any(kind.__module__.startswith("google.colab") for kind in type(get_ipython()).__mro__)

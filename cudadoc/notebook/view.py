@@ -87,9 +87,8 @@ class ReportView:
             if self._controls is None:
                 return
             self._controls.show(report)
-            if (
-                not self._controls.was_clicked and self._shell.get_parent() == self._request
-            ):  # that cell is still running
+            cell_is_running = self._shell.get_parent() == self._request
+            if cell_is_running and not self._controls.was_clicked:
                 self._seen = copy.deepcopy(report)
             self._controls.show_changes(sections_html(*changes(self._seen, report)), unless_on_page=version_class)
 

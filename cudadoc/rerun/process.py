@@ -23,7 +23,7 @@ from .. import sandbox
 from ..report import Report
 from ..report.codec import decode
 from ..snapshot import StateError, Stopped
-from ..support import faults, interrupts, memory
+from ..support import children, faults, interrupts, memory
 from .job import JOB, LOG, MESSAGES, VALUES, Job, Message, Outcome, own_fault
 
 MORE_TIME = "`%config CudaDoc.replay_seconds` sets how long the button and `%cudadoc` may take."
@@ -119,7 +119,7 @@ def _watch(
                 on_message(message)
             if status is not None:
                 return Outcome("failed", _ending(status, scratch / LOG))
-            if too_much := _memory_problem(pid, request.memory):
+            if too_much := memory.overuse(request.memory, 0, pid):
                 return Outcome("failed", too_much)
             if time.monotonic() > request.deadline:
                 return Outcome("timed_out")
@@ -127,21 +127,13 @@ def _watch(
                 return Outcome("cancelled")
 
 
-def _memory_problem(pid: int, limit: float | None) -> str | None:
-    with contextlib.suppress(psutil.Error):  # it may just have ended
-        return memory.overuse(memory.private_bytes(psutil.Process(pid)), limit)
-    return None
-
-
 def _ending(status: int, log: Path) -> str:
     """Says how a worker that sent no outcome ended."""
-    if status < 0:
-        with contextlib.suppress(ValueError):
-            return f"Its process crashed with {signal.Signals(-status).name}."
     with open(log, "rb") as file:
         file.seek(max(0, log.stat().st_size - 300))
         last = file.read().decode(errors="replace").strip().rpartition("\n")[2]
-    return f"Its process exited with status {status}." + (f" The last thing it printed: {last}" if last else "")
+    printed = f" The last thing it printed: {last}" if last and status >= 0 else ""
+    return f"Its process {children.how_it_ended(status)}.{printed}"
 
 
 def _kill(worker: subprocess.Popen[bytes]) -> None:

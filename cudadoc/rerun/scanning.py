@@ -3,17 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import functools
+import time
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
+from typing import NoReturn
 
-from ..explain.samples import live, targets
-from ..report import Scan
+import psutil
+import torch
+
+from ..explain.samples import scan as reading
+from ..explain.samples.targets import Target, sources
+from ..program.objects.peek import is_a
+from ..program.objects.walk import contents
+from ..program.source import frames
+from ..report import Finding, Scan
+from ..sandbox import Sandbox, forked
+from ..support import faults, memory, torch_internals
 from . import merge, process
 from .inputs import ReplayInputs
 from .job import LOADERS, Message, Outcome
 from .process import Declined, Request
 
 _AS_SAVED = "The GPU is lost, so this is the data as it was saved at the failure. Later changes may be missing."
+_MAX_WALKED = 20_000
+COPIED_BYTES = 256 * memory.MB  # of the files that a fork finds open for update
+
+
+class _GpuRefused(BaseException):
+    """The dataset tried to start CUDA in a fork. It is no Exception, so that the dataset does not catch it."""
 
 
 def scan(inputs: ReplayInputs, request: Request) -> None:
@@ -28,15 +46,13 @@ def scan(inputs: ReplayInputs, request: Request) -> None:
         request.tell(f"Scanning the dataset: {found.scanned:,}{total} samples read, {found.offender_count:,} bad")
 
     def run() -> None:
-        if not (finding and (datasets := targets.sources(inputs.loaders, inputs.namespace, finding.origin))):
+        if not (finding and (datasets := sources(inputs.loaders, inputs.namespace, finding.origin))):
             raise Declined("The DataLoader no longer exists.")
-        if live.can_scan_here(datasets, alive):
-            scans = live.scan_now(
-                datasets, finding, alive, request.deadline, request.stop, request.allow, request.memory
-            )
-            with contextlib.closing(scans):
-                for so_far in scans:
-                    note(so_far)
+        objection = functools.partial(memory.overuse, request.memory, memory.private_bytes(psutil.Process()))
+        terms = forked.Terms(request.deadline, request.stop, request.allow, (), COPIED_BYTES, objection)
+        with contextlib.closing(scan_live(datasets, finding, alive, terms)) as scans:
+            for so_far in scans:
+                note(so_far)
         if found.state == "not_run":
             outcome = _in_worker({LOADERS: datasets}, inputs, request, lambda told: note(told.scan))
             if outcome.state != "not_reproduced":  # which says that it ran to its end
@@ -51,6 +67,72 @@ def scan(inputs: ReplayInputs, request: Request) -> None:
     if not ending:
         inputs.revise_advice(report)
     request.publish(report)
+
+
+def scan_live(targets: list[Target], finding: Finding, alive: bool, terms: forked.Terms) -> Generator[Scan, None, None]:
+    """Scans the data as it is now: in a fork, where open handles work, or plain tensors in the kernel.
+
+    Yields the result so far, and last the final one. That is "not_run" if only a worker can read the dataset.
+    `alive` says that the GPU can still be read.
+    """
+    if all(target.source.is_read_in_kernel(alive) for target in targets):
+        scans = _in_kernel(targets, finding, terms)
+    elif forked.can_contain() and not any(map(_holds_gpu_tensors, targets)):
+        scans = forked.stream(functools.partial(_in_fork, targets, finding), terms)
+    else:
+        yield Scan("not_run")
+        return
+    latest = Scan("running")
+    try:
+        with contextlib.closing(scans):
+            for latest in scans:
+                yield replace(latest, state="running")
+    except forked.CutShort as ending:
+        latest = replace(latest, state=ending.state, detail=ending.detail, conclusive=False)
+    yield latest
+
+
+def _holds_gpu_tensors(target: Target) -> bool:
+    with torch_internals.DisableTorchFunction():
+        held = contents((target.source.dataset, target.source.collate), {}, _MAX_WALKED)
+        return any(is_a(part, torch.Tensor) and part.is_cuda for part in held)
+
+
+def _in_kernel(targets: list[Target], finding: Finding, terms: forked.Terms) -> Generator[Scan, None, None]:
+    scans = reading.scan(targets, finding, in_sandbox=False)
+    while not terms.stop.is_set() and time.monotonic() < terms.deadline:
+        try:
+            with torch_internals.DisableTorchFunction(), torch_internals.DisableTorchDispatch():
+                found = next(scans, None)
+        except RuntimeError as error:  # another cell may have killed the GPU
+            raise forked.CutShort("failed", _raised(error)) from None
+        if found is None:
+            return
+        yield found
+    raise forked.CutShort("cancelled" if terms.stop.is_set() else "timed_out")
+
+
+def _in_fork(targets: list[Target], finding: Finding, sandbox: Sandbox) -> Iterator[Scan]:
+    def refuse_gpu() -> NoReturn:
+        raise _GpuRefused
+
+    torch.cuda._lazy_init = refuse_gpu  # a dataset could catch torch's own error, and give another sample instead
+    found = Scan()
+    try:
+        with torch_internals.DisableTorchDispatch():
+            for found in reading.scan(targets, finding):
+                yield found
+    except (Exception, SystemExit, _GpuRefused) as error:
+        faults.note("the scan", error)
+        if is_a(error, _GpuRefused) or reading.needs_gpu(error):
+            yield Scan("not_run")
+        else:
+            yield replace(found, state="failed", detail=sandbox.explain(error) or _raised(error), conclusive=False)
+
+
+def _raised(error: BaseException) -> str:
+    site = frames.traceback_site(error.__traceback__)
+    return f"Reading the dataset raised an error{f' at {site.where}' if site else ''}: {faults.summary(error)}."
 
 
 def _in_worker(

@@ -165,9 +165,7 @@ def _ending(child: int) -> str | None:
         return "Its process ended early."
     if ended is None:
         return None
-    if ended.si_code == os.CLD_EXITED:
-        return f"Its process exited with status {ended.si_status}."
-    return f"Its process was ended by signal {ended.si_status} ({signal.strsignal(ended.si_status)})."
+    return f"Its process {children.how_it_ended(ended.si_status * (1 if ended.si_code == os.CLD_EXITED else -1))}."
 
 
 def _kill(child: int) -> None:

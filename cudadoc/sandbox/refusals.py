@@ -9,9 +9,10 @@ import socket
 import sys
 import sysconfig
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
+from ..support import faults
 from .patching import real
 
 
@@ -132,7 +133,7 @@ class Sandbox:
 
     def explain(self, exception: BaseException) -> str | None:
         """Says why containment stopped the replay and what to do about it. None if nothing shows that it did."""
-        chain = [(error, "".join(traceback.format_exception_only(error))) for error in _chain(exception)]
+        chain = [(error, "".join(traceback.format_exception_only(error))) for error in faults.chain(exception)]
         for _, text in chain:
             if match := _MESSAGE.search(text):
                 return self._explanation(_REASONS[match[1]], match[2])
@@ -159,20 +160,6 @@ def _recorded() -> list[Refusal]:
     with real.open_file(os.path.join(_scratch, _RECORD), encoding="ascii") as lines:
         entries = [json.loads(line) for line in lines if line.endswith("\n")]
     return [Refusal(_REASONS[attempt], what) for attempt, what in entries]
-
-
-def _chain(exception: BaseException) -> Iterator[BaseException]:
-    """Yields the exception and all that it wraps."""
-    pending: list[object] = [exception]
-    seen = set()
-    while pending:
-        error = pending.pop(0)
-        if isinstance(error, BaseException) and id(error) not in seen:
-            seen.add(id(error))
-            yield error
-            pending += [error.__cause__, error.__context__, *error.args, *vars(error).values()]
-            if isinstance(members := getattr(error, "exceptions", None), tuple):
-                pending += members
 
 
 def _refused_path(error: BaseException, text: str, paths: list[str]) -> str | None:

@@ -164,11 +164,8 @@ def _supervise(process: Process, probe: _SignalProbe, awaited: set[int]) -> NoRe
 
 
 def _note_ending(process: Process, status: int) -> None:
-    if status < 0:
-        name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-        error = Error(name, f"The process was ended by {name}")
-    else:
-        error = Error("SystemExit", f"The process exited with status {status}")
+    ending = children.how_it_ended(status)
+    error = Error(ending.rpartition(" by ")[2] if status < 0 else "SystemExit", f"The process {ending}")
     was_stopped = -status in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
     store.note_ending(process, error, store.STOPPED if was_stopped else store.ERROR)
 

@@ -16,8 +16,8 @@ from ..capture.watcher import Watcher
 from ..explain import diagnose
 from ..explain.samples import tracking
 from ..program.source import frames
-from ..report import Error, latest
-from ..support import interrupts
+from ..report import latest
+from ..support import faults, interrupts
 from . import store
 from .store import Process, is_success
 
@@ -119,7 +119,5 @@ def _identify(process: Process) -> Process:
 def _note_other_failure(process: Process, raised: BaseException) -> None:
     if process.rank is None:
         return
-    text = str(raised).strip()[:4000]
-    error = Error(type(raised).__name__, text.partition("\n")[0], text, frames.traceback_site(raised.__traceback__))
-    lost_peer = any(isinstance(one, RuntimeError) and _LOST_PEER.search(str(one)) for one in context.chain(raised))
-    store.note_ending(process, error, store.PEER if lost_peer else store.ERROR)
+    lost_peer = any(isinstance(one, RuntimeError) and _LOST_PEER.search(str(one)) for one in faults.chain(raised))
+    store.note_ending(process, diagnose.error_of(raised), store.PEER if lost_peer else store.ERROR)

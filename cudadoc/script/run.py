@@ -11,7 +11,7 @@ import runpy
 import sys
 import threading
 from multiprocessing.process import BaseProcess
-from types import ModuleType, TracebackType
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..program.source import frames
@@ -117,15 +117,7 @@ def _run_file(main: ModuleType, path: str) -> None:
 
 def _print_uncaught(error: BaseException) -> None:
     """Prints the traceback without cudadoc's frames. Raising the error again will then only set the exit status."""
-    kept, entry = [], error.__traceback__
-    while entry:
-        if not frames.is_own(entry.tb_frame.f_code):
-            kept.append(entry)
-        entry = entry.tb_next
-    traceback = None
-    for entry in reversed(kept):
-        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    error.__traceback__ = traceback
+    error.__traceback__ = traceback = frames.linked(frames.entries_without_own(error.__traceback__))
     sys.last_type, sys.last_value, sys.last_traceback = type(error), error, traceback
     hook, sys.excepthook = sys.excepthook, lambda *_: None
     try:

@@ -14,8 +14,8 @@ from traitlets.config import Config
 
 from .. import last_report, sandbox
 from ..capture import context
-from ..capture.pages import keep_forever
-from ..capture.watcher import Watcher, recover
+from ..capture.pages import keep_forever, sweep
+from ..capture.watcher import Watcher
 from ..report import Finding
 from ..support import memory
 from . import row
@@ -136,7 +136,7 @@ def sudden_death(key: str) -> None:
 
 
 def next_process(key: str) -> None:
-    found = recover(key)
+    found = sweep(key)
     watcher = Watcher(key)
     weights = torch.ones(2, 5, device="cuda")
     weights[1, 2] = torch.nan

@@ -65,5 +65,5 @@ def reason_for(missing: Missing) -> str:
 def failed(error: Exception) -> Missing:
     """Returns what stands for an object whose loading raised this error."""
     faults.note("loading saved state", error)
-    detail = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+    detail = faults.summary(error)[:200]
     return Missing(str(error) if isinstance(error, MissingError) else f"something that failed to load ({detail})")

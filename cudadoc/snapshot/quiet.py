@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ..capture import context
 from ..support import torch_internals
 
 # Threads that run nothing else only serve the kernel, or wait.
@@ -26,9 +27,8 @@ def unnoticed(uses_gpu: bool = True) -> Iterator[None]:
         stack.enter_context(torch_internals.DisableTorchFunction())
         stack.enter_context(torch_internals.DisableTorchDispatch())
         stack.enter_context(torch.inference_mode(False))
-        if uses_gpu and torch.cuda.is_initialized() and (mode := torch.cuda.get_sync_debug_mode()):
-            stack.callback(torch.cuda.set_sync_debug_mode, mode)
-            torch.cuda.set_sync_debug_mode(0)
+        if uses_gpu:
+            stack.enter_context(context.sync_debug_mode_off())
         if gc.isenabled():
             stack.callback(gc.enable)
             gc.disable()

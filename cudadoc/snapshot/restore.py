@@ -56,19 +56,20 @@ class Restorer:
         self._namespace = namespace
         self._given: dict[float, _Given] = {}  # by the time of the state
         self._last_earlier: tuple[Path | None, object] = None, None  # the state that `--earlier` took, and the command
-        self.restored: set[str] = set()
+        self.restored: set[str] = set()  # by the last command
 
     def offer(self, notebook: NotebookIdentity) -> str | None:
         """Returns a sentence about the notebook's saved state, if there is any."""
         try:
             paths, _ = state_files.find(notebook)
-            index = Archive(paths[0], read_only=True).index if paths else None
-        except (OSError, StateError):
+        except OSError:
             return None
+        index = state_files.index_of(paths[0]) if paths else None
         return f"%cudadoc restore can bring back the variables {_moment(index)}." if index else None
 
     def restore(self, notebook: NotebookIdentity, only: Collection[str], overwrite: bool, earlier: bool = False) -> str:
         """Restores the variables `only`, or all if none is named, and returns what to tell the user."""
+        self.restored = set()
         try:
             state_files.wait_for_writers(notebook)
             own, similar = state_files.find(notebook)
@@ -127,7 +128,7 @@ class Restorer:
         salvaged = {name: pair for name, pair in plan.salvage().items() if name not in existing}
         stranded = self._stranded(plan)
         namespace.update(plan.restored | {name: value for name, (_, value) in salvaged.items()})
-        self.restored.update(plan.restored, salvaged)
+        self.restored = {*plan.restored, *salvaged}
         given.add(plan, self._parts(list(plan.restored.values())))
         return "\n".join([*_account(plan, salvaged, stranded, namespace), *_ways_on(archive.index, older, namespace)])
 

@@ -25,7 +25,6 @@ from ..sandbox import forked, handles
 from ..support import children, faults, home, interrupts, memory
 from . import imports, quiet, state_files
 from .archive import Archive, OverLimit, StateError, Stopped, Writer
-from .digest import Budget, DigestWalk
 from .late import LateWriter
 from .loading import Loader
 from .mirror import Mirror
@@ -242,7 +241,7 @@ class SavedState:
         if keeping:
             state_files.prune(self._path, keeping.limit)
             if keeping.gpu_is_lost:
-                self.restorable = _restorable(self._snapshot, self._variables(), self._path)
+                self.restorable = _restorable(self._snapshot, self._path)
 
 
 def write_copies(snapshot: Snapshot, writer: Writer, interest: Interest) -> None:
@@ -298,7 +297,7 @@ def _within(storages: Iterable[Stored]) -> dict[int, list[int]]:
     return found
 
 
-def _restorable(snapshot: Snapshot, variables: Mapping[str, Any], path: Path) -> list[str]:
+def _restorable(snapshot: Snapshot, path: Path) -> list[str]:
     """Names the models and optimizers that a restore brings back. Loading runs the user's code, so a child tries it."""
 
     def trial() -> Iterator[str]:
@@ -308,25 +307,7 @@ def _restorable(snapshot: Snapshot, variables: Mapping[str, Any], path: Path) ->
         names = [name for name, value in restored.items() if name in holders or is_a(value, torch.optim.Optimizer)]
         yield from sorted(names, key=lambda name: not is_a(restored[name], torch.nn.Module))
 
-    if forked.can_contain():
-        return forked.results(trial, _TRIAL_SECONDS)
-    with quiet.unnoticed(uses_gpu=False):
-        return list(_plain_models(snapshot, variables, Archive(path, read_only=True)))
-
-
-def _plain_models(snapshot: Snapshot, variables: Mapping[str, Any], archive: Archive) -> Iterator[str]:
-    """Names the models of which the file has every part, and runs none of their code to find out."""
-    exact = set(archive.index["exact"])
-    sound = (each for each in snapshot.storages.values() if not each.late or each.key in exact)
-    saved = {each.key for each in sound if each.blob in archive} - set(snapshot.torn)
-    names = state_files.variables_in(archive.index) - set(snapshot.unsteady)
-    for name, value in variables.items():
-        if name in names and is_a(value, torch.nn.Module) and id(value) in snapshot.keys:
-            walked = DigestWalk(Budget(10**6)).of(value)
-            rows = filter(None, (snapshot.tensors.get(snapshot.keys.get(part, 0)) for part in walked.seen))
-            is_plain = walked.complete and not walked.opaque and snapshot.late.keys().isdisjoint(walked.seen)
-            if is_plain and all(row[0] in saved for row in rows):
-                yield name
+    return forked.results(trial, _TRIAL_SECONDS) if forked.can_contain() else []
 
 
 def _not_saved(cause: OSError | str) -> str:

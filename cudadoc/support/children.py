@@ -53,3 +53,10 @@ def make_expendable() -> None:
     """Has Linux end this process before any other when memory runs out."""
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def how_it_ended(status: int) -> str:
+    """Words an exit status, which is negative for a signal, as in "was ended by SIGKILL"."""
+    if status >= 0:
+        return f"exited with status {status}"
+    return "was ended by " + next((known.name for known in signal.Signals if known == -status), f"signal {-status}")

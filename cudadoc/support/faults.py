@@ -5,6 +5,7 @@ A fault is kept as text, since a traceback's frames would keep GPU tensors alive
 
 from __future__ import annotations
 
+import builtins
 import collections
 import contextlib
 import logging
@@ -12,8 +13,10 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from typing import Any
 
 _MAX_TEXT = 3000
+_GROUPS: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11
 _logger = logging.getLogger("cudadoc")
 _logger.addHandler(logging.NullHandler())
 _recent: collections.deque[str] = collections.deque(maxlen=5)
@@ -68,9 +71,27 @@ def recent() -> list[str]:
     return list(_recent)
 
 
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields an exception, then those that it groups, was raised from, was raised while handling, or holds."""
+    seen: set[int] = set()
+    pending: list[Any] = [error]
+    while pending:
+        if issubclass(type(each := pending.pop(0)), BaseException) and id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            grouped = each.exceptions if isinstance(each, _GROUPS) else ()
+            pending += [*grouped, each.__cause__, each.__context__, *each.args, *vars(each).values()]
+
+
+def summary(error: BaseException) -> str:
+    """Returns an error's type and the first line of its text, without a full stop."""
+    text = str(error).strip().partition("\n")[0][:300]
+    return f"{type(error).__name__}: {text}".rstrip(":. ")
+
+
 def _describe(part: str, error: BaseException) -> str:
-    summary = traceback.format_exception_only(error)[0].partition("\n")[0][:300]
-    return f"{part}: {summary}\n{''.join(traceback.format_exception(error))[-_MAX_TEXT:]}".rstrip()
+    heading = traceback.format_exception_only(error)[0].partition("\n")[0][:300]  # it survives a broken __str__
+    return f"{part}: {heading}\n{''.join(traceback.format_exception(error))[-_MAX_TEXT:]}".rstrip()
 
 
 def _tell_developer(text: str) -> None:

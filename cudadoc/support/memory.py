@@ -27,8 +27,15 @@ def private_bytes(process: psutil.Process) -> int:
     return int(figures.rss - getattr(figures, "shared", 0))
 
 
-def overuse(used: int, limit: float | None) -> str | None:
-    """Says why a replay or a scan that has taken `used` bytes must end, if it must."""
+def overuse(limit: float | None, inherited: int, child: int) -> str | None:
+    """Says why a replay's or a scan's process must end, if it must. A fork is not charged for what it `inherited`."""
+    if limit is None and available() >= RESERVE:
+        return None  # listing the child's family takes a while
+    try:
+        family = [leader := psutil.Process(child), *leader.children(recursive=True)]
+        used = max(0, max(map(private_bytes, family)) - inherited)
+    except psutil.Error:  # it has just ended
+        return None
     if limit is not None and used > limit:
         return f"It took {amount(used)} of memory, and `CudaDoc.replay_mb` allows {amount(limit)}."
     if (left := available()) < RESERVE:

@@ -13,7 +13,7 @@ import contextlib
 import operator
 import os
 import pkgutil
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -22,12 +22,7 @@ class Unsupported(Exception):
     """This torch lacks a private name."""
 
 
-class PrivateName(NamedTuple):
-    path: str
-    is_lacking: bool  # although this version and build of torch should have it
-
-
-NAMES: list[PrivateName] = []
+NAMES: dict[str, bool] = {}  # by path: whether it is lacking, although this version and build should have it
 
 
 class _Lacking:
@@ -59,13 +54,13 @@ def _find(path: str, since: str = "2.6", cuda_builds_only: bool = False) -> Any:
     except (ImportError, AttributeError):
         found = _Lacking(path.replace(":", "."))
     is_expected = torch.__version__ >= since and (torch.backends.cuda.is_built() or not cuda_builds_only)
-    NAMES.append(PrivateName(path, is_expected and type(found) is _Lacking))
+    NAMES[path] = is_expected and type(found) is _Lacking
     return found
 
 
 def lacking() -> list[str]:
     """Returns the names that this version and build of torch should have, and does not."""
-    return [name.path.replace(":", ".") for name in NAMES if name.is_lacking]
+    return [path.replace(":", ".") for path, is_lacking in NAMES.items() if is_lacking]
 
 
 # Without the first two, the user's tensor subclasses and modes see cudadoc's own calls.

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from cudadoc.capture import context, pages, pinned, ring, runtime
-from cudadoc.capture.watcher import Watcher, recover
+from cudadoc.capture.watcher import Watcher
 from tests.capture import forks
 from tests.capture.forks import counter, fail_unseen, on_gpu
 from tests.capture.test_recorder import wrap_the_ring
@@ -119,12 +119,12 @@ def dies(tmp_path, monkeypatch):
 @simulated
 def test_evidence_outlives_its_process_and_is_given_out_once_to_its_own_key(dies, tmp_path):
     dies("mine")
-    assert recover("other") is None
+    assert pages.sweep("other") is None
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 10_000
-    when, evidence = recover("mine")
+    when, evidence = pages.sweep("mine")
     assert (evidence.finding.bad_values, evidence.finding.site.function) == ([3], "look_up")
     assert time.time() - 600 < when <= time.time()
-    assert recover("mine") is None and not list(tmp_path.iterdir())
+    assert pages.sweep("mine") is None and not list(tmp_path.iterdir())
 
 
 @simulated
@@ -133,7 +133,7 @@ def test_evidence_outlives_its_process_and_is_given_out_once_to_its_own_key(dies
 def test_a_ring_with_nothing_to_tell_is_deleted_by_anyone(dies, tmp_path, how, reader):
     dies("mine", **how)
     assert len(list(tmp_path.iterdir())) == 1
-    assert recover(reader) is None and not list(tmp_path.iterdir())
+    assert pages.sweep(reader) is None and not list(tmp_path.iterdir())
 
 
 @simulated
@@ -159,14 +159,14 @@ def test_a_damaged_ring_proves_nothing_and_a_locked_one_is_not_read(dies, tmp_pa
     hold = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'r+'), fcntl.LOCK_EX); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", hold, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
         owner.stdout.readline()
-        assert recover("mine") is None and path.read_bytes() == whole
+        assert pages.sweep("mine") is None and path.read_bytes() == whole
         owner.communicate(b"\n")
     description = ring.FIRST_SEGMENT + ring.ENTRY.size
     unwritten = whole[:description].ljust(len(whole), bytes([ring.POISON]))
     for damaged in (whole[:5], whole[:-16], unwritten, b"x" + whole[1:]):
         path.write_bytes(damaged)
         path.chmod(0o600)
-        assert recover("mine") is None and not path.exists()
+        assert pages.sweep("mine") is None and not path.exists()
 
 
 def pinned_loop(watch, workers, bad_at=20, rows=64):

@@ -65,7 +65,7 @@ def _without(path):
             raise AttributeError(name)
         return original(name)
 
-    known = {name.path for name in torch_internals.NAMES}
+    known = set(torch_internals.NAMES)
     for name in [name for name in sys.modules if name.partition(".")[0] == "cudadoc"]:
         del sys.modules[name]
     pkgutil.resolve_name = resolve

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from cudadoc.notebook import host
+from cudadoc.notebook import state
 from cudadoc.snapshot import state_files
 from tests.snapshot.in_process import Kernel
 
@@ -99,7 +99,7 @@ def test_a_restart_that_spells_the_name_in_another_way(open_notebook, tmp_path, 
 
 
 def test_a_new_kernel_in_colab_gets_the_state_though_the_file_is_out_of_sight(open_notebook, monkeypatch):
-    monkeypatch.setattr(host, "in_colab", lambda: True)
+    monkeypatch.setattr(state, "in_colab", lambda: True)
     open_notebook("fileId=1", "a", on_disk=False).run("owner = 'a'").fail()
 
     assert owner_for(open_notebook("fileId=1", "b", on_disk=False)) == "a"

@@ -249,7 +249,7 @@ def test_where_nothing_contains_them_no_hook_runs_and_a_plain_model_comes_back(t
 
     saved = kernel.fail("polite, rude", lost=True)
 
-    assert (kernel.value("calls"), os.listdir(tmp_path), saved.restorable) == ([], ["data.txt"], ["model", "noisy"])
+    assert (kernel.value("calls"), os.listdir(tmp_path), saved.restorable) == ([], ["data.txt"], [])
     restarted = Kernel(tmp_path)
     assert "only its own code can save" in restarted.restore()
     assert restarted.value(TIED)
@@ -303,3 +303,10 @@ def test_writing_for_a_replay_leaves_another_threads_warning_filter_alone(tmp_pa
 
     assert warnings.filters is filters
     assert [each[1] and each[1].pattern for each in filters[:count]] == [f"mine {n}" for n in range(count, 0, -1)]
+
+
+def test_restored_weights_that_hold_nan_are_named(restarted):
+    kernel = restarted(TRAINED, "model.bias.data[0] = float('nan')", "model.eval()")
+
+    assert kernel.restore().splitlines()[-1].startswith("These weights already held NaN or inf: model.bias. Load")
+    assert "NaN" not in kernel.restore()

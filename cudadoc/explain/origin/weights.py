@@ -33,9 +33,13 @@ def add_non_finite(finding: Finding, origin: Origin, variables: Mapping[str, Any
         program = Bindings(documents_around(finding.site), variables).program
         nodes = (node for document in program.current for node in ast.walk(document.tree))
         used = program.with_globals({node.id for node in nodes if isinstance(node, ast.Name)}) & variables.keys()
-        names = sorted(used, key=lambda name: (not is_a(variables[name], nn.Module), name))
-        found = parameters_of((name, variables[name]) for name in names)
-        origin.non_finite_parameters = non_finite_among(found, NumberReader(alive))
+        origin.non_finite_parameters = non_finite_in(used, variables, alive)
+
+
+def non_finite_in(names: Iterable[str], variables: Mapping[str, Any], alive: bool) -> list[str]:
+    """Names the first few parameters within these variables that hold NaN or inf, through a model where one has it."""
+    names = sorted(names, key=lambda name: (not is_a(variables[name], nn.Module), name))
+    return non_finite_among(parameters_of((name, variables[name]) for name in names), NumberReader(alive))
 
 
 def parameters_of(holders: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:

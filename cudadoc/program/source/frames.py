@@ -89,14 +89,30 @@ def site_at(code: CodeType, instruction: int, line: int) -> Site:
     return site
 
 
+def entries_without_own(entry: TracebackType | None) -> list[TracebackType]:
+    """Lists a traceback's entries, outermost first, without those of cudadoc's frames."""
+    kept = []
+    while entry:
+        if not is_own(entry.tb_frame.f_code):
+            kept.append(entry)
+        entry = entry.tb_next
+    return kept
+
+
+def linked(entries: list[TracebackType]) -> TracebackType | None:
+    """Returns a new traceback of just these entries."""
+    traceback = None
+    for each in reversed(entries):
+        traceback = TracebackType(traceback, each.tb_frame, each.tb_lasti, each.tb_lineno or 0)
+    return traceback
+
+
 def traceback_site(traceback: TracebackType | None) -> Site | None:
     """Returns the innermost line of the user's own code in a traceback."""
-    site = None
-    while traceback is not None:
-        if is_users(traceback.tb_frame) and not calls_compiled_graph(traceback.tb_frame.f_code, traceback.tb_lineno):
-            site = site_at(traceback.tb_frame.f_code, traceback.tb_lasti, traceback.tb_lineno)
-        traceback = traceback.tb_next
-    return site
+    for entry in reversed(entries_without_own(traceback)):
+        if is_users(entry.tb_frame) and not calls_compiled_graph(entry.tb_frame.f_code, entry.tb_lineno):
+            return site_at(entry.tb_frame.f_code, entry.tb_lasti, entry.tb_lineno)
+    return None
 
 
 def calls_compiled_graph(code: CodeType, line: int) -> bool:

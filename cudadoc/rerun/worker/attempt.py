@@ -123,7 +123,7 @@ class Attempt:
         except BaseException as error:  # it may well have failed in the notebook too
             faults.note("an earlier cell", error)
             if not cell.failed:
-                reason = self._containment.explain(error) or _summary(error)
+                reason = self._containment.explain(error) or f"{faults.summary(error)}."
                 self._earlier_errors.append(f"In [{cell.count}] raised {reason}")
 
     def _scan(self) -> Outcome:
@@ -150,7 +150,7 @@ class Attempt:
         else:
             name = getattr(error, "name", None) if isinstance(error, NameError) else None
             lacking = [name] if name else self._holding(lambda part: type(part) is Missing) + self._detached()
-            detail = f"It raised another error{where}: {_summary(error)}"
+            detail = f"It raised another error{where}: {faults.summary(error)}."
             if missing := [name for name in lacking if type(self._loaded.get(name)) is Missing]:
                 detail += f" It lacked {_listed(missing)}, which could not be saved."
         return Outcome("failed", " ".join([detail, *self._earlier_errors]), lacking=lacking, unexplained=not lacking)
@@ -215,11 +215,6 @@ def _run_quietly(code: str, names: dict[str, Any], _package: object = None) -> N
         exec(code, dict(names))
     except (Exception, SystemExit) as error:  # it may have failed in the notebook too
         faults.note("an import or setting of the notebook", error)
-
-
-def _summary(error: BaseException) -> str:
-    text = str(error).strip().partition("\n")[0][:300]
-    return f"{type(error).__name__}: {text}".rstrip(":. ") + "."
 
 
 def _listed(names: Iterable[str]) -> str:

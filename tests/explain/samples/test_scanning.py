@@ -21,14 +21,17 @@ class Data(Dataset):
         return self.read(n)
 """
 SCAN = """
-import threading, time, cudadoc
-from cudadoc.explain.samples import live, targets, tracking
-def scan(stop=None, seconds=120, **options):
+import functools, psutil, threading, time, cudadoc
+from cudadoc.explain.samples import targets, tracking
+from cudadoc.rerun import scanning
+from cudadoc.sandbox.forked import Terms
+from cudadoc.support import memory
+def scan(stop=None, seconds=120, most_bytes=None):
     finding = cudadoc.last_report().finding
     found = targets.sources(tracking.latest()[:1], globals(), finding.origin)
-    if not live.can_scan_here(found, True):
-        return {"state": "not_run"}
-    *_, last = live.scan_now(found, finding, True, time.monotonic() + seconds, stop or threading.Event(), [], **options)
+    objection = functools.partial(memory.overuse, most_bytes, memory.private_bytes(psutil.Process()))
+    terms = Terms(time.monotonic() + seconds, stop or threading.Event(), (), (), scanning.COPIED_BYTES, objection)
+    *_, last = scanning.scan_live(found, finding, True, terms)
     return vars(last) | {"offenders": [offender.index for offender in last.offenders]}
 def scan_in_a_thread():
     from concurrent.futures import ThreadPoolExecutor
