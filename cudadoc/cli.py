@@ -1,7 +1,5 @@
 """The `cudadoc` command. Nothing here imports torch: `run` leaves that to the script, and the others rarely need it."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import json

@@ -4,8 +4,6 @@ A batching rule makes other calls of it, on other values: it offsets ids into on
 turns a loss into a gather. Those calls decide whether the GPU fails, but a report is about the user's.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Finds the user's line behind an operator call: in the stack, or in what Dynamo has noted of a graph's node."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import dataclasses

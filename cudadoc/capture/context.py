@@ -1,7 +1,5 @@
 """Tells a dead CUDA context from an ordinary error."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The errors that a stopped call raises, and what their tracebacks show."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from types import TracebackType

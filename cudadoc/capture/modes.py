@@ -1,7 +1,5 @@
 """What each mode does at a checked call: it copies the argument for later, or waits and perhaps stops the call."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 from time import perf_counter

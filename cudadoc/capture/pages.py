@@ -5,8 +5,6 @@ freed through PyTorch's allocator. Backed by a file in shared memory, they outli
 file, so an unlocked one is a dead process's, which `sweep` reads and tidies.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import mmap

@@ -1,7 +1,5 @@
 """Queues a copy of each checked argument to host memory, just ahead of the kernel that might fail on it."""
 
-from __future__ import annotations
-
 import ctypes
 from functools import partial
 from threading import Lock, get_ident

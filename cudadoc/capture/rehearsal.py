@@ -3,8 +3,6 @@
 Such a call never reaches the GPU, whatever its values, so the user should get PyTorch's own error.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

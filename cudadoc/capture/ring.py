@@ -10,8 +10,6 @@ The host writes the header and description; the GPU copies the payloads in later
 never lands, so a payload that still holds POISON has not arrived and proves nothing.
 """
 
-from __future__ import annotations
-
 import marshal
 import math
 import struct

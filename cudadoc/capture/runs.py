@@ -3,8 +3,6 @@
 DataParallel runs a thread for each device, so one count for all of them would depend on the order of those threads.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from torch.nn import Parameter

@@ -4,8 +4,6 @@ A failed kernel prints a line for each of its threads, inside whichever call fir
 text from a pipe in a Python thread, so a call that held the GIL while the pipe filled would hang the kernel for good.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

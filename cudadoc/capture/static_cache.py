@@ -4,8 +4,6 @@ Each layer counts its tokens on the GPU, and writes at the positions that follow
 counts of the later ones too. Each of those serves for one update, and only if its tensor is unchanged since.
 """
 
-from __future__ import annotations
-
 import sys
 import threading
 import weakref

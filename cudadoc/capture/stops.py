@@ -1,7 +1,5 @@
 """What protection and the guard have found, kept until it is reported. `except` and magics can swallow an error."""
 
-from __future__ import annotations
-
 import collections
 import weakref
 from dataclasses import dataclass, field, replace

@@ -3,8 +3,6 @@
 The finding is proven and quick, so it comes first. The origin and the advice take time, and are added to copies.
 """
 
-from __future__ import annotations
-
 import copy
 import os
 import socket

@@ -1,7 +1,5 @@
 """Reads the numbers in the user's tensors, arrays, lists and tables, within a budget."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 import math

@@ -3,8 +3,6 @@
 The text flows through reading, marks and evidence in pieces of bounded size, so a log may be of any length.
 """
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator

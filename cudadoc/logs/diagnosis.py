@@ -1,7 +1,5 @@
 """Explains a log's facts, and claims no more than they show. Only a kernel's own line can name an operator."""
 
-from __future__ import annotations
-
 import re
 
 from ..report.render.words import counted

@@ -1,7 +1,5 @@
 """Lists the kinds of CUDA error that reach Python, with their texts and what each one shows."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from .explanation import Status

@@ -1,7 +1,5 @@
 """Gathers a log's distinct kernel failures, errors and tracebacks. Every collection here has a fixed limit."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The explanation of a log, as data and as text. Its strings come from the cleaned log, so they are safe to print."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Collection
 from dataclasses import dataclass, field

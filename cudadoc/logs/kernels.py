@@ -1,7 +1,5 @@
 """Reads what a failing kernel, or a tool that watched it, printed: its C++ signature, its place and its text."""
 
-from __future__ import annotations
-
 import functools
 import re
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ Nothing here depends on lines, because pasting loses line breaks and terminals a
 its neighbours, so each character is looked at a fixed number of times, whatever the log holds.
 """
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterable, Iterator

@@ -4,8 +4,6 @@ It unpacks and decodes a file, takes the outputs from a notebook, and undoes wha
 collectors have done to the text.
 """
 
-from __future__ import annotations
-
 import gzip
 import html
 import io

@@ -3,8 +3,6 @@
 The first match counts. Line numbers and folders move between releases, so neither is used.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Follows a traceback as Python, IPython, rich, pytest or TorchScript prints it, keeping the frames that matter."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

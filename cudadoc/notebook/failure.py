@@ -3,8 +3,6 @@
 A report is never changed once it is shown. Each result makes a new one, which takes its place everywhere at once.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

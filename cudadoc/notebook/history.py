@@ -1,7 +1,5 @@
 """Feeds the history of cells from IPython's hooks, and knows which cell is running."""
 
-from __future__ import annotations
-
 import linecache
 import re
 import sys

@@ -1,7 +1,5 @@
 """What `%config CudaDoc.NAME = ...` sets. Each option takes effect at once."""
 
-from __future__ import annotations
-
 from traitlets import Bool, Enum, Float, List
 from traitlets.config import Configurable
 

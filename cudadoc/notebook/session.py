@@ -1,7 +1,5 @@
 """The session: takes a snapshot before each cell, and looks at the GPU after it."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import sys

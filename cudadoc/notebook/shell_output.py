@@ -1,7 +1,5 @@
 """Explains a device-side assert in the output of a program that a cell runs, as in `!python train.py`."""
 
-from __future__ import annotations
-
 import re
 import sys
 import threading

@@ -1,7 +1,5 @@
 """A notebook's variables: copied before each cell, saved at a failure, and restored after a restart."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Mapping

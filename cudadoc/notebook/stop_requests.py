@@ -1,7 +1,5 @@
 """Hears the Stop button while another cell runs. A click would otherwise wait in the queue behind that cell."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any

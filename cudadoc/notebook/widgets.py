@@ -3,8 +3,6 @@
 They use only core widgets that behave alike on ipywidgets 7 and 8, which Colab, Kaggle and VS Code show as they are.
 """
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from collections.abc import Callable

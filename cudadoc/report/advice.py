@@ -1,7 +1,5 @@
 """What set the limit, and what to change."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

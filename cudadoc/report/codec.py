@@ -1,7 +1,5 @@
 """Converts the report's dataclasses to and from strict JSON data."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

@@ -1,7 +1,5 @@
 """A proven violation of an operator's precondition."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal
 

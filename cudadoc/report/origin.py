@@ -1,7 +1,5 @@
 """Where a bad value came from."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal
 

@@ -3,8 +3,6 @@
 Elements are kept as text: a notebook file spends a line on each item of a list, and JavaScript rounds large integers.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal
 

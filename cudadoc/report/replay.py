@@ -1,7 +1,5 @@
 """How a replay on CPU went."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal
 

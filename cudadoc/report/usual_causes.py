@@ -1,7 +1,5 @@
 """What usually puts a value out of range, by the role that it has. Advice and the log reader both draw on this."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 Role = Literal[

@@ -1,7 +1,5 @@
 """What a replay or a scan of one failure needs, kept on disk until it is asked for."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """What the kernel asks of a worker, and what it answers."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a replay or a scan means for a report. A `with_` function returns a new report, and changes no argument."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Collection
 from dataclasses import fields, replace

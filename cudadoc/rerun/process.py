@@ -1,7 +1,5 @@
 """Runs one worker and watches over it: its time, its memory, and the Stop button."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

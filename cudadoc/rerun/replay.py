@@ -1,7 +1,5 @@
 """The kernel's side of a replay: which workers to start, in which order, and what their outcomes add to the report."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The kernel's side of "Find all bad samples": a fork reads the data if it can, and a worker if it cannot."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import time

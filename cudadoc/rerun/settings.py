@@ -4,8 +4,6 @@ Examples are `Image.MAX_IMAGE_PIXELS = None`, `pd.set_option(...)` and `F.gelu =
 by its present value where that can be read, wherever it was assigned. A call is made again.
 """
 
-from __future__ import annotations
-
 import ast
 import inspect
 import re

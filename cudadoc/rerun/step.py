@@ -5,8 +5,6 @@ loop, it is the statements since the last loop. Those are compiled to run by the
 report their own lines. Nothing here runs any of the user's code.
 """
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import copy

@@ -3,8 +3,6 @@
 The child gives up what it shares with its parent, and is then contained as a replay is. It cannot use the GPU.
 """
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import logging

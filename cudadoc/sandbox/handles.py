@@ -4,8 +4,6 @@ A plain fork shares file offsets, sockets and shared memory with its parent. Aft
 handles still work, and nothing done through them reaches the parent or a real file.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import gc

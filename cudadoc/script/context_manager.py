@@ -1,7 +1,5 @@
 """`cudadoc.watch()` watches a block of a script. Saved state names it by this module, which must keep its path."""
 
-from __future__ import annotations
-
 import contextlib
 import multiprocessing
 import os

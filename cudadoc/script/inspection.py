@@ -1,7 +1,5 @@
 """Starts the watcher for a script or a `watch` block. When that ends, looks at the GPU and reports what went wrong."""
 
-from __future__ import annotations
-
 import builtins
 import contextlib
 import re

@@ -1,7 +1,5 @@
 """`cudadoc show` prints a report, or sums up a job: who had the bad value, and who only went down with them."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import json

@@ -1,7 +1,5 @@
 """What the self-check's child processes do. Each trial ruins its process's CUDA context."""
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 import os

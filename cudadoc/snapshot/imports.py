@@ -1,7 +1,5 @@
 """Finds the user's modules again where they were, though the next kernel has another folder and another sys.path."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import os

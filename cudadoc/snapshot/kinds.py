@@ -1,7 +1,5 @@
 """Sorts classes by how their objects can be read without running code that might change them."""
 
-from __future__ import annotations
-
 import collections
 import copyreg
 import enum

@@ -3,8 +3,6 @@
 Hooks may change their objects and the user's files, so they run only in a forked child that the system contains.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import math

@@ -1,7 +1,5 @@
 """Reads saved state back: onto the CPU for a replay, or onto the devices it came from for a restore."""
 
-from __future__ import annotations
-
 import collections
 import importlib
 import io

@@ -1,7 +1,5 @@
 """Reads the memory beneath tensors and NumPy arrays by its address, and computes its checksum where it lies."""
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 import mmap

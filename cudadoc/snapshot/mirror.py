@@ -4,8 +4,6 @@
 Each call into CUDA costs more than copying a small tensor, so small storages that lie side by side form one span.
 """
 
-from __future__ import annotations
-
 import collections
 import ctypes
 import itertools

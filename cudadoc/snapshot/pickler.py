@@ -1,7 +1,5 @@
 """Pickles variables before a cell. None of their code runs: memory, and what needs hooks, is only referred to."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """Decides which variables a restore hands over. Each is whole and as it was at one moment, or it is held back."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The conditions under which a snapshot is taken, so that the user's program neither sees it nor disturbs it."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import sys

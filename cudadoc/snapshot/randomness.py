@@ -1,7 +1,5 @@
 """Reads and sets the states of the global random generators. Reading them draws nothing."""
 
-from __future__ import annotations
-
 import pickle
 import random
 import sys

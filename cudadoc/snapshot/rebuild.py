@@ -3,8 +3,6 @@
 Most run inside `call` or `finish`, so what cannot be rebuilt becomes a `Missing`, and the rest of the state loads.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 import importlib

@@ -1,7 +1,5 @@
 """How to rebuild each kind of object, found without consuming or changing it, and without running its code."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import gc

@@ -1,7 +1,5 @@
 """The data of a snapshot: its pickles, and what they refer to but do not contain."""
 
-from __future__ import annotations
-
 import enum
 import weakref
 from dataclasses import dataclass, field

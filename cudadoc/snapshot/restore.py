@@ -1,7 +1,5 @@
 """`%cudadoc restore`: brings back the variables from before the failing cell, and says so, with the losses first."""
 
-from __future__ import annotations
-
 import gc
 import os
 import textwrap

@@ -1,7 +1,5 @@
 """A snapshot on its way to disk, and then on it: what a failure hands to a replay and leaves for a restore."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import math

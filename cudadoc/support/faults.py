@@ -3,8 +3,6 @@
 A fault is kept as text, since a traceback's frames would keep GPU tensors alive.
 """
 
-from __future__ import annotations
-
 import builtins
 import collections
 import contextlib

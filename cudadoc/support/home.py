@@ -1,7 +1,5 @@
 """Where cudadoc keeps its files."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

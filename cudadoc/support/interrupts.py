@@ -1,7 +1,5 @@
 """Holds Ctrl-C back during steps that must not be cut in two, such as a fork or storing a report."""
 
-from __future__ import annotations
-
 import contextlib
 import signal
 import threading

@@ -1,7 +1,5 @@
 """How much host memory is really available. In a container, the machine's own figure is far too high."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

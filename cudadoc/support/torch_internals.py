@@ -7,8 +7,6 @@ and only the feature that used it is lost.
 A name is in every torch from 2.6 on, unless its entry says otherwise. Each group links to its upstream source.
 """
 
-from __future__ import annotations
-
 import contextlib
 import operator
 import os

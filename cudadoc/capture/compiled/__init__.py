@@ -4,8 +4,6 @@ The callable that Dynamo gets from its backend is wrapped, and the wrapper check
 inputs. The compiler sees neither, so its graphs, guards and caches are as without cudadoc.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 import traceback

@@ -1,7 +1,5 @@
 """Finds the operator behind a call that takes indices or labels. Dynamo's graph has the calls as they were written."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """What a node of Dynamo's graph does: whether it can be run early, and which memory it may write."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Values that are worked out each time that a graph runs, from its inputs. They keep nothing of the graph itself."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Works out, once for each graph, which indices and labels can be computed from its inputs, and how."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 from collections.abc import Sequence

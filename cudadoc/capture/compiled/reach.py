@@ -6,8 +6,6 @@ A row is read if its mark gets to any other kind of operator, or into the memory
 has all of its base behind it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Walks the elements of a CPU tensor with little memory: `nonzero()` of a whole one could take gigabytes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """The one constructor of findings. It works through an argument in chunks, so that any size fits in memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 

@@ -3,8 +3,6 @@
 This runs when the CUDA context may be dead and the default device may be the GPU, so every new tensor names its device.
 """
 
-from __future__ import annotations
-
 import base64
 import math
 import zlib

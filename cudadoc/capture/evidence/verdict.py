@@ -3,8 +3,6 @@
 Probes are taken of every healthy call, on a GPU that may be full. One never waits, and takes at most 16 MB of scratch.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

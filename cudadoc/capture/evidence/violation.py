@@ -1,7 +1,5 @@
 """Judges a call's arguments while they still exist, at the cost of one wait for the GPU."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

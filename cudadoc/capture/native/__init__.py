@@ -3,8 +3,6 @@
 `CUDADOC_NATIVE=0` turns it off. `CUDADOC_NATIVE=now` builds it at once and waits, as tests and benchmarks need.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

@@ -1,7 +1,5 @@
 """Builds the check in a child process: compiles it, tries it, and only then gives it its name in the cache."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """The compiled check, loaded: hands it the table of rules, and reads what it has counted."""
 
-from __future__ import annotations
-
 import atexit
 import ctypes
 import functools

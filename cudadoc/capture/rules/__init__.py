@@ -4,8 +4,6 @@ A rule takes the operator's own arguments, less those left at their defaults, an
 when no kernel would read the argument, or when PyTorch rejects the call on the host with an ordinary error.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

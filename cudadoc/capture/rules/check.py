@@ -1,7 +1,5 @@
 """What a rule says about one call: which argument must lie in which range."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -3,8 +3,6 @@
 Protection stops only what would kill the GPU, so it asks here about a call that has broken its rule.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Operators that look up or write by index, and those that cut their input into groups by offsets or counts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

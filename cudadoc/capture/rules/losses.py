@@ -1,7 +1,5 @@
 """Losses that index by their target, or take probabilities."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

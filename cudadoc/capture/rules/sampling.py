@@ -1,7 +1,5 @@
 """Random draws whose parameters are tensors, and explicit assertions."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

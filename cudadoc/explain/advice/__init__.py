@@ -4,8 +4,6 @@
 runs none of the user's code, reads a GPU tensor's values only while the GPU is alive, and has a budget for each search.
 """
 
-from __future__ import annotations
-
 import typing
 from collections.abc import Mapping, Sequence
 from types import FrameType

@@ -1,7 +1,5 @@
 """What a cause answers with, the phrases that its text is made of, and how it becomes the report's advice."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterable, Sequence

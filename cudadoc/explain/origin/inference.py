@@ -1,7 +1,5 @@
 """Continues a trail back through the source of earlier statements. These steps are inferred, and are marked so."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import re

@@ -1,7 +1,5 @@
 """The one search for parameters that already hold NaN or inf, and for the line that last changed them."""
 
-from __future__ import annotations
-
 import ast
 import itertools
 import re

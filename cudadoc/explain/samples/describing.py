@@ -1,7 +1,5 @@
 """Shows a sample as its owner knows it: its text, id and label, its row in their table, and a thumbnail."""
 
-from __future__ import annotations
-
 import base64
 import io
 import os

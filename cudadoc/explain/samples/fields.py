@@ -1,7 +1,5 @@
 """The parts of a sample or a batch, each with the path that reaches it."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 import numbers

@@ -3,8 +3,6 @@
 It finds the batch that matches, and then works out who made the value, in which samples, and how widespread it is.
 """
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import time

@@ -1,7 +1,5 @@
 """Recognises the earlier stages of a bad field by their values: in a variable, or in a file such as a mask's."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

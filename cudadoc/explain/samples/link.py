@@ -1,7 +1,5 @@
 """Decides by the values alone whether a field of a batch became the bad argument, and how."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import math

@@ -4,8 +4,6 @@ The second read starts from the random state of the first, so what differs then 
 user's code and sets their generators, so it is only for a fork or the replay's process.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import random

@@ -1,7 +1,5 @@
 """Reads samples without the model and judges each: all of a dataset for the scan, or some of them for the survey."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import itertools

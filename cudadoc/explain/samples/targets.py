@@ -1,7 +1,5 @@
 """Chooses the datasets that a scan reads, by what the user's variables hold now. It runs none of the user's code."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Mapping
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ It listens where the main process draws indices from the sampler, so no batch, w
 It keeps no batch, and holds a dataset only while a stop's error lives, at most to the end of that cell.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 import itertools

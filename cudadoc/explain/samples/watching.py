@@ -3,8 +3,6 @@
 It installs a trace function, and an audit hook that stays, so it is only for a fork or the replay's process.
 """
 
-from __future__ import annotations
-
 import ast
 import functools
 import os

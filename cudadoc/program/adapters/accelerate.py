@@ -1,7 +1,5 @@
 """What cudadoc knows of accelerate."""
 
-from __future__ import annotations
-
 from typing import Any
 
 

@@ -1,7 +1,5 @@
 """What cudadoc knows of Hugging Face datasets: their stored rows and columns, without a format or transform."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

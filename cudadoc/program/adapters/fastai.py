@@ -1,7 +1,5 @@
 """What cudadoc knows of fastai. Its DataLoader picks its own indices, and uses torch's only for the workers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

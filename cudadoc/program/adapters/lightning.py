@@ -1,7 +1,5 @@
 """What cudadoc knows of Lightning: its steps, and how to train on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any

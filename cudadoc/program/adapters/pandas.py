@@ -1,7 +1,5 @@
 """What cudadoc knows of pandas: a table's rows and columns, and how to take one apart without running its code."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Iterable
 from typing import Any

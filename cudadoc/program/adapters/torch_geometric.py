@@ -1,7 +1,5 @@
 """What cudadoc knows of torch_geometric: graphs as samples, and the frames of its layers."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

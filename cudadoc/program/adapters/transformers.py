@@ -1,7 +1,5 @@
 """What cudadoc knows of transformers, and of the tokenizers and peft packages that go with it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Reads the user's objects without running any of their code: no properties, no `__getattr__`, no `isinstance`."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import operator

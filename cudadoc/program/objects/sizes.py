@@ -1,7 +1,5 @@
 """Tells large host data at a glance, without walking it or running its code."""
 
-from __future__ import annotations
-
 import array
 import collections
 import itertools

@@ -1,7 +1,5 @@
 """Lists what an object holds, without running any of its code."""
 
-from __future__ import annotations
-
 import collections
 import gc
 import itertools

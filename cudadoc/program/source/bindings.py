@@ -1,7 +1,5 @@
 """The one reader of who assigned what: where a name gets its value in the user's recent source, and what it is now."""
 
-from __future__ import annotations
-
 import ast
 import collections
 import re

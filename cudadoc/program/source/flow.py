@@ -4,8 +4,6 @@ Unlike a slice of statements, it keeps to the parts of each expression that carr
 `loss(scores[:, :T - 1], y.view(B * T))`, only `y` is on the way of the labels.
 """
 
-from __future__ import annotations
-
 import ast
 import re
 from collections import deque

@@ -1,7 +1,5 @@
 """Tells the user's frames from libraries', and turns a frame into a Site."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import linecache

@@ -1,7 +1,5 @@
 """The cells that this process has run, and the file name that each was compiled under."""
 
-from __future__ import annotations
-
 from .cell import Cell
 
 runs: list[Cell] = []  # oldest first; a text that ran twice is here twice

@@ -1,7 +1,5 @@
 """Tells a library's files from the user's own, wherever the library was installed."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

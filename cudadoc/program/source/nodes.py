@@ -1,7 +1,5 @@
 """Small questions about expressions."""
 
-from __future__ import annotations
-
 import ast
 import re
 

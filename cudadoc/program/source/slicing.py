@@ -1,7 +1,5 @@
 """Which cells or statements a name's value depends on, judged from the source."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass

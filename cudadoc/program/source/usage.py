@@ -1,7 +1,5 @@
 """Which global names a piece of code reads, binds and changes, judged from its source or bytecode."""
 
-from __future__ import annotations
-
 import ast
 import dis
 import functools

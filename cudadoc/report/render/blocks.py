@@ -1,7 +1,5 @@
 """The few kinds of content that every rendering of a report can show."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

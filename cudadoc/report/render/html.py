@@ -1,7 +1,5 @@
 """Shows a report as HTML that needs no script or style sheet, and stays readable with every style removed."""
 
-from __future__ import annotations
-
 import re
 
 from .. import Report, Site

@@ -1,7 +1,5 @@
 """Shows a report as Markdown, for a bug report."""
 
-from __future__ import annotations
-
 import re
 
 from .. import Report

@@ -1,7 +1,5 @@
 """Reads a picture: which elements surround a position, and which slice holds it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """What a report says of where the value came from: its samples, its trail and the scan."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from .. import Finding, Origin, Sample, Scan, Step

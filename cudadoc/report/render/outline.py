@@ -1,7 +1,5 @@
 """Decides what a report says, in reading order: fact, evidence, origin, action."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator

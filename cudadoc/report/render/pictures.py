@@ -1,7 +1,5 @@
 """Draws the checked tensor as HTML: the neighbours of a bad element, images of slices, and a histogram."""
 
-from __future__ import annotations
-
 import base64
 import io
 import itertools

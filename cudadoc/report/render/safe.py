@@ -1,7 +1,5 @@
 """Keeps the user's text as text, wherever it is shown."""
 
-from __future__ import annotations
-
 import html
 import re
 

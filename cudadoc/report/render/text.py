@@ -1,7 +1,5 @@
 """Shows a report as plain text. Lines are not wrapped, so that they can be searched and pasted."""
 
-from __future__ import annotations
-
 import unicodedata
 
 from .. import Finding, Report

@@ -1,7 +1,5 @@
 """The headline, and the wording of numbers and lists."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from .. import MAX_VALUES, Finding, Report, Valid, Value

@@ -1,7 +1,5 @@
 """One attempt, inside the worker: loads the snapshot, runs the cells, and says how that ended."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import sys

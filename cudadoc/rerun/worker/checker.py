@@ -1,7 +1,5 @@
 """Checks each call in the replay, and ends the replay at the one that the GPU would refuse."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

@@ -1,7 +1,5 @@
 """The entry point of the replay's process. It contains itself before it imports torch or any of the user's code."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import json

@@ -1,7 +1,5 @@
 """Runs a cell, or the failing step, in the worker. IPython is imported only for a cell that needs it."""
 
-from __future__ import annotations
-
 import ast
 import asyncio
 import builtins

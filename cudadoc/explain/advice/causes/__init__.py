@@ -1,7 +1,5 @@
 """One short statement over the facts for each cause. It answers with nothing unless they bear it out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from ..facts import Facts

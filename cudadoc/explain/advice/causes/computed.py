@@ -1,7 +1,5 @@
 """Values that the user's code made. The fix is on that line, and neither the data nor the model is to blame."""
 
-from __future__ import annotations
-
 import ast
 import re
 

@@ -1,7 +1,5 @@
 """Stored labels and ids that are numbered differently from the model's outputs or rows, or are simply wrong."""
 
-from __future__ import annotations
-
 import itertools
 
 from ....program.adapters import adapt

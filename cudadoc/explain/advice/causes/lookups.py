@@ -1,7 +1,5 @@
 """An index that is right for one tensor, graph, dimension or moment, and is used on another."""
 
-from __future__ import annotations
-
 import ast
 import re
 

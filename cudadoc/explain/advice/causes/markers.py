@@ -1,7 +1,5 @@
 """Values that are marks or colours, and not classes: padding, void, placeholders, and masks treated as pictures."""
 
-from __future__ import annotations
-
 import ast
 import re
 

@@ -1,7 +1,5 @@
 """Where a NaN or inf came from. Replacing it by a number would hide that, so no advice does."""
 
-from __future__ import annotations
-
 import ast
 import re
 

@@ -1,7 +1,5 @@
 """Finite numbers that are not the probabilities, weights or scales that a call takes."""
 
-from __future__ import annotations
-
 import ast
 import re
 

@@ -1,7 +1,5 @@
 """A layer or a table that is too small. A larger one always ends the error, so each of these needs real evidence."""
 
-from __future__ import annotations
-
 import ast
 import math
 import re

@@ -1,7 +1,5 @@
 """Sequences of tokens that a model has no room for: their ids, types, positions, cache slots and image features."""
 
-from __future__ import annotations
-
 import ast
 import re
 

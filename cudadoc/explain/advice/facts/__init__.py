@@ -4,8 +4,6 @@ Causes rest on four facts: who made the value (`suspects`), how widespread it is
 (`classes`, `vocabulary`, `splits`) and what role it has (`role`). The modules here work them out from `BasicFacts`.
 """
 
-from __future__ import annotations
-
 from functools import cached_property
 
 from ....program.objects import peek

@@ -1,7 +1,5 @@
 """The facts that the others are worked out from: the finding, the failing call and the value's way through the code."""
 
-from __future__ import annotations
-
 import ast
 import itertools
 import math

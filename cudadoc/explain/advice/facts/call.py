@@ -1,7 +1,5 @@
 """Finds the failing call in its statement, and the expression that the user passed as the bad argument."""
 
-from __future__ import annotations
-
 import ast
 import re
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ A batch alone cannot show that a value never occurs, or how rare it is. In a few
 data; in many it is an encoding.
 """
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import statistics

@@ -1,7 +1,5 @@
 """What the user has declared: the classes, the values that mean "no label", and the tokenizers and word lists."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Iterator

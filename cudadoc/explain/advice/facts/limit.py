@@ -1,7 +1,5 @@
 """Finds the table, layer or tensor whose size is the bound, the setting behind that size, and where it is set."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """What the words in a name suggest."""
 
-from __future__ import annotations
-
 import re
 
 

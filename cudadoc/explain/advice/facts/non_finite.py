@@ -1,7 +1,5 @@
 """Where NaN or inf already lies: in the inputs, in the weights, or after an operation that can make it."""
 
-from __future__ import annotations
-
 import ast
 import math
 import re

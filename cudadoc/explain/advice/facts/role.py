@@ -1,7 +1,5 @@
 """What the bad value stands for. 255 marks a void pixel whether it reaches a loss, `one_hot` or `weights[mask]`."""
 
-from __future__ import annotations
-
 import ast
 import re
 

@@ -1,7 +1,5 @@
 """Who made the bad value: the operations on its way that account for it, checked against the values themselves."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """An edit of the user's source: its code, where it goes, and whether each name that it reads exists there."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 from collections.abc import Mapping

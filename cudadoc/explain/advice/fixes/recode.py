@@ -1,7 +1,5 @@
 """Lines that renumber labels or ids: where they are stored if that can be found, and for every split."""
 
-from __future__ import annotations
-
 import ast
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Lines that give a layer or a table a new size, where it is built."""
 
-from __future__ import annotations
-
 import ast
 
 from torch import nn

@@ -1,7 +1,5 @@
 """Lines that leave a few bad samples out, and lines that show how the values are spread."""
 
-from __future__ import annotations
-
 import ast
 
 from torch.utils.data import Subset

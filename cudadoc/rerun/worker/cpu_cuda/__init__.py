@@ -4,8 +4,6 @@ Every tensor lives on the CPU, but a mark on its storage says which device the p
 apart what a real GPU keeps apart: copies, random streams, autocast, and which bad index kills the context.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

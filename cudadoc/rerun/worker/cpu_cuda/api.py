@@ -4,8 +4,6 @@
 go through the one model in turn.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools

@@ -3,8 +3,6 @@
 Views share their storage, and so its mark.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

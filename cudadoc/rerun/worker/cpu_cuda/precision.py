@@ -4,8 +4,6 @@ The CPU's own autocast has other lists, and its half-precision products can be a
 float32 and rounds the result, so that is done here: what overflows there overflows here.
 """
 
-from __future__ import annotations
-
 import re
 import threading
 from collections.abc import Callable

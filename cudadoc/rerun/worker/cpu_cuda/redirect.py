@@ -1,7 +1,5 @@
 """Sees every torch call, sends those meant for the GPU to the CPU, and marks their results."""
 
-from __future__ import annotations
-
 import functools
 import re
 import threading

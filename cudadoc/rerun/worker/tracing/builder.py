@@ -1,7 +1,5 @@
 """Turns what the tracer and the batches know of the bad argument into an Origin."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from typing import Any
