@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import no_var_expand
+from wrapt import when_imported
 
 from ..report import latest
 from ..support import faults
-from ..support.imports import when_imported
 from .options import CudaDoc
 
 if TYPE_CHECKING:
@@ -177,7 +177,7 @@ def load_at_startup(shell: Any) -> None:
             with faults.optional("starting"):  # or the user's `import torch` would fail
                 extension.start()
 
-    when_imported("torch", start)
+    when_imported("torch")(start)
 
 
 def unload_ipython_extension(shell: Any) -> None:

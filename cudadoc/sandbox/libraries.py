@@ -11,7 +11,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from ..support.imports import when_imported
+from wrapt import when_imported
+
 from .overlay import Overlay, mode_of
 from .patching import Replacements, like_builtin, real, stand_in_class
 from .refusals import WRITE, refuse
@@ -86,8 +87,8 @@ def install(overlay: Overlay, native_writes_denied: bool) -> Replacements:
     """Has each library patched when it is imported. Returns the replacement for sqlite, which has several names."""
     for module, openers in _LIBRARIES.items():
         for opens in openers:
-            when_imported(module, functools.partial(_patch, overlay, opens))
-    when_imported("lmdb", functools.partial(_patch_lmdb, overlay))
+            when_imported(module)(functools.partial(_patch, overlay, opens))
+    when_imported("lmdb")(functools.partial(_patch_lmdb, overlay))
     try:
         import _sqlite3
     except ImportError:  # this Python was built without it

@@ -15,8 +15,8 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 import psutil
+from wrapt import when_imported
 
-from ..support.imports import when_imported
 from .overlay import Overlay
 from .patching import Function, Replacements, real
 from .refusals import INPUT, NETWORK, PROGRAM, SIGNAL, refuse
@@ -38,11 +38,11 @@ def install(overlay: Overlay, allow: Collection[str], enforced: bool) -> Replace
     for debugger in ("pdb", "ipdb", "IPython.core.debugger"):
         _disable(debugger, "set_trace")
     _disable("mlflow", "set_tracking_uri")  # it would override the environment variable that keeps a run local
-    when_imported("multiprocessing.context", _fork_all_workers)
+    when_imported("multiprocessing.context")(_fork_all_workers)
     if sys.platform == "linux":
-        when_imported("multiprocessing.connection", _shorten_listener_addresses)
-        when_imported("multiprocess.connection", _shorten_listener_addresses)  # Hugging Face's datasets uses this fork
-        when_imported("torch.multiprocessing", _do_without_shm_manager)
+        when_imported("multiprocessing.connection")(_shorten_listener_addresses)
+        when_imported("multiprocess.connection")(_shorten_listener_addresses)  # Hugging Face's datasets uses this fork
+        when_imported("torch.multiprocessing")(_do_without_shm_manager)
     if "network" not in allow:
         checks |= _forbid_network(overlay, enforced)
     if "programs" not in allow:
@@ -51,7 +51,7 @@ def install(overlay: Overlay, allow: Collection[str], enforced: bool) -> Replace
         if native := sys.modules.get("_posixsubprocess"):  # called directly, it raises no audit event
             replacements.append((native.fork_exec, _refuse_program))
         _disable("multiprocessing.resource_tracker", "ensure_running", "register", "unregister")
-        when_imported("ctypes.util", lambda util: vars(util).update(_findSoname_ldconfig=_find_in_linker_cache))
+        when_imported("ctypes.util")(lambda util: vars(util).update(_findSoname_ldconfig=_find_in_linker_cache))
     sys.addaudithook(lambda event, arguments: event in checks and checks[event](*arguments))
     return replacements
 
@@ -62,7 +62,7 @@ def _do_nothing(*_: Any, **__: Any) -> None:
 
 def _disable(module: str, *functions: str) -> None:
     """Makes these functions of a module do nothing, from when it is imported."""
-    when_imported(module, lambda imported: vars(imported).update(dict.fromkeys(functions, _do_nothing)))
+    when_imported(module)(lambda imported: vars(imported).update(dict.fromkeys(functions, _do_nothing)))
 
 
 def _refuse_input(prompt: object = "") -> NoReturn:

@@ -14,8 +14,9 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from wrapt import when_imported
+
 from ..program.source import frames
-from ..support.imports import when_imported
 from . import crash_recovery, store
 from .context_manager import concluding
 from .store import Process, is_success
@@ -138,8 +139,8 @@ class ProcessWatcher:
         ProcessWatcher.current = self
         self._process, self.guard = process, guard
         self._watcher: Watcher | None = None
-        when_imported("torch", self._start)
-        when_imported("multiprocessing.spawn", self._follow_spawns)
+        when_imported("torch")(self._start)
+        when_imported("multiprocessing.spawn")(self._follow_spawns)
         self._conclude_in_workers()
 
     def __reduce__(self) -> tuple[Any, ...]:

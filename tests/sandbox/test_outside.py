@@ -144,22 +144,6 @@ def test_pools_of_every_kind_stay_contained(sandbox):
     assert sandbox.run(source, scratch=sandbox.root / ("long" * 30)) == "['a', 'b'] []\n"
 
 
-def test_when_imported(sandbox):
-    sandbox.write("late.py", "value = 1")
-    source = """
-        import importlib.util
-        from cudadoc.support.imports import when_imported
-        when_imported("os", lambda module: print("at once"))
-        when_imported("late", lambda module: print("then", module.value))
-        sys.path.append(".")
-        print(bool(importlib.util.find_spec("late")))
-        import late
-        importlib.reload(late)
-        print(type(late.__loader__).__name__)
-    """
-    assert sandbox.run(source) == "at once\nTrue\nthen 1\nSourceFileLoader\n"
-
-
 def test_trackers_stay_off_even_with_the_network_allowed(tmp_path):
     variables = environment(tmp_path, ["network"])
     assert (variables["WANDB_MODE"], variables.get("HF_HUB_OFFLINE")) == ("disabled", None)

@@ -12,14 +12,14 @@ import zipfile
 from pathlib import Path
 
 FOLDER = Path(__file__).parents[2] / ".whl"
-NEEDED = ["cloudpickle", "IPython", "ipywidgets", "PIL", "psutil", "webencodings"]  # by cudadoc
+NEEDED = ["cloudpickle", "IPython", "ipywidgets", "PIL", "psutil", "webencodings", "wrapt"]  # by cudadoc
 NEEDED += ["expecttest", "ipykernel", "jupyter_client", "pytest"]  # by the check
 # Colab's notebook stack, and what it imports. Resolving the declared dependencies would bring all of JupyterLab.
 PACKAGES = """
     ipykernel==6.17.1 ipython==7.34.0 ipywidgets==7.7.1 jupyter_client==7.4.9 jupyter_core==5.9.1 traitlets==5.7.1
     backcall cloudpickle decorator entrypoints ipython_genutils jedi matplotlib_inline nest_asyncio packaging parso
     pexpect pickleshare platformdirs prompt_toolkit psutil ptyprocess pygments python-dateutil pyzmq six tornado wcwidth
-    exceptiongroup expecttest iniconfig pillow pluggy pytest tomli webencodings
+    exceptiongroup expecttest iniconfig pillow pluggy pytest tomli webencodings wrapt
 """.split()  # noqa: SIM905
 
 

@@ -13,9 +13,9 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from wrapt import when_imported
 
 from ...support import faults, torch_internals
-from ...support.imports import when_imported
 from .. import callers, context, errors, intercept
 from ..evidence.violation import first_violation
 from ..modes import Checker
@@ -36,7 +36,7 @@ def watch(checker: Checker | None, eager: bool = False) -> None:
     global _checker, _wants_eager
     _checker, _wants_eager = checker, eager and checker is not None
     if checker or "torch._dynamo" in sys.modules:
-        when_imported("torch._dynamo", _patch)
+        when_imported("torch._dynamo")(_patch)
 
 
 def _patch(dynamo: ModuleType) -> None:

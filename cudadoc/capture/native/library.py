@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from wrapt import when_imported
 
 from ...support import torch_internals
-from ...support.imports import when_imported
 from .. import context, static_cache
 from ..rules import Rule, covered_operators
 from ..runs import RunKey
@@ -72,8 +72,8 @@ class NativeLibrary:
         if reason := functions.cudadoc_install(c_int64(len(rules)), texts(*names), texts(*overloads), data):
             raise RuntimeError(reason.decode())
         cache_write = self._numbers[static_cache.WRITE]  # Python checks those with fewer waits
-        when_imported(static_cache.MODULE, lambda _: setattr(self.shared, "left_to_python", cache_write))
-        when_imported("torch.distributed.distributed_c10d", self._follow_process_group)
+        when_imported(static_cache.MODULE)(lambda _: setattr(self.shared, "left_to_python", cache_write))
+        when_imported("torch.distributed.distributed_c10d")(self._follow_process_group)
 
     def use(self, wanted: bool) -> None:
         """Pauses the check or lets it work. It stays paused while the process group has other ranks."""

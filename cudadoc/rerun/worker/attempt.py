@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from wrapt import when_imported
 
 from ...capture import errors
 from ...explain.samples import scan
@@ -23,7 +24,6 @@ from ...snapshot.archive import Archive
 from ...snapshot.loading import Loader
 from ...snapshot.missing import Inert, Missing, reason_for
 from ...support import faults, memory, torch_internals
-from ...support.imports import when_imported
 from ..job import LOADERS, LOCAL, SETTING_VALUES, CellTarget, Job, Message, Outcome, StepTarget
 from . import cpu_cuda, user_code
 from .checker import ReplayChecker
@@ -56,7 +56,7 @@ class Attempt:
             _run_quietly(statement, {})
         values = self._load()
         for setting in job.settings:  # a package that the replay never imports needs none
-            when_imported(setting.package, functools.partial(_run_quietly, setting.code, values))
+            when_imported(setting.package)(functools.partial(_run_quietly, setting.code, values))
         if job.target is None:
             return self._finish(self._scan())
         builder = OriginBuilder(self._namespace, job.traced)

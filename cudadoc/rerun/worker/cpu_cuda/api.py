@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import scatter_gather
 from torch.utils.data.dataloader import _BaseDataLoaderIter
+from wrapt import when_imported
 
-from ....support.imports import when_imported
 from . import marks
 from .redirect import generator
 
@@ -184,7 +184,7 @@ def keep_off_the_gpu() -> None:
     torch.nn.RNNBase.flatten_parameters = lambda _: None  # type: ignore[method-assign, assignment]  # for cuDNN
     torch.UntypedStorage.cuda = _storage_on_gpu  # type: ignore[method-assign, assignment]
     torch.serialization.register_package(0, _saved_location, _loaded_storage)
-    when_imported("torch.utils.checkpoint", _compare_no_devices)
+    when_imported("torch.utils.checkpoint")(_compare_no_devices)
     vars(scatter_gather).update(Scatter=_Scatter, Gather=_Gather)
     torch.nn.DataParallel.replicate = lambda _, module, devices: [module] * len(devices)  # type: ignore[assignment]
     torch.nn.DataParallel.parallel_apply = _in_turn  # type: ignore[assignment]
