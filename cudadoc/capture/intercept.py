@@ -7,8 +7,6 @@ The kernels are registered once and stay for good, since the dispatcher frees a 
 thread is in it. With no interceptor, they pass every call on.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import threading
@@ -65,7 +63,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_interceptor: Interceptor | None = None
+_interceptor: "Interceptor | None" = None
 
 
 def current_call() -> InterceptedCall | None:

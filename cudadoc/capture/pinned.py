@@ -4,8 +4,6 @@ Freeing a pinned tensor records a CUDA event. On a dead context that throws insi
 before Python has seen any error.
 """
 
-from __future__ import annotations
-
 import functools
 import threading
 from typing import Any
@@ -20,7 +18,7 @@ from .pages import keep_forever
 
 _SETTING = "pinned_free_catch_all"
 _use_count, _identity = torch_internals.storage_use_count, torch_internals.storage_identity
-_holder: PinnedHolder | None = None
+_holder: "PinnedHolder | None" = None
 
 
 class CatchAllSetting:

@@ -1,7 +1,5 @@
 """Protection, the recorder and the guard behind one switch, for notebooks and scripts alike."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import weakref
@@ -15,7 +13,7 @@ from .intercept import Interceptor
 from .modes import Checker
 from .recorder import Recorder
 
-_live: weakref.WeakSet[Watcher] = weakref.WeakSet()
+_live: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
 _DEVICES = {"off": [], "recorder": ["cuda"], "protection": ["cuda"], "guard": ["cuda", "cpu"]}
 
 
@@ -40,7 +38,7 @@ class Watcher(Checker):
         _live.add(self)
 
     @staticmethod
-    def active() -> Watcher | None:
+    def active() -> "Watcher | None":
         """Returns this process's watcher, if it has one. A second would take the intercepted calls away from it."""
         return next(iter(_live), None)
 

@@ -5,8 +5,6 @@ the one that it found. So a stream may have several stand-ins, of which only the
 Reusing them keeps the chain of wrappers from growing with each cell.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 import time
@@ -19,7 +17,7 @@ _KEPT_TEXT = 4000
 _WAIT_SECONDS = 0.25
 
 _listeners: dict[Callable[[str], None], list[Any]] = {}  # the streams that each listener hears
-_current: dict[Any, _StandIn] = {}  # by stream
+_current: "dict[Any, _StandIn]" = {}  # by stream
 
 
 def listen(listener: Callable[[str], None], *streams: Any) -> bool:

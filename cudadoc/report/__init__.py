@@ -5,8 +5,6 @@ Stored reports must open in every later release: add fields with defaults, and n
 
 # ruff: noqa: F401  The other rooms import the report's types from here.
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,7 +57,7 @@ class Report:
         return json.dumps(self.to_dict(), allow_nan=False, indent=1)
 
     @classmethod
-    def from_dict(cls, data: Any) -> Report:
+    def from_dict(cls, data: Any) -> "Report":
         """Builds a report from what `to_dict` gave. Raises ValueError for anything that is not a report."""
         if not isinstance(data, dict) or type(data.get("format")) is not int:
             raise ValueError("this is not a cudadoc report")

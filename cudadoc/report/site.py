@@ -1,7 +1,5 @@
 """A place in the user's code."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 
@@ -22,5 +20,5 @@ class Site:
         place = self.file or ("a cell" if self.cell is None else f"In [{self.cell}]")
         return f"{place}, line {self.line}" + (f", in {self.function}" if self.function else "")
 
-    def is_same_line(self, other: Site) -> bool:
+    def is_same_line(self, other: "Site") -> bool:
         return (self.cell, self.file, self.line) == (other.cell, other.file, other.line)

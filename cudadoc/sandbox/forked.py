@@ -55,11 +55,11 @@ def can_contain() -> bool:
     return AVAILABLE and is_enforced()
 
 
-def results(work: Callable[[], Iterable[T]], seconds: float, keep: Collection[int] = ()) -> list[T]:
+def results(work: Callable[[], Iterable[T]], seconds: float) -> list[T]:
     """Lists what `work` yielded within the time, or before it crashed."""
     found: list[T] = []
     try:
-        with contextlib.closing(stream(lambda _: work(), Terms(time.monotonic() + seconds, keep=keep))) as values:
+        with contextlib.closing(stream(lambda _: work(), Terms(time.monotonic() + seconds))) as values:
             found.extend(values)
     except CutShort as ending:
         faults.note("a forked child", ending)

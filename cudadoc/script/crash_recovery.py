@@ -4,8 +4,6 @@ Something stands by to do this at once: the supervisor of `cudadoc run`, or the 
 is killed too, it leaves a ticket, from which `cudadoc show` does the same later.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -142,7 +140,7 @@ def fork_supervisor(process: Process) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _supervise(process: Process, probe: _SignalProbe, awaited: set[int]) -> NoReturn:
+def _supervise(process: Process, probe: "_SignalProbe", awaited: set[int]) -> NoReturn:
     import resource
 
     with _ticket(process, os.getpid()):

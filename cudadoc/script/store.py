@@ -1,7 +1,5 @@
 """Prints and saves the reports of scripts. A file holds the report's JSON, with `outcome` and `process` added."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -41,14 +39,14 @@ class Process:
     device: str | None = None
 
     @classmethod
-    def this(cls, report_dir: str | os.PathLike[str] | None, script: str | None = None) -> Process:
+    def this(cls, report_dir: str | os.PathLike[str] | None, script: str | None = None) -> "Process":
         pid, host, started = os.getpid(), socket.gethostname(), time.time()
         key = home.key_of(f"script {host} {pid} {started}")
         job = key if _number("RANK") is None else " ".join(os.environ.get(name, "") for name in _JOB_VARIABLES)
         folder = None if report_dir is None else os.path.abspath(os.path.expanduser(report_dir))
         return cls(key, job, pid, host, started, script or "".join(sys.argv[:1]), folder).now()
 
-    def now(self) -> Process:
+    def now(self) -> "Process":
         """Returns a copy with the present pid and rank. A worker has its own pid, and a script may set its rank."""
         return replace(self, pid=os.getpid(), rank=_number("RANK"), world_size=_number("WORLD_SIZE"))
 

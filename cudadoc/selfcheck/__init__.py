@@ -4,8 +4,6 @@ Each trial runs in a child process, so this process imports no torch and keeps i
 calls `row`. Rows go to a file as they come, so those before a crash or a hang still count.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -50,7 +48,7 @@ class GpuTrial:
     errors: str = ""  # all that it wrote to descriptor 2
     seconds: float = 0
 
-    def run(self, is_cut_off: Callable[[], bool] = lambda: False) -> GpuTrial:
+    def run(self, is_cut_off: Callable[[], bool] = lambda: False) -> "GpuTrial":
         """Runs the trial, and returns it once it has ended. Meanwhile, another thread may read its rows."""
         with tempfile.TemporaryDirectory(prefix="cudadoc-check-", ignore_cleanup_errors=True) as folder:
             root, began = Path(folder), time.monotonic()

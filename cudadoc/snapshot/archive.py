@@ -1,7 +1,5 @@
 """The file that holds saved state: a header, blobs, an index in JSON, and a footer that says where the index is."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json
@@ -55,7 +53,7 @@ class IndexTables:
     entangled: set[int] = field(default_factory=set)  # keys of late data that shares parts with what has changed
     same: set[str] = field(default_factory=set)  # variables that are unchanged, apart from their late data
 
-    def update(self, other: IndexTables) -> None:
+    def update(self, other: "IndexTables") -> None:
         for name, table in vars(self).items():
             table.update(getattr(other, name))
 
@@ -75,7 +73,7 @@ class Writer:
         file: BinaryIO,
         limit: float = math.inf,
         stop: threading.Event | None = None,
-        lenders: Sequence[Archive] = (),
+        lenders: "Sequence[Archive]" = (),
     ) -> None:
         self.file, self.limit, self.stop = file, limit, stop or threading.Event()
         self.tables = IndexTables()

@@ -1,7 +1,5 @@
 """Walks an object without running its code, and sums up what it holds. Two equal digests show that it is unchanged."""
 
-from __future__ import annotations
-
 import gc
 import itertools
 import operator
@@ -60,7 +58,7 @@ class DigestWalk:
         """Returns the digest, unless the budget ran out."""
         return self.digest if self.complete and not self.skipped_memory else None
 
-    def of(self, root: object) -> DigestWalk:
+    def of(self, root: object) -> "DigestWalk":
         level = [root]
         try:
             while level:

@@ -1,7 +1,5 @@
 """What takes the place of an object that could not be saved or loaded."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar, NoReturn
 
 from ..support import faults
@@ -14,7 +12,7 @@ class MissingError(Exception):
 class Missing:
     """Stands for an object that is not there, and raises MissingError with the reason when it is used."""
 
-    used: ClassVar[list[Missing]] = []  # kept here, since the user's code may swallow the exception
+    used: ClassVar[list["Missing"]] = []  # kept here, since the user's code may swallow the exception
 
     def __init__(self, reason: str) -> None:
         self.__dict__["_reason"] = reason

@@ -1,7 +1,5 @@
 """Takes the snapshot before a cell: all variables, beginning with those that the cell reaches."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import io
@@ -150,7 +148,7 @@ class Snapshotter:
 
     def _pickle(
         self, reached: list[str], variables: dict[str, Any], others: list[str] | None, seconds: float
-    ) -> tuple[Snapshot, _HostData]:
+    ) -> "tuple[Snapshot, _HostData]":
         """Pickles the variables, and starts over whenever one spoils the output, so that it costs no other."""
         failed: dict[str, str] = {}
         while True:

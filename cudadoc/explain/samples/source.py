@@ -1,7 +1,5 @@
 """Reads samples as a DataLoader does, and says where they lie beneath Subset and ConcatDataset."""
 
-from __future__ import annotations
-
 import bisect
 import collections
 import copy
@@ -76,7 +74,7 @@ class Source(NamedTuple):
     def has_own_collator(self) -> bool:
         return self.collate not in (None, default_collate, default_convert)
 
-    def beneath_plain_subsets(self) -> Source:
+    def beneath_plain_subsets(self) -> "Source":
         """Returns the source of the dataset beneath any Subsets. A subclass that reads in its own way stays."""
         dataset = self.dataset
         while is_a(dataset, Subset) and self.loader_is_torchs and _reads_as_subset(type(dataset)):

@@ -1,7 +1,5 @@
 """A cell as the user typed it, and the same cell as plain Python, which IPython's own transformer makes."""
 
-from __future__ import annotations
-
 import ast
 import re
 from dataclasses import dataclass
@@ -82,7 +80,7 @@ class Cell(Document):
         return self.body_start + (origins[index] if 0 <= index < len(origins) else index) + 1
 
     @cached_property
-    def _translation(self) -> _Translation:
+    def _translation(self) -> "_Translation":
         code = self.lines[self.body_start :]
         return _translate(code) if self.is_python else _Translation("\n".join(code), [], [])
 

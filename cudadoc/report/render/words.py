@@ -62,8 +62,8 @@ def number(value: Value) -> str:
     return f"{value:.9g}" if float(short) == 1 and value != 1 else short
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun if count == 1 else noun + 's'}"
 
 
 def listed(items: Sequence[str]) -> str:

@@ -4,8 +4,6 @@ A value out of range is too low, too high or not finite. So each storage keeps t
 lowest value, of its highest, and of its NaN or inf.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 import inspect
@@ -65,7 +63,7 @@ class Seen(NamedTuple):
     dtype: torch.dtype
     run: int | None
     module: Any = None
-    before: Extent | None = None  # of the values that it changed
+    before: "Extent | None" = None  # of the values that it changed
 
 
 @dataclass
@@ -86,7 +84,7 @@ class Trail(NamedTuple):
     operators: tuple[str, ...] = ()
     from_non_finite: bool = False  # these are integers that were computed from a NaN or inf
 
-    def then(self, seen: Seen) -> Trail:
+    def then(self, seen: Seen) -> "Trail":
         """Adds an operator. One step stands for each line: its last operator that did more than carry the value."""
         steps, carried = self.steps, seen.role == "carried"
         last = steps[-1].place if steps else None
