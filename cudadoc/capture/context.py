@@ -41,11 +41,6 @@ def used_devices() -> list[int]:
     return [device for device in range(torch.cuda.device_count()) if is_used(device)]
 
 
-def is_capturing() -> bool:
-    """Says whether this thread is capturing a CUDA graph on its current device."""
-    return torch.cuda.is_initialized() and runtime.is_capturing(torch.cuda.current_device())
-
-
 def has_other_ranks() -> bool:
     """Says whether this process shares a process group with others."""
     group = torch.distributed.group.WORLD if torch.distributed.is_available() else None

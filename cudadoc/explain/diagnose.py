@@ -23,7 +23,8 @@ from ..program.source.bindings import Bindings, documents_around
 from ..report import Error, Finding, Origin, Report
 from ..support import faults, torch_internals
 from ..support.interrupts import Deferral
-from .advice import enrich, tables_of_size
+from .advice import enrich
+from .advice.facts.limit import tables_of_size
 from .origin import weights
 from .origin.inference import add_inferred_steps, dataset_to_follow
 from .samples import tracking

@@ -18,9 +18,9 @@ import psutil
 
 from ..support import faults
 from . import files, landlock, libraries, outside, patching, seccomp, supervisor
+from .outside import NOTEBOOK_TMPDIR, environment
 from .overlay import Overlay
 from .refusals import Sandbox
-from .variables import NOTEBOOK_TMPDIR, environment
 
 _TIDYING_SECONDS = 1
 _confined = False

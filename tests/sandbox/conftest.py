@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from cudadoc.sandbox.variables import NOTEBOOK_TMPDIR
+from cudadoc.sandbox.outside import NOTEBOOK_TMPDIR
 
 # What a system may lack, as the numbers of the calls that then fail with ENOSYS, on x86-64 and on ARM64.
 LACKING = """

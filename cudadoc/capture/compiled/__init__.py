@@ -16,7 +16,7 @@ import torch
 from wrapt import when_imported
 
 from ...support import faults, torch_internals
-from .. import callers, context, errors, intercept
+from .. import callers, context, errors, intercept, runtime
 from ..evidence.violation import first_violation
 from ..modes import Checker
 from ..rules import Check
@@ -106,8 +106,9 @@ def _checking_first(compiled: Callable[..., Any], plan: Plan) -> Callable[..., A
 
 
 def _check(plan: Plan, inputs: Sequence[Any], checker: Checker) -> None:
-    # Under vmap, the inputs only stand for tensors.
-    if torch_internals.functorch.maybe_current_level() is not None or context.is_capturing():
+    if torch_internals.functorch.maybe_current_level() is not None:  # under vmap, the inputs only stand for tensors
+        return
+    if torch.cuda.is_initialized() and runtime.is_capturing(torch.cuda.current_device()):
         return
     with (
         intercept.unobserved(),

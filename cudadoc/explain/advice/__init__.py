@@ -17,10 +17,8 @@ from ...report.usual_causes import usual_causes
 from ...support import faults
 from .causes import causes_for
 from .facts import Facts
-from .facts.limit import find_limit, mark_lookup, tables_of_size
+from .facts.limit import find_limit, mark_lookup
 from .proposal import how_many, route, some, the_size, to_advice
-
-__all__ = ["add_limit", "enrich", "tables_of_size"]
 
 _RANKS = {certainty: rank for rank, certainty in enumerate(typing.get_args(Certainty))}
 _LISTING_CAUSES = ("stray_samples", "sequence_too_long")  # their advice names samples, of which a scan finds more

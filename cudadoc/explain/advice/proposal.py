@@ -39,7 +39,7 @@ def to_advice(facts: Facts, proposals: list[Proposal]) -> list[Advice]:
             advice.append(Advice(cause, proposal.text, None, certainty, purpose))
         for number, edit in enumerate(edits):
             place = _place(edit)
-            text = f"And {place}" if number else f"{proposal.text} {place[0].upper()}{place[1:]}"
+            text = f"And {place}" if number else f"{proposal.text} {capitalised(place)}"
             site = edit.statement.site if edit.statement else None
             advice.append(Advice(cause, text, edit.code, certainty, purpose, edit.placement, site, edit.last_line))
     return advice

@@ -24,7 +24,7 @@ from ...program.source import frames, libraries
 from ...program.source.document import Statement
 from ...program.source.usage import nodes_in, reads_and_binds
 from ...report import Site
-from ...sandbox.variables import NOTEBOOK_TMPDIR
+from ...sandbox.outside import NOTEBOOK_TMPDIR
 from ...support import faults, torch_internals
 from .likeness import Likeness
 from .source import Source
