@@ -217,7 +217,7 @@ def _composite_kernel(operator: OpOverload, rule: Rule) -> Callable[..., Any]:
 
 
 def _vmap_kernel(
-    operator: OpOverload, rule: Rule, proceed: Callable[..., Any], below: DispatchKeySet | None
+    operator: OpOverload, rule: Rule, proceed: Callable[..., Any], below: "DispatchKeySet | None"
 ) -> Callable[..., Any]:
     """Returns a kernel that notes the call as the user made it. Those that a batching rule makes are checked later."""
 
