@@ -25,7 +25,7 @@ raw_stream = torch_internals.current_raw_stream or (lambda device: torch.cuda.cu
 
 
 @functools.cache
-def library() -> ctypes.CDLL | None:
+def library() -> "ctypes.CDLL | None":
     """Returns the runtime's functions, where PyTorch has made them global. It does not on Windows or ROCm."""
     try:
         process = ctypes.CDLL(None)

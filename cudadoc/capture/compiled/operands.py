@@ -58,7 +58,7 @@ def resolve(arguments: Any, run: GraphRun) -> Any:
     return map_aggregate(arguments, lambda each: each(run) if isinstance(each, Operand) else each)
 
 
-def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+def stand_in(shape: Sequence[int], dtype: torch.dtype, device: "torch.device | str") -> Tensor:
     """Returns a tensor of this shape, with no values of note, that takes the memory of one element."""
     return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
 
