@@ -47,17 +47,8 @@ def kernel():
         yield notebook
 
 
-def each_case():
-    """The native check tells calls apart only by their operator, so a second case that fails in one is a repeat."""
-    met = set()
-    for case in sorted(CASES, key=lambda case: len(case.expect["needs"])):
-        operator = case.expect["ops"][0]
-        yield pytest.param(case, id=case.name, marks=[pytest.mark.thorough] if operator in met else [])
-        met.add(operator)
-
-
 @pytest.mark.kernel
-@pytest.mark.parametrize("case", list(each_case()))
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_cases(kernel, case):
     kernel.ok("%reset -f")
     finding = case.run(kernel).reports[-1]["finding"]
