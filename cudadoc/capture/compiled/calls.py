@@ -11,7 +11,8 @@ from torch.fx import Node
 from . import nodes
 from .nodes import example, storages
 
-_STRICT = torch.__version__ >= "2.14"  # before, Inductor let more through than eager code does
+_LOOKUPS_WRAP = torch.__version__ < "2.13"  # Inductor counted a negative index from the end, unlike eager code
+_ONE_HOT_ASSERTS = torch.__version__ >= "2.12"  # before, Inductor gave a row of zeros
 _FILLS = {"fill", "zero"}
 _UNIFORM = _FILLS | nodes.FILLED_LIKE | {"full", "ones", "zeros"}
 # The calls that keep a tensor uniform, beside those that torch tags as pointwise.
@@ -33,7 +34,7 @@ class RiskyCall(NamedTuple):
 
 
 def _embedding(input: Node, weight: Node, *_: Any, **__: Any) -> RiskyCall:
-    return RiskyCall("embedding", "embedding", (weight, input), [input], not _STRICT, (0,))
+    return RiskyCall("embedding", "embedding", (weight, input), [input], _LOOKUPS_WRAP, (0,))
 
 
 def _embedding_bag(input: Node, weight: Node, offsets: Node | None = None, *rest: Any, **options: Any) -> RiskyCall:
@@ -53,7 +54,7 @@ def _loss(name: str) -> Callable[..., RiskyCall]:
         input: Node, target: Node, weight: Any = None, _: Any = None, ignore_index: Any = -100, *__: Any, **___: Any
     ) -> RiskyCall:
         operator = "nll_loss2d_forward" if example(input).dim() > 2 else "nll_loss_forward"
-        return RiskyCall(name, operator, (input, target, None, 1, ignore_index), [target], not _STRICT)
+        return RiskyCall(name, operator, (input, target, None, 1, ignore_index), [target], _LOOKUPS_WRAP)
 
     return call
 
@@ -73,7 +74,7 @@ def _take(input: Node, index: Node) -> RiskyCall:
 
 
 def _one_hot(input: Node, num_classes: Any = -1) -> RiskyCall | None:
-    return RiskyCall("one_hot", "one_hot", (input, num_classes), [input]) if _STRICT else None
+    return RiskyCall("one_hot", "one_hot", (input, num_classes), [input]) if _ONE_HOT_ASSERTS else None
 
 
 def _index_put(input: Node, indices: Any, *_: Any, **__: Any) -> RiskyCall | None:
@@ -111,7 +112,7 @@ _BY_NAME: dict[str, Callable[..., RiskyCall | None]] = {
     "cross_entropy": _loss("cross_entropy"),
     "cross_entropy_loss": _loss("cross_entropy"),
     "nll_loss": _loss("nll_loss"),
-    "gather": _along("gather", not _STRICT),
+    "gather": _along("gather", _LOOKUPS_WRAP),
     **{name: _along(name, False) for name in ("scatter", "scatter_add", "scatter_reduce")},
     **{name: _along(name, True) for name in ("index_select", "index_add", "index_copy", "index_reduce")},
     "index_fill": _along("index_fill", False),  # its rule already counts from the end

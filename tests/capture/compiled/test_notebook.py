@@ -41,8 +41,8 @@ def test_a_compiled_model_from_loading_to_a_real_assert(needs_gpu, start_noteboo
         assert finding["valid"]["low"] == 0 and finding["device"] == "cuda:0"
         assert report["error"]["site"]["code"] == code and "cudadoc/capture" not in result.tracebacks[-1]
 
-    # Before torch 2.14, Inductor counts a negative id from the end, and such a program must still run.
-    wraps = notebook.value("torch.__version__ < '2.14'")
+    # Before torch 2.13, Inductor counts a negative id from the end, and such a program must still run.
+    wraps = notebook.value("torch.__version__ < '2.13'")
     assert (notebook.run("step(ids=(1, -1))").error is None) == wraps
 
     notebook.run("%%cudadebug\nstep(times=(0.0, 14.0))")

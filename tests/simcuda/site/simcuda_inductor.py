@@ -18,7 +18,7 @@ aten = torch.ops.aten
 DEVICE_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 ASSERT = 710
 BLOCK = 128
-LOOKUPS_WRAP = torch.__version__ < "2.14"  # unlike eager, `embedding` and `gather` then count negatives from the end
+LOOKUPS_WRAP = torch.__version__ < "2.13"  # unlike eager, `embedding` and `gather` then count negatives from the end
 TAKEN_APART = [
     *(aten.index_select, aten.index_add, aten.index_copy, aten.index_fill, aten.take),
     *(aten.embedding_dense_backward, aten._unsafe_masked_index, aten._unsafe_masked_index_put_accumulate),
