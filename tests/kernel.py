@@ -162,7 +162,12 @@ class Notebook:
     def value(self, expression, timeout=300):
         """Evaluates an expression to JSON without running a cell."""
         dumped = f"__import__('json').dumps({expression})"
-        answer = self.run("", timeout, silent=True, user_expressions={"it": dumped}).expressions["it"]
+        for _ in range(20):  # for a moment after a cell that stopped the queue, ipykernel aborts each request unread
+            result = self.run("", timeout, silent=True, user_expressions={"it": dumped})
+            if not (result.error or "").startswith("aborted"):
+                break
+            time.sleep(0.05)
+        answer = result.expressions["it"]
         if answer["status"] != "ok":
             raise RuntimeError("\n".join(answer["traceback"]))
         return json.loads(ast.literal_eval(answer["data"]["text/plain"]))
