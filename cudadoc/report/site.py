@@ -20,5 +20,9 @@ class Site:
         place = self.file or ("a cell" if self.cell is None else f"In [{self.cell}]")
         return f"{place}, line {self.line}" + (f", in {self.function}" if self.function else "")
 
+    @property
+    def line_key(self) -> tuple[int | None, str | None, int]:
+        return self.cell, self.file, self.line
+
     def is_same_line(self, other: "Site") -> bool:
-        return (self.cell, self.file, self.line) == (other.cell, other.file, other.line)
+        return self.line_key == other.line_key

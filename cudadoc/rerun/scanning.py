@@ -147,9 +147,8 @@ def _in_worker(
 
 
 def _cut_short(found: Scan, ending: Outcome) -> Scan:
-    if ending.state == "cancelled" or ending.state == "timed_out":
-        return replace(found, state=ending.state, detail=ending.detail)
-    return replace(found, state="failed", detail=ending.detail)
+    state = ending.state if ending.state in ("cancelled", "timed_out") else "failed"
+    return replace(found, state=state, detail=ending.detail)
 
 
 def _with_detail(found: Scan, sentence: str) -> Scan:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from ..support import faults
+from ..support import children, faults
 from . import files, landlock, libraries, outside, patching, seccomp, supervisor
 from .outside import NOTEBOOK_TMPDIR, environment
 from .overlay import Overlay
@@ -66,9 +66,7 @@ def confine(scratch: Path, *also_writable: Path) -> bool:
     sys.dont_write_bytecode = True
     if _confined or not is_enforced():
         return _confined
-    import resource
-
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the kernel would write a core file past every filter
+    children.forbid_core_file()  # the kernel would write a core file past every filter
     folders = [str(folder.resolve()) for folder in (scratch, *also_writable)]
     for means in [supervisor.start, landlock.forbid_changes] if supervisor.is_possible() else [landlock.forbid_changes]:
         with faults.may_fail("confining a process"):

@@ -141,8 +141,6 @@ def fork_supervisor(process: Process) -> None:
 
 
 def _supervise(process: Process, probe: "_SignalProbe", awaited: set[int]) -> NoReturn:
-    import resource
-
     with _ticket(process, os.getpid()):
         while True:
             number = signal.sigwait(awaited)
@@ -157,7 +155,7 @@ def _supervise(process: Process, probe: "_SignalProbe", awaited: set[int]) -> No
             status = status or 1
         elif status and process.rank is not None and not store.has_reported(process):
             _note_ending(process, status)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # or this process's core dump would replace the script's
+    children.forbid_core_file()  # or this process's core dump would replace the script's
     children.end_like(status)
 
 

@@ -17,13 +17,18 @@ def detach_fork() -> None:
 
     It also stops the garbage collector, which would finalise the parent's objects.
     """
-    import resource  # Windows has none
-
     gc.disable()
     os.setsid()
     signal.set_wakeup_fd(-1)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    forbid_core_file()
     faulthandler.disable()
+
+
+def forbid_core_file() -> None:
+    """Keeps this process and its descendants from writing a core file when they crash."""
+    import resource  # Windows has none
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 def end_with(parent: int) -> None:

@@ -34,8 +34,9 @@ _wrapper: Any = None  # what now stands in for Dynamo's `call_user_compiler`
 def watch(checker: Checker | None, eager: bool = False) -> None:
     """Shows graphs' calls to this checker, or to none. With `eager`, compiled functions run as they were written."""
     global _checker, _wants_eager
+    begins_watching = checker is not None and _checker is None  # later calls find `_patch` waiting for the import
     _checker, _wants_eager = checker, eager and checker is not None
-    if checker or "torch._dynamo" in sys.modules:
+    if begins_watching or "torch._dynamo" in sys.modules:
         when_imported("torch._dynamo")(_patch)
 
 

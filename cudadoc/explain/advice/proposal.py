@@ -9,7 +9,7 @@ from ...program.source.document import Statement
 from ...program.source.flow import Hop
 from ...report import Advice
 from ...report.advice import Certainty, Purpose
-from ...report.render.words import listed
+from ...report.render.words import counted, listed
 from .facts import Facts
 from .facts.suspects import SuspectOperation
 from .fixes.edits import Edit, pasteable
@@ -97,9 +97,9 @@ def the_size(facts: Facts) -> str:
     """Returns a clause that gives the bound, and where it was set."""
     finding, limit, call = facts.finding, facts.finding.limit, facts.call
     if (facts.kind == "label" and finding.call != "one_hot") or (facts.kind == "index" and facts.table is not None):
-        clause = f"the model has {facts.bound:,} output{'' if facts.bound == 1 else 's'}"
+        clause = f"the model has {counted(facts.bound, 'output')}"
     elif facts.kind == "token":
-        clause = f"the table has {facts.bound:,} row{'' if facts.bound == 1 else 's'}"
+        clause = f"the table has {counted(facts.bound, 'row')}"
     elif call and call.other and len(finding.tensors) > 1:
         sources = (hop.statement for hop in facts.flow_of_table)
         made = next((each for each in sources if each is not call.statement), None)

@@ -18,7 +18,7 @@ from ...program.source.document import Statement
 from ...program.source.flow import MAPPING_METHODS, Flow, Hop, ItemKey
 from ...program.source.nodes import constant, item_name, last_name, variable_of
 from ...program.source.usage import changed_by, nodes_in
-from ...report import Finding, Origin, Site, Step
+from ...report import Finding, Origin, Step
 from ...support import torch_internals
 from ..stored_numbers import MAX_LIST, NumberReader, is_array, is_data, table_columns
 
@@ -39,16 +39,12 @@ def dataset_to_follow(origin: Origin) -> str | None:
     return variable_of(origin.dataset) if origin.samples and origin.dataset and not has_start else None
 
 
-def line_of(site: Site) -> tuple[object, ...]:
-    return site.cell, site.file, site.line
-
-
 def add_inferred_steps(finding: Finding, origin: Origin, holder: str | None, bindings: Bindings) -> None:
     """Puts the statements that made the value before the trail. `holder` is a variable that held the value."""
     if not bindings.program.top_level:
         return
-    known = {line_of(finding.site), *(line_of(step.site) for step in origin.trail)}
-    found = {line_of(step.site): step for step in _Search(finding, origin, bindings).steps(holder)}
+    known = {finding.site.line_key, *(step.site.line_key for step in origin.trail)}
+    found = {step.site.line_key: step for step in _Search(finding, origin, bindings).steps(holder)}
     steps, seen = [step for line, step in found.items() if line not in known], origin.trail
     if len(steps) + len(seen) > _MAX_STEPS:  # the ends tell the most
         seen = seen if len(seen) <= 3 else [*seen[:2], seen[-1]]

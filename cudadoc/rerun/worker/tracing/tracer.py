@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ....explain.samples.fields import leaves
 from ....program.source import frames
+from ....snapshot.loading import is_stand_in
 from ....support import torch_internals
 from ....support.torch_internals import TorchDispatchMode
 from ..cpu_cuda import precision
@@ -122,7 +123,7 @@ class StorageHistory:
 
 def extent_of(tensor: Tensor) -> Extent:
     """Returns a tensor's lowest and highest value."""
-    if tensor.dtype == torch.bool or not tensor.numel() or hasattr(tensor.untyped_storage(), "_cudadoc_zeros"):
+    if tensor.dtype == torch.bool or not tensor.numel() or is_stand_in(tensor):
         return Extent(0, int(tensor.dtype == torch.bool))
     try:
         low, high = torch.aminmax(tensor.detach())
