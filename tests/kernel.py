@@ -121,7 +121,12 @@ class Notebook:
         return result
 
     def run(self, source, timeout=300, **options):
-        return self.wait(self.send(source, **options), timeout)
+        for _ in range(20):  # for a moment after a cell that stopped the queue, ipykernel aborts each request unread
+            result = self.wait(self.send(source, **options), timeout)
+            if not (result.error or "").startswith("aborted"):
+                break
+            time.sleep(0.05)
+        return result
 
     def ok(self, *cells):
         """Runs cells that must pass, and returns the last one's result."""
@@ -162,12 +167,7 @@ class Notebook:
     def value(self, expression, timeout=300):
         """Evaluates an expression to JSON without running a cell."""
         dumped = f"__import__('json').dumps({expression})"
-        for _ in range(20):  # for a moment after a cell that stopped the queue, ipykernel aborts each request unread
-            result = self.run("", timeout, silent=True, user_expressions={"it": dumped})
-            if not (result.error or "").startswith("aborted"):
-                break
-            time.sleep(0.05)
-        answer = result.expressions["it"]
+        answer = self.run("", timeout, silent=True, user_expressions={"it": dumped}).expressions["it"]
         if answer["status"] != "ok":
             raise RuntimeError("\n".join(answer["traceback"]))
         return json.loads(ast.literal_eval(answer["data"]["text/plain"]))
