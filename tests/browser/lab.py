@@ -138,7 +138,10 @@ class Tab:
         for index in indices:
             self.select(index)
             self.command("notebook:run-cell")
-        return self.page.evaluate(f"{_PANEL}.content.activeCell.outputArea.node.innerText")
+        outputs = f"{_PANEL}.content.activeCell.outputArea.node"
+        # JupyterLab draws text a moment after the command has ended.
+        self.page.wait_for_function(f"[...{outputs}.querySelectorAll('.jp-RenderedText')].every(n => n.textContent)")
+        return self.page.evaluate(f"{outputs}.innerText")
 
     def button(self, label):
         return self.controls.get_by_role("button", name=label)
