@@ -16,6 +16,7 @@ from torch import Tensor
 from ..program.objects.peek import is_a
 from ..program.objects.walk import contents
 from ..report.render.safe import one_line
+from ..report.render.words import counted
 from . import imports, quiet, state_files
 from .archive import Archive, StateError
 from .digest import ATOMS
@@ -148,8 +149,7 @@ def _moment(index: dict[str, Any]) -> str:
     seconds = max(0, time.time() - index["time"])
     units = (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
     unit, length = next((each for each in units if seconds >= 2 * each[1]), units[-1])
-    count = int(seconds / length)
-    age = f"{count} {unit} ago" if count == 1 else f"{count} {unit}s ago"
+    age = f"{counted(int(seconds / length), unit)} ago"
     cell = "the failing cell" if index.get("is failing cell", True) else "an earlier cell"
     cell += "" if index["cell"] is None else f", In [{index['cell']}]"
     code = f" ({textwrap.shorten(one_line(index['code'], 200), 50, placeholder=' ...')})" if index.get("code") else ""

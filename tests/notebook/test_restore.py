@@ -1,5 +1,6 @@
 """%cudadoc restore, after a real restart."""
 
+import re
 import stat
 import time
 
@@ -70,7 +71,7 @@ def test_variables_come_back_as_the_cell_found_them(notebook):
     assert notebook.value(f"[{', '.join(ties)}]") == [True] * len(ties)
     assert "Not restored: database" in told
     assert "Left as you have them: title" in told
-    assert "seconds ago" in told
+    assert re.search(r"which began \d+ (second|minute)s? ago", told)
     assert "training done inside the failing cell is lost" in told
     assert "%%cudadebug" in told
     notebook.ok("scale = 1.0\ntrain(ids)")

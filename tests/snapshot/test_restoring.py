@@ -6,12 +6,13 @@ import sys
 import threading
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from cudadoc.program.source.cell import Cell
 from cudadoc.sandbox import forked
-from cudadoc.snapshot import Stopped, quiet
+from cudadoc.snapshot import Stopped, quiet, restore
 from cudadoc.snapshot.archive import Archive
 from cudadoc.snapshot.loading import Loader
 from cudadoc.support import home
@@ -310,3 +311,20 @@ def test_restored_weights_that_hold_nan_are_named(restarted):
 
     assert kernel.restore().splitlines()[-1].startswith("These weights already held NaN or inf: model.bias. Load")
     assert "NaN" not in kernel.restore()
+
+
+@pytest.mark.parametrize(
+    ("seconds", "age"),
+    [
+        (-5, "0 seconds"),
+        (1.9, "1 second"),
+        (119, "119 seconds"),
+        (120, "2 minutes"),
+        (7200, "2 hours"),
+        (3 * 86400, "3 days"),
+    ],
+)
+def test_a_states_age_is_told_in_the_largest_unit_that_fits_twice(monkeypatch, seconds, age):
+    monkeypatch.setattr(restore, "time", SimpleNamespace(time=lambda: seconds))
+
+    assert restore._moment({"time": 0, "cell": 4}) == f"from before the failing cell, In [4], which began {age} ago"
