@@ -60,8 +60,10 @@ def test_replays_and_scans_of_large_masks(server, open_tab):
     expect(tab.button("Replay on CPU")).to_be_visible()
     expect(tab.button("Next")).to_be_hidden()
 
+    hold.touch()  # so that the replay cannot end before its first second
     tab.button("Replay on CPU").click()
-    expect(progress).to_contain_text(re.compile(r"\([1-9] s\)"))  # it ticks while the worker starts
+    expect(progress).to_contain_text(re.compile(r"\([1-9]\d* s\)"))
+    hold.unlink()
     expect(tab.report).to_contain_text(REPRODUCED)
     expect(tab.report).to_contain_text("4 of 131,072 bad")  # although dropout draws other numbers on the CPU
     expect(tab.report.locator(".cudadoc-failure img")).to_be_visible()
