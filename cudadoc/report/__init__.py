@@ -16,6 +16,7 @@ from .finding import MAX_POSITIONS, MAX_VALUES, Finding, Spread, TensorInfo, Val
 from .origin import Offender, Origin, Sample, Scan, ScanState, SplitCount, Stage, Step
 from .picture import Picture
 from .replay import Replay
+from .resume import Resume, Skipped
 from .site import Site
 
 FORMAT = 1
@@ -48,6 +49,8 @@ class Report(Growing):
     advice: list[Advice] = field(default_factory=list)
     rerun: list[int] = field(default_factory=list)  # the cells to run after the fix, in order; the last one failed
     rerun_notes: list[str] = field(default_factory=list)  # what running them costs or leaves, a sentence each
+    resume: Resume | None = None  # None unless a stop ended a notebook's cell inside a loop
+    stale: list[str] = field(default_factory=list)  # the outdated variables that the stopped cell was about to use
     scan: Scan | None = None  # None when no loader or array is known to supply the bad argument
     restorable: list[str] = field(default_factory=list)  # the main variables that %cudadoc restore brings back
     faults: list[str] = field(default_factory=list)  # cudadoc's own, with their tracebacks, for a bug report
