@@ -87,7 +87,8 @@ class ReportView:
                 return
             self._controls.show(report)
             cell_is_running = self._shell.get_parent() == self._request
-            if cell_is_running and not self._controls.was_clicked:
+            in_widget = self._request.get("msg_type") == "comm_msg"  # JupyterLab draws no update in an Output widget
+            if cell_is_running and not (self._controls.was_clicked or in_widget):
                 self._seen = copy.deepcopy(report)
             self._controls.show_changes(sections_html(*changes(self._seen, report)), unless_on_page=version_class)
 
@@ -111,18 +112,23 @@ class ReportView:
         return controls.stop_id if (controls := self._controls) else None
 
     def close(self) -> None:
-        """Removes the controls. The report stays."""
+        """Removes the controls. The report stays, and so does the output of a resume."""
         with interrupts.deferred(), self._lock:
             controls, self._controls = self._controls, None
             if controls:
-                self._publish({"text/plain": ""}, f"{self._display_id}-controls", update=True)
+                if not controls.has_output:
+                    self._publish({"text/plain": ""}, f"{self._display_id}-controls", update=True)
                 controls.close()
+
+    def _resume(self) -> None:
+        """Runs the resume as a cell of the user's, so that it is watched as any other."""
+        self._shell.run_cell("%cudadoc resume", store_history=True)
 
     def _show_controls(self) -> None:
         from .widgets import Controls  # importing ipywidgets takes a while, so the report goes first
 
         self.close()
-        self._controls = Controls(self._on_replay, self._on_scan, self._on_stop)
+        self._controls = Controls(self._on_replay, self._on_scan, self._on_stop, self._resume)
         self._controls.show(self._report)
         # ipywidgets 7 and 8 display themselves in different ways, but both understand this.
         widget = {"version_major": 2, "version_minor": 0, "model_id": self._controls.widget.model_id}

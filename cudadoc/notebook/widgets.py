@@ -5,6 +5,8 @@ They use only core widgets that behave alike on ipywidgets 7 and 8, which Colab,
 
 import copy
 import dataclasses
+import signal
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -30,9 +32,12 @@ _COPY = (
 
 
 class Controls:
-    def __init__(self, on_replay: Action | None, on_scan: Action | None, on_stop: Action) -> None:
+    def __init__(self, on_replay: Action | None, on_scan: Action | None, on_stop: Action, on_resume: Action) -> None:
         self._on_scan = on_scan
-        self._busy = self.was_clicked = False
+        self._busy = self._resuming = self.was_clicked = self.has_output = False
+        tooltip = "Run %cudadoc resume, which continues the stopped cell at its next batch"
+        self._resume = _button("Skip this batch and go on", tooltip, lambda: self._go_on(on_resume), "primary")
+        self._resume.add_class("cudadoc-resume")  # the JupyterLab extension takes its clicks, and makes a real cell
         self._replay: widgets.Button | None = None
         self._scan: widgets.Button | None = None
         if on_replay:
@@ -46,7 +51,8 @@ class Controls:
         self._explorer = _Explorer()
         self._changes = widgets.HTML()
         _set_visible(self._changes, False)
-        self.widget = widgets.VBox([self._buttons, self._progress, self._changes, self._explorer.widget])
+        self._output = widgets.Output()
+        self.widget = widgets.VBox([self._buttons, self._progress, self._changes, self._explorer.widget, self._output])
         self.widget.add_class("cudadoc-controls")
         self.idle()
 
@@ -54,12 +60,15 @@ class Controls:
         if (on_scan := self._on_scan) and report.scan is not None and self._scan is None:
             tooltip = "Check every sample of the dataset"
             self._scan = _button("Find all bad samples", tooltip, lambda: self._start(on_scan))
-            self._scan.disabled = self._busy
+        state = report.resume and report.resume.state
+        resume, self._resuming = self._resume if state == "offered" else None, state == "running"
+        self._disable_starts()
         if self._replay:
             untried = any(item.fix and item.purpose != "check" and item.trial == "not_run" for item in report.advice)
-            self._replay.button_style = "primary" if untried or report.replay.state != "reproduced" else ""
+            leads = state in (None, "refused") and (untried or report.replay.state != "reproduced")
+            self._replay.button_style = "primary" if leads else ""
         scan = self._scan if report.scan is not None else None
-        self._buttons.children = [part for part in (self._replay, scan, self._stop, self._copy) if part]
+        self._buttons.children = [part for part in (resume, self._replay, scan, self._stop, self._copy) if part]
         self._copy.value = _copy_button(to_markdown(dataclasses.replace(report, faults=faults.recent())))
         self._explorer.show(report.finding)
 
@@ -78,9 +87,25 @@ class Controls:
         self._set(False, False, "")
 
     def close(self) -> None:
-        _close(self.widget)
-        if self._scan:
-            _close(self._scan)
+        """Closes every widget, except what shows the output of a resume."""
+        parts = self.widget.children[:-1] if self.has_output else [self.widget]
+        if self.has_output:
+            self.widget.children = [self._output]
+        for part in filter(None, (*parts, self._resume, self._scan)):
+            _close(part)
+
+    def _go_on(self, resume: Action) -> None:
+        """Resumes beneath the buttons, if the click arrived where an interrupt could end that."""
+        if self._resume not in self._buttons.children:  # a second click waits in the queue until the first has ended
+            return
+        # ipykernel 7 may deliver a click to a subshell's thread, or in the middle of a cell that awaits.
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            self._output.append_stdout("To go on, run %cudadoc resume in a cell.\n")
+            return
+        self.has_output = True
+        with self._output:
+            resume()
 
     def _start(self, action: Action) -> None:
         if not self._busy:  # a second click can be on its way before the button is disabled
@@ -89,11 +114,14 @@ class Controls:
 
     def _set(self, busy: bool, stoppable: bool, progress: str) -> None:
         self._busy = busy
-        for start in filter(None, (self._replay, self._scan)):
-            start.disabled = busy
+        self._disable_starts()
         _set_visible(self._stop, stoppable)
         _set_visible(self._progress, busy)
         self._progress.value = progress
+
+    def _disable_starts(self) -> None:
+        for start in filter(None, (self._replay, self._scan)):
+            start.disabled = self._busy or self._resuming
 
 
 class _Explorer:

@@ -12,6 +12,7 @@ import { followClicks } from './jump';
 import { KernelLink } from './kernel';
 import { Marks } from './marks';
 import { deliverMissedOutputs } from './outputs';
+import { resumeInNewCell } from './resume';
 import { revealNewReports } from './reveal';
 import { StatusItem } from './status';
 import { forwardStopClicks } from './stop';
@@ -55,6 +56,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
       deliverMissedOutputs(panel);
       revealNewReports(panel);
       forwardStopClicks(panel);
+      resumeInNewCell(panel);
       if (!links.has(panel.sessionContext)) {
         const link = new KernelLink(panel.sessionContext);
         links.set(panel.sessionContext, link);

@@ -117,6 +117,9 @@ class Tab:
     def edit(self, index, source):
         self.page.evaluate(f"([n, text]) => {_PANEL}.model.cells.get(n).sharedModel.setSource(text)", [index, source])
 
+    def sources(self):
+        return self.page.evaluate(f"[...{_PANEL}.model.cells].map(cell => cell.sharedModel.getSource())")
+
     def start(self, *indices):
         """Queues cells, and does not wait for them."""
         for index in indices:

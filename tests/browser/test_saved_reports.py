@@ -52,6 +52,8 @@ def test_an_untrusted_report_is_text_and_leads_to_its_lines(server, open_tab):
         output({"finding": {"site": {"code": "pass", "line": -1e99, "cell_id": "far0"}, "origin": "x"}}, None),
         output({"rerun": [None, "x", -1], "advice": [{"rerun": 5}]}, None),
     ]
+    imitation = '<div class="cudadoc-controls"><button class="cudadoc-resume">Go on</button></div>'
+    damaged.append(nbformat.v4.new_output("display_data", {"text/html": imitation}))
     far_apart = [cell("pass\npass\n" * 4, f"far{number}") for number in range(40)]
     # A line has been added above the origin since the report was made.
     cells = [cell(f"\n\n\n{ORIGIN}", "origin"), *far_apart, cell("", "damaged", *damaged)]
@@ -85,6 +87,10 @@ def test_an_untrusted_report_is_text_and_leads_to_its_lines(server, open_tab):
     tab.select(42)
     tab.follow("In [5]")  # a cell to run, which has no line
     tab.expect_selected(8)
+
+    tab.select(41)
+    tab.button("Go on").click()
+    assert len(tab.sources()) == 43
 
     tab.command("cudadoc:go-to-failure")
     tab.expect_cursor(42, 2)

@@ -1,6 +1,7 @@
 """The report's outputs and its controls, on ipywidgets 7 and 8."""
 
 import json
+import signal
 import sys
 import threading
 from types import SimpleNamespace
@@ -13,11 +14,13 @@ from cudadoc.program.source import history
 from cudadoc.program.source.cell import Cell
 from cudadoc.report import MIME, Origin, Replay, Scan
 from cudadoc.report.render import headline, to_markdown
+from cudadoc.report.resume import Resume
 from tests.report.render import samples
 from tests.report.render.hostile import Page
 
 pytestmark = pytest.mark.colab
 WIDGET = "application/vnd.jupyter.widget-view+json"
+RESUME = "Skip this batch and go on"
 
 
 def live_widgets():
@@ -31,6 +34,7 @@ class Screen:
         self.outputs, self.clicks = {}, []
         self.request = {"header": {"msg_id": "the cell's"}, "metadata": {"cellId": "c7"}}
         self.shell = SimpleNamespace(kernel=object(), get_parent=lambda: self.request, display_pub=self)
+        self.shell.run_cell = lambda text, store_history: self.clicks.append(text)
         handlers = {f"on_{name}": lambda name=name: self.clicks.append(name) for name in ("replay", "scan", "stop")}
         self.view = ReportView(self.shell, report, **handlers | actions)
         self.view.show()
@@ -73,7 +77,8 @@ def test_the_report_and_its_controls_are_separate_outputs():
         (display_id, "c7") for display_id in screen.outputs
     ]
     assert set(second["data"]) == {WIDGET, "text/plain"}
-    assert {part._model_module for part in screen.visible(ipywidgets.Widget)} == {"@jupyter-widgets/controls"}
+    modules = {part._model_module for part in screen.visible(ipywidgets.Widget)}
+    assert modules == {"@jupyter-widgets/controls", "@jupyter-widgets/output"}
 
 
 def test_the_extension_is_told_the_id_of_each_cell_to_run(monkeypatch):
@@ -114,6 +119,56 @@ def test_the_replay_button_stays_primary_while_a_fix_is_untried():
     assert button.button_style == ""
 
 
+def offering():
+    report = samples.labels()
+    report.resume = Resume("offered")
+    return report
+
+
+@pytest.mark.parametrize("state", ["refused", "running", "done", "ended"])
+def test_the_resume_button_leads_exactly_while_a_resume_is_offered(state):
+    report = offering()
+    screen = Screen(report)
+    screen.view.busy("Trying the fix", stoppable=True)
+    resume, replay = list(screen.buttons.values())[:2]
+    assert (resume.description, resume.button_style, resume.disabled) == (RESUME, "primary", False)
+    assert replay.button_style == ""
+    screen.view.idle()
+    report.resume.state = state
+    screen.view.update(report)
+    resume.click()  # it was on its way
+    assert RESUME not in screen.buttons and not screen.clicks
+    assert (replay.disabled, replay.button_style == "primary") == (state == "running", state == "refused")
+
+
+def test_a_resume_starts_only_where_an_interrupt_would_end_it():
+    screen = Screen(offering())
+    thread = threading.Thread(target=screen.buttons[RESUME].click)
+    thread.start()
+    thread.join()
+    handler = signal.signal(signal.SIGINT, lambda *_: None)  # as while a cell awaits
+    try:
+        screen.buttons[RESUME].click()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    (output,) = screen.visible(ipywidgets.Output)
+    assert not screen.clicks and str(output.outputs).count("run %cudadoc resume in a cell") == 2
+
+
+def test_closing_leaves_only_the_output_of_a_resume():
+    before = set(live_widgets())
+    screen = Screen(offering())
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores the signal
+    try:
+        screen.buttons[RESUME].click()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    screen.view.close()
+    box, output = screen.visible(ipywidgets.Widget)
+    assert screen.clicks == ["%cudadoc resume"] and isinstance(output, ipywidgets.Output)
+    assert set(live_widgets()) - before == {part.model_id for part in (box, box.layout, output, output.layout)}
+
+
 def test_a_running_replay_can_be_stopped_but_not_started_again():
     screen = Screen(samples.labels())
     screen.view.busy("Replaying <b>now</b>", stoppable=True)
@@ -132,7 +187,7 @@ def test_a_blocking_replay_says_how_to_stop_it():
     assert "Stop" not in screen.buttons and "Interrupting the kernel stops it" in screen.text
 
 
-@pytest.mark.parametrize("started_by", ["its cell", "a click", "another request"])
+@pytest.mark.parametrize("started_by", ["its cell", "a click", "another request", "a resume's button"])
 def test_the_widget_shows_what_was_found_after_the_cell_ended(started_by):
     report = samples.labels()
     screen = Screen(report)
@@ -140,6 +195,8 @@ def test_the_widget_shows_what_was_found_after_the_cell_ended(started_by):
         screen.buttons["Replay on CPU"].click()
     elif started_by == "another request":
         screen.request = {"header": {"msg_id": "a later one"}}
+    elif started_by == "a resume's button":
+        screen.request["msg_type"] = "comm_msg"
     report.finding.origin = Origin(variable="labels")
     screen.view.update(report)
     assert ("labels already held the value" in screen.text) == (started_by != "its cell")
