@@ -27,7 +27,6 @@ from ..support import faults, interrupts
 if TYPE_CHECKING:
     from .widgets import Controls
 
-_WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 _MAX_CODE = 2000
 # Once reopened, JupyterLab and Notebook 7 put "Loading widget..." or "model not found" where the controls were.
 # An untrusted notebook drops this style, and shows no widgets either.
@@ -122,17 +121,18 @@ class ReportView:
 
     def _resume(self) -> None:
         """Runs the resume as a cell of the user's, so that it is watched as any other."""
-        self._shell.run_cell("%cudadoc resume", store_history=True)
+        from .widgets import html_as_widgets
+
+        with html_as_widgets(self._shell.display_pub):
+            self._shell.run_cell("%cudadoc resume", store_history=True)
 
     def _show_controls(self) -> None:
-        from .widgets import Controls  # importing ipywidgets takes a while, so the report goes first
+        from .widgets import Controls, view_of  # importing ipywidgets takes a while, so the report goes first
 
         self.close()
         self._controls = Controls(self._on_replay, self._on_scan, self._on_stop, self._resume)
         self._controls.show(self._report)
-        # ipywidgets 7 and 8 display themselves in different ways, but both understand this.
-        widget = {"version_major": 2, "version_minor": 0, "model_id": self._controls.widget.model_id}
-        self._publish({_WIDGET_MIME: widget, "text/plain": ""}, f"{self._display_id}-controls")
+        self._publish(view_of(self._controls.widget), f"{self._display_id}-controls")
 
     def _publish_report(self, update: bool = False) -> str:
         """Shows or updates the report, and returns a class name that only this version of its HTML has."""

@@ -3,11 +3,12 @@
 They use only core widgets that behave alike on ipywidgets 7 and 8, which Colab, Kaggle and VS Code show as they are.
 """
 
+import contextlib
 import copy
 import dataclasses
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ipywidgets as widgets
@@ -187,6 +188,37 @@ class _Explorer:
                 return
         self._label.value = ""
         self._panel.value = explored(finding, None, plane)
+
+
+def view_of(widget: widgets.Widget) -> dict[str, Any]:
+    """Returns the output that shows a widget. ipywidgets 7 and 8 display in different ways, but both understand it."""
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    return {"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}
+
+
+@contextlib.contextmanager
+def html_as_widgets(publisher: Any) -> Iterator[None]:
+    """Shows HTML that may be updated, such as the Trainer's table, as a widget: an Output widget draws no update."""
+    shown: dict[str, widgets.HTML] = {}
+
+    def convert(message: dict[str, Any]) -> dict[str, Any] | None:
+        content = message["content"]
+        display_id, data = content.get("transient", {}).get("display_id"), content.get("data", {})
+        if not display_id or data.keys() - {"text/plain"} != {"text/html"}:
+            return message
+        if message["msg_type"] == "display_data":
+            shown[display_id] = widgets.HTML(data["text/html"]).add_class("jp-RenderedHTMLCommon")
+            content["data"] = view_of(shown[display_id])
+        elif display_id in shown:
+            shown[display_id].value = data["text/html"]
+            return None
+        return message
+
+    publisher.register_hook(convert)
+    try:
+        yield
+    finally:
+        publisher.unregister_hook(convert)
 
 
 def _button(label: str, tooltip: str, action: Action, style: str = "") -> widgets.Button:

@@ -37,6 +37,7 @@ async function runAt({ content: notebook, sessionContext }: NotebookPanel, index
   if (cell?.model.sharedModel.getSource() === CODE) {
     notebook.deselectAll();
     notebook.activeCellIndex = index;
+    void notebook.scrollToItem(index).catch(() => undefined); // a later scroll cancels this one
     await NotebookActions.runCells(notebook, [cell], sessionContext);
   }
 }

@@ -34,6 +34,8 @@ class Screen:
         self.outputs, self.clicks = {}, []
         self.request = {"header": {"msg_id": "the cell's"}, "metadata": {"cellId": "c7"}}
         self.shell = SimpleNamespace(kernel=object(), get_parent=lambda: self.request, display_pub=self)
+        self.hooks = []
+        self.register_hook, self.unregister_hook = self.hooks.append, self.hooks.remove
         self.shell.run_cell = lambda text, store_history: self.clicks.append(text)
         handlers = {f"on_{name}": lambda name=name: self.clicks.append(name) for name in ("replay", "scan", "stop")}
         self.view = ReportView(self.shell, report, **handlers | actions)
@@ -165,7 +167,7 @@ def test_closing_leaves_only_the_output_of_a_resume():
         signal.signal(signal.SIGINT, handler)
     screen.view.close()
     box, output = screen.visible(ipywidgets.Widget)
-    assert screen.clicks == ["%cudadoc resume"] and isinstance(output, ipywidgets.Output)
+    assert screen.clicks == ["%cudadoc resume"] and not screen.hooks and isinstance(output, ipywidgets.Output)
     assert set(live_widgets()) - before == {part.model_id for part in (box, box.layout, output, output.layout)}
 
 
