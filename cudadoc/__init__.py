@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .script import watch
 
 __version__ = "0.1.0"
-__all__ = ["BadValueError", "Report", "StoppedCallError", "last_report", "replay", "status", "watch"]
+__all__ = ["BadValueError", "Report", "StoppedCallError", "last_report", "replay", "resume", "status", "watch"]
 
 # Importing these takes time that a kernel under `cudadoc enable` should not spend as it starts.
 _IMPORTED_LATE = {
@@ -42,6 +42,14 @@ def replay() -> Report | None:
     extension = _extension()
     if extension and extension.session and extension.session.failure:
         extension.session.failure.replay()
+    return last_report()
+
+
+def resume() -> Report | None:
+    """Runs the stopped cell on from its next batch, and returns the report, whose `resume` says what came of it."""
+    __tracebackhide__ = True
+    if extension := _extension():
+        extension.start().resume()
     return last_report()
 
 

@@ -39,6 +39,11 @@ class Found:
         self.stopped_earlier = False
         self.stop_count += 1
 
+    def forget_last(self) -> None:
+        """Leaves out the last stop, which a resume has skipped and will list itself."""
+        self.stopped = None
+        self.stop_count -= 1
+
     def in_traceback(self, raised: BaseException | None) -> tuple[BaseException, Evidence] | None:
         """Returns the first error in the chain of `raised` that comes from one of these stops, with its evidence."""
         chain = list(faults.chain(raised))

@@ -174,16 +174,35 @@ def complete(diagnosis: Diagnosis, variables: Mapping[str, object], deferral: De
     return [diagnosis.report, *additions(diagnosis, variables, deferral, Advisor())][-1]
 
 
+def with_samples(evidence: Evidence, stop: BaseException, variables: Mapping[str, object]) -> Finding:
+    """Returns the finding of a stop that gets no report, with the numbers of its samples."""
+    tracking.rewind_to(stop)
+    with faults.optional("the samples of a skipped batch"), torch_internals.DisableTorchDispatch():
+        _add_samples(evidence, variables, _frames_of(stop), alive=True, only_numbers=True)
+    return evidence.finding
+
+
+def _add_samples(
+    evidence: Evidence,
+    variables: Mapping[str, object],
+    stack: Sequence[FrameType],
+    alive: bool,
+    only_numbers: bool = False,
+) -> Origin:
+    """Gives the finding an origin with the samples of a loader's batch, or else the rows of an array."""
+    finding, values = evidence.finding, evidence.values
+    finding.origin = identify(finding, values, variables, alive, only_numbers=only_numbers) or Origin()
+    if finding.origin == Origin() and all(epoch.lacks_value for epoch in tracking.recent()):
+        with faults.optional("the rows of an array"):
+            finding.origin = identify_in_arrays(finding, values, variables, stack, alive) or Origin()
+    return finding.origin
+
+
 def _add_origin(evidence: Evidence, variables: Mapping[str, object], stack: Sequence[FrameType], alive: bool) -> None:
     """Gives the finding its origin, unless nothing is known. `alive` says that the GPU can still be read."""
     finding = evidence.finding
     with torch_internals.DisableTorchFunction(), torch_internals.DisableTorchDispatch():
-        origin = finding.origin = identify(finding, evidence.values, variables, alive) or Origin()
-        if origin == Origin() and all(epoch.lacks_value for epoch in tracking.recent()):
-            with faults.optional("the rows of an array"):
-                origin = finding.origin = (
-                    identify_in_arrays(finding, evidence.values, variables, stack, alive) or origin
-                )
+        origin = _add_samples(evidence, variables, stack, alive)
         with faults.optional("the weights"):
             weights.add_non_finite(finding, origin, variables, alive)
         with faults.optional("the inferred steps"):

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from .shell_output import ShellOutput
 
 _USAGE = (
-    "Use %cudadoc, %cudadoc replay, %cudadoc scan, %cudadoc restore [--overwrite] [--earlier] [NAME ...] "
-    "or %%cudadoc explain."
+    "Use %cudadoc, %cudadoc replay, %cudadoc scan, %cudadoc resume, "
+    "%cudadoc restore [--overwrite] [--earlier] [NAME ...] or %%cudadoc explain."
 )
 _RUNS_PROGRAM = re.compile(
     r"^\s*(?:!|%%?(?:bash|sh|shell|script|system|python[23]?)\b)|\bos\.system\(|\bsubprocess\.|\.system\(", re.MULTILINE
@@ -84,6 +84,7 @@ class Extension:
         %cudadoc                 the status and the last report
         %cudadoc replay          run the failing cell again on CPU, and try the fix
         %cudadoc scan            find all bad samples in the dataset
+        %cudadoc resume          skip the bad batch, and run the stopped cell on to its end
         %cudadoc restore         after a restart, bring back the variables from before the failing cell
                                  (name some to get only those; --overwrite replaces ones that exist;
                                  --earlier takes an earlier state, and each further time an older one)
@@ -91,6 +92,7 @@ class Extension:
         """
         from ..report.render.safe import printable
 
+        __tracebackhide__ = True
         match line.partition("#")[0].split(), cell:
             case ["explain"], str(log):
                 from ..logs import explain_text
@@ -105,6 +107,8 @@ class Extension:
                 print(printable("\n".join(filter(None, [*session.describe(), last]))))
                 if session.failure:
                     session.failure.show()
+            case ["resume"], None:
+                self.start().resume()
             case ["replay" | "scan" as command], None:
                 if failure := self.start().failure:
                     failure.show()

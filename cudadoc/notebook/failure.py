@@ -5,6 +5,7 @@ A report is never changed once it is shown. Each result makes a new one, which t
 
 import contextlib
 import functools
+import math
 import os
 import sys
 import threading
@@ -15,12 +16,15 @@ from typing import Any
 
 from .. import sandbox
 from ..capture import errors
+from ..capture.stops import Stops
 from ..explain import diagnose
 from ..explain.diagnose import Diagnosis
 from ..explain.samples import tracking
 from ..program.source import frames
 from ..program.source.cell import Cell
 from ..report import Replay, Report, latest
+from ..report.render.outline import outline
+from ..report.render.text import sections_text
 from ..rerun.inputs import ReplayInputs
 from ..rerun.process import Request
 from ..rerun.replay import replay
@@ -31,11 +35,12 @@ from ..support import faults, interrupts, memory, torch_internals
 from ..support.interrupts import Deferral
 from . import stop_requests
 from .options import CudaDoc
+from .resume.offer import ResumeOffer
 from .state import NotebookState, in_colab
 from .view import ReportView
 
 _Work = Callable[[ReplayInputs, Request], None]
-_UNASKED_SECONDS = 15
+_UNASKED_SECONDS, _AFTER_RESUME_SECONDS = 15, 60
 _SAVED = "The variables from before the cell are saved. After a restart, run `%cudadoc restore`."
 
 
@@ -50,6 +55,7 @@ class Failure:
         self._inputs = ReplayInputs(cell or Cell(""), history, shell.user_ns, state.take_for_scan)
         self._inputs.notes_on_no_finding = [] if report.finding else list(report.notes)
         self._view: ReportView | None = None
+        self.offer: ResumeOffer | None = None  # set once the report has its advice
         self._busy = threading.Lock()
         self._stop = threading.Event()  # for the work that has been asked for since the last Stop
 
@@ -67,13 +73,16 @@ class Failure:
         """Takes what a replay from the top of the cell will need. Call it before any other cell runs."""
         self._inputs.keep(before_cell, seconds)
 
-    def investigate(self, diagnosis: Diagnosis, deferral: Deferral) -> None:
+    def investigate(self, diagnosis: Diagnosis, deferral: Deferral, raised: BaseException | None = None) -> None:
         """Adds the origin and the advice to the report that is on show, and then what the buttons can do."""
         with self._busy:
             if diagnosis.evidence and tracking.recent():
                 self._show_progress("Looking for the sample.", stoppable=False)
             for report in diagnose.additions(diagnosis, self._shell.user_ns, deferral, self._inputs.advisor):
                 self._publish(report)
+            if self._cell and self.report.context == "alive" and (stop := _stop_that_ended(self._cell, raised)):
+                with faults.optional("holding the cell for a resume"):
+                    self.offer = ResumeOffer(stop, self._cell, self._inputs.advisor)
             if self._cell:
                 self._inputs.loaders = tracking.recent()
                 status = Replay(detail=sandbox.warning()) if self.report.replay == Replay() else self.report.replay
@@ -114,6 +123,34 @@ class Failure:
         else:
             self._run([scan, Trials(self._inputs).run], self._stop)
 
+    def review_offer(self) -> None:
+        """Brings the offer to resume up to date, after another cell. Call it on the main thread."""
+        if self.offer:
+            self.offer.look_for_changes()
+            self._publish(self.report)
+
+    def resume(self, stops: Stops) -> None:
+        """Runs the rest of the cell, whose offer stands, and prints the account. Raises what the cell raises."""
+        __tracebackhide__ = True
+        assert self.offer
+        stopped = self.offer.begin()
+        self._publish(self.report)
+        try:
+            self._shell.displayhook(self.offer.run(stopped, self.report, stops, self._shell.user_ns))
+        finally:
+            self._publish(self.report)
+            self.tell("resume")
+        try:
+            if sandbox.is_enforced():
+                self._run([Trials(self._inputs).run], self._stop, seconds=_AFTER_RESUME_SECONDS)
+        finally:
+            self.tell("advice", "rerun")
+
+    def tell(self, *names: str) -> None:
+        """Prints these sections of the report."""
+        sections = {each.name: replace(each, in_text=True) for each in outline(self.report)}
+        print("\n" + sections_text("", [sections[name] for name in names if name in sections]), flush=True)
+
     def stop(self) -> None:
         """Tells every replay and scan that has been asked for to end. Any thread may call it."""
         stop, self._stop = self._stop, threading.Event()
@@ -122,6 +159,9 @@ class Failure:
     def close(self) -> None:
         """Ends what is running, removes the buttons, and deletes the files that were kept for a replay."""
         self.stop()
+        if self.offer and self.report.resume and self.report.resume.state in ("offered", "refused"):
+            self.offer.withdraw("another failure has followed, or cudadoc was unloaded")
+            self._publish(self.report)
         with self._busy:
             if self._view:
                 self._view.close()
@@ -151,10 +191,17 @@ class Failure:
     def _is_stop_button(self, widget_id: str) -> bool:
         return self._view is not None and widget_id == self._view.stop_id
 
-    def _run(self, works: list[_Work], stop: threading.Event, unasked: bool = False, on_thread: bool = False) -> None:
+    def _run(
+        self,
+        works: list[_Work],
+        stop: threading.Event,
+        unasked: bool = False,
+        on_thread: bool = False,
+        seconds: float = math.inf,
+    ) -> None:
         """Runs one work at a time, and defers interrupts so that the report never stays at "running"."""
         options = self._options
-        seconds = min(options.replay_seconds, _UNASKED_SECONDS) if unasked else options.replay_seconds
+        seconds = min(options.replay_seconds, _UNASKED_SECONDS if unasked else seconds)
         most_bytes = None if options.replay_mb is None else options.replay_mb * memory.MB
         allow, progress = list(options.replay_allow), functools.partial(self._show_progress, stoppable=on_thread)
         with self._busy, torch_internals.DisableTorchFunction(), interrupts.deferred() as deferral:
@@ -169,6 +216,8 @@ class Failure:
     def _publish(self, report: Report) -> None:
         """Makes this the failure's report: on the page, and for `cudadoc.last_report()`."""
         with interrupts.deferred():
+            if self.offer and (resume := self.offer.status(report)) != report.resume:  # a replay began with an old one
+                report = replace(report, resume=resume)
             is_new = report != self.report
             if latest.report is self.report:
                 latest.report = report

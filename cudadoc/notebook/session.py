@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -26,10 +27,12 @@ from ..support.interrupts import Deferral
 from .failure import Failure
 from .history import HistoryFeed
 from .options import CudaDoc
+from .resume import held
 from .state import NotebookState
 from .stream_tap import KernelText
 
 _SAVE_SECONDS, _SAVE_AFTER_INTERRUPT = 120, 1  # how long a cell waits, so that its report can say what was saved
+_NO_LOOP = "It goes on with a cell that a stopped call has ended inside a loop over batches."
 
 
 class Session:
@@ -38,12 +41,14 @@ class Session:
         self.failure: Failure | None = None
         self.state = NotebookState(shell, options)
         self.lost = self.guards_this_cell = False
+        self._resumed: Cell | None = None  # the stopped cell whose rest the running one has taken up
         self._told_fault = False
         self._began = 0.0
         self._history = HistoryFeed(shell)
         self._kernel_text = KernelText()
         self._watcher = Watcher(self.state.key, self.options.record, self.options.guard)
         tracking.install()
+        held.install()
         self._told_unsupported = False
         self.options.observe(self._switch, ["record", "guard", "protect", "native"])
         self._switch()
@@ -56,6 +61,7 @@ class Session:
         self._history.close()
         self.state.close()
         tracking.remove()
+        held.remove()
         self._watcher.close()
 
     def describe(self) -> list[str]:
@@ -69,6 +75,26 @@ class Session:
         if self.lost:
             return "cudadoc: the GPU is still unusable. Restart the kernel, then run %load_ext cudadoc and this again."
         return self.state.restore(names, overwrite, earlier)
+
+    def resume(self) -> None:
+        """Goes on with the stopped cell, or says why not. Raises what that cell raises."""
+        __tracebackhide__ = True
+        failure = None if self.lost else self.failure
+        with self._harmless():
+            if failure:
+                failure.review_offer()
+        if not (failure and failure.offer and (status := failure.report.resume)):
+            reason = "The GPU is lost: restart the kernel, and run %cudadoc restore." if self.lost else _NO_LOOP
+            print(f"cudadoc: there is nothing to resume. {reason}")
+        elif status.state == "refused":
+            failure.tell("refusal", "advice", "rerun")
+        elif status.state != "offered" or threading.current_thread() is not threading.main_thread():
+            print("cudadoc: a stopped cell can be resumed once, from another cell.")
+        else:
+            self._resumed = failure.offer.cell
+            self.guards_this_cell |= "cudadebug" in self._resumed.magics
+            self._switch()
+            failure.resume(self._watcher.stops)
 
     def run_guarded(self, cell: str) -> None:
         before, self.guards_this_cell = self.guards_this_cell, True
@@ -116,6 +142,8 @@ class Session:
                 self._switch()
                 self._watcher.begin()
                 self._kernel_text.listen(afresh=True)
+                if self.failure and self.failure.offer:
+                    self.failure.offer.before_cell(cell)
                 guarded = self.guards_this_cell or self.options.guard
                 if not self.lost and not deferral.interrupted:
                     deferral.attempt(lambda: self.state.before_cell(cell, guarded))
@@ -138,19 +166,24 @@ class Session:
     def _finish_cell(self, raised: BaseException | None, deferral: Deferral) -> None:
         seconds, cell, shown = time.monotonic() - self._began, self._history.running, self._history.shown_error()
         self._shell.ast_transformers[:] = [t for t in self._shell.ast_transformers if not isinstance(t, _Interrupt)]
-        self._history.running, self.guards_this_cell = None, False
+        if self._resumed:  # what has happened is that cell's doing
+            cell, seconds = self._resumed, self._resumed.seconds + seconds
+        self._history.running, self._resumed, self.guards_this_cell = None, None, False
         with self._harmless():
             self._switch()
             self._kernel_text.listen(afresh=False)
             if cell:
                 cell.failed, cell.seconds = raised is not None, seconds
                 cell.failed_line = frames.line_in(cell, raised)
+            if self.failure and not self.lost:
+                self.failure.review_offer()
             if not self.lost:
                 self._examine(cell, raised, shown, seconds, deferral)
             elif self.failure and _is_from_dead_gpu(raised):
                 print(reminder(self.failure.report), file=sys.stderr)
         with self._harmless():
             tracking.release()
+            held.release()
             self.state.after_cell(self.lost)
 
     def _examine(
@@ -210,7 +243,7 @@ class Session:
             earlier.close()
         failure.keep(saved, seconds)
         for each, diagnosis in zip(failures, diagnoses, strict=True):
-            each.investigate(diagnosis, deferral)
+            each.investigate(diagnosis, deferral, raised if each is failure else None)
         for each in failures[:-1]:
             each.close()
         deferral.attempt(lambda: failure.keep_step(raised))

@@ -30,5 +30,5 @@ class Skipped(Growing):
 @dataclass
 class Resume(Growing):
     state: ResumeState
-    detail: str | None = None  # whole sentences
+    detail: str | None = None  # a clause: why it was refused, or how it ended
     skipped: list[Skipped] = field(default_factory=list)

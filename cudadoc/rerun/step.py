@@ -24,6 +24,7 @@ from ..program.objects.walk import contents
 from ..program.source import frames
 from ..program.source.cell import Cell
 from ..program.source.document import Document, Statement
+from ..program.source.nodes import copied
 from ..program.source.slicing import Program
 from ..program.source.usage import DEFINITIONS, blocks_of, reads_and_binds, statements_in, usage
 from ..support import torch_internals
@@ -225,7 +226,7 @@ def _compiled(
     statements: list[ast.stmt], filename: str, cell: Cell | None, function: Statement | None, parameters: list[str]
 ) -> bytes:
     """Returns marshalled code. Statements from a function become one of the same name, which takes `parameters`."""
-    statements = _copied(statements)
+    statements = copied(statements, _without_nonlocal)
     if function and isinstance(original := function.node, (ast.FunctionDef, ast.AsyncFunctionDef)):
         shared = {name for node in statements_in(original.body) if isinstance(node, ast.Global) for name in node.names}
         definition = _parsed(f"def {original.name}({', '.join(parameters)}): pass", statements[0])
@@ -247,13 +248,9 @@ def _number_as_compiled(module: ast.Module, cell: Cell) -> None:
             node.lineno, node.end_lineno = node.lineno - shift, node.end_lineno - shift
 
 
-def _copied(node: Any) -> Any:
-    """Copies a tree. deepcopy would follow the parents that IPython's tracebacks give to shared nodes like `Load`."""
-    if isinstance(node, ast.Nonlocal):  # the enclosing function is gone, and its variables have become parameters
-        return ast.copy_location(ast.Pass(), node)
-    if isinstance(node, ast.AST):
-        return ast.copy_location(type(node)(**{name: _copied(part) for name, part in ast.iter_fields(node)}), node)
-    return [_copied(part) for part in node] if isinstance(node, list) else node
+def _without_nonlocal(node: ast.AST) -> ast.AST | None:
+    """Replaces `nonlocal`, since the enclosing function is gone and its variables have become parameters."""
+    return ast.copy_location(ast.Pass(), node) if isinstance(node, ast.Nonlocal) else None
 
 
 def _parsed(code: str, at: ast.stmt) -> Any:

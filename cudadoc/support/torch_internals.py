@@ -152,6 +152,7 @@ set_allocator_settings = _find("torch._C:_accelerator_setAllocatorSettings", sin
 DataLoaderIterator = _find("torch.utils.data.dataloader:_BaseDataLoaderIter")
 loader_parts_of = operator.attrgetter("_dataset", "_collate_fn", "_auto_collation", "_index_sampler", "_num_workers")
 worker_tasks_of = operator.attrgetter("_send_idx", "_task_info")
+workers_of = operator.attrgetter("_workers", "_workers_status")  # the processes, and whether each has work to do
 new_iterator = operator.methodcaller("_get_iterator")
 PERSISTENT_ITERATOR = "_iterator"
 batches_yielded_by = operator.attrgetter("_num_yielded")

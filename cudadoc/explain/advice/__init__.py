@@ -25,6 +25,7 @@ from ..fix import ASK_TO_TRY, Fix, Trial
 from . import next_steps
 from .facts import Facts
 from .facts.limit import find_limit, mark_lookup
+from .facts.prevalence import Prevalence
 from .offers import Offer, OfferWriter, Option
 from .rules import judge
 
@@ -37,6 +38,7 @@ class Advisor:
     def __init__(self, cell: Cell | None = None) -> None:
         self.values: Tensor | None = None  # the bad argument on the CPU, once it is known whole
         self.wants_scan = False
+        self.prevalence: Prevalence | None = None
         self._cell = cell
         self._address: int | None = None  # of the tensor that sets the limit
         self._stop: weakref.ref[BaseException] | None = None  # whoever keeps the error keeps its frames
@@ -69,7 +71,7 @@ class Advisor:
         facts = Facts(report, report.finding, self.values, variables, documents, stack)
         try:
             _add_limit(facts, self._address)
-            hypotheses = judge(facts)
+            self.prevalence, hypotheses = facts.prevalence, judge(facts)
             writer = OfferWriter(facts, self._cell, history.before(self._cell) if self._cell else [])
             self._offers = [writer.offer(each, hypotheses[0]) for each in hypotheses]
             self.wants_scan = next_steps.wants_scan(facts, hypotheses)

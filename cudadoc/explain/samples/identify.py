@@ -5,6 +5,7 @@ It finds the batch that matches, and then works out who made the value, in which
 
 import copy
 import dataclasses
+import itertools
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -52,11 +53,17 @@ class _FoundBatch(NamedTuple):
 
 
 def identify(
-    finding: Finding, values: Tensor | None, variables: Mapping[str, Any], alive: bool, contained: bool = False
+    finding: Finding,
+    values: Tensor | None,
+    variables: Mapping[str, Any],
+    alive: bool,
+    contained: bool = False,
+    only_numbers: bool = False,
 ) -> Origin | None:
     """Names the samples behind a finding. `alive` says that the GPU can still be read.
 
-    The user's code runs in a fork, unless this process is `contained` already.
+    The user's code runs in a fork, unless this process is `contained` already. With `only_numbers`, the samples are
+    neither described nor compared with the rest of their dataset.
     """
     if finding.valid.kind not in KINDS or not finding.tensors:
         return None
@@ -72,7 +79,8 @@ def identify(
         with torch_internals.DisableTorchFunction(), torch_internals.DisableTorchDispatch():
             argument = Argument(finding, values)
             if batch := _find_batch(argument, {epoch: readers[epoch] for epoch in epochs}):
-                for origin in _BatchAnalysis(argument, batch, variables, in_sandbox).origins():
+                origins = _BatchAnalysis(argument, batch, variables, in_sandbox).origins()
+                for origin in itertools.islice(origins, 1 if only_numbers else None):
                     yield copy.deepcopy(origin), {id(batch.epoch): batch.indices} if origin.link else {}
             elif in_sandbox and _changes_a_likely_field(argument, epochs[0], readers[epochs[0]]):
                 yield _origin_in_changing_dataset(readers[epochs[0]].source, variables), {}

@@ -38,6 +38,7 @@ class Epoch:
     def __init__(self, iterator: Any) -> None:
         dataset, collate, batched, _, workers = torch_internals.loader_parts_of(iterator)
         fastai_loader = fastai.loader_behind(dataset)
+        self.began = next(_clock)
         self.used = 0  # when it last drew a batch, by `_clock`
         self.is_current = False  # this cell or script has drawn from it
         self.cell: Cell | None = None  # the last that has
@@ -59,6 +60,18 @@ class Epoch:
     def batches(self) -> list[list[Any]]:
         """Lists the indices of the latest batches that were handed out, oldest first."""
         return list(self._delivered) if self.rewound is None else self.rewound
+
+    @property
+    def is_running(self) -> bool:
+        return self._iterator() is not None
+
+    @property
+    def has_lost_workers(self) -> bool:
+        """Says whether a worker that has batches to give has ended."""
+        if not self.has_workers or (iterator := self._iterator()) is None:
+            return False
+        workers = zip(*torch_internals.workers_of(iterator), strict=True)
+        return any(is_needed and not worker.is_alive() for worker, is_needed in workers)
 
     def note(self, iterator: Any, drawn: Any) -> None:
         """Notes the indices that the iterator has drawn. `drawn` is None if the sampler had no more."""

@@ -1,5 +1,6 @@
 """The questions that cudadoc asks of a library's objects."""
 
+from collections.abc import Callable
 from typing import Any
 
 
@@ -47,3 +48,10 @@ class Adapter:
     def repeat_step(self, method: str, args: list[Any], kwargs: dict[str, Any], batch: Any) -> None:
         """Takes a step again. `batch`, unless it is None, comes straight from the loader and replaces the step's."""
         raise TypeError("it takes no steps")
+
+    def step_skipper(self, method: str) -> Callable[[], object] | None:
+        """Returns what stands for a call of this method whose batch is skipped, if its loop must go on counting."""
+        return None
+
+    def show_progress_again(self) -> None:
+        """Makes its progress bar appear in the running cell, as a resume begins."""

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import torch
+
 from ...report import Site
 from ..objects import peek
 from .protocol import Adapter
@@ -22,6 +24,26 @@ class TrainerAdapter(Adapter):
         if batch is not None:
             args[1] = batch  # the step moves it to the GPU itself
         getattr(self.value, method)(*args, **kwargs)
+
+    def step_skipper(self, method: str) -> Callable[[], object] | None:
+        """Lets a skipped batch count, so that the schedule, the evaluations and the checkpoints keep their steps."""
+        return self._no_loss if method == "training_step" else None
+
+    def _no_loss(self) -> torch.Tensor:
+        """Returns a loss of 0. A GradScaler refuses a step without gradients, so it is shown an overflow to skip."""
+        accelerator = self.value.accelerator
+        weights = [
+            each for group in self.value.optimizer.param_groups for each in group["params"] if each.requires_grad
+        ]
+        if accelerator.scaler and accelerator.sync_gradients and all(each.grad is None for each in weights):
+            smallest = min(weights, key=torch.numel)
+            smallest.grad = torch.full_like(smallest, torch.inf)
+        return torch.zeros((), device=self.value.args.device)
+
+    def show_progress_again(self) -> None:
+        for callback in self.value.callback_handler.callbacks:
+            if tracker := peek.attribute(callback, "training_tracker"):
+                tracker.output = None
 
 
 class TokenLookup(NamedTuple):

@@ -49,6 +49,10 @@ def statement_at(site: Site) -> document.Statement | None:
     return found.statement_at(site.line) if (found := document_of(site)) else None
 
 
+def cell_of(code: CodeType) -> Cell | None:
+    return _timed_cell(code) if code.co_filename in _TIMED else history.by_filename.get(code.co_filename)
+
+
 def _timed_cell(code: CodeType) -> Cell | None:
     """Returns the cell whose %%time body holds this code. For a %time line there is none: its caller is the site."""
     timed = [cell for cell in reversed(history.runs) if {"time", "timeit"} & set(cell.magics)]
@@ -75,8 +79,7 @@ def site_of(frame: FrameType) -> Site:
 
 def site_at(code: CodeType, instruction: int, line: int) -> Site:
     function = None if code.co_name.startswith("<") else _RESUMED.sub(r"\1", code.co_name)
-    cell = _timed_cell(code) if code.co_filename in _TIMED else history.by_filename.get(code.co_filename)
-    if cell is None:
+    if (cell := cell_of(code)) is None:
         typed = linecache.getline(code.co_filename, line)
         site = Site(typed.strip(), line, file=code.co_filename, function=function)
     else:

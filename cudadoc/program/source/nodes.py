@@ -2,6 +2,8 @@
 
 import ast
 import re
+from collections.abc import Callable
+from typing import Any
 
 _LIBRARY_NAMES = {"torch", "nn", "F", "functional", "np", "numpy", "pd", "math", "random", "rnn", "TF", "cv2"}
 _KEEPS_VALUES = {"to", "cuda", "long", "float", "view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous"}
@@ -87,3 +89,15 @@ def outline(node: ast.AST, constants: bool = False) -> list[object]:
         (type(each), getattr(each, "attr", None), getattr(each, "arg", None), constant(each) if constants else None)
         for each in ast.walk(node)
     ]
+
+
+def copied(tree: Any, replacement: Callable[[ast.AST], ast.AST | None]) -> Any:
+    """Copies a node or a list of them, but for the nodes that have a replacement.
+
+    deepcopy would follow the parents that IPython's tracebacks give to shared nodes like `Load`.
+    """
+    if not isinstance(tree, ast.AST):
+        return [copied(part, replacement) for part in tree] if isinstance(tree, list) else tree
+    if (other := replacement(tree)) is not None:
+        return other
+    return ast.copy_location(type(tree)(**{key: copied(it, replacement) for key, it in ast.iter_fields(tree)}), tree)

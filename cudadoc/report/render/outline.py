@@ -8,6 +8,7 @@ from dataclasses import replace
 from .. import Advice, Finding, Replay, Report, Scan, Site, TensorInfo
 from .blocks import Arguments, Block, CodeLine, Figure, Marked, Name, Phrase, Section, SiteLink, Snippet, name_list, say
 from .origin import more_offender_blocks, origin_blocks, scan_blocks, trail_blocks
+from .resume import resume_blocks
 from .safe import clip, printable
 from .words import SHOWN_ITEMS, SHOWN_NAMES, counted, headline, number, position
 
@@ -41,10 +42,13 @@ def outline(report: Report) -> list[Section]:
     advice = [*_advice(first), *map(say, report.suggestions[:SHOWN_ITEMS])]
     gpu, cells, replay = list(_gpu_state(report)), list(_cells_to_run(report)), list(_replay(report.replay))
     replay_in_view = 1 if report.replay.state == "reproduced" else len(replay)  # a success needs only its first line
-    picture = finding and finding.picture
+    picture, advice_title = finding and finding.picture, "What to do" if finding else "What to try"
+    resume = list(resume_blocks(report.resume)) if report.resume else []
+    is_refused = report.resume and report.resume.state == "refused"
     sections = [
         Section("failure", "", list(_failure(finding) if finding else _unexplained(report))),
-        Section("advice", "What to do" if finding else "What to try", advice),
+        Section("resume", "", [] if is_refused else resume),
+        Section("advice", "To repair the data" if resume and not is_refused else advice_title, advice),
         Section("rerun", "", gpu + cells if report.context == "lost" else cells + gpu),
         Section("alternatives", "If that is not the cause", list(_advice(report.advice[len(first) :]))),
         Section("origin", "Where it came from", list(origin_blocks(finding)) if finding else []),
@@ -54,6 +58,7 @@ def outline(report: Report) -> list[Section]:
         Section("trail", "How the value got here", list(trail_blocks(finding)) if finding else [], folded=True),
         Section("shapes", "Shapes and values", list(_shapes(finding)) if finding else [], folded=True),
         Section("replay", "Notes on the replay", replay[replay_in_view:], folded=True),
+        Section("refusal", "Why it cannot be resumed", resume if is_refused else [], folded=True, in_text=False),
         Section("offenders", "More bad samples", list(more_offender_blocks(scan)), folded=True, in_text=False),
         Section("frames", "Library frames", [CodeLine(frame) for frame in frames], folded=True, in_text=False),
         Section("error", error_title, list(_error(report)), True, not finding and bool(report.error.kernel_text)),
@@ -259,6 +264,8 @@ def _replay(replay: Replay) -> Iterator[Block]:
 
 def _gpu_state(report: Report) -> Iterator[Block]:
     finding = report.finding
+    if report.resume and report.resume.state not in ("offered", "refused"):
+        return
     if report.context == "alive" and finding and finding.evidence == "protected" and finding.unchecked:
         yield say(Marked("The call was not stopped"), ", so its result may be wrong. The GPU is still usable.")
     elif report.context == "alive" and finding and finding.evidence == "protected":

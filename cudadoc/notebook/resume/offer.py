@@ -1,0 +1,83 @@
+"""The offer to resume one failure's cell: whether it stands, when it lapses, and what came of it."""
+
+import sys
+from typing import Any
+
+from ...capture.stops import Stops
+from ...explain.advice import Advisor
+from ...program.source import history
+from ...program.source.cell import Cell
+from ...report import Report, Resume
+from .held import Refusal
+from .stopped_cell import StoppedCell, hold, release_frames
+from .tally import TooEarlyToTell
+
+
+class ResumeOffer:
+    """Holds the stopped cell for as long as it may go on. Make it as that cell ends, once its samples are known."""
+
+    def __init__(self, stop: BaseException, cell: Cell, advisor: Advisor) -> None:
+        self.cell, self._advisor, self._stop_id = cell, advisor, id(stop)
+        self._stopped: StoppedCell | None = None
+        self._settled: Resume | None = None  # once nothing is held
+        self._change: str | None = None  # by another cell, which one more may undo
+        try:
+            self._stopped = hold(stop, cell)
+        except Refusal as refusal:
+            self.withdraw(str(refusal))
+
+    def status(self, report: Report) -> Resume | None:
+        """Returns what the report is to say. None if the cell was in no loop."""
+        if (stopped := self._stopped) is None:
+            return self._settled
+        try:
+            stopped.require_rare(report, self._advisor.prevalence)
+        except TooEarlyToTell as refusal:
+            return Resume("refused", str(refusal))
+        except Refusal as refusal:
+            return self.withdraw(str(refusal))
+        return Resume("refused", self._change) if self._change else Resume("offered")
+
+    def withdraw(self, reason: str) -> Resume:
+        """Lets go of the workers, the batch and all else that was held."""
+        self._stopped, self._settled = None, Resume("refused", reason)
+        return self._settled
+
+    def before_cell(self, cell: Cell) -> None:
+        if self._stopped and len(history.distinct([self.cell, cell])) == 1:
+            self.withdraw("the cell has been run again")
+        elif self._stopped and (deleted := cell.usage.deletes & self._stopped.state.model_variables().keys()):
+            self.withdraw(f"`{min(deleted)}` has been deleted since the stop")  # now, as the cell may free the memory
+
+    def look_for_changes(self) -> None:
+        """Notes what other cells have changed. Call it on the main thread."""
+        if (stopped := self._stopped) is None:
+            return
+        stopped.state.forget_deleted()
+        try:
+            stopped.require_unchanged()
+            self._change = None
+        except Refusal as refusal:
+            self._change = str(refusal)
+            if not all(stopped.state.model_variables().values()):
+                self.withdraw(self._change)
+
+    def begin(self) -> StoppedCell:
+        """Hands the cell over, once `status` has said that it is offered."""
+        stopped, self._stopped, self._settled = self._stopped, None, Resume("running")
+        assert stopped
+        if id(stop := getattr(sys, "last_value", None)) == self._stop_id and stop:
+            release_frames(stop)
+        return stopped
+
+    def run(self, stopped: StoppedCell, report: Report, stops: Stops, namespace: dict[str, Any]) -> object:
+        """Runs the rest of the cell, and returns the value of its last line. Raises what the cell raises."""
+        __tracebackhide__ = True
+        try:
+            value = stopped.run(report, stops, namespace)
+        except BaseException as error:
+            how = "was interrupted" if isinstance(error, KeyboardInterrupt) else f"ended in {type(error).__name__}"
+            self._settled = Resume("ended", stopped.why_not_skipped or f"it {how}", stopped.skipped)
+            raise
+        self._settled = Resume("done", None, stopped.skipped)
+        return value

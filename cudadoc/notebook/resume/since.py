@@ -1,0 +1,129 @@
+"""What other cells may do between a stop and its resume: what is put back, and what rules the resume out."""
+
+import ast
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...explain.samples import tracking
+from ...program.namespace import NamespaceIndex
+from ...program.objects import peek
+from ...program.source import history
+from ...program.source.cell import Cell
+from ...program.source.nodes import variable_of
+from ...program.source.slicing import Program
+from ...support import torch_internals
+from .held import Refusal
+from .places import Place
+
+_TRAINING_PARTS = [
+    ("torch", "Module", "Optimizer", "LRScheduler", "ReduceLROnPlateau", "DataLoader", "GradScaler"),
+    ("transformers", "Trainer"),
+    ("fastai", "Learner", "DataLoader", "Optimizer"),
+]
+_MAX_COPIED = 2**16  # elements of a buffer. A forward pass changes only small ones, such as BatchNorm's
+
+
+class StateAtStop:
+    """The objects that a stopped cell uses, as they were when it ended. Make it before any other cell runs."""
+
+    def __init__(self, cell: Cell, places: list[Place]) -> None:
+        self._namespace = namespace = places[0].globals
+        program = Program([*history.before(cell), cell])
+        self._inputs = program.with_globals(cell.usage.reads) & namespace.keys()
+        self._own = {name: namespace[name] for name in cell.usage.may_bind if name in namespace}
+        used = {name: namespace[name] for name in sorted(self._inputs | self._own.keys())}
+        found = NamespaceIndex(used, set(), [place.locals for place in places])
+        self.objects = [value for _, value in found.others]
+        self.models = [each.module for each in found.models]
+        self._parts: list[tuple[str, Mapping[str, object], Any]] = [
+            (path, scope, value)
+            for path, value in [*((each.path, each.module) for each in found.models), *found.others]
+            for scope in (namespace, *(place.locals for place in places))
+            if any(peek.inherits(value, *kinds) for kinds in _TRAINING_PARTS) and _value_at(path, scope) is value
+        ]
+        self._loose = [value for _, value in found.tensors if value.requires_grad and value.is_leaf]
+        self._weights, self._gradients = _marks(self.weights()), _marks([each.grad for each in self.weights()])
+        self._draws = [(epoch, epoch.used) for epoch in tracking.recent() if epoch.is_running]
+        self._setters = [*self._modes_and_buffers(), *_random_states(self.objects)]
+
+    def weights(self) -> list[Tensor]:
+        return [*(each for model in self.models for each in nn.Module.parameters(model)), *self._loose]
+
+    def model_variables(self) -> dict[str, bool]:
+        """Returns the user's variables that held a model, and whether each still holds it."""
+        models = (
+            (path, it) for path, scope, it in self._parts if scope is self._namespace and peek.is_a(it, nn.Module)
+        )
+        with_weights = ((path, model) for path, model in models if next(nn.Module.parameters(model), None) is not None)
+        return {variable_of(path): _value_at(path, self._namespace) is model for path, model in with_weights}
+
+    def check(self, gradients_matter: bool) -> None:
+        """Raises Refusal if something has changed that cannot be put back."""
+        for path, scope, value in self._parts:
+            if _value_at(path, scope) is not value:
+                raise Refusal(f"`{path.removeprefix('self.')}` has been replaced or deleted since the stop")
+        if missing := sorted(self._inputs - self._namespace.keys()):
+            raise Refusal(f"`{missing[0]}` has been deleted since the stop")
+        if _marks(self.weights()) != self._weights:
+            raise Refusal("the model's weights have been changed, moved or replaced since the stop")
+        if gradients_matter and _marks([each.grad for each in self.weights()]) != self._gradients:
+            raise Refusal("the gradients have changed since the stop, and the loop would apply them")
+        for epoch, used in self._draws:
+            if epoch.used != used:
+                raise Refusal("another cell has drawn from the loader's running epoch")
+            if epoch.has_lost_workers:
+                raise Refusal("the loader's workers have ended, as they do when the kernel is interrupted")
+
+    def forget_deleted(self) -> None:
+        """Lets go of the cell's own variables that the user has deleted."""
+        self._own = {name: value for name, value in self._own.items() if name in self._namespace}
+
+    def put_back(self) -> None:
+        """Undoes what a look may have done: to the cell's own variables, modes, running statistics and generators."""
+        self._namespace.update(self._own)
+        for setter in self._setters:
+            setter()
+
+    def _modes_and_buffers(self) -> Iterator[Callable[[], object]]:
+        yield partial(torch.set_grad_enabled, torch.is_grad_enabled())
+        for module in {id(each): each for model in self.models for each in nn.Module.modules(model)}.values():
+            yield partial(setattr, module, "training", module.training)
+            for buffer in nn.Module.buffers(module, recurse=False):
+                if type(buffer) is Tensor and buffer.numel() <= _MAX_COPIED and not buffer.is_inference():
+                    yield partial(buffer.data.copy_, buffer.detach().to("cpu", copy=True))
+
+
+def _value_at(path: str, scope: Mapping[str, object]) -> object:
+    return peek.evaluate(ast.parse(path, mode="eval").body, scope)
+
+
+def _marks(tensors: list[Any]) -> list[object]:
+    """Returns what differs once a tensor is replaced, converted or written to. It does not wait for the GPU."""
+    return [
+        each
+        if each is None
+        else (id(each), each.dtype, each.device, each.is_inference() or torch_internals.version_of(each))
+        for each in tensors
+    ]
+
+
+def _random_states(objects: list[Any]) -> Iterator[Callable[[], object]]:
+    """Yields what sets each global generator, and each among the objects, back to its present state."""
+    numpy = sys.modules.get("numpy.random")
+    generators: list[Any] = [torch.default_generator, *torch.cuda.default_generators, *objects]
+    yield partial(random.setstate, random.getstate())
+    if numpy:
+        yield partial(numpy.set_state, numpy.get_state(legacy=False))
+    for each in generators:
+        if peek.is_a(each, torch.Generator) or (numpy and peek.is_a(each, numpy.RandomState)):
+            yield partial(each.set_state, each.get_state())
+        elif type(each) is random.Random:
+            yield partial(each.setstate, each.getstate())
+        elif numpy and peek.is_a(each, numpy.Generator):
+            yield partial(setattr, each.bit_generator, "state", each.bit_generator.state)

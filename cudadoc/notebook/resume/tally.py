@@ -1,0 +1,93 @@
+"""Whether few enough batches are bad to skip them, and the count of those that were."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...explain.advice.facts.prevalence import Prevalence
+from ...explain.samples import tracking
+from ...report import Finding, Origin, Report, Skipped
+from .held import Refusal
+
+# These are choices, and were not fitted to data.
+_FEW = 8  # batches may be skipped at any rate
+_SHARE = 0.05  # of the batches beyond those
+_EXPECTED_SHARE = 0.03  # at which a resume is offered, so that chance is unlikely to end it
+_MOST_OF_AN_EPOCH = 0.3
+_LATE = 20  # calls that passed before the stop, where the data has not been counted
+
+
+class TooEarlyToTell(Refusal):
+    """A scan may yet show that few samples are bad."""
+
+
+class Batch(NamedTuple):
+    """What is known of a failing batch that came from a loader."""
+
+    epoch: int | None = None  # when its epoch began, and when it was drawn, in batches of any loader
+    drawn: int | None = None
+    size: int | None = None
+
+
+def failing_batch() -> Batch:
+    epoch = next(iter(tracking.recent()), None)
+    return Batch(epoch.began, epoch.used, len(epoch.failing or ()) or None) if epoch else Batch()
+
+
+def require_rare(report: Report, found: Prevalence | None, batch: Batch) -> None:
+    """Raises Refusal unless the evidence says that few batches are bad."""
+    assert report.finding
+    origin, cause = report.finding.origin or Origin(), report.advice[0].cause if report.advice else None
+    if origin.non_finite_parameters:
+        raise Refusal("the weights hold NaN or inf, so later batches would fail too")
+    if found and found.amount == "many":
+        counted = f"{found.bad_samples:,} of {found.samples:,} samples" + ("" if found.complete else " looked at")
+        raise Refusal(f"the fault is widespread, in {counted}, and skipping them could hide a whole class")
+    if cause in ("too_few_outputs", "tokens_added"):
+        raise Refusal("the value is a class or token that the model should learn, and skipping would hide it")
+    if found and found.complete and batch.size:
+        batches = math.ceil(found.samples / batch.size)
+        bad = batches * (1 - (1 - 1 / batches) ** found.bad_samples)
+        if bad > min(_FEW + _EXPECTED_SHARE * batches, max(1, _MOST_OF_AN_EPOCH * batches)) or batches == 1:
+            raise Refusal(f"about {bad:,.0f} of every {batches:,} batches would be lost with their good samples")
+    if not (found and found.amount == "few") and (report.finding.runs or 0) < _LATE:
+        scan = ". `%cudadoc scan` can tell" if report.scan and report.scan.state == "not_run" else ""
+        raise TooEarlyToTell(f"the stop came early, and nothing shows that few samples are bad{scan}")
+
+
+@dataclass
+class _Loop:
+    skipped: Skipped
+    credit: float = _FEW  # each new bad batch takes 1, and each good one gives back a share
+    done: int | None = None  # the count of batches at the last skip
+    lost: Counter[int | None] = field(default_factory=Counter)  # samples, by their epoch
+
+
+class Tally:
+    """The batches that one resume has skipped, by their loops."""
+
+    def __init__(self) -> None:
+        self._loops: dict[tuple[str, bool, str | None], _Loop] = {}
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        return [loop.skipped for loop in self._loops.values()]
+
+    def add(self, where: str, trains: bool, finding: Finding, batch: Batch) -> None:
+        """Counts a batch that is about to be skipped. Raises Refusal if it is one too many."""
+        origin = finding.origin or Origin()
+        loop = self._loops.setdefault((where, trains, origin.dataset), _Loop(Skipped(where, trains)))
+        skipped, samples = loop.skipped, origin.samples or origin.came_with
+        done = batch.drawn or finding.runs or 0
+        passed = 0 if loop.done is None else max(0, done - loop.done - 1)
+        is_known = passed and samples and set(samples) <= set(skipped.bad_samples)  # as in each epoch
+        loop.credit, loop.done = min(_FEW, loop.credit + _SHARE * passed) - (not is_known), done
+        if loop.credit < 0:
+            raise Refusal("more than a few batches are bad, and skipping them all could hide a whole class")
+        skipped.loader, skipped.dataset = skipped.loader or origin.loader, origin.dataset
+        skipped.batches, skipped.untraced = skipped.batches + 1, skipped.untraced + (not samples)
+        skipped.bad_samples = sorted({*skipped.bad_samples, *samples})
+        if batch.size:
+            loop.lost[batch.epoch] += batch.size
+            skipped.most_samples = max(loop.lost.values())
