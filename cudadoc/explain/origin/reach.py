@@ -9,9 +9,10 @@ from ...program.adapters import pandas
 from ...program.objects import peek
 from ...program.objects.walk import children
 from ...program.source.bindings import Bindings
-from ...program.source.document import Statement, parse
-from ...program.source.nodes import item_name
+from ...program.source.document import Statement
+from ...program.source.nodes import first_index, item_name
 from ...report import Origin
+from ..samples.targets import denoted
 from ..stored_numbers import NumberReader, table_columns
 
 _MAX_ELEMENTS = 20_000_000
@@ -71,8 +72,7 @@ def _written(statement: Statement, bindings: Bindings) -> tuple[Any, Collection[
     found: tuple[Any, Any] = (None, None)
     while isinstance(target, (ast.Subscript, ast.Attribute)):  # `records[99]["label"]` writes into row 99
         if isinstance(target, ast.Subscript):
-            index = target.slice.elts[0] if isinstance(target.slice, ast.Tuple) and target.slice.elts else target.slice
-            stored, rows = _stored(target, statement, bindings), _known(index, statement, bindings)
+            stored, rows = _stored(target, statement, bindings), _known(first_index(target), statement, bindings)
             is_by_label = getattr(target.value, "attr", "") == "loc"  # such a slice includes its end
             found = found if stored is None else (stored, None if is_by_label and type(rows) is slice else rows)
         target = target.value
@@ -101,9 +101,7 @@ def _stored(target: ast.Subscript, at: Statement, bindings: Bindings) -> Any:
 def _rows_of_samples(stored: Any, origin: Origin, bad: list[float], bindings: Bindings) -> list[Sequence[int]]:
     """Lists, for each bad sample, the rows of a variable that it may have come from, judging by their values."""
     sums, holding = _summary(stored, bad)
-    tree = parse(origin.dataset or "")
-    dataset = peek.evaluate(getattr(tree.body[0], "value", None), bindings.variables) if tree and tree.body else None
-    parts = [part for _, part in children(dataset, _MAX_PARTS)]
+    parts = [part for _, part in children(denoted(origin.dataset, bindings.variables), _MAX_PARTS)]
     parts += [inner for part in parts if type(part) in (tuple, dict) for _, inner in children(part, _MAX_PARTS)]
     for part in (each for each in parts if holding and peek.length(each) == origin.dataset_size):
         own_sums, own_holding = _summary(part, bad)

@@ -20,7 +20,7 @@ from ...program.source import frames
 from ...program.source.bindings import Bindings, documents_around
 from ...program.source.document import Statement
 from ...program.source.flow import Flow, Hop
-from ...program.source.nodes import base_name, called, constant, item_name, last_name, variable_of
+from ...program.source.nodes import base_name, called, constant, first_index, item_name, last_name, variable_of
 from ...program.source.usage import nodes_in
 from ...report import Finding, Origin, Sample
 from ...report.origin import Link, Unit
@@ -145,14 +145,10 @@ class _Search:
                 is_made = bool(maker and any(self.bindings.function_behind(c.func, maker) for c in maker.calls()))
                 is_batch = is_made and len(array) * row.numel() == self.argument.size
                 is_end = not is_batch
-                if not any(map(self._is_models, flow.behind(hop))):
+                if not any(each.calls_module(self.bindings) for each in flow.behind(hop)):  # a prediction is no data
                     yield _Stored(name, array, row, hops[: place + 1], is_batch)
             if is_end:
                 passed |= {id(each.node) for each in flow.behind(hop)}
-
-    def _is_models(self, hop: Hop) -> bool:
-        """Says whether an expression is a module's result, such as a prediction, which is no stored data."""
-        return peek.is_a(self.bindings.value(getattr(hop.node, "func", None), hop.statement), torch.nn.Module)
 
     def _is_loader(self, hop: Hop) -> bool:
         return called(hop.node).endswith("DataLoader") or bool(source_of(self.bindings.value(hop.node, hop.statement)))
@@ -185,7 +181,7 @@ class _Search:
         """Finds the argument in an array: by the program's own subscripts, as all of it, or else by the values."""
         every, finding, last = range(len(stored.array)), self.argument.finding, stored.way[-1].node
         indices = [
-            (hop.statement, _first_index(hop.node))
+            (hop.statement, first_index(hop.node))
             for hop in stored.way
             if isinstance(hop.node, ast.Subscript)
             if last in (hop.node.value, getattr(hop.node.value, "value", None))
@@ -238,7 +234,7 @@ class _Search:
     def _match_pieces(self, stored: _Stored) -> _Match | None:
         """Looks for the argument whole, and then for its rows or windows that hold a bad value, longest first."""
         size, row, nodes = self.argument.size, stored.row, [hop.node for hop in stored.way[:-1]]
-        kinds = {type(_first_index(node)) for node in nodes if isinstance(node, ast.Subscript)}
+        kinds = {type(first_index(node)) for node in nodes if isinstance(node, ast.Subscript)}
         is_sliced = ast.Slice in kinds or any(called(node) in _SLICING_CALLS for node in nodes)
         is_changed = any(isinstance(node, (ast.BinOp, ast.stmt)) or called(node) in _CHANGING_CALLS for node in nodes)
         shapes = [self.argument.shape, *(each.shape for each in self._held() if each.numel() == size)]
@@ -300,10 +296,6 @@ class _Search:
 
 def _is_mask(array: Any) -> bool:
     return type(array) is Tensor and array.dtype == torch.bool
-
-
-def _first_index(node: ast.Subscript) -> ast.expr:
-    return node.slice.elts[0] if isinstance(node.slice, ast.Tuple) and node.slice.elts else node.slice
 
 
 def _links(row: Tensor, width: int) -> list[Link]:

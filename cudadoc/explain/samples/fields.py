@@ -13,6 +13,7 @@ from torch import Tensor
 from ...program.adapters import adapt, pandas
 from ...program.objects.peek import inherits, is_a, package_of
 from ...program.objects.walk import children
+from ..stored_numbers import NumberReader
 
 _MAX_DEPTH = 4
 _MAX_PARTS = 1024
@@ -79,10 +80,7 @@ def as_array(value: Any, alive: bool) -> Any:
     if pandas.is_series(value):
         value = adapt(value).column(adapt(value).column_names()[0])
     if type(value) is Tensor:
-        is_readable = (
-            value.layout == torch.strided and not value.is_nested and (value.is_cpu or (alive and value.is_cuda))
-        )
-        return value if is_readable and value.dim() and value.numel() else None
+        return value if NumberReader(alive).is_readable(value) and value.dim() else None
     if package_of(type(value)) == "numpy" and inherits(value, "numpy", "ndarray"):
         return value if value.dtype.kind in "iuf" and value.ndim and value.size else None
     return value if _is_list_of_numbers(value) else None

@@ -22,6 +22,7 @@ from ...program.objects.peek import is_a
 from ...program.objects.walk import children
 from ...program.source import frames, libraries
 from ...program.source.document import Statement
+from ...program.source.nodes import first_index
 from ...program.source.usage import nodes_in, reads_and_binds
 from ...report import Site
 from ...sandbox.outside import NOTEBOOK_TMPDIR
@@ -310,12 +311,9 @@ def _lookup(whole: ast.Subscript, frame: FrameType) -> Lookup | None:
     if not isinstance(root := chain[-1], ast.Name) or (root.id != "self" and root.id in frame.f_code.co_varnames):
         return None
     for node in reversed(chain):
-        if not isinstance(node, ast.Subscript):
+        if not isinstance(node, ast.Subscript) or isinstance(first_index(node), (ast.Constant, ast.Slice)):
             continue
-        first = node.slice.elts[0] if isinstance(node.slice, ast.Tuple) and node.slice.elts else node.slice
-        if isinstance(first, (ast.Constant, ast.Slice)):
-            continue
-        key, container = evaluate(first), evaluate(node.value)
+        key, container = evaluate(first_index(node)), evaluate(node.value)
         if is_a(container, Dataset):  # it is followed when it is called
             return None
         name = node.value.attr if isinstance(node.value, ast.Attribute) else ast.unparse(node.value)

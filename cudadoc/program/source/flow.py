@@ -47,6 +47,9 @@ class Hop(NamedTuple):
     keys: tuple[ItemKey, ...] = ()  # the items of the node's value that lead to the value
     stage: FlowStage = "loop"
 
+    def calls_module(self, bindings: Bindings) -> bool:
+        return peek.is_a(bindings.value(getattr(self.node, "func", None), self.statement), nn.Module)
+
 
 class Flow:
     """One search. With `wide`, every input of an operation counts, as any of them can bring a NaN."""
@@ -203,7 +206,7 @@ class Flow:
             yield hop._replace(node=call.args[0])
         elif name == "where" and len(call.args) > 1 and not self._wide:
             yield from (hop._replace(node=each) for each in [owner, *call.args[1:]] if each)
-        elif self._wide or not peek.is_a(bindings.value(call.func, at), nn.Module):
+        elif self._wide or not hop.calls_module(bindings):
             yield from self._library_call(hop, call, owner)
 
     def _library_call(self, hop: Hop, call: ast.Call, owner: ast.expr | None) -> Iterator[Hop]:

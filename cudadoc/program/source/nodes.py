@@ -58,6 +58,11 @@ def argument(call: ast.Call, position: int | None, *keywords: str) -> ast.expr |
     return None if any(isinstance(each, ast.Starred) for each in call.args[: position + 1]) else call.args[position]
 
 
+def first_index(node: ast.Subscript) -> ast.expr:
+    """Returns the `i` of `x[i]` and of `x[i, j]`."""
+    return node.slice.elts[0] if isinstance(node.slice, ast.Tuple) and node.slice.elts else node.slice
+
+
 def item_name(target: ast.expr) -> str | None:
     """Returns the `label` of `df["label"]`, `df.label` and `df.loc[rows, "label"]`."""
     if isinstance(target, ast.Subscript):

@@ -13,7 +13,7 @@ from ....report.usual_causes import Role
 from . import prevalence
 from .basic import BasicFacts
 from .columns import Column, ColumnSearch
-from .declared import declared_classes, find_vocabularies, marker_declaration, vocabulary_of
+from .declared import declared_classes, find_vocabularies, vocabulary_of
 from .limit import Size, find_sizes
 from .non_finite import NonFinite
 from .prevalence import Prevalence
@@ -69,9 +69,6 @@ class Facts(BasicFacts):
     @cached_property
     def classes(self) -> list[Classes]:
         return declared_classes(self, None if self.role == "ctc_target" else self.size) if self.is_class else []
-
-    def marker_declaration(self, value: int) -> str | None:
-        return marker_declaration(self, value, self.classes)
 
     @cached_property
     def vocabularies(self) -> list[Vocabulary]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from types import FrameType
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ....program.adapters import transformers
 from ....program.namespace import Layer, NamespaceIndex
@@ -22,6 +22,7 @@ from ....program.source.flow import Flow, FlowStage, Hop
 from ....program.source.nodes import argument, bare, called, receiver, variable_of
 from ....report import Finding, LimitSource, Origin, Report
 from ...samples.link import is_cast_of_non_finite
+from ...samples.targets import denoted
 from ...stored_numbers import NumberReader, Numbers
 
 _SELF_CALL = re.compile(r"(self\.[\w.]+)\(")
@@ -101,8 +102,7 @@ class BasicFacts:
         return Bindings(self._documents, self.variables, self._stack, instance_of)
 
     def stored_at(self, path: str) -> object:
-        """Returns what an expression over the global variables holds, or None."""
-        return peek.evaluate(ast.parse(path, mode="eval").body, self.variables)
+        return denoted(path, self.variables)
 
     @cached_property
     def call(self) -> FailingCall | None:
@@ -128,10 +128,6 @@ class BasicFacts:
     def distance(self, path: str) -> float:
         """Returns how far from the failing call the code last mentions the variable that a path starts with."""
         return self.distances.get(variable_of(path), math.inf)
-
-    def calls_module(self, hop: Hop) -> bool:
-        callee = hop.node.func if isinstance(hop.node, ast.Call) else None
-        return peek.is_a(self.bindings.value(callee, hop.statement), nn.Module)
 
     def subject(self, otherwise: str) -> str:
         """Names the bad argument for use in a sentence: by the user's own name for it, if that is short."""
@@ -207,8 +203,7 @@ class BasicFacts:
         link, dataset = self.origin.link, self.origin.dataset
         if not link or link.collated or not dataset:
             return []
-        held = peek.evaluate(ast.parse(dataset, mode="eval").body, self.variables)
-        own_class = self.bindings.program.definitions.get(peek.class_name(held))
+        own_class = self.bindings.program.definitions.get(peek.class_name(self.stored_at(dataset)))
         method = own_class.method("__getitem__") if own_class else None
         keys = tuple(int(key) if key.isdecimal() else key for key in re.findall(r"[^\[\]'.*]+", link.path))
         returns = [each for each in (method.body if method else ()) if isinstance(each.node, ast.Return)]

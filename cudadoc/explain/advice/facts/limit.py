@@ -47,7 +47,8 @@ def find_limit(facts: BasicFacts, address: int | None) -> Limit | None:
 def _indexes_a_models_outputs(facts: BasicFacts) -> bool:
     """Says whether the index is a class in all but name, as in `q_net(states).gather(1, actions)`."""
     table = facts.finding.tensors[1]
-    return table.limit_dim == len(table.shape) - 1 > 0 and any(map(facts.calls_module, facts.flow_of_table))
+    is_last = table.limit_dim == len(table.shape) - 1 > 0
+    return is_last and any(hop.calls_module(facts.bindings) for hop in facts.flow_of_table)
 
 
 def tables_of_size(bound: int, variables: Mapping[str, object]) -> list[str]:

@@ -80,7 +80,8 @@ class NonFinite:
                 return table
             sources = facts.inputs_of(hop) if facts.reader.has_non_finite(value) else []
             # What a softmax or a model gives is a result, and not an input.
-            if sources and not any("softmax" in called(each.node) or facts.calls_module(each) for each in sources):
+            is_result = any("softmax" in called(each.node) or each.calls_module(facts.bindings) for each in sources)
+            if sources and not is_result:
                 statement = facts.bindings.definition(name, hop.statement)
                 operation = next(iter(risky_among(sources)), None) if statement else None
                 is_computed = any(isinstance(each.node, ast.BinOp) for each in sources)

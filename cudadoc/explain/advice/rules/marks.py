@@ -4,6 +4,7 @@ import re
 
 from .. import thresholds
 from ..facts import Facts
+from ..facts.declared import marker_declaration
 from ..fixes import marks, recode
 from ..fixes.remedies import remedy
 from ..fixes.resize import resized
@@ -20,7 +21,7 @@ def evidence_for(facts: Facts, value: int) -> str | None:
         if not is_typing_error:
             who = "the collator writes it, at" if writer.stage == "collator" else "written at"
             return f"{who} {writer.statement.where}"
-    if declared := facts.marker_declaration(value):
+    if declared := marker_declaration(facts, value, facts.classes):
         return declared
     return "it fills the ends of rows" if value != facts.bound and _fills_row_ends(facts, value) else None
 

@@ -231,7 +231,7 @@ def _advice_for(facts: Facts, operator: str) -> str:
 
 def _unscaled(facts: Facts) -> str:
     """Returns a sentence on a model's input that is large, or "" if there is none."""
-    for statement, call in calls_among(filter(facts.calls_module, facts.inputs)):
+    for statement, call in calls_among(hop for hop in facts.inputs if hop.calls_module(facts.bindings)):
         given = bare(call.args[0]) if call.args else None
         tensor = facts.bindings.value(given, statement)
         if given and peek.is_a(tensor, torch.Tensor) and facts.reader.has_non_finite(tensor) is False:

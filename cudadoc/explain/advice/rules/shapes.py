@@ -8,7 +8,7 @@ from torch.utils.data import Subset
 
 from ....program.objects import peek
 from ....program.source.edits import put_through, replace
-from ....program.source.nodes import argument, bare, base_name, called, receiver, variable_of
+from ....program.source.nodes import argument, bare, base_name, called, first_index, receiver, variable_of
 from ..facts import Facts
 from ..facts.limit import last_layer, output_size
 from ..fixes.remedies import remedy
@@ -28,8 +28,7 @@ def indexed_twice(facts: Facts) -> list[Hypothesis]:
     for hop in facts.flow_of_table:
         if not isinstance(hop.node, ast.Subscript) or hop.stage == "transform":
             continue
-        chosen = hop.node.slice.elts[0] if isinstance(hop.node.slice, ast.Tuple) else hop.node.slice
-        if isinstance(chosen, ast.Constant):
+        if isinstance(chosen := first_index(hop.node), ast.Constant):
             continue
         if ast.unparse(chosen) == index and hop.stage != "data":
             text = (
