@@ -103,8 +103,9 @@ class Notebook:
         self.manager.restart_kernel(now=now)
         self._connect()
 
-    def send(self, source, stop_on_error=False, **options):
+    def send(self, source, stop_on_error=False, cell_id=None, **options):
         """Starts a cell. Pass the answer to `wait`."""
+        self.client.session.metadata = {"cellId": cell_id} if cell_id else {}
         return self.client.execute(source, stop_on_error=stop_on_error, allow_stdin=False, **options)
 
     def wait(self, request, timeout=300):

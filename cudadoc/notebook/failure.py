@@ -56,6 +56,7 @@ class Failure:
         self._inputs.notes_on_no_finding = [] if report.finding else list(report.notes)
         self._view: ReportView | None = None
         self.offer: ResumeOffer | None = None  # set once the report has its advice
+        self._stale = report.stale  # kept apart, since a replay on a thread goes on from an older report
         self._busy = threading.Lock()
         self._stop = threading.Event()  # for the work that has been asked for since the last Stop
 
@@ -151,6 +152,11 @@ class Failure:
         sections = {each.name: replace(each, in_text=True) for each in outline(self.report)}
         print("\n" + sections_text("", [sections[name] for name in names if name in sections]), flush=True)
 
+    def note_stale(self, names: list[str]) -> None:
+        """Lists the outdated variables in the report. The page does not show them, so it is not updated."""
+        self._stale = names
+        self._publish(self.report)
+
     def stop(self) -> None:
         """Tells every replay and scan that has been asked for to end. Any thread may call it."""
         stop, self._stop = self._stop, threading.Event()
@@ -218,7 +224,8 @@ class Failure:
         with interrupts.deferred():
             if self.offer and (resume := self.offer.status(report)) != report.resume:  # a replay began with an old one
                 report = replace(report, resume=resume)
-            is_new = report != self.report
+            is_new = replace(report, stale=self.report.stale) != self.report
+            report = report if report.stale == self._stale else replace(report, stale=self._stale)
             if latest.report is self.report:
                 latest.report = report
             self.report = report

@@ -18,6 +18,7 @@ from ..explain.diagnose import Diagnosis
 from ..explain.samples import tracking
 from ..program.source import frames, history
 from ..program.source.cell import Cell
+from ..program.stale import StaleWatch
 from ..report import latest
 from ..report.render import reminder
 from ..report.render.outline import is_warning
@@ -45,6 +46,7 @@ class Session:
         self._told_fault = False
         self._began = 0.0
         self._history = HistoryFeed(shell)
+        self._stale = StaleWatch(shell.user_ns)
         self._kernel_text = KernelText()
         self._watcher = Watcher(self.state.key, self.options.record, self.options.guard)
         tracking.install()
@@ -147,10 +149,16 @@ class Session:
                 guarded = self.guards_this_cell or self.options.guard
                 if not self.lost and not deferral.interrupted:
                     deferral.attempt(lambda: self.state.before_cell(cell, guarded))
+                    deferral.attempt(lambda: self._warn_of_stale(cell))
             deferral.raise_if_interrupted()
         except KeyboardInterrupt:  # IPython would swallow it, and run the cell
             self._shell.ast_transformers.append(_Interrupt())
         self._began = time.monotonic()
+
+    def _warn_of_stale(self, cell: Cell) -> None:
+        if (warnings := self._stale.before(cell)) is not None and self.failure:
+            self.failure.note_stale(list(warnings))
+            sys.stderr.writelines(warnings.values())
 
     def after_cell(self, result: Any) -> None:
         try:
@@ -208,6 +216,9 @@ class Session:
             # IPython shows, and then swallows, an interrupt that comes while it draws a traceback.
             deferral.interrupted |= any(isinstance(each, KeyboardInterrupt) for each in (raised, shown))
             failure = self._report(diagnoses, cell, deferral, raised, seconds)
+            has_ended = cell and (raised or (shown and "time" in cell.magics))  # IPython 7's %%time only shows it
+            if cell and has_ended and not self.lost and not is_warning(failure.report):
+                failure.note_stale(self._stale.note_stop(cell))
             is_short = cell is not None and seconds <= self.options.auto_replay_seconds
             finding = failure.report.finding
             was_stopped = finding and finding.evidence == "protected" and not finding.unchecked

@@ -95,6 +95,8 @@ class OfferWriter:
         notes = [f"In [{n}] builds `{name}` anew, so any training that it has had is lost." for name, n in lost.items()]
         if rerun.retrains:
             notes.append(f"{_places(rerun.retrains)} will train again.")
+        for name in rerun.run_on:
+            notes.append(f"The schedule in `{name}` has run on. Make it and its optimizer anew before the last cell.")
         for name, cell in (mistaught := self._mistaught(promise)).items():
             if name not in rerun.rebuilt:
                 afresh = f"To start it afresh, run {_places(_counts(self._rerun(lines, [cell])))} instead."

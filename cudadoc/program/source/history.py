@@ -33,7 +33,7 @@ def distinct(history: list[Cell]) -> list[Cell]:
     cells: list[Cell] = []
     suspects: list[Cell] = []  # those that a failure gave a reason to edit
     for run in history:
-        same = (each for each in cells if (each.id == run.id if each.id and run.id else each.text == run.text))
+        same = (each for each in cells if _is_same(each, run))
         old = next(same, None) or next((each for each in reversed(suspects) if _is_edit(each, run)), None)
         place = next((n for n, each in enumerate(cells) if each is old), len(cells))
         made, ahead, behind = set(run.usage.may_bind), cells[:place], list[Cell]()
@@ -44,6 +44,15 @@ def distinct(history: list[Cell]) -> list[Cell]:
         cells = [*ahead, run, *behind]
         suspects = cells if run.failed else [each for each in suspects if each is not old]
     return cells
+
+
+def is_run_of(old: Cell, new: Cell) -> bool:
+    """Says whether a run is of the same cell as an earlier one, edited or not."""
+    return old.text == new.text or _is_same(old, new) or _is_edit(old, new)
+
+
+def _is_same(old: Cell, new: Cell) -> bool:
+    return old.id == new.id if old.id and new.id else old.text == new.text
 
 
 def _is_edit(old: Cell, new: Cell) -> bool:

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import torch
 
 from ...report import Advice
-from ..objects import peek
+from ..objects import holdings, peek
 from ..objects.walk import children
 from .actions import Action
 from .cell import Cell
 from .document import Statement
 from .history import distinct
+from .intent import Intent
 from .nodes import called
 from .slicing import Effects, Program, backward_slice
 from .usage import usage
@@ -32,6 +33,7 @@ class Rerun(NamedTuple):
     rebuilt: dict[str, int]  # the variables with a model that these cells build anew, and the count of that cell
     retrains: list[int]  # the counts of those that train, other than the failing one
     is_repeatable: bool  # False if the cells cannot give a right state
+    run_on: list[str]  # the variables with a schedule that has run on, and that these cells do not make anew
 
 
 def pasted(cell: Cell, lines: Sequence[Advice]) -> Cell:
@@ -61,12 +63,27 @@ def cells_after_fix(
     cells, plan = [pasted(cell, lines) for cell in old], _Plan(variables)
     for before, after in zip(old, cells, strict=True):
         plan.add(before, after, is_edited=(before.id, before.text) in by_hand)
+    schedules = _schedules(Intent(failing, history, variables), variables)
+    for makers in map(plan.makers, schedules.values()):
+        bound_too = (variables.get(name) for n in makers - plan.chosen for name in cells[n].usage.may_bind)
+        plan.chosen |= set() if any(map(holdings.is_costly, bound_too)) else makers
     is_repeatable = plan.complete(new) and edited <= {cell.count for cell in old}
     again = [(count, each) for n in sorted(plan.chosen) if (count := cells[n].count) for each in plan.cells[n]]
     bound = [(name, count) for count, each in again if not each.is_a_look for name in sorted(each.binds - each.uses)]
     rebuilt = {name: count for name, count in bound if _holds_model(variables.get(name))}
     retrains = list({count: None for count, each in again if each.trains and count != failing.count})
-    return Rerun([*new, *(cells[n] for n in sorted(plan.chosen))], rebuilt, retrains, is_repeatable)
+    run_on = [name for name, names in schedules.items() if not plan.makers(names) <= plan.chosen]
+    return Rerun([*new, *(cells[n] for n in sorted(plan.chosen))], rebuilt, retrains, is_repeatable, run_on)
+
+
+def _schedules(failing: Intent, variables: Mapping[str, object]) -> dict[str, set[str]]:
+    """Returns the variables whose schedule would run on as the loop starts again, each with those to make anew."""
+    found = {}
+    for name in failing.used:
+        remade = {id(each) for part in failing.stepped(name) for each in holdings.renewed_with(part.value)}
+        if remade and failing.starts_again(name):
+            found[name] = {name, *(each for each, value in variables.items() if id(value) in remade)}
+    return found
 
 
 class _Plan:
@@ -130,6 +147,9 @@ class _Plan:
             for name in action.uses - action.binds:
                 objects = (each for each in action.binds if not peek.is_number(self._variables.get(each)))
                 self._holders.setdefault(name, set()).update(objects)
+
+    def makers(self, names: set[str]) -> set[int]:
+        return {self._place[maker] for name in names for maker in self._makers.get(name, ())}
 
     def complete(self, new: list[Cell]) -> bool:
         """Chooses the cells to run after these new ones, and says whether they give a right state."""

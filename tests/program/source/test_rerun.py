@@ -78,7 +78,7 @@ def test_a_fix_of_the_labels_reaches(between, expected):
 
     rerun = plan(f"{text}|{TRAIN}", 1, "df['label'] -= 1")
 
-    assert rerun[1:] == ({}, [], True)
+    assert rerun[1:] == ({}, [], True, [])
     assert counts(rerun) == [1, *[3] * expected, 4, 6]
 
 
@@ -201,6 +201,28 @@ def test_what_the_failing_cell_never_reached_needs_no_undoing(failing):
     rerun = cells_after_fix([fix(cells[1], "y = y - 1")], cells[:-1], cells[-1], VARIABLES)
 
     assert (counts(rerun), rerun.rebuilt, rerun.is_repeatable) == ([2, 3], {}, True)
+
+
+@pytest.mark.parametrize(
+    ("between", "kind", "expected", "run_on"),
+    [
+        ("model = Net()|opt = SGD(model)|schedule = Decay(opt)", "ExponentialLR", [1, 2, 4, 5, 6], []),
+        ("model = Net()|opt = SGD(model)|schedule = Decay(opt)", "LambdaLR", [1, 2, 5, 6], []),
+        ("model = Net();opt = SGD(model)|schedule = Decay(opt)", "ExponentialLR", [1, 2, 5], ["schedule"]),
+        ("model = Net()|opt = SGD(model);schedule = Decay(opt)|schedule.step()", "ExponentialLR", [1, 2, 6], []),
+    ],
+)
+def test_a_schedule_that_has_run_on_is_made_anew_unless_that_costs_the_model(between, kind, expected, run_on):
+    opt = torch.optim.SGD(MODEL.parameters())
+    schedule = getattr(torch.optim.lr_scheduler, kind)(opt, 0.5 if kind == "ExponentialLR" else lambda n: 0.5**n)
+    opt.step()
+    schedule.step()
+    cells = notebook(f"y = read()|loader = DataLoader(y)|{between}|{TRAIN};    schedule.step()")
+    variables = VARIABLES | {"opt": opt, "schedule": schedule}
+
+    rerun = cells_after_fix([fix(cells[0], "y[57] = 0")], cells[:-1], cells[-1], variables)
+
+    assert (counts(rerun), rerun.run_on, rerun.rebuilt) == (expected, run_on, {})
 
 
 def test_lines_are_pasted_with_the_cells_own_indentation():
