@@ -17,7 +17,6 @@ from ..capture import context, errors, pages
 from ..capture.evidence.verdict import Evidence
 from ..capture.stops import Found
 from ..capture.watcher import Watcher
-from ..program.adapters import lightning
 from ..program.source import frames
 from ..program.source.bindings import Bindings, documents_around
 from ..report import Error, Finding, Origin, Report
@@ -112,7 +111,6 @@ def alive(watcher: Watcher, raised: BaseException | None) -> list[Diagnosis]:
         if found.stop_count > 1:
             which = "the one in the traceback" if escaped else "the last of them"
             notes.append(f"{found.stop_count:,} calls were stopped. This is {which}.")
-        notes += filter(None, [lightning.how_to_resume_fit(_frames_of(raised))])
     return diagnoses
 
 

@@ -11,6 +11,7 @@ import contextlib
 import operator
 import os
 import pkgutil
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -156,3 +157,9 @@ workers_of = operator.attrgetter("_workers", "_workers_status")  # the processes
 new_iterator = operator.methodcaller("_get_iterator")
 PERSISTENT_ITERATOR = "_iterator"
 batches_yielded_by = operator.attrgetter("_num_yielded")
+
+
+def keep_workers(iterator: Any) -> Callable[[], object]:
+    """Makes a loader's iterator ignore a request to end its workers. Returns what undoes this very call."""
+    vars(iterator)["_shutdown_workers"] = ignore = lambda: None
+    return lambda: vars(iterator).get("_shutdown_workers") is ignore and vars(iterator).pop("_shutdown_workers")

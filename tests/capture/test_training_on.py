@@ -113,11 +113,10 @@ def test_the_transformers_trainer(protected):
 def test_lightning(protected):
     protected.ok(LIGHTNING)
 
-    report = stopped_at_the_tenth_step(protected.run("trainer.fit(model, loader)"))
+    stopped_at_the_tenth_step(protected.run("trainer.fit(model, loader)"))
     assert protected.value(f"[{KEPT}, steps(trainer.optimizers[0])]") == [True, [9]]
 
     save, resume = 'trainer.save_checkpoint("stopped.ckpt")', 'ckpt_path="stopped.ckpt"'
-    assert any(save in note and resume in note for note in report["notes"])
     assert not protected.ok("labels[37] = 2", save, f"trainer.fit(model, loader, {resume})").reports
     assert protected.value(f"[{KEPT}, steps(trainer.optimizers[0])]") == [True, [12]]
 

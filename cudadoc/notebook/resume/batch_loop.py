@@ -11,6 +11,7 @@ from ...program.source.document import Statement
 from ...program.source.nodes import called
 from ...program.source.usage import blocks_of, nodes_in, reads_and_binds, statements_in, usage
 from ...support import torch_internals
+from . import lightning
 from .held import Refusal
 from .places import Place
 
@@ -22,8 +23,10 @@ class BatchLoop(NamedTuple):
     places: list[Place]  # from the cell down to the frame that has the loop
     statement: Statement
     inside: list[Place]  # the frames that the loop's body had called
-    # A library that can skip a step keeps its own counts: this then stands for the call of `inside[0]`.
+    # A library that can skip a step keeps its own counts: this then stands for the call of `inside[step_depth]`.
     skip_step: Callable[[], object] | None = None
+    step_depth: int = 0
+    prepare: Callable[[], object] | None = None  # undoes what a library did as the stop passed through it
 
     @property
     def where(self) -> str:
@@ -40,6 +43,10 @@ class Gradients(NamedTuple):
 
 def find(places: list[Place]) -> BatchLoop | None:
     """Returns the innermost loop over a loader, or else the innermost that trains, or else the user's innermost."""
+    if step := lightning.find_step(places):
+        outer, inside = places[: step.loop + 1], places[step.loop + 1 :]
+        outer[-1].require_source()
+        return BatchLoop(outer, _loops(outer[-1])[-1], inside, step.skip, step.skipped - len(outer), step.prepare)
     for number, place in enumerate(places[1:], 1):
         skip = adapt(place.locals.get("self")).step_skipper(place.code.co_name)
         if skip and (loops := _loops(places[number - 1])):
@@ -139,8 +146,10 @@ def _gradient_calls(block: Iterable[ast.stmt], functions: dict[str, Statement], 
     """Yields "backward", "zero_grad" or, for one in a branch, "maybe zero_grad", in the order of the source."""
     for statement in block:
         for name in map(called, nodes_in(statement)):
-            if name in ("backward", "zero_grad"):
-                yield name if is_sure or name == "backward" else f"maybe {name}"
+            if name in ("backward", "manual_backward"):
+                yield "backward"
+            elif name == "zero_grad":
+                yield name if is_sure else f"maybe {name}"
             elif name in functions:
                 others = {key: each for key, each in functions.items() if key != name}
                 yield from _gradient_calls(functions[name].node.body, others, is_sure)  # type: ignore[attr-defined]

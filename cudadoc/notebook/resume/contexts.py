@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...program.objects import peek
+from . import lightning
 from .held import Refusal
 from .places import Place, is_progress_bar
 
@@ -29,6 +30,8 @@ def reopener(manager: Any, place: Place, code: str, where: str) -> Callable[[], 
         return lambda: manager
     if is_progress_bar(manager):
         return functools.partial(_reopened, manager)
+    if reopen := lightning.reopener(manager, place):
+        return reopen
     generator = peek.attribute(manager, "gen")  # of `contextlib.contextmanager`, which cannot be entered twice
     match place.package, getattr(generator, "__name__", None):
         case "transformers", "suppress_progress_bars":

@@ -4,9 +4,11 @@ import sys
 import threading
 import traceback
 import weakref
+from types import FrameType
 from typing import NamedTuple
 
 from ...capture import errors
+from ...program.adapters import lightning
 from ...support import faults, torch_internals, value_stack
 
 
@@ -18,6 +20,7 @@ class AtStop(NamedTuple):
     instruction: int
     line: int
     held: value_stack.Held | None
+    lightning_run: lightning.Run | None
 
 
 # By the id of each frame, since a frame would keep the error alive.
@@ -50,4 +53,9 @@ def _note_stop(error: BaseException) -> None:
         top = sys._getframe(1) if is_main else sys._current_frames()[main.ident or 0]
         if is_main or top.f_code is torch_internals.run_backward.__code__:  # which waits for autograd's thread
             stack = traceback.walk_stack(top)
-            _frames[error] = {id(it): AtStop(it.f_lasti, line, value_stack.read(it)) for it, line in stack}
+            _frames[error] = {id(it): _at_stop(it, line) for it, line in stack}
+
+
+def _at_stop(frame: FrameType, line: int) -> AtStop:
+    found = value_stack.read(frame)
+    return AtStop(frame.f_lasti, line, found, lightning.run_in(frame, found.blocks) if found else None)

@@ -37,7 +37,7 @@ class Place:
         self.variables = ChainMap(self.locals, self.globals, vars(builtins))
         self.is_known = at.held is not None
         self.blocks, self.cells = at.held or ([], {})
-        self.cell = frames.cell_of(self.code)
+        self.cell, self.lightning_run = frames.cell_of(self.code), at.lightning_run
         self._at, self._resumed = at, self.locals.pop(ENTRIES, None)
 
     @property
@@ -97,14 +97,16 @@ class Place:
         calls = [
             (each, call) for each, call in calls if end[1] is None or end == (call.end_lineno, call.end_col_offset)
         ]
-        calls = [(each, call) for each, call in calls if self._is_direct(call, inner.code)]
+        calls = [(each, call) for each, call in calls if self._is_direct(call, inner)]
         if len(calls) != 1:
             raise Refusal(f"{self.where()} does not reach `{inner.code.co_name}` by a plain call")
         return calls[0]
 
-    def _is_direct(self, call: ast.Call, code: CodeType) -> bool:
-        """Says whether a call's result is that of this code. It is not, if `map` or a class lies in between."""
-        callee = peek.evaluate(call.func, self.variables, _member)
+    def _is_direct(self, call: ast.Call, inner: "Place") -> bool:
+        """Says whether a call's result is that of this frame. It is not, if `map` or a class lies in between."""
+        code, callee = inner.code, peek.evaluate(call.func, self.variables, _member)
+        if callee is None and isinstance(call.func, ast.Attribute):  # a method of what a property returns
+            callee = _member(inner.locals.get("self"), call.func.attr)
         while peek.is_a(callee, functools.partial, MethodType, staticmethod, classmethod):
             callee = callee.func if peek.is_a(callee, functools.partial) else callee.__func__
         if type(callee) is not FunctionType and not peek.is_a(callee, type):

@@ -28,7 +28,7 @@ from ...program.source.document import Document, Statement
 from ...program.source.nodes import copied
 from ...program.source.usage import nodes_in
 from ...support import warning_filter
-from . import contexts
+from . import contexts, lightning
 from .batch_loop import BatchLoop
 from .held import Refusal
 from .places import ENTRIES, Place, within_function
@@ -59,8 +59,9 @@ class Rest:
     def __init__(self, loop: BatchLoop, stop: type[BaseException]) -> None:
         self._entries: list[Entries] = []
         self._namespace = loop.places[0].globals
-        inner, run = (loop.inside[0], loop.skip_step) if loop.skip_step else (None, None)
-        for place in reversed(loop.places):
+        self._prepare = loop.prepare
+        inner, run = (loop.inside[loop.step_depth], loop.skip_step) if loop.skip_step else (None, None)
+        for place in reversed([*loop.places, *loop.inside[: loop.step_depth]]):
             if place.code.co_flags & _SUSPENDS or (place.in_function and place.code.co_name.startswith("<")):
                 raise Refusal(f"{place.where()} is in a generator, a comprehension, a lambda or code with `await`")
             if not place.is_known or (place is not loop.places[0] and not place.in_function):
@@ -79,6 +80,9 @@ class Rest:
     def run(self) -> object:
         """Runs the cell to its end, and returns the value of its last line."""
         __tracebackhide__ = True
+        if self._prepare:
+            self._prepare()
+            self._prepare = None  # it holds the model
         self._namespace[ENTRIES] = entries = self._entries[-1]
         try:
             assert self._run
@@ -170,7 +174,7 @@ class _Writer:
                     reopen = contexts.reopener(next(self._blocks), self._place, ast.unparse(item.context_expr), where)
                     item.context_expr = self._entry(reopen, item.context_expr, is_called=True)
             case ast.Try() if in_body:
-                if node.finalbody or any(map(self._catches, node.handlers)):
+                if (node.finalbody or any(map(self._catches, node.handlers))) and not lightning.is_undone(self._place):
                     raise Refusal(
                         f"the `try` at {where} has already run its `{'finally' if node.finalbody else 'except'}`"
                     )

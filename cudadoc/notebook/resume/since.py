@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...explain.samples import tracking
+from ...program.adapters import lightning
 from ...program.namespace import NamespaceIndex
 from ...program.objects import peek
 from ...program.source import history
@@ -23,7 +24,7 @@ from .places import Place
 
 _TRAINING_PARTS = [
     ("torch", "Module", "Optimizer", "LRScheduler", "ReduceLROnPlateau", "DataLoader", "GradScaler"),
-    ("transformers", "Trainer"),
+    *((package, "Trainer") for package in ("transformers", *lightning.PACKAGES)),
     ("fastai", "Learner", "DataLoader", "Optimizer"),
 ]
 _MAX_COPIED = 2**16  # elements of a buffer. A forward pass changes only small ones, such as BatchNorm's
@@ -49,6 +50,7 @@ class StateAtStop:
         ]
         self._loose = [value for _, value in found.tensors if value.requires_grad and value.is_leaf]
         self._weights, self._gradients = _marks(self.weights()), _marks([each.grad for each in self.weights()])
+        self._runs = [(value, lightning.mark_of_last_run(value)) for _, _, value in self._parts]
         self._draws = [(epoch, epoch.used) for epoch in tracking.recent() if epoch.is_running]
         self._setters = [*self._modes_and_buffers(), *_random_states(self.objects)]
 
@@ -70,6 +72,8 @@ class StateAtStop:
                 raise Refusal(f"`{path.removeprefix('self.')}` has been replaced or deleted since the stop")
         if missing := sorted(self._inputs - self._namespace.keys()):
             raise Refusal(f"`{missing[0]}` has been deleted since the stop")
+        if any(lightning.mark_of_last_run(value) is not mark for value, mark in self._runs):
+            raise Refusal("a Lightning Trainer has run the model again since the stop")
         if _marks(self.weights()) != self._weights:
             raise Refusal("the model's weights have been changed, moved or replaced since the stop")
         if gradients_matter and _marks([each.grad for each in self.weights()]) != self._gradients:

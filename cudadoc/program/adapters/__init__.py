@@ -16,9 +16,11 @@ _ADAPTERS: dict[tuple[str, str], type[Adapter]] = {
     ("fastai", "Tabular"): fastai.ItemsAdapter,
     ("fastai", "TfmdLists"): fastai.ItemsAdapter,
     ("lightning", "Strategy"): lightning.StrategyAdapter,
+    ("lightning", "Trainer"): lightning.TrainerAdapter,
     ("pandas", "DataFrame"): pandas.TableAdapter,
     ("pandas", "Series"): pandas.TableAdapter,
     ("pytorch_lightning", "Strategy"): lightning.StrategyAdapter,
+    ("pytorch_lightning", "Trainer"): lightning.TrainerAdapter,
     ("torch_geometric", "BaseData"): torch_geometric.GraphAdapter,
     ("transformers", "Trainer"): transformers.TrainerAdapter,
 }
