@@ -1,0 +1,10 @@
+import pytest
+
+from tests.notebook.resume.programs import TOOLS
+
+
+@pytest.fixture
+def kernel(living_kernel):
+    """A kernel that one file's tests share. It makes no snapshots, so that it starts no trials."""
+    living_kernel.ok(TOOLS)
+    return living_kernel

@@ -1,0 +1,69 @@
+"""A resume that would not be exact, or would hide a class, is refused with its reason, and changes nothing."""
+
+import pytest
+
+from tests.notebook.resume.programs import EPOCHS, STEP, assert_resumes, set_up, stop
+
+LOSS = "F.cross_entropy(model(x.cuda()), y.cuda())"
+TWO_PARTS = f"""for x, y in loader:  # batches
+    FIRST
+    model(x.cuda()).square().mean().backward()
+    {LOSS}.backward()
+    opt.step(); LAST"""
+INEXACT = {
+    "widespread": f"labels[::3] = 3\n{EPOCHS}",
+    "would be lost with their good samples": f"for x, y in DataLoader(data, 40):\n    {STEP}",
+    "has already added to the gradients": TWO_PARTS.replace("FIRST", "").replace("LAST", "opt.zero_grad()"),
+    "the batch would come again": f"n = 0\nwhile n < 120:\n    x, y = data[n : n + 6]\n    {STEP}\n    n += 6",
+    "comprehension": f"for epoch in range(2):\n    history.append([{LOSS} for x, y in loader])",
+    "generator": f"def losses():\n    for x, y in loader:\n        yield {LOSS}\nfor loss in losses():\n    pass",
+    "by a plain call": f"def fit(_):\n    for x, y in loader:\n        {STEP}\nhistory += list(map(fit, 'ab'))",
+    "its `except`": f"try:\n    for x, y in loader:\n        {STEP}\nexcept Exception:\n    history += [1]\n    raise",
+}
+CHANGES = {
+    "`opt` has been replaced": "opt = torch.optim.Adam(model.parameters())",
+    "`loader` has been replaced": "loader = DataLoader(data, 6)",
+    "`model` has been replaced": "model = nn.Linear(4, 8).cuda()",
+    "weights have been changed": "model[3] = nn.Linear(8, 8).cuda()",
+    "weights have been changed, moved": "model(inputs.cuda()).sum().backward(); opt.step()",
+    "`history` has been deleted": "del history",
+    "drawn from the loader's running epoch": "next(iter(loader))",
+    "workers have ended": "for each in loader._iterator._workers: __import__('os').kill(each.pid, 2); each.join()",
+}
+UNTOUCHED = "[[each.tolist() for each in model.state_dict().values()], torch.get_rng_state().tolist()]"
+
+
+def assert_refuses(kernel, reason):
+    before = kernel.value(UNTOUCHED)
+    said = kernel.ok("%cudadoc resume").text
+    assert "cannot be resumed" in said and reason in said
+    assert "After a fix, run" in said or "Then run" in said
+    assert kernel.value(UNTOUCHED) == before
+    assert "%cudadoc resume" not in kernel.value("str(cudadoc.last_report())")
+
+
+@pytest.mark.parametrize("reason", INEXACT)
+def test_a_cell_that_cannot_go_on(kernel, reason):
+    stop(kernel, set_up(), INEXACT[reason])
+    assert_refuses(kernel, reason)
+
+
+@pytest.mark.parametrize("reason", CHANGES)
+def test_a_change_since_the_stop(kernel, reason):
+    options = "num_workers=1, persistent_workers=True" if "loader'" in reason or "workers" in reason else ""
+    assert stop(kernel, set_up(options), EPOCHS)["state"] == "offered"
+    kernel.ok(CHANGES[reason])
+    assert_refuses(kernel, reason)
+
+
+def test_gradients_that_the_next_pass_clears_are_no_obstacle(kernel):
+    assert_resumes(kernel, set_up(), TWO_PARTS.replace("FIRST", "opt.zero_grad()").replace("LAST", ""))
+
+
+def test_the_offer_is_back_once_the_old_optimizer_is(kernel):
+    assert_resumes(kernel, set_up(), EPOCHS, between=["old, opt = opt, None", "opt = old"])
+
+
+def test_with_no_loop_there_is_nothing_to_resume(kernel):
+    assert stop(kernel, set_up(), f"x, y = data[:]\n{LOSS}") is None
+    assert "nothing to resume" in kernel.ok("%cudadoc resume").text
