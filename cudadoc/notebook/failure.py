@@ -165,7 +165,7 @@ class Failure:
     def close(self) -> None:
         """Ends what is running, removes the buttons, and deletes the files that were kept for a replay."""
         self.stop()
-        if self.offer and self.report.resume and self.report.resume.state in ("offered", "refused"):
+        if self.offer:
             self.offer.withdraw("another failure has followed, or cudadoc was unloaded")
             self._publish(self.report)
         with self._busy:

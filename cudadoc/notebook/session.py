@@ -97,6 +97,7 @@ class Session:
             self.guards_this_cell |= "cudadebug" in self._resumed.magics
             self._switch()
             failure.resume(self._watcher.stops)
+            self._resumed.failed, self._resumed.failed_line, self._resumed = False, None, None
 
     def run_guarded(self, cell: str) -> None:
         before, self.guards_this_cell = self.guards_this_cell, True

@@ -18,7 +18,7 @@ class Skipped(Growing):
     """The batches that a resume left out of one loop."""
 
     where: str  # the loop, such as "In [3], line 5"
-    trains: bool = True  # False if no gradients were being computed, as in validation
+    trains: bool = True  # False where no `backward` was to follow, as in validation
     batches: int = 0
     loader: str | None = None  # the user's name for it
     dataset: str | None = None  # the user's name for what `bad_samples` index

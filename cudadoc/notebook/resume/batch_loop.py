@@ -1,8 +1,11 @@
 """Finds the loop whose pass a resume skips, and judges what that pass has left behind."""
 
 import ast
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+import torch
 
 from ...explain.samples import tracking
 from ...program.adapters import adapt
@@ -29,6 +32,10 @@ class BatchLoop(NamedTuple):
     prepare: Callable[[], object] | None = None  # undoes what a library did as the stop passed through it
 
     @property
+    def body(self) -> list[ast.stmt]:
+        return blocks_of(self.statement.node)[0]
+
+    @property
     def where(self) -> str:
         """Names the loop's line, or for a library's loop the user's line that started it."""
         place = next(each for each in reversed(self.places) if each.is_users)
@@ -42,20 +49,28 @@ class Gradients(NamedTuple):
 
 
 def find(places: list[Place]) -> BatchLoop | None:
-    """Returns the innermost loop over a loader, or else the innermost that trains, or else the user's innermost."""
+    """Returns a library's loop of steps, or else the innermost loop over a loader, or else one of the user's."""
     if step := lightning.find_step(places):
         outer, inside = places[: step.loop + 1], places[step.loop + 1 :]
         outer[-1].require_source()
         return BatchLoop(outer, _loops(outer[-1])[-1], inside, step.skip, step.skipped - len(outer), step.prepare)
-    for number, place in enumerate(places[1:], 1):
-        skip = adapt(place.locals.get("self")).step_skipper(place.code.co_name)
-        if skip and (loops := _loops(places[number - 1])):
-            return BatchLoop(places[:number], loops[-1], places[number:], skip)
+    for number, place in enumerate(places):
+        owner = adapt(place.locals.get("self"))
+        if place.code.co_name in owner.predict_methods:
+            raise Refusal("the predictions would lack a batch, and no longer line up with the data")
+        if skip := owner.step_skipper(place.code.co_name):
+            caller = next((n for n in range(number, 0, -1) if _loops(places[n - 1])), 0)
+            if caller and not places[caller - 1].is_users:
+                return BatchLoop(places[:caller], _loops(places[caller - 1])[-1], places[caller:], skip)
     for number, place in reversed(list(enumerate(places, 1))):
         if (block := place.loader_loop()) is not None:
             return BatchLoop(places[:number], _statement_of(block, place), places[number:])
-    steps = (number for number, place in enumerate(places) if place.code.co_name in _INSIDE_A_STEP)
-    outside = places[: next(steps, None)]
+    return _without_loader(places)
+
+
+def _without_loader(places: list[Place]) -> BatchLoop | None:
+    """Returns the user's innermost loop, unless that is only a part of the step that an outer one goes on to train."""
+    outside = list(itertools.takewhile(lambda place: place.code.co_name not in _INSIDE_A_STEP, places))
     found = [
         BatchLoop(places[:number], statement, places[number:])
         for number, place in enumerate(outside, 1)
@@ -63,8 +78,9 @@ def find(places: list[Place]) -> BatchLoop | None:
     ]
     if not found:
         return None
-    has_gradients = not any(map(_turns_gradients_off, outside))
-    loop = ([each for each in found if has_gradients and gradients_of(each).trains] or found)[-1]
+    stepping = [each for each in found if "backward" in _gradient_calls(each.body, _users_functions(each))]
+    is_one_step = stepping and not _has_no_gradients(outside) and not gradients_of(stepping[-1]).has_added
+    loop = stepping[-1] if is_one_step else found[-1]
     for place in outside[len(loop.places) :] if tracking.recent() else ():
         if place.package not in ("", "torch", "cudadoc") and _loops(place):
             raise Refusal(f"the batches are drawn inside {place.package}, whose loop cannot be rebuilt")
@@ -91,8 +107,15 @@ def _statement_of(block: int, place: Place) -> Statement:
     return openers[block]
 
 
-def _turns_gradients_off(place: Place) -> bool:
-    return any(type(block).__name__ in ("no_grad", "inference_mode") for block in place.blocks)
+def _has_no_gradients(places: list[Place]) -> bool:
+    """Says whether one of the frames was in a block such as `with torch.no_grad()`."""
+    return any(
+        type(block) is torch.no_grad
+        or (type(block) is torch.inference_mode and block.mode)
+        or (type(block) is torch.set_grad_enabled and not block.mode)
+        for place in places
+        for block in place.blocks
+    )
 
 
 def _require_progress(loop: BatchLoop) -> None:
@@ -124,16 +147,16 @@ def _before(place: Place, loop: Statement | None) -> list[ast.stmt]:
 
 def gradients_of(loop: BatchLoop) -> Gradients:
     """Reads the order of `zero_grad` and `backward` from the loop's body, and from the user's functions in it."""
-    place, body = loop.places[-1], loop.statement.node.body  # type: ignore[attr-defined]
-    functions = _users_functions(loop)
-    calls = list(_gradient_calls(body, functions, True))
+    place, functions = loop.places[-1], _users_functions(loop)
+    calls = list(_gradient_calls(loop.body, functions))
     is_cleared = calls[:1] == ["zero_grad"] and "zero_grad" not in calls[-1]
     users = [each for each in loop.inside if each.is_users]
     ran = [*_before(place, loop.statement), *(node for each in users for node in _before(each, None))]
     in_backward = any(each.code is torch_internals.run_backward.__code__ for each in loop.inside)
-    has_added = in_backward or "backward" in _gradient_calls(ran, functions, False)
-    is_off = any(map(_turns_gradients_off, loop.places))
-    return Gradients(not is_off and ("backward" in calls or not place.is_users), is_cleared, has_added)
+    has_added = in_backward or "backward" in " ".join(_gradient_calls(ran, functions))
+    if place.is_users:
+        return Gradients("backward" in " ".join(calls) and not _has_no_gradients(loop.places), is_cleared, has_added)
+    return Gradients(not _has_no_gradients(loop.places + loop.inside), is_cleared, has_added)
 
 
 def _users_functions(loop: BatchLoop) -> dict[str, Statement]:
@@ -142,16 +165,20 @@ def _users_functions(loop: BatchLoop) -> dict[str, Statement]:
     return {each.name: each for source in sources for each in source.statements if each.is_function}
 
 
-def _gradient_calls(block: Iterable[ast.stmt], functions: dict[str, Statement], is_sure: bool) -> Iterator[str]:
-    """Yields "backward", "zero_grad" or, for one in a branch, "maybe zero_grad", in the order of the source."""
+def _gradient_calls(block: list[ast.stmt], functions: dict[str, Statement], within: str = "") -> Iterator[str]:
+    """Yields each "backward" and "zero_grad" in the order of the source.
+
+    "repeated " comes before one in a loop, and "maybe " before a `zero_grad` in a branch.
+    """
     for statement in block:
         for name in map(called, nodes_in(statement)):
             if name in ("backward", "manual_backward"):
-                yield "backward"
+                yield "repeated backward" if "repeated" in within else "backward"
             elif name == "zero_grad":
-                yield name if is_sure else f"maybe {name}"
+                yield within + name
             elif name in functions:
                 others = {key: each for key, each in functions.items() if key != name}
-                yield from _gradient_calls(functions[name].node.body, others, is_sure)  # type: ignore[attr-defined]
+                yield from _gradient_calls(functions[name].node.body, others, within)  # type: ignore[attr-defined]
+        kind = "repeated " if isinstance(statement, _LOOPS) else "" if isinstance(statement, ast.With) else "maybe "
         for inner in blocks_of(statement):
-            yield from _gradient_calls(inner, functions, is_sure and isinstance(statement, ast.With))
+            yield from _gradient_calls(inner, functions, within + kind)

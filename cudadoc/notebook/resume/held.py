@@ -1,5 +1,6 @@
 """Holds what a stop's error would drop on its way out of the cell: the iterators and contexts of the open blocks."""
 
+import itertools
 import sys
 import threading
 import traceback
@@ -10,6 +11,8 @@ from typing import NamedTuple
 from ...capture import errors
 from ...program.adapters import lightning
 from ...support import faults, torch_internals, value_stack
+
+_RUNS_A_CELL = "run_code"  # of IPython's shell
 
 
 class Refusal(Exception):
@@ -52,7 +55,7 @@ def _note_stop(error: BaseException) -> None:
         is_main = threading.current_thread() is main
         top = sys._getframe(1) if is_main else sys._current_frames()[main.ident or 0]
         if is_main or top.f_code is torch_internals.run_backward.__code__:  # which waits for autograd's thread
-            stack = traceback.walk_stack(top)
+            stack = itertools.takewhile(lambda pair: pair[0].f_code.co_name != _RUNS_A_CELL, traceback.walk_stack(top))
             _frames[error] = {id(it): _at_stop(it, line) for it, line in stack}
 
 

@@ -24,7 +24,7 @@ class ResumeOffer:
         try:
             self._stopped = hold(stop, cell)
         except Refusal as refusal:
-            self.withdraw(str(refusal))
+            self._settled = Resume("refused", str(refusal))
 
     def status(self, report: Report) -> Resume | None:
         """Returns what the report is to say. None if the cell was in no loop."""
@@ -38,9 +38,10 @@ class ResumeOffer:
             return self.withdraw(str(refusal))
         return Resume("refused", self._change) if self._change else Resume("offered")
 
-    def withdraw(self, reason: str) -> Resume:
-        """Lets go of the workers, the batch and all else that was held."""
-        self._stopped, self._settled = None, Resume("refused", reason)
+    def withdraw(self, reason: str) -> Resume | None:
+        """Lets go of the workers, the batch and all else that is still held."""
+        if self._stopped:
+            self._stopped, self._settled = None, Resume("refused", reason)
         return self._settled
 
     def before_cell(self, cell: Cell) -> None:

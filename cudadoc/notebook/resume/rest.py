@@ -25,8 +25,8 @@ from typing import Any, cast
 from ...program.objects import peek
 from ...program.source import history
 from ...program.source.document import Document, Statement
-from ...program.source.nodes import copied
-from ...program.source.usage import nodes_in
+from ...program.source.nodes import called, copied
+from ...program.source.usage import blocks_of, nodes_in, statements_in
 from ...support import warning_filter
 from . import contexts, lightning
 from .batch_loop import BatchLoop
@@ -174,7 +174,9 @@ class _Writer:
                     reopen = contexts.reopener(next(self._blocks), self._place, ast.unparse(item.context_expr), where)
                     item.context_expr = self._entry(reopen, item.context_expr, is_called=True)
             case ast.Try() if in_body:
-                if (node.finalbody or any(map(self._catches, node.handlers))) and not lightning.is_undone(self._place):
+                if (node.finalbody or any(map(self._has_handled, node.handlers))) and not lightning.is_undone(
+                    self._place
+                ):
                     raise Refusal(
                         f"the `try` at {where} has already run its `{'finally' if node.finalbody else 'except'}`"
                     )
@@ -202,8 +204,10 @@ class _Writer:
         self.entries.append(value)
         return _code(f"{ENTRIES}.take(){'()' * is_called} if {ENTRIES} else VALUE", original, VALUE=original).value
 
-    def _catches(self, handler: ast.ExceptHandler) -> bool:
-        """Says whether a handler took the stop, or may have."""
+    def _has_handled(self, handler: ast.ExceptHandler) -> bool:
+        """Says whether a handler may have done something about the stop, before it passed it on."""
+        if _only_raises(handler.body):
+            return False
         names = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
         kinds = [peek.evaluate(name, self._place.variables) for name in names]
         return not all(peek.is_a(kind, type) and not issubclass(self._stop, kind) for kind in kinds)
@@ -214,6 +218,16 @@ class _Writer:
             if isinstance(node, ast.AnnAssign) and getattr(node.target, "id", None) in self._place.cells:
                 node.simple = 0  # or it could not be `nonlocal`
         return made
+
+
+def _only_raises(block: list[ast.stmt]) -> bool:
+    """Says whether each way through a block that ends in `raise` does nothing but test and print."""
+    *first, last = block
+    acts = (each for each in statements_in(first) if not isinstance(each, (ast.If, ast.Raise)))
+    if not all(isinstance(each, ast.Expr) and called(each.value) == "print" for each in acts):
+        return False
+    raising = [each for each in blocks_of(last) if any(isinstance(it, ast.Raise) for it in statements_in(each))]
+    return isinstance(last, ast.Raise) or (isinstance(last, ast.If) and all(map(_only_raises, raising)))
 
 
 def _evaluated_before(call: ast.Call, statement: ast.stmt) -> ast.expr | None:

@@ -18,6 +18,7 @@ from ...program.source import history
 from ...program.source.cell import Cell
 from ...program.source.nodes import variable_of
 from ...program.source.slicing import Program
+from ...program.source.usage import usage
 from ...support import torch_internals
 from .held import Refusal
 from .places import Place
@@ -35,10 +36,12 @@ class StateAtStop:
 
     def __init__(self, cell: Cell, places: list[Place]) -> None:
         self._namespace = namespace = places[0].globals
-        program = Program([*history.before(cell), cell])
-        self._inputs = program.with_globals(cell.usage.reads) & namespace.keys()
-        self._own = {name: namespace[name] for name in cell.usage.may_bind if name in namespace}
-        used = {name: namespace[name] for name in sorted(self._inputs | self._own.keys())}
+        statements = places[0].source.tree.body
+        to_run = usage(statements[statements.index(places[0].around[0].node) :])
+        names = Program([*history.before(cell), cell]).with_globals(to_run.reads | to_run.may_bind) & namespace.keys()
+        self._inputs = names - to_run.may_bind
+        self._own = {name: namespace[name] for name in sorted(names & cell.usage.may_bind)}
+        used = {name: namespace[name] for name in sorted(names)}
         found = NamespaceIndex(used, set(), [place.locals for place in places])
         self.objects = [value for _, value in found.others]
         self.models = [each.module for each in found.models]
@@ -48,6 +51,8 @@ class StateAtStop:
             for scope in (namespace, *(place.locals for place in places))
             if any(peek.inherits(value, *kinds) for kinds in _TRAINING_PARTS) and _value_at(path, scope) is value
         ]
+        parts = {id(value) for _, _, value in self._parts}
+        self._parts += [(name, namespace, it) for name, it in namespace.items() if id(it) in parts and name[:1] != "_"]
         self._loose = [value for _, value in found.tensors if value.requires_grad and value.is_leaf]
         self._weights, self._gradients = _marks(self.weights()), _marks([each.grad for each in self.weights()])
         self._runs = [(value, lightning.mark_of_last_run(value)) for _, _, value in self._parts]
@@ -88,19 +93,30 @@ class StateAtStop:
         """Lets go of the cell's own variables that the user has deleted."""
         self._own = {name: value for name, value in self._own.items() if name in self._namespace}
 
-    def put_back(self) -> None:
-        """Undoes what a look may have done: to the cell's own variables, modes, running statistics and generators."""
+    def put_back(self) -> list[str]:
+        """Undoes what a look may have done to modes, running statistics, generators and the cell's own variables.
+
+        Returns the names of those variables.
+        """
+        changed = [name for name, value in self._own.items() if self._namespace.get(name) is not value]
         self._namespace.update(self._own)
         for setter in self._setters:
             setter()
+        return changed
 
     def _modes_and_buffers(self) -> Iterator[Callable[[], object]]:
         yield partial(torch.set_grad_enabled, torch.is_grad_enabled())
         for module in {id(each): each for model in self.models for each in nn.Module.modules(model)}.values():
             yield partial(setattr, module, "training", module.training)
-            for buffer in nn.Module.buffers(module, recurse=False):
+            for name, buffer in nn.Module.named_buffers(module, recurse=False):
                 if type(buffer) is Tensor and buffer.numel() <= _MAX_COPIED and not buffer.is_inference():
-                    yield partial(buffer.data.copy_, buffer.detach().to("cpu", copy=True))
+                    yield partial(_set_buffer, module, name, buffer.detach().to("cpu", copy=True))
+
+
+def _set_buffer(module: nn.Module, name: str, values: Tensor) -> None:
+    """Copies values into a buffer, unless it has another shape by now, as a cache may."""
+    if peek.shape(buffer := peek.attribute(module, name)) == list(values.shape):
+        buffer.data.copy_(values)
 
 
 def _value_at(path: str, scope: Mapping[str, object]) -> object:

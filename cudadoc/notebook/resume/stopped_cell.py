@@ -12,6 +12,7 @@ from ...explain.advice.facts.prevalence import Prevalence
 from ...program.adapters import adapt
 from ...program.source.cell import Cell
 from ...report import Report, Skipped
+from ...report.render.words import listed
 from ...support import faults, interrupts, torch_internals, value_stack
 from . import batch_loop, tally
 from .batch_loop import BatchLoop
@@ -64,7 +65,8 @@ class StoppedCell:
         finding = copy.copy(report.finding)
         finding.runs = 0  # each cell counts afresh
         self._tally.add(self._where, self._gradients.trains, finding, self._batch)
-        self.state.put_back()
+        if names := self.state.put_back():
+            print(f"cudadoc: the stopped cell goes on with its own {listed(names)}, which another cell had set.")
         with faults.may_fail("showing the progress bars"):
             _show_progress(self._shown)
         models = self.state.models

@@ -44,16 +44,24 @@ def require_rare(report: Report, found: Prevalence | None, batch: Batch) -> None
     if found and found.amount == "many":
         counted = f"{found.bad_samples:,} of {found.samples:,} samples" + ("" if found.complete else " looked at")
         raise Refusal(f"the fault is widespread, in {counted}, and skipping them could hide a whole class")
-    if cause in ("too_few_outputs", "tokens_added"):
-        raise Refusal("the value is a class or token that the model should learn, and skipping would hide it")
-    if found and found.complete and batch.size:
-        batches = math.ceil(found.samples / batch.size)
+    if cause in ("too_few_outputs", "table_too_small", "tokens_added"):
+        raise Refusal("the value is one that the model should learn, and skipping would hide it")
+    if cause in ("cache_full", "nan_in_weights", "schedule_too_short"):
+        raise Refusal("the fault is not in the batch, so later batches would fail too")
+    runs, shape = report.finding.runs or 0, report.finding.tensors[0].shape if origin.arrays else []
+    size = batch.size or math.prod(shape if origin.unit == "element" else shape[:1])
+    if found and found.complete and (batch.size or shape):
+        batches = math.ceil(found.samples / size)
         bad = batches * (1 - (1 - 1 / batches) ** found.bad_samples)
-        if bad > min(_FEW + _EXPECTED_SHARE * batches, max(1, _MOST_OF_AN_EPOCH * batches)) or batches == 1:
+        if batches == 1:
+            raise Refusal("each batch is all of the data, so each would fail")
+        if bad > min(_FEW + _EXPECTED_SHARE * batches, max(1, _MOST_OF_AN_EPOCH * batches)):
             raise Refusal(f"about {bad:,.0f} of every {batches:,} batches would be lost with their good samples")
-    if not (found and found.amount == "few") and (report.finding.runs or 0) < _LATE:
-        scan = ". `%cudadoc scan` can tell" if report.scan and report.scan.state == "not_run" else ""
-        raise TooEarlyToTell(f"the stop came early, and nothing shows that few samples are bad{scan}")
+    if found and found.amount == "few" and (batch.size or runs > 1):  # with no loader, each pass may have the same rows
+        return
+    if runs < _LATE:
+        scan = ". `%cudadoc scan` may tell" if report.scan and report.scan.state == "not_run" else ""
+        raise TooEarlyToTell(f"the stop came early, and nothing shows that few batches are bad{scan}")
 
 
 @dataclass

@@ -9,6 +9,7 @@ class Adapter:
 
     is_table = False  # it has `column_names`, `column`, `row`, `rows_with_text` and `is_unique`
     labels_own_rows = False  # it is a table whose `row` gives the label by which this very table is indexed
+    predict_methods: tuple[str, ...] = ()  # which give one result for each sample, so that no batch may be skipped
     step_methods: tuple[str, ...] = ()  # by which its training loop takes one step. It has `repeat_step` for them
 
     def __init__(self, value: Any) -> None:

@@ -18,6 +18,7 @@ _SPECIAL_IDS = ("pad_token_id", "decoder_start_token_id", "bos_token_id", "eos_t
 
 
 class TrainerAdapter(Adapter):
+    predict_methods = ("predict",)
     step_methods = ("training_step", "prediction_step")
 
     def repeat_step(self, method: str, args: list[Any], kwargs: dict[str, Any], batch: Any) -> None:
@@ -30,15 +31,19 @@ class TrainerAdapter(Adapter):
         return self._no_loss if method == "training_step" else None
 
     def _no_loss(self) -> torch.Tensor:
-        """Returns a loss of 0. A GradScaler refuses a step without gradients, so it is shown an overflow to skip."""
-        accelerator = self.value.accelerator
+        """Returns the loss of a skipped batch: NaN, which the logs replace by their mean, or 0 for a part of a step.
+
+        A GradScaler refuses a step without gradients, so it is shown an overflow, which it skips.
+        """
+        accelerator, args = self.value.accelerator, self.value.args
         weights = [
             each for group in self.value.optimizer.param_groups for each in group["params"] if each.requires_grad
         ]
         if accelerator.scaler and accelerator.sync_gradients and all(each.grad is None for each in weights):
             smallest = min(weights, key=torch.numel)
             smallest.grad = torch.full_like(smallest, torch.inf)
-        return torch.zeros((), device=self.value.args.device)
+        is_replaced = args.logging_nan_inf_filter and args.gradient_accumulation_steps == 1
+        return torch.full((), torch.nan if is_replaced else 0.0, device=args.device)
 
     def show_progress_again(self) -> None:
         for callback in self.value.callback_handler.callbacks:

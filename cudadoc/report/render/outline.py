@@ -22,6 +22,7 @@ _EVIDENCE = {
     "guarded": "The guard checked these values before the call.",
 }
 _TRIALS = {"passed": "Tried.", "not_run": "Not tried.", "failed": "A fix was tried, and is not offered."}
+_AFTER_A_FIX, _STARTING_OVER = "After a fix, run ", "To start the loop over on the repaired data, run "
 _REPLAY = {
     "running": "The replay on CPU is running.",
     "reproduced": "The replay on CPU reproduced the failure{manner}.",
@@ -202,13 +203,14 @@ def _advice(items: list[Advice]) -> Iterator[Block]:
 
 
 def _cells_to_run(report: Report) -> Iterator[Block]:
+    lead = _STARTING_OVER if report.resume and report.resume.state in ("offered", "running", "done") else _AFTER_A_FIX
     if report.rerun:
         if report.context != "alive" and not report.restorable:
             yield say("Restore your variables, or run the cells that made them.")
         has_fix = any(item.fix and item.purpose == "fix" for item in report.advice)
-        yield say("Then run " if has_fix else "After a fix, run ", *_cells(report.rerun))
+        yield say("Then run " if has_fix and lead == _AFTER_A_FIX else lead, *_cells(report.rerun))
     elif report.context == "alive" and report.finding and not report.finding.unchecked:
-        yield say("After a fix, run the changed cell and those that use what it makes.")
+        yield say(f"{lead}the changed cell and those that use what it makes.")
     yield from map(say, report.rerun_notes[:SHOWN_ITEMS])
 
 

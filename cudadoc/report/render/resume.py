@@ -30,15 +30,19 @@ def resume_blocks(resume: Resume) -> Iterator[Block]:
         if not each.trains:
             lost = f"up to {counted(each.most_samples, 'sample')} in a pass" if each.most_samples else "those batches"
             yield say(
-                f"That loop does not train. Its metrics and results leave out {lost}, good ones too, and a mean that "
+                f"Whatever that loop measures or collects leaves out {lost}, good ones too, and a mean that "
                 "divides by the full length is too low."
             )
 
 
 def _skipped(skipped: Skipped) -> Phrase:
     count = "1 batch was" if skipped.batches == 1 else f"{skipped.batches:,} batches were"
-    loader = (" of ", Name(skipped.loader)) if skipped.loader else ()
-    return (f"{count} skipped in the loop", *loader, f" at {skipped.where}. ")
+    loader = (" over ", Name(skipped.loader)) if skipped.loader else ()
+    return (
+        f"{count} skipped in the {'training loop' if skipped.trains else 'loop'}",
+        *loader,
+        f" at {skipped.where}. ",
+    )
 
 
 def _samples(skipped: Skipped) -> Phrase:

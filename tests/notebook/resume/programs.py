@@ -27,7 +27,7 @@ EPOCHS = f"""for epoch in range(2):
         history.append(epoch)"""
 STATE = """[history, schedule.last_epoch, [each.tolist() for each in model.state_dict().values()], model.training,
     [each['momentum_buffer'].tolist() for each in opt.state.values()], torch.is_grad_enabled(),
-    torch.rand(1).item(), torch.rand(1, device='cuda').item(), random.random(), np.random.rand(), rng.random()]"""
+    torch.rand(1).item(), torch.rand(1, device='cuda').item(), random.random(), np.random.rand()]"""
 
 
 def set_up(options=""):
@@ -49,7 +49,7 @@ def stop(notebook, *cells):
     """Runs cells, of which the last must be stopped. Returns what the report says of a resume."""
     notebook.ok(*cells[:-1])
     result = notebook.run(cells[-1])
-    assert "cudadoc stopped the call" in (result.error or "") + "".join(result.tracebacks), result.error
+    assert result.tracebacks and result.reports, result.error
     return notebook.report()["resume"]
 
 

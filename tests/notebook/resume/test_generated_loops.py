@@ -61,7 +61,7 @@ def generated(seed):
     parts = draw.sample(AROUND, draw.randint(1, 3)) + inexact
     for outer in draw.sample(parts, len(parts)):
         code = inside(outer, "BODY", code)
-    return [set_up(draw.choice(LOADERS)), f"total = 0\n{code}\nhistory.append(total)"], bool(inexact)
+    return [set_up(draw.choice(LOADERS)), f"total = 0\n{code}\nhistory.append([total, rng.random()])"], bool(inexact)
 
 
 @pytest.mark.colab

@@ -28,14 +28,15 @@ def test_it_leads_the_report_and_ends_with_an_account_and_a_tried_line(kernel):
     cell = f"{EPOCHS}\n    history.append(validate())\nprint('the end')\nlen(history)"
     stop(kernel, set_up(), VALIDATION, cell)
     report = kernel.value("str(cudadoc.last_report())")
+    assert "2 of 120 samples hold 7 (" in report
     assert report.index("%cudadoc resume") < report.index("To repair the data")
     result = kernel.ok("%cudadoc resume")
     assert result.text.startswith("the end\n")
     assert [each["text/plain"] for each in result.bundles if "text/html" not in each] == ["38"]
-    assert "4 batches were skipped in the loop of loader" in result.text
+    assert "4 batches were skipped in the training loop over loader" in result.text
     assert "The bad samples are 33 and 81 of data." in result.text
     assert "The bad sample is 50 of val_data." in result.text
-    assert "leave out up to 9 samples in a pass" in result.text
+    assert "leaves out up to 9 samples in a pass" in result.text
     advice = kernel.report()["advice"][0]
     assert advice["trial"] == "passed" and advice["fix"].splitlines()[0] in result.text
     assert "can be resumed once" in kernel.ok("%cudadoc resume").text
@@ -56,6 +57,7 @@ def test_a_loop_in_a_file_until_the_file_is_edited(kernel):
     assert stop(kernel, set_up(), "import training\nsaid = training.fit(model, opt, loader)")["state"] == "offered"
     assert kernel.value("[cudadoc.resume().resume.state, said]") == ["done", "fitted"]
     (kernel.folder / "training.py").write_text(source + "    return 'something else'\n")
+    kernel.ok("import linecache; linecache.checkcache()")
     assert "is not the code that was running" in stop(kernel, set_up(), "training.fit(model, opt, loader)")["detail"]
 
 

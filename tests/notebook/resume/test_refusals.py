@@ -10,9 +10,21 @@ TWO_PARTS = f"""for x, y in loader:  # batches
     model(x.cuda()).square().mean().backward()
     {LOSS}.backward()
     opt.step(); LAST"""
+TIME_STEPS = f"""for n in range(0, 120, 6):  # batches
+    x, y, loss = inputs[n : n + 6], labels[n : n + 6], 0
+    for t in range(2):
+        loss += {LOSS}
+    opt.zero_grad(); loss.backward(); opt.step()"""
+VALIDATION_FIRST = f"""for epoch in range(2):
+    for n in range(0, 120, 6):  # batches
+        x, y = inputs[n : n + 6], labels[n : n + 6]
+        history.append({LOSS}.item())
+    for x, y in zip(inputs[:12].split(6), labels[:12].split(6)):
+        {STEP}"""
 INEXACT = {
     "widespread": f"labels[::3] = 3\n{EPOCHS}",
     "would be lost with their good samples": f"for x, y in DataLoader(data, 40):\n    {STEP}",
+    "each batch is all of the data": f"for epoch in range(9):\n    x, y = inputs, labels\n    {STEP}",
     "has already added to the gradients": TWO_PARTS.replace("FIRST", "").replace("LAST", "opt.zero_grad()"),
     "the batch would come again": f"n = 0\nwhile n < 120:\n    x, y = data[n : n + 6]\n    {STEP}\n    n += 6",
     "comprehension": f"for epoch in range(2):\n    history.append([{LOSS} for x, y in loader])",
@@ -58,6 +70,11 @@ def test_a_change_since_the_stop(kernel, reason):
 
 def test_gradients_that_the_next_pass_clears_are_no_obstacle(kernel):
     assert_resumes(kernel, set_up(), TWO_PARTS.replace("FIRST", "opt.zero_grad()").replace("LAST", ""))
+
+
+@pytest.mark.parametrize("cell", [TIME_STEPS, VALIDATION_FIRST])
+def test_without_a_loader_the_loop_that_is_skipped_is_the_one_over_batches(kernel, cell):
+    assert_resumes(kernel, set_up(), cell)
 
 
 def test_the_offer_is_back_once_the_old_optimizer_is(kernel):

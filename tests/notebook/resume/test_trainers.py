@@ -8,8 +8,8 @@ TRAINER = """import shutil, transformers
 shutil.rmtree('out', ignore_errors=True); transformers.set_seed(0)
 rows = [{{'input_ids': [1, 2 + n % 7, 3], 'labels': 5 if n in (17, 61) else n % 2}} for n in range(96)]
 held_out = [{{'input_ids': [1, 4, 3], 'labels': 5 if n == 30 else n % 2}} for n in range(40)]
-config = transformers.BertConfig(vocab_size=10, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
-model = transformers.BertForSequenceClassification(config)
+sizes = dict(vocab_size=10, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
+model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))
 class Skipping(transformers.Trainer):
     def training_step(self, *args):
         try:
@@ -27,13 +27,15 @@ class BuiltOnIt(transformers.Trainer):
     def training_step(self, *args):
         return super().training_step(*args)
 arguments = transformers.TrainingArguments(
-    'out', num_train_epochs=2, per_device_train_batch_size=6, report_to=[], eval_strategy='epoch', save_steps=16, {options}
+    'out', num_train_epochs=2, per_device_train_batch_size=6, report_to=[], eval_strategy='epoch', save_steps=16,
+    {options}
 )
 trainer = {kind}(model, arguments, train_dataset=rows, eval_dataset=held_out)"""
 TRAINED = """[[each.tolist() for each in model.state_dict().values()], trainer.state.global_step,
     trainer.lr_scheduler.last_epoch, [each['eval_loss'] for each in trainer.state.log_history if 'eval_loss' in each],
     sorted(__import__('os').listdir('out')), torch.rand(1, device='cuda').item()]"""
-FASTAI = """from fastai.basics import Callback, CancelBatchException, DataLoaders, Learner, TfmdDL, accuracy, set_seed
+FASTAI = """import fastai.callback.schedule
+from fastai.basics import DataLoaders, Learner, TfmdDL, accuracy, set_seed
 set_seed(0)
 rows = [(torch.randn(4), torch.tensor(7 if n in (33, 81) else n % 3)) for n in range(120)]
 dls = DataLoaders(TfmdDL(rows, 6, shuffle=True, num_workers=0), TfmdDL(rows[:30], 6, num_workers=0), device='cuda')
@@ -61,7 +63,7 @@ def test_the_trainer_equals_one_that_skips_by_itself(kernel, options):
     kernel.ok("model.eval(); next(iter(trainer.get_train_dataloader())).keys()")
     said = kernel.ok("%cudadoc resume").text
     assert kernel.value(TRAINED) == reference and kernel.value("result[1]") == "mine"
-    assert "17 and 61 of rows" in said and "30 of held_out" in said and "leave out up to 8 samples" in said
+    assert "17 and 61 of rows" in said and "30 of held_out" in said and "leaves out up to 8 samples" in said
 
 
 def test_the_trainer_in_float16_has_no_update_at_a_skipped_step(kernel):

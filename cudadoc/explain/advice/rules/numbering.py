@@ -106,7 +106,8 @@ def _gaps(facts: Facts, case: Case) -> Hypothesis:
 
 def _strays(facts: Facts, case: Case) -> Hypothesis:
     own, known = case.own, samples.known_bad_samples(facts)
-    bad = [value for value in case.values if not facts.is_valid(value)]
+    counted = case.values if facts.scanned or not own.counts else own.counts  # those of the samples that it speaks of
+    bad = [value for value in counted if not facts.is_valid(value)]
     is_one, unit = own.bad_samples == 1, facts.origin.unit
     such = "" if own.whole or facts.scanned or is_one else "values such as "
     text = f"Only {how_many(facts)} {'holds' if is_one else 'hold'} {such}{some(bad)}{_which(facts, known)}, "
