@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from .codec import Growing
+from .origin import Unit
 
 # offered  `%cudadoc resume` will go on
 # refused  it will not, and `detail` says why
@@ -23,6 +24,7 @@ class Skipped(Growing):
     loader: str | None = None  # the user's name for it
     dataset: str | None = None  # the user's name for what `bad_samples` index
     bad_samples: list[int] = field(default_factory=list)
+    unit: Unit = "sample"
     untraced: int = 0  # of the batches, those in which no bad sample could be named
     most_samples: int | None = None  # that one pass over the loader lost, good ones too
 

@@ -85,7 +85,7 @@ class Tally:
     def add(self, where: str, trains: bool, finding: Finding, batch: Batch) -> None:
         """Counts a batch that is about to be skipped. Raises Refusal if it is one too many."""
         origin = finding.origin or Origin()
-        loop = self._loops.setdefault((where, trains, origin.dataset), _Loop(Skipped(where, trains)))
+        loop = self._loops.setdefault((where, trains, origin.dataset), _Loop(Skipped(where, trains, unit=origin.unit)))
         skipped, samples = loop.skipped, origin.samples or origin.came_with
         done = batch.drawn or finding.runs or 0
         passed = 0 if loop.done is None else max(0, done - loop.done - 1)

@@ -52,4 +52,4 @@ def _samples(skipped: Skipped) -> Phrase:
     named = listed([*numbers, f"{len(more):,} more"] if more else numbers)
     dataset = (" of ", Name(skipped.dataset)) if skipped.dataset else ()
     untraced = f" In {skipped.untraced:,} of the batches, none could be named." if skipped.untraced else ""
-    return (f"The bad {'samples are' if numbers[1:] else 'sample is'} {named}", *dataset, f".{untraced}")
+    return (f"The bad {skipped.unit}{'s are' if numbers[1:] else ' is'} {named}", *dataset, f".{untraced}")
