@@ -150,7 +150,7 @@ class StaleWatch:
         for part in parts:
             seen, steps = self._recall(part), holdings.steps_ahead(part.value)
             if seen and 0 < seen.steps <= steps and intent.starts_again(variable_of(part.path)):
-                text = f"is {counted(steps, 'step')} into the learning rate's schedule, but this cell starts from 0"
+                text = f"is {counted(steps, 'step')} into its schedule, but this cell starts its loop again"
                 yield from ((each, text) for each in holdings.renewed_with(part.value))
 
 

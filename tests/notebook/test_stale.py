@@ -86,11 +86,16 @@ def thorough(*values):
 @pytest.mark.parametrize(
     ("text", "repairs", "expected"),
     [
-        (PLAIN, "model = net(10)", {"opt": [5]}),
+        thorough(PLAIN, "model = net(10)", {"opt": [5]}),
         (PLAIN, "model[1] = nn.Linear(4, 10).cuda()", {"opt": [5]}),
-        (PLAIN, "labels = labels % 3", {"loader": [2, 3]}),
+        thorough(PLAIN, "labels = labels % 3", {"loader": [2, 3]}),
         (PLAIN, "labels = labels % 3|3", {"loader": [2, 3]}),
-        (PLAIN, "ds = Subset(ds, range(6))", {"loader": [3]}),
+        thorough(PLAIN, "ds = Subset(ds, range(6))", {"loader": [3]}),
+        thorough(
+            f"{DATA}|W = torch.ones(1, 3).cuda().requires_grad_()|opt = SGD([W])|{LOOP}".replace("model(", "W * ("),
+            "W = torch.ones(1, 10).cuda().requires_grad_()",
+            {"opt": [5]},
+        ),
         thorough(PLAIN, "kept = model; model = net(10)|labels = labels % 3|2", {"loader": [3], "opt": [5]}),
         thorough(PLAIN, "4|5|model = net(10)", {"opt": [5]}),
         thorough(HEAD_ALONE, "model[1] = nn.Linear(4, 10).cuda()", {"opt": [5]}),
@@ -109,17 +114,17 @@ def thorough(*values):
         (scheduled(), REPAIR, {"schedule": [5, 6]}),
         thorough(scheduled("OneCycleLR(opt, 0.1, 8)"), REPAIR, {"schedule": [6]}),
         thorough(scheduled("StepLR(opt, 4)"), REPAIR, {"schedule": [5, 6]}),
-        (scheduled("ReduceLROnPlateau(opt)", step="schedule.step(1)"), f"{REPAIR}|5", {"schedule": [6]}),
+        thorough(scheduled("ReduceLROnPlateau(opt)", step="schedule.step(1)"), f"{REPAIR}|5", {"schedule": [6]}),
         thorough(scheduled("ConstantLR(opt, 1)"), "model = net(10)", {"opt": [5, 6]}),
     ],
 )
 def test_a_stale_variable_is_named_with_the_cells_that_mend_it(loaded, text, repairs, expected):
     story = Story(loaded, text).then(repairs)
 
-    assert story.again("\n".join([story.cells[story._stopped - 1], "1 / 0"])) == expected
+    assert story.again(f"{text.split('|')[-1]}\n1 / 0") == expected  # a good run would end the watch
 
     story.then("|".join(map(str, sorted({number for each in expected.values() for number in each}))))
-    assert story.again(story.cells[story._stopped - 1].removesuffix("1 / 0")) == {}
+    assert story.again(text.split("|")[-1]) == {}
     assert story.result.error is None
 
 
@@ -154,7 +159,7 @@ def test_nothing_is_said_when_all_is_well(loaded, text, repairs):
     story = Story(loaded, text).then(repairs)
 
     assert story.again() == {}
-    assert story.result.error is None and "cudadoc" not in story.result.shown
+    assert story.result.error is None and "cudadoc" not in story.result.text
 
 
 @pytest.mark.parametrize(
@@ -162,6 +167,8 @@ def test_nothing_is_said_when_all_is_well(loaded, text, repairs):
     [
         ("ds = Subset(ds, range(6))", {"loader": [3]}),
         thorough("model[1] = nn.Linear(model[1].in_features, 10).cuda()", {"opt": [5]}),
+        thorough("model = net(10)", {"opt": [5]}),
+        thorough(f"{REPAIR}; ds = ds; labels = labels.long()", {}),
         thorough("model = net(10); model = nn.Sequential(model); opt = SGD(model.parameters())", {}),
         thorough(f"{REPAIR}; model = nn.Sequential(model); labels = labels.cuda()", {}),
     ],
@@ -185,6 +192,33 @@ def test_the_watch_outlasts_other_stops_and_ends_with_a_good_run(loaded):
     assert story.result.error is None
 
     assert story.then("model = net()").run(6).text == ""
+
+
+def test_a_resume_to_the_end_is_a_good_run(loaded):
+    many = "labels = torch.arange(400) % 3; labels[390] = 9|ds = TensorDataset(torch.ones(400, 1), labels)"
+    story = Story(loaded, f"{many}|loader = DataLoader(ds, 4)|{MODEL}|{LOOP}")
+
+    assert "ran to its end" in loaded.ok("%cudadoc resume").text
+
+    assert story.then("model = net(10)").run(6).text == ""
+
+
+@pytest.mark.thorough
+def test_a_cell_that_also_makes_the_model_is_not_to_run_whole(loaded):
+    story = Story(loaded, scheduled().replace("|opt", "\nopt").replace("|schedule", "\nschedule"))
+
+    assert story.then(REPAIR).again() == {"schedule": [4]}
+    assert "(only what makes `opt` and `schedule`)" in story.result.text
+
+
+@pytest.mark.thorough
+def test_what_accelerate_has_prepared(loaded):
+    prepare = "import accelerate; model, opt, loader = accelerate.Accelerator().prepare(model, opt, loader)"
+    story = Story(loaded, f"{DATA}|{MODEL}|{prepare}|{LOOP}")
+
+    story.then("ds = Subset(ds, range(6))|model[1] = nn.Linear(4, 10).cuda()")
+
+    assert story.again() == {"loader": [3, 6], "opt": [5, 6]}
 
 
 @pytest.mark.colab

@@ -11,7 +11,8 @@ from . import peek, walk
 
 _MAX_PARTS = 200
 _MAX_ITEMS = 24  # a longer container holds samples, and is not looked into
-_FEEDERS = {"Dataset", "DatasetDict", "IterableDataset", "DataLoader", "DataLoaders", "LightningDataModule"}
+_LOADERS = {"DataLoader", "DataLoaderAdapter", "DataLoaders", "LightningDataModule"}
+_FEEDERS = {"Dataset", "DatasetDict", "IterableDataset", *_LOADERS}
 _STORES = {"Tensor", "ndarray", "DataFrame", "Series", "BatchEncoding", "list", "dict"}
 _WRAPPERS = {"LRScheduler", "AcceleratedScheduler", "Optimizer", "tqdm"}
 _TRAINED_WITH = {".model", ".model_wrapped", ".optimizer", ".lr_scheduler", ".train_dataset", ".eval_dataset", ".dls"}

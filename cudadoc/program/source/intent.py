@@ -10,12 +10,13 @@ from ..objects import holdings, peek
 from ..objects.holdings import Part, kind
 from .actions import Action
 from .cell import Cell
-from .nodes import assignments, bare, base_name, called, only_moves
+from .history import is_run_of
+from .nodes import assignments, bare, base_name, called
 from .slicing import Program
 from .usage import DEFINITIONS, reads_and_binds, statements_in, usage
 
 _TRAINS = re.compile(r"step|fit.*|fine_tune")
-_BUILDS = re.compile(r"[A-Z]\w*|from_pretrained|from_config")
+_SIZES = re.compile(r"[-\w.\[\]]+\.(\w+_(features|channels|size|dim)|config)\b")  # such as model.fc.in_features
 
 
 class Intent:
@@ -31,23 +32,24 @@ class Intent:
         self.trains = runs_trainer or any(map(_TRAINS.fullmatch, self.calls))
 
     def replaces_before(self, holder: str) -> Iterator[str]:
-        """Yields the data and the layers that the cell replaces before it comes to this variable."""
+        """Yields the variables and layers that new lines of the cell replace before it comes to this variable."""
+        tries = [run for run in self._history if run.failed and is_run_of(run, self._cell)]
+        ran = {ast.dump(each) for run in tries[-1:] for each in run.tree.body}
         body = (each for each in self._cell.tree.body if not isinstance(each, DEFINITIONS))
         for node in takewhile(lambda each: holder not in self._reached(usage([each]).reads), body):
-            for target, value in assignments(node):
-                if self._is_model(base_name(target)):
-                    wraps = any(self._is_model(base_name(each)) for each in _given(bare(value)))
-                    is_new = bool(_BUILDS.fullmatch(called(bare(value)))) and not wraps
-                else:
-                    is_new = base_name(target) in usage([node]).reads and not only_moves(node, ast.unparse(target))
-                yield from [ast.unparse(target)] if is_new else []
+            for target, value in assignments(node) if ast.dump(node) not in ran else ():
+                words = re.findall(r"\w+", _SIZES.sub("", ast.unparse(value)))
+                own = self._program.definitions.get(called(value))
+                may_keep_it = base_name(target) in words and (self._is_model(base_name(target)) or own is not None)
+                if isinstance(bare(value), (ast.Call, ast.BinOp, ast.ListComp)) and not may_keep_it:
+                    yield ast.unparse(target)
 
     def stepped(self, name: str) -> list[Part]:
         """Lists the schedules in a variable that have run on, unless a good run may have taken those steps."""
         found = [part for part in holdings.parts(name, self._variables.get(name)) if holdings.steps_ahead(part.value)]
         for run in reversed([*self._history, self._cell]) if found else ():
             statements = (each for each in run.statements if not each.parent and not run.failed)
-            actions = (Action(each, Program(self._history), {}, self._variables) for each in statements)
+            actions = (Action(each, self._program, {}, self._variables) for each in statements)
             if run is not self._cell and any(each.trains and name in each.uses for each in actions):
                 return []
             if name in run.usage.may_bind - run.usage.reads:
@@ -91,9 +93,3 @@ class Intent:
             names = binds - read | {each.id for each in owners if isinstance(each, ast.Name)}
             yield from (name for name in names if not self._is_model(name))
         yield from (name for node in self._nodes if isinstance(node, ast.Global) for name in node.names)
-
-
-def _given(call: ast.expr) -> list[ast.expr]:
-    """Lists the arguments of a call, without sizes such as `model.fc.in_features`."""
-    given = [*call.args, *(each.value for each in call.keywords)] if isinstance(call, ast.Call) else []
-    return [each for each in given if not re.search(r"\.(\w+_(features|channels|size|dim)|config)$", ast.unparse(each))]
