@@ -153,9 +153,9 @@ class Failure:
         print("\n" + sections_text("", [sections[name] for name in names if name in sections]), flush=True)
 
     def note_stale(self, names: list[str]) -> None:
-        """Lists the outdated variables in the report. The page does not show them, so it is not updated."""
+        """Lists the outdated variables in the report. The page is left alone: a new run clears its cell's output."""
         self._stale = names
-        self._publish(self.report)
+        self._publish(self.report, on_page=False)
 
     def stop(self) -> None:
         """Tells every replay and scan that has been asked for to end. Any thread may call it."""
@@ -219,13 +219,13 @@ class Failure:
                 self._inputs.tidy()
                 self._idle()
 
-    def _publish(self, report: Report) -> None:
+    def _publish(self, report: Report, on_page: bool = True) -> None:
         """Makes this the failure's report: on the page, and for `cudadoc.last_report()`."""
         with interrupts.deferred():
             if self.offer and (resume := self.offer.status(report)) != report.resume:  # a replay began with an old one
                 report = replace(report, resume=resume)
-            is_new = replace(report, stale=self.report.stale) != self.report
             report = report if report.stale == self._stale else replace(report, stale=self._stale)
+            is_new = on_page and report != self.report
             if latest.report is self.report:
                 latest.report = report
             self.report = report

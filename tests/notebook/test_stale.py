@@ -132,11 +132,12 @@ def test_a_stale_variable_is_named_with_the_cells_that_mend_it(loaded, text, rep
     ("text", "repairs"),
     [
         (PLAIN, f"{REPAIR}|other = net()|spare = SGD(other.parameters())|other = net()|first = DataLoader([0])"),
+        thorough(f"{DATA}|{MODEL.replace('|', ';')}\n{LOOP}", "model = net(10)"),
         (HEAD_ALONE, f"{REPAIR}|4|5|model = nn.Sequential(model)"),
-        (PLAIN, "model[1] = nn.Linear(4, 10).cuda()|opt = SGD(model[1].parameters())"),
+        thorough(PLAIN, "model[1] = nn.Linear(4, 10).cuda()|opt = SGD(model[1].parameters())"),
         thorough(PLAIN, "model[1] = nn.Linear(4, 10).cuda()|opt.add_param_group({'params': model[1].parameters()})"),
         thorough(PLAIN, "model[1] = nn.Linear(4, 10).cuda().requires_grad_(False)"),
-        (PLAIN, "ds = Subset(ds, range(6))|3"),
+        thorough(PLAIN, "ds = Subset(ds, range(6))|3"),
         (PLAIN, f"{REPAIR}|inputs, labels = next(iter(loader))|part = loader.dataset|part = Subset(ds, [0])|del ds"),
         thorough(PLAIN, f"{REPAIR}|labels = labels.cuda()|model = model.cuda()"),
         thorough(PLAIN, f"{REPAIR}|for inputs, labels in loader: pass"),
@@ -159,7 +160,7 @@ def test_nothing_is_said_when_all_is_well(loaded, text, repairs):
     story = Story(loaded, text).then(repairs)
 
     assert story.again() == {}
-    assert story.result.error is None and "cudadoc" not in story.result.text
+    assert story.result.error is None and "cudadoc" not in story.result.shown
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,8 @@ class Intent:
         definitions = [each.node for name, each in self._program.definitions.items() if name in self.mentioned]
         self._nodes = [node for root in (cell.tree, *definitions) for node in ast.walk(root)]
         self.calls = set(map(called, self._nodes))
-        self.used = sorted(self._reached(cell.usage.reads) - set(self._renewed()))
+        models = set(filter(self._is_model, self.mentioned))  # an optimizer has their old parameters, whatever is done
+        self.used = sorted(self._reached(cell.usage.reads) - set(self._renewed()) | models)
         runs_trainer = "train" in self.calls and any(holdings.is_trainer(variables.get(name)) for name in self.used)
         self.trains = runs_trainer or any(map(_TRAINS.fullmatch, self.calls))
 
@@ -84,12 +85,11 @@ class Intent:
         return names if found == names else self._reached(found)
 
     def _renewed(self) -> Iterator[str]:
-        """Yields the variables, other than models, that the cell makes anew before it reads them, or gives a part."""
+        """Yields the variables that the cell makes anew before it reads them, or gives a part."""
         read: set[str] = set()
         for statement in statements_in(self._cell.tree.body):
             reads, binds = reads_and_binds(statement)
             read |= set() if isinstance(statement, DEFINITIONS) else reads
             owners = (getattr(target, "value", None) for target, _ in assignments(statement))
-            names = binds - read | {each.id for each in owners if isinstance(each, ast.Name)}
-            yield from (name for name in names if not self._is_model(name))
+            yield from binds - read | {each.id for each in owners if isinstance(each, ast.Name)}
         yield from (name for node in self._nodes if isinstance(node, ast.Global) for name in node.names)
