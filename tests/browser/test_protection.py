@@ -1,4 +1,4 @@
-"""Three kinds of training loop fail late, and each trains on in the same kernel."""
+"""Three kinds of training loop fail late, and each trains on in the same kernel. One goes on by the button."""
 
 import pytest
 from playwright.sync_api import expect
@@ -82,6 +82,20 @@ trainer = lightning.Trainer(
 )
 PROGRESS, REPAIR = "print(progress(model, optimizer))", 'rows[21]["labels"] = 0'
 UNCHECKED = "F.ctc_loss(scores, torch.tensor([[1, 5]]).cuda(), torch.tensor([8]), torch.tensor([2]));"
+STRAY = """\
+labels = torch.arange(800) % 3
+labels[333] = 7
+loader = DataLoader(torch.utils.data.TensorDataset(torch.randn(800, 4), labels), 4)
+model = nn.Linear(4, 3).cuda()
+optimizer = adam(model)"""
+EPOCHS = """\
+for epoch in range(2):
+    for x, y in loader:
+        loss = F.cross_entropy(model(x.cuda()), y.cuda())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    print(f"epoch {epoch} ended")"""
 
 
 def test_three_loops_fail_late_and_train_on(server, open_tab):
@@ -117,3 +131,20 @@ def test_three_loops_fail_late_and_train_on(server, open_tab):
     expect(tab.marked("warns")).to_have_text(UNCHECKED)
     expect(tab.marked("fails")).to_have_count(0)
     expect(tab.status).to_have_text("cudadoc: watching")
+    tab.command("notebook:clear-cell-output")
+    go_on_by_the_button(tab)
+
+
+def go_on_by_the_button(tab):
+    tab.edit(1, STRAY)
+    tab.edit(2, EPOCHS)
+    assert "StoppedCallError" in tab.run(1, 2)
+    tab.button("Skip this batch and go on").dblclick()
+    added = tab.page.locator(".jp-CodeCell", has=tab.page.locator(".cm-content", has_text="%cudadoc resume"))
+    expect(added).to_contain_text("epoch 1 ended")
+    expect(added).to_contain_text("333")
+    expect(tab.button("Skip this batch and go on")).to_have_count(0)
+    assert tab.sources()[2:5] == [EPOCHS, "%cudadoc resume", PROGRESS]
+    tab.edit(4, f"{PROGRESS}\nprint(In.count(In[-2]), 'resume')")
+    shown = tab.run(4)
+    assert "steps {398}, weights kept True" in shown and "1 resume" in shown
