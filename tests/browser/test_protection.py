@@ -83,6 +83,7 @@ trainer = lightning.Trainer(
 PROGRESS, REPAIR = "print(progress(model, optimizer))", 'rows[21]["labels"] = 0'
 UNCHECKED = "F.ctc_loss(scores, torch.tensor([[1, 5]]).cuda(), torch.tensor([8]), torch.tensor([2]));"
 STRAY = """\
+%config CudaDoc.replay_seconds = 0  # the trial of the fix that follows a resume is tested elsewhere
 labels = torch.arange(800) % 3
 labels[333] = 7
 loader = DataLoader(torch.utils.data.TensorDataset(torch.randn(800, 4), labels), 4)

@@ -8,6 +8,7 @@ pytestmark = pytest.mark.colab
 
 RESUME = "Skip this batch and go on"
 SET_UP = """\
+%config CudaDoc.replay_seconds = 0  # the trial of the fix that follows a resume is tested elsewhere
 import time, torch
 from IPython.display import HTML
 labels = torch.arange(800) % 3
