@@ -1,4 +1,4 @@
-"""Runs the tour in a real kernel, and shows its first failure twice: stopped by protection, and killing the GPU."""
+"""Runs the tour in a real kernel, and shows its first failure twice: stopped and resumed, and killing the GPU."""
 
 import json
 import re
@@ -26,8 +26,9 @@ def main() -> None:
         page.parent.mkdir(exist_ok=True)
         page.write_text(to_page(report), encoding="utf-8")
 
-        trained = notebook.ok(next(source for source in sources if "masks == 255" in source))
-        print(f"\n2. After the fix, training goes on in the same kernel:\n\n{trained.text}", end="")
+        resumed = notebook.ok(next(source for source in sources if source == "%cudadoc resume"))
+        print(f"\n2. %cudadoc resume skips that batch, and finishes the stopped cell:\n\n{resumed.text}", end="")
+        notebook.ok(next(source for source in sources if "masks == 255" in source))
 
         if gpu.kind() != "none":
             result = notebook.run(next(source for source in sources if "protect = False" in source))
