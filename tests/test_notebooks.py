@@ -62,7 +62,11 @@ def test_tour(reader, device):
             assert origin["samples"] == [57]
             assert any("= 255" in step["site"]["code"] for step in origin["trail"])
     assert contexts == ["alive", "alive", "lost" if device == "cuda" else "alive"]
-    assert "epoch 2: loss" in printed and "3 batches were skipped" in printed and "bad sample is 57" in printed
+    assert (
+        "epoch 2: loss" in printed
+        and "3 batches were skipped" in printed
+        and "Sample 57 of train_set is bad" in printed
+    )
     assert "after the repair: loss" in printed
     assert "after the restart: loss" in printed
     assert f"to 16, on {device}" in printed

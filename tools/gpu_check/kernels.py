@@ -77,8 +77,8 @@ def training_goes_on() -> None:
         )
         kept = notebook.value("[steps(), torch.equal(weights, model[0].weight)]")
         row("The optimizer's steps and the weights are kept", kept == [375, True], kept)
-        notebook.ok("labels[3001] = 0", "train()")
-        row("Training goes on without a restart", notebook.value("steps()") == 875, notebook.value("steps()"))
+        notebook.ok("%cudadoc resume")
+        row("A resume takes the remaining steps", notebook.value("steps()") == 499, notebook.value("steps()"))
 
 
 def restore_after_a_real_assert() -> None:

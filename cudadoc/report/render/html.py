@@ -53,7 +53,8 @@ def sections_html(title: str, sections: list[blocks.Section], accent: str = BLUE
         fact, joint, aside = map(escape, title.partition(" (valid: "))
         aside = element("span", f"font-size:14px;{QUIET}", joint + aside) if joint else ""
         content = element("div", style, f"<strong>{fact}</strong>{aside}", 'class="cudadoc-headline"')
-    content += "".join(_section(section) for section in sections if not section.folded)
+    way_on = next((section for section in sections if section.name in ("resume", "advice")), None)
+    content += "".join(_section(section, section is way_on) for section in sections if not section.folded)
     if folded := "".join(_folded(section) for section in sections if section.folded):
         content += element("div", "margin-top:8px", folded)
     style = (
@@ -63,12 +64,12 @@ def sections_html(title: str, sections: list[blocks.Section], accent: str = BLUE
     return element("div", style, content, f'class="cudadoc-report {NO_MATH}"')
 
 
-def _section(section: blocks.Section) -> str:
+def _section(section: blocks.Section, stands_out: bool) -> str:
     content = "".join(map(_block, section.blocks))
     if section.title:
         content = element("div", "margin-bottom:2px", f"<strong>{section.title}</strong>") + content
     style = f"margin-top:{_SPACE_ABOVE.get(section.name, 14)}px"
-    if section.name == "advice":
+    if stands_out:
         style += f";padding:8px 12px;border-radius:6px;{tint(BLUE, 0.12)}"
     elif section.name == "status":
         style += f";padding-top:6px;border-top:{RULE}"

@@ -14,8 +14,8 @@ def resume_blocks(resume: Resume) -> Iterator[Block]:
         case "offered":
             yield say(
                 Marked("Skip this batch and go on"),
-                ": run `%cudadoc resume`. The cell continues at its next batch, and no training is lost. Later bad "
-                "batches are skipped too, and listed at the end. You can repair the data afterwards.",
+                ": press the button below, or run `%cudadoc resume`. The cell continues at its next batch, and no "
+                "training is lost. Later bad batches are skipped too, and listed at the end.",
             )
         case "refused":
             yield say(f"The cell cannot be resumed: {resume.detail}.")
@@ -52,4 +52,5 @@ def _samples(skipped: Skipped) -> Phrase:
     named = listed([*numbers, f"{len(more):,} more"] if more else numbers)
     dataset = (" of ", Name(skipped.dataset)) if skipped.dataset else ()
     untraced = f" In {skipped.untraced:,} of the batches, none could be named." if skipped.untraced else ""
-    return (f"The bad {skipped.unit}{'s are' if numbers[1:] else ' is'} {named}", *dataset, f".{untraced}")
+    plural, verb = ("s", "are") if numbers[1:] else ("", "is")
+    return (f"{skipped.unit.capitalize()}{plural} {named}", *dataset, f" {verb} bad.{untraced}")

@@ -34,8 +34,8 @@ def test_it_leads_the_report_and_ends_with_an_account_and_a_tried_line(kernel):
     assert result.text.startswith("the end\n")
     assert [each["text/plain"] for each in result.bundles if "text/html" not in each] == ["38"]
     assert "4 batches were skipped in the training loop over loader" in result.text
-    assert "The bad samples are 33 and 81 of data." in result.text
-    assert "The bad sample is 50 of val_data." in result.text
+    assert "Samples 33 and 81 of data are bad." in result.text
+    assert "Sample 50 of val_data is bad." in result.text
     assert "leaves out up to 9 samples in a pass" in result.text
     advice = kernel.report()["advice"][0]
     assert advice["trial"] == "passed" and advice["fix"].splitlines()[0] in result.text
