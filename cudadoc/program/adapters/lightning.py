@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -69,6 +70,7 @@ class Run:
         self._devices = {each.device for each in (*self._model.parameters(), *self._model.buffers())}
         persistent = _parts(loaders, torch_internals.PERSISTENT_ITERATOR)  # the teardown would end their workers
         self._releases = [weakref.finalize(self, torch_internals.keep_workers(each)) for each in persistent]
+        self._stopped_at = time.monotonic()
         self.isolate_again = None  # the sanity check ends by putting the random streams back
         for frame in filter(None, (getattr(peek.attribute(each, "gen"), "gi_frame", None) for each in blocks)):
             put_back = _module_of(trainer, "utilities.seed")._set_rng_states
@@ -95,6 +97,8 @@ class Run:
             attributes.update(saved)
         for release in self._releases:
             release()
+        for timer in (each for each in trainer.callbacks if is_a(each, "Timer")):
+            timer._offset -= time.monotonic() - self._stopped_at  # the wait does not count towards `max_time`
         trainer._signal_connector.register_signal_handlers()
         if progress := peek.attribute(bar := trainer.progress_bar_callback, "progress"):  # Rich's
             progress.start()
