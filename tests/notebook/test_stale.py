@@ -132,7 +132,7 @@ def test_a_stale_variable_is_named_with_the_cells_that_mend_it(loaded, text, rep
     ("text", "repairs"),
     [
         (PLAIN, f"{REPAIR}|other = net()|spare = SGD(other.parameters())|other = net()|first = DataLoader([0])"),
-        thorough(f"{DATA}|{MODEL.replace('|', ';')}\n{LOOP}", "model = net(10)"),
+        thorough(f"{DATA}|{MODEL.replace('|', ';')}\n{LOOP}", f"{REPAIR}|model = net(10)"),
         (HEAD_ALONE, f"{REPAIR}|4|5|model = nn.Sequential(model)"),
         thorough(PLAIN, "model[1] = nn.Linear(4, 10).cuda()|opt = SGD(model[1].parameters())"),
         thorough(PLAIN, "model[1] = nn.Linear(4, 10).cuda()|opt.add_param_group({'params': model[1].parameters()})"),
