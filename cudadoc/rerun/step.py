@@ -24,7 +24,7 @@ from ..program.objects.walk import contents
 from ..program.source import frames
 from ..program.source.cell import Cell
 from ..program.source.document import Document, Statement
-from ..program.source.nodes import copied
+from ..program.source.nodes import copied, parsed_at
 from ..program.source.slicing import Program
 from ..program.source.usage import DEFINITIONS, blocks_of, reads_and_binds, statements_in, usage
 from ..support import torch_internals
@@ -33,7 +33,6 @@ from .job import LOCAL, READER, LoopBody
 _LOOPS = (ast.For, ast.While)
 _MODES = re.compile(r"\b(no_grad|enable_grad|set_grad_enabled|inference_mode|autocast)\b")
 _TRAINS = re.compile(r"\.fit\w*\(|(?i:trainer)\.\w+\(")
-_INSIDE_A_STEP = ("_call_impl", "compile_wrapper")  # a module's forward pass, or a compiled function
 _MAX_WALKED = 500
 
 
@@ -67,7 +66,7 @@ def find(
     """Returns the step that a stop's traceback lies in, or None if it cannot run by itself."""
     places: list[_UserFrame] = []
     step = None
-    while traceback and not step and (code := traceback.tb_frame.f_code).co_name not in _INSIDE_A_STEP:
+    while traceback and not step and (code := traceback.tb_frame.f_code).co_name not in torch_internals.RUN_A_MODEL:
         step = _library_step(traceback.tb_frame)
         # IPython 7 names a cell's own frame "<cell line: 1>", so only the flag tells it from a lambda's.
         is_expression = code.co_name.startswith("<") and code.co_flags & inspect.CO_OPTIMIZED
@@ -209,14 +208,14 @@ def _first_round(loop: ast.For, body: list[ast.stmt], place: _UserFrame) -> ast.
     counters = sorted(reads_and_binds(loop)[1] - usage(body).may_bind)
     resets = [f"{name} = {value!r}" for name in counters if type(value := place.value(name)) is int]
     result = copy.copy(loop)
-    result.body, result.orelse = [*(_parsed(reset, loop) for reset in resets), *body, _parsed("break", loop)], []
+    result.body, result.orelse = [*(parsed_at(reset, loop) for reset in resets), *body, parsed_at("break", loop)], []
     return result
 
 
 def _within(contexts: list[ast.expr], statements: list[ast.stmt]) -> list[ast.stmt]:
     """Puts the statements under `with` each context, and in a loop of one round so that `continue` has a meaning."""
     for header in ["for () in [()]", *(f"with {ast.unparse(context)}" for context in reversed(contexts))]:
-        outer = _parsed(f"{header}: pass", statements[0])
+        outer = parsed_at(f"{header}: pass", statements[0])
         outer.body = statements
         statements = [outer]
     return statements
@@ -229,8 +228,8 @@ def _compiled(
     statements = copied(statements, _without_nonlocal)
     if function and isinstance(original := function.node, (ast.FunctionDef, ast.AsyncFunctionDef)):
         shared = {name for node in statements_in(original.body) if isinstance(node, ast.Global) for name in node.names}
-        definition = _parsed(f"def {original.name}({', '.join(parameters)}): pass", statements[0])
-        declarations = [_parsed(f"global {name}", statements[0]) for name in sorted(shared - set(parameters))]
+        definition = parsed_at(f"def {original.name}({', '.join(parameters)}): pass", statements[0])
+        declarations = [parsed_at(f"global {name}", statements[0]) for name in sorted(shared - set(parameters))]
         definition.body, statements = declarations + statements, [definition]
     module = ast.Module(statements, [])
     if cell:
@@ -251,11 +250,3 @@ def _number_as_compiled(module: ast.Module, cell: Cell) -> None:
 def _without_nonlocal(node: ast.AST) -> ast.AST | None:
     """Replaces `nonlocal`, since the enclosing function is gone and its variables have become parameters."""
     return ast.copy_location(ast.Pass(), node) if isinstance(node, ast.Nonlocal) else None
-
-
-def _parsed(code: str, at: ast.stmt) -> Any:
-    """Parses one statement, and gives it the position of `at`."""
-    statement = ast.parse(code).body[0]
-    for node in ast.walk(statement):
-        ast.copy_location(node, at)
-    return statement

@@ -19,7 +19,6 @@ from .held import Refusal
 from .places import Place
 
 _LOOPS = (ast.For, ast.While)
-_INSIDE_A_STEP = ("_call_impl", "compile_wrapper")  # a module's forward pass, or a compiled function
 
 
 class BatchLoop(NamedTuple):
@@ -70,7 +69,7 @@ def find(places: list[Place]) -> BatchLoop | None:
 
 def _without_loader(places: list[Place]) -> BatchLoop | None:
     """Returns the user's innermost loop, unless that is only a part of the step that an outer one goes on to train."""
-    outside = list(itertools.takewhile(lambda place: place.code.co_name not in _INSIDE_A_STEP, places))
+    outside = list(itertools.takewhile(lambda place: place.code.co_name not in torch_internals.RUN_A_MODEL, places))
     found = [
         BatchLoop(places[:number], statement, places[number:])
         for number, place in enumerate(outside, 1)
@@ -123,7 +122,7 @@ def _require_progress(loop: BatchLoop) -> None:
     if not isinstance(node := loop.statement.node, ast.While):
         return
     ran, failing = _before(loop.places[-1], loop.statement), loop.places[-1].statement.node
-    wanted = reads_and_binds(failing)[0]
+    wanted = {name for it in (*ran, failing) if it.lineno == failing.lineno for name in reads_and_binds(it)[0]}
     for statement in reversed(ran):
         reads, binds = reads_and_binds(statement)
         wanted |= reads if binds & wanted else set()

@@ -25,7 +25,7 @@ from typing import Any, cast
 from ...program.objects import peek
 from ...program.source import history
 from ...program.source.document import Document, Statement
-from ...program.source.nodes import called, copied
+from ...program.source.nodes import called, copied, parsed_at
 from ...program.source.usage import blocks_of, nodes_in, statements_in
 from ...support import warning_filter
 from . import contexts, lightning
@@ -106,7 +106,7 @@ class _Writer:
         body = self._block(block[block.index(path[0].node) :], path)
         is_shown = isinstance(body[-1], ast.Expr) and not "".join(place.source.lines).rstrip().endswith(";")
         if is_shown:
-            body[-1] = _code(f"{ENTRIES}.result = VALUE", body[-1], VALUE=body[-1].value)
+            body[-1] = parsed_at(f"{ENTRIES}.result = VALUE", body[-1], VALUE=body[-1].value)
         filename = place.code.co_filename
         if place.cell and filename not in history.by_filename:  # under %%time, which keeps no source
             filename = f"<{place.cell.place}, resumed>"
@@ -125,11 +125,11 @@ class _Writer:
         self.entries.append([place.locals[name] for name in own])
         start = [f"nonlocal {name}" for name in shared] + [f"[{', '.join(own)}] = {ENTRIES}.pop(0)"]
         header = f"def {node.name}({', '.join([*first, ENTRIES])}): pass"
-        inner = _code(header, node)
-        inner.body = [*(_code(line, node) for line in start), *self._block(node.body, within_function(last))]
+        inner = parsed_at(header, node)
+        inner.body = [*(parsed_at(line, node) for line in start), *self._block(node.body, within_function(last))]
         inner.lineno = code.co_firstlineno
         # A class around it gives `super()` and private names their meaning.
-        outer = _code(
+        outer = parsed_at(
             f"class {last.owner_class.name if last.owner_class else '_'}:\n def _({', '.join(shared)}): pass", node
         )
         outer.body[0].body = [inner]
@@ -167,8 +167,8 @@ class _Writer:
                 made.test = self._entry(True, made.test)
             case ast.For() if in_body:
                 made.iter = self._entry(itertools.chain([None], next(self._blocks)), made.iter)
-                first = [_unless_entering([_code(f"TARGET = {ENTRIES}.item", node, TARGET=made.target)], node)]
-                made.target = _code(f"{ENTRIES}.item = None", node).targets[0]
+                first = [_unless_entering([parsed_at(f"TARGET = {ENTRIES}.item", node, TARGET=made.target)], node)]
+                made.target = parsed_at(f"{ENTRIES}.item = None", node).targets[0]
             case ast.With():
                 for item in made.items:
                     reopen = contexts.reopener(next(self._blocks), self._place, ast.unparse(item.context_expr), where)
@@ -197,12 +197,12 @@ class _Writer:
             made.iter = self._entry(next(self._blocks), made.iter)
             return [made]
         self.entries.append(None)
-        return [_code(f"{ENTRIES}.take() if {ENTRIES} else None", node), made]
+        return [parsed_at(f"{ENTRIES}.take() if {ENTRIES} else None", node), made]
 
     def _entry(self, value: object, original: ast.expr, is_called: bool = False) -> Any:
         """Adds an entry, and returns the expression that takes it on the way in and is `original` ever after."""
         self.entries.append(value)
-        return _code(f"{ENTRIES}.take(){'()' * is_called} if {ENTRIES} else VALUE", original, VALUE=original).value
+        return parsed_at(f"{ENTRIES}.take(){'()' * is_called} if {ENTRIES} else VALUE", original, VALUE=original).value
 
     def _has_handled(self, handler: ast.ExceptHandler) -> bool:
         """Says whether a handler may have done something about the stop, before it passed it on."""
@@ -245,14 +245,6 @@ def _evaluated_before(call: ast.Call, statement: ast.stmt) -> ast.expr | None:
 
 
 def _unless_entering(body: list[ast.stmt], at: ast.stmt) -> ast.stmt:
-    guard = _code(f"if not {ENTRIES}: pass", at)
+    guard = parsed_at(f"if not {ENTRIES}: pass", at)
     guard.body = body
     return guard  # type: ignore[no-any-return]
-
-
-def _code(text: str, at: Any, **parts: ast.expr) -> Any:
-    """Parses one statement at the position of `at`. The names among `parts` stand for those expressions."""
-    statement = ast.parse(text).body[0]
-    for node in ast.walk(statement):
-        ast.copy_location(node, at)
-    return copied(statement, lambda node: parts.get(node.id) if isinstance(node, ast.Name) else None)

@@ -106,3 +106,11 @@ def copied(tree: Any, replacement: Callable[[ast.AST], ast.AST | None]) -> Any:
     if (other := replacement(tree)) is not None:
         return other
     return ast.copy_location(type(tree)(**{key: copied(it, replacement) for key, it in ast.iter_fields(tree)}), tree)
+
+
+def parsed_at(text: str, at: Any, **parts: ast.expr) -> Any:
+    """Parses one statement at the position of `at`. The names among `parts` stand for those expressions."""
+    statement = ast.parse(text).body[0]
+    for node in ast.walk(statement):
+        ast.copy_location(node, at)
+    return copied(statement, lambda node: parts.get(node.id) if isinstance(node, ast.Name) else None)
