@@ -141,6 +141,9 @@ class Failure:
         finally:
             self._publish(self.report)
             self.tell("resume")
+
+    def tell_repair(self) -> None:
+        """Ends the account of a resume with the line that repairs the data, which is tried first if it has not been."""
         try:
             if sandbox.is_enforced():
                 self._run([Trials(self._inputs).run], self._stop, seconds=_AFTER_RESUME_SECONDS)

@@ -98,6 +98,7 @@ class Session:
             self._switch()
             failure.resume(self._watcher.stops)
             self._resumed.failed, self._resumed.failed_line, self._resumed = False, None, None
+            failure.tell_repair()
 
     def run_guarded(self, cell: str) -> None:
         before, self.guards_this_cell = self.guards_this_cell, True

@@ -45,7 +45,7 @@ class ResumeOffer:
         return self._settled
 
     def before_cell(self, cell: Cell) -> None:
-        if self._stopped and len(history.distinct([self.cell, cell])) == 1:
+        if self._stopped and history.is_run_of(self.cell, cell):
             self.withdraw("the cell has been run again")
         elif self._stopped and (deleted := cell.usage.deletes & self._stopped.state.model_variables().keys()):
             self.withdraw(f"`{min(deleted)}` has been deleted since the stop")  # now, as the cell may free the memory
