@@ -52,8 +52,8 @@ def reopener(manager: Any, place: Place) -> Callable[[], object] | None:
     if place.package in lightning.PACKAGES and name in ("profile", "_block_parallel_sync_behavior"):
         return contextlib.nullcontext
     if place.lightning_run and peek.is_a(manager, torch.autograd.set_detect_anomaly):
-        return functools.partial(type(manager), place.locals["self"]._detect_anomaly)
-    return place.lightning_run and place.lightning_run.isolate_again
+        return functools.partial(torch.autograd.set_detect_anomaly, place.locals["self"]._detect_anomaly)
+    return place.lightning_run.isolate_again if place.lightning_run else None
 
 
 def _is_loop(place: Place, *kinds: str) -> bool:
@@ -62,9 +62,8 @@ def _is_loop(place: Place, *kinds: str) -> bool:
 
 def _optimizer_step(places: list[Place]) -> Callable[[], object]:
     """Returns the optimizer's step again, whose closure calls the training step, with None for that step's result."""
-    strategy, optimizer, closure, model, options = map(
-        places[0].locals.get, ("self", "optimizer", "closure", "model", "kwargs")
-    )
+    names = "self", "optimizer", "closure", "model", "kwargs"
+    strategy, optimizer, closure, model, options = (places[0].locals[name] for name in names)
     has_begun = any(peek.attribute(each.locals.get("self"), "_result") is not None for each in places[1:])
     if has_begun or peek.is_a(optimizer, torch.optim.LBFGS) or peek.attribute(optimizer, "_optimizer_step_pre_hooks"):
         raise Refusal("the optimizer's step had begun, and cannot be taken again without the batch")

@@ -77,7 +77,8 @@ class ResumeOffer:
         try:
             value = stopped.run(report, stops, namespace)
         except BaseException as error:
-            how = "was interrupted" if isinstance(error, KeyboardInterrupt) else f"ended in {type(error).__name__}"
+            cause = error.__context__ if isinstance(error, SystemExit) else error  # Lightning exits at an interrupt
+            how = "was interrupted" if isinstance(cause, KeyboardInterrupt) else f"ended in {type(error).__name__}"
             self._settled = Resume("ended", stopped.why_not_skipped or f"it {how}", stopped.skipped)
             raise
         self._settled = Resume("done", None, stopped.skipped)

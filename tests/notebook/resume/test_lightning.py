@@ -5,7 +5,7 @@ import pytest
 from tests.kernel import LOAD_PROTECTED
 
 PROGRAM = """
-import gc, multiprocessing, pathlib, shutil, signal, torch, torchmetrics, torch.nn.functional as F
+import multiprocessing, pathlib, shutil, signal, torch, torchmetrics, torch.nn.functional as F
 import lightning.pytorch as L
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -84,6 +84,7 @@ def outcome():
 """
 FIT = "trainer.fit(model, train, val)\nresult = 'done'"
 WATCHERS = "[L.callbacks.EarlyStopping('val', 9, 2), L.callbacks.ModelCheckpoint(monitor='val', save_top_k=2)]"
+LOOK = "model.cuda().net(next(iter(train))[0].cuda()); model.eval().cpu()"
 IN_A_FUNCTION = """def experiment():
     trainer.fit(model, train)
     scores = trainer.validate(model, [val, val])
@@ -123,7 +124,7 @@ def resumes_exactly(kernel, start, cell=FIT, looks=()):
 @pytest.mark.colab
 def test_fit_goes_on_at_the_exact_step(kernel):
     start = f"start(bad=[31, 150], bad_val=[70], max_epochs=9, accumulate_grad_batches=2, callbacks={WATCHERS})"
-    training, validation = resumes_exactly(kernel, start, looks=["model.eval().net(next(iter(train))[0])"])
+    training, validation = resumes_exactly(kernel, start, looks=[LOOK])
 
     assert (training["trains"], training["bad_samples"], training["batches"]) == (True, [31, 150], 6)
     assert (validation["trains"], validation["bad_samples"], validation["batches"]) == (False, [70], 3)
@@ -169,6 +170,22 @@ def test_the_package_by_its_other_name(kernel):
         assert resumes_exactly(kernel, "start(bad_val=[1])")
     finally:
         kernel.ok(PROGRAM)
+
+
+@pytest.mark.thorough
+def test_the_wait_does_not_count_towards_max_time(kernel):
+    stop(kernel, "timer = L.callbacks.Timer('01:00:00:00'); start(loading=dict(shuffle=False), callbacks=timer)")
+    kernel.ok("import time; time.sleep(0.5)", "%cudadoc resume")
+    assert kernel.value("timer.end_time() - timer.start_time() - timer.time_elapsed()") >= 0.5
+
+
+@pytest.mark.thorough
+def test_an_interrupt_ends_it_as_lightning_would(kernel):
+    stop(kernel, "start(loading=dict(shuffle=False))")
+    kernel.ok("model.on_train_epoch_end = lambda: signal.raise_signal(signal.SIGINT)")
+    assert kernel.run("%cudadoc resume").error.startswith("SystemExit")
+    assert status(kernel)["detail"] == "it was interrupted"
+    assert kernel.value("[model.device.type, signal.getsignal(signal.SIGINT) is signal.SIG_IGN]") == ["cpu", False]
 
 
 TOGGLES = """class Toggles(Manual):
