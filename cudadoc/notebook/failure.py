@@ -14,6 +14,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from .. import sandbox
 from ..capture import errors
 from ..capture.stops import Stops
@@ -124,9 +126,11 @@ class Failure:
         else:
             self._run([scan, Trials(self._inputs).run], self._stop)
 
-    def review_offer(self) -> None:
+    def review_offer(self, raised: BaseException | None = None) -> None:
         """Brings the offer to resume up to date, after another cell. Call it on the main thread."""
         if self.offer:
+            if isinstance(raised, torch.OutOfMemoryError):  # the model may be in no variable that the user could delete
+                self.offer.withdraw("another cell ran out of GPU memory, so what was held for it has been freed")
             self.offer.look_for_changes()
             self._publish(self.report)
 
@@ -134,10 +138,9 @@ class Failure:
         """Runs the rest of the cell, whose offer stands, and prints the account. Raises what the cell raises."""
         __tracebackhide__ = True
         assert self.offer
-        stopped = self.offer.begin()
-        self._publish(self.report)
         try:
-            self._shell.displayhook(self.offer.run(stopped, self.report, stops, self._shell.user_ns))
+            value = self.offer.run(self.report, stops, self._shell.user_ns, lambda: self._publish(self.report))
+            self._shell.displayhook(value)
         finally:
             self._publish(self.report)
             self.tell("resume")

@@ -33,7 +33,7 @@ from .state import NotebookState
 from .stream_tap import KernelText
 
 _SAVE_SECONDS, _SAVE_AFTER_INTERRUPT = 120, 1  # how long a cell waits, so that its report can say what was saved
-_NO_LOOP = "It goes on with a cell that a stopped call has ended inside a loop over batches."
+_NO_LOOP = "It goes on only after the newest stopped call, and only if that ended a cell inside a loop over batches."
 
 
 class Session:
@@ -186,7 +186,7 @@ class Session:
                 cell.failed, cell.seconds = raised is not None, seconds
                 cell.failed_line = frames.line_in(cell, raised)
             if self.failure and not self.lost:
-                self.failure.review_offer()
+                self.failure.review_offer(raised)
             if not self.lost:
                 self._examine(cell, raised, shown, seconds, deferral)
             elif self.failure and _is_from_dead_gpu(raised):

@@ -50,7 +50,7 @@ class Epoch:
         self.rewound: list[Any] | None = None  # the batches at the stop that is being explained
         self._iterator = weakref.ref(iterator, functools.partial(_running.pop, id(iterator)))
         self._dataset, self._collate = _weak(dataset), _weak(collate)
-        self._dataset_identity = id(dataset), class_name(dataset)
+        self.dataset_identity = id(dataset), class_name(dataset)
         self._batched, self.has_workers, self._is_fastai = bool(batched), workers > 0, fastai_loader is not None
         self._is_stream = is_a(dataset, IterableDataset) and not self._is_fastai
         self._delivered: collections.deque[Any] = collections.deque(maxlen=_KEPT_BATCHES)
@@ -110,7 +110,7 @@ class Epoch:
             dataset, collate = torch_internals.loader_parts_of(iterator)[:2]
             return Source(dataset, collate, self._batched)
         for dataset in [self._dataset(), *(variables or {}).values()]:  # a list or an array has no weak reference
-            if (id(dataset), class_name(dataset)) == self._dataset_identity:
+            if (id(dataset), class_name(dataset)) == self.dataset_identity:
                 return Source(dataset, self._collate(), self._batched)
         return None
 

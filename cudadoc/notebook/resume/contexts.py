@@ -34,7 +34,7 @@ def reopener(manager: Any, place: Place, code: str, where: str) -> Callable[[], 
         return reopen
     generator = peek.attribute(manager, "gen")  # of `contextlib.contextmanager`, which cannot be entered twice
     match place.package, getattr(generator, "__name__", None):
-        case "transformers", "suppress_progress_bars":
+        case "transformers", "suppress_progress_bars" | "no_sync":
             return contextlib.nullcontext
         case "fastai", "added_cbs":
             return functools.partial(place.locals["self"].added_cbs, place.locals["cbs"])

@@ -1,12 +1,15 @@
 """The offer to resume one failure's cell: whether it stands, when it lapses, and what came of it."""
 
+import ast
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ...capture.stops import Stops
 from ...explain.advice import Advisor
 from ...program.source import history
 from ...program.source.cell import Cell
+from ...program.source.nodes import assignments
 from ...report import Report, Resume
 from .held import Refusal
 from .stopped_cell import StoppedCell, hold, release_frames
@@ -45,10 +48,15 @@ class ResumeOffer:
         return self._settled
 
     def before_cell(self, cell: Cell) -> None:
-        if self._stopped and history.is_run_of(self.cell, cell):
+        """Lets go before a new run of the cell, or one that drops the model and may go on to free its memory."""
+        if self._stopped is None:
+            return
+        assigned = (pair for node in cell.tree.body for pair in assignments(node))
+        dropped = cell.usage.deletes | {ast.unparse(name) for name, value in assigned if ast.unparse(value) == "None"}
+        if history.is_run_of(self.cell, cell):
             self.withdraw("the cell has been run again")
-        elif self._stopped and (deleted := cell.usage.deletes & self._stopped.state.model_variables().keys()):
-            self.withdraw(f"`{min(deleted)}` has been deleted since the stop")  # now, as the cell may free the memory
+        elif names := dropped & self._stopped.state.model_variables().keys():
+            self.withdraw(f"`{min(names)}` has been deleted since the stop")
 
     def look_for_changes(self) -> None:
         """Notes what other cells have changed. Call it on the main thread."""
@@ -63,18 +71,16 @@ class ResumeOffer:
             if not all(stopped.state.model_variables().values()):
                 self.withdraw(self._change)
 
-    def begin(self) -> StoppedCell:
-        """Hands the cell over, once `status` has said that it is offered."""
-        stopped, self._stopped, self._settled = self._stopped, None, Resume("running")
-        assert stopped
-        if id(stop := getattr(sys, "last_value", None)) == self._stop_id and stop:
-            release_frames(stop)
-        return stopped
-
-    def run(self, stopped: StoppedCell, report: Report, stops: Stops, namespace: dict[str, Any]) -> object:
-        """Runs the rest of the cell, and returns the value of its last line. Raises what the cell raises."""
+    def run(self, report: Report, stops: Stops, namespace: dict[str, Any], on_start: Callable[[], None]) -> object:
+        """Runs the rest of an offered cell, and returns the value of its last line. Raises what the cell raises."""
         __tracebackhide__ = True
+        stopped = self._stopped
+        assert stopped
         try:
+            self._stopped, self._settled = None, Resume("running")
+            on_start()
+            if id(stop := getattr(sys, "last_value", None)) == self._stop_id and stop:
+                release_frames(stop)
             value = stopped.run(report, stops, namespace)
         except BaseException as error:
             cause = error.__context__ if isinstance(error, SystemExit) else error  # Lightning exits at an interrupt

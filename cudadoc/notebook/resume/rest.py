@@ -29,9 +29,9 @@ from ...program.source.nodes import called, copied, parsed_at
 from ...program.source.usage import blocks_of, nodes_in, statements_in
 from ...support import warning_filter
 from . import contexts, lightning
-from .batch_loop import BatchLoop
 from .held import Refusal
 from .places import ENTRIES, Place, within_function
+from .stopped_pass import StoppedPass
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _RUN_LATER_OR_OFTEN = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -56,18 +56,18 @@ class Entries(list[Any]):
 class Rest:
     """The rest of the cell, which can run once. Making it changes nothing, and raises Refusal if it is not exact."""
 
-    def __init__(self, loop: BatchLoop, stop: type[BaseException]) -> None:
+    def __init__(self, stopped: StoppedPass, stop: type[BaseException]) -> None:
         self._entries: list[Entries] = []
-        self._namespace = loop.places[0].globals
-        self._prepare = loop.prepare
-        inner, run = (loop.inside[loop.step_depth], loop.skip_step) if loop.skip_step else (None, None)
-        for place in reversed([*loop.places, *loop.inside[: loop.step_depth]]):
+        self._namespace = stopped.places[0].globals
+        self._prepare = stopped.prepare
+        inner, run = (stopped.inside[stopped.step_depth], stopped.skip_step) if stopped.skip_step else (None, None)
+        for place in reversed([*stopped.places, *stopped.inside[: stopped.step_depth]]):
             if place.code.co_flags & _SUSPENDS or (place.in_function and place.code.co_name.startswith("<")):
                 raise Refusal(f"{place.where()} is in a generator, a comprehension, a lambda or code with `await`")
-            if not place.is_known or (place is not loop.places[0] and not place.in_function):
+            if not place.is_known or (place is not stopped.places[0] and not place.in_function):
                 raise Refusal(f"the state of {place.where()} cannot be read")
             place.require_source()
-            last, call = place.call_of(inner) if inner else (loop.statement, None)
+            last, call = place.call_of(inner) if inner else (stopped.loop, None)
             writer = _Writer(place, stop, call, run)
             self._entries.append(writer.entries)
             inner, run = place, writer.function(last) if place.in_function else writer.cell(last)
@@ -129,9 +129,8 @@ class _Writer:
         inner.body = [*(parsed_at(line, node) for line in start), *self._block(node.body, within_function(last))]
         inner.lineno = code.co_firstlineno
         # A class around it gives `super()` and private names their meaning.
-        outer = parsed_at(
-            f"class {last.owner_class.name if last.owner_class else '_'}:\n def _({', '.join(shared)}): pass", node
-        )
+        owner = last.owner_class.name if last.owner_class else "_"
+        outer = parsed_at(f"class {owner}:\n def _({', '.join(shared)}): pass", node)
         outer.body[0].body = [inner]
         made = self._compiled([outer], code.co_filename)
         for _ in range(3):
@@ -174,12 +173,9 @@ class _Writer:
                     reopen = contexts.reopener(next(self._blocks), self._place, ast.unparse(item.context_expr), where)
                     item.context_expr = self._entry(reopen, item.context_expr, is_called=True)
             case ast.Try() if in_body:
-                if (node.finalbody or any(map(self._has_handled, node.handlers))) and not lightning.is_undone(
-                    self._place
-                ):
-                    raise Refusal(
-                        f"the `try` at {where} has already run its `{'finally' if node.finalbody else 'except'}`"
-                    )
+                ran = "finally" if node.finalbody else any(map(self._has_handled, node.handlers)) and "except"
+                if ran and not lightning.is_undone(self._place):
+                    raise Refusal(f"the `try` at {where} has already run its `{ran}`")
             case _:
                 raise Refusal(f"the loop is in a part of the statement at {where} that cannot be entered again")
         field = "body" if in_body else "orelse"

@@ -11,14 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from ...explain.samples import tracking
-from ...program.adapters import lightning
+from ...program.adapters import accelerate, lightning
 from ...program.namespace import NamespaceIndex
 from ...program.objects import peek
+from ...program.objects.walk import contents
 from ...program.source import history
 from ...program.source.cell import Cell
 from ...program.source.nodes import variable_of
 from ...program.source.slicing import Program
 from ...program.source.usage import usage
+from ...report.render.words import listed
 from ...support import torch_internals
 from .held import Refusal
 from .places import Place
@@ -26,8 +28,10 @@ from .places import Place
 _TRAINING_PARTS = [
     ("torch", "Module", "Optimizer", "LRScheduler", "ReduceLROnPlateau", "DataLoader", "GradScaler"),
     *((package, "Trainer") for package in ("transformers", *lightning.PACKAGES)),
+    ("accelerate", "DataLoaderAdapter", "AcceleratedScheduler"),
     ("fastai", "Learner", "DataLoader", "Optimizer"),
 ]
+_MAX_WALKED = 2000
 _MAX_COPIED = 2**16  # elements of a buffer. A forward pass changes only small ones, such as BatchNorm's
 
 
@@ -38,9 +42,14 @@ class StateAtStop:
         self._namespace = namespace = places[0].globals
         statements = places[0].source.tree.body
         to_run = usage(statements[statements.index(places[0].around[0].node) :])
-        names = Program([*history.before(cell), cell]).with_globals(to_run.reads | to_run.may_bind) & namespace.keys()
-        self._inputs = names - to_run.may_bind
-        self._own = {name: namespace[name] for name in sorted(names & cell.usage.may_bind)}
+        program = Program([*history.before(cell), cell])
+        names = program.with_globals(to_run.reads | to_run.may_bind) & namespace.keys()
+        nodes = (
+            node for name in names & program.definitions.keys() for node in ast.walk(program.definitions[name].node)
+        )
+        own = cell.usage.may_bind | {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+        self._own = {name: namespace[name] for name in sorted(names & own)}
+        self._inputs = {name: id(namespace[name]) for name in sorted(names - own)}
         used = {name: namespace[name] for name in sorted(names)}
         found = NamespaceIndex(used, set(), [place.locals for place in places])
         self.objects = [value for _, value in found.others]
@@ -48,16 +57,21 @@ class StateAtStop:
         self._parts: list[tuple[str, Mapping[str, object], Any]] = [
             (path, scope, value)
             for path, value in [*((each.path, each.module) for each in found.models), *found.others]
+            if any(peek.inherits(value, *kinds) for kinds in _TRAINING_PARTS) and path.count(".") < 2
             for scope in (namespace, *(place.locals for place in places))
-            if any(peek.inherits(value, *kinds) for kinds in _TRAINING_PARTS) and _value_at(path, scope) is value
+            if _value_at(path, scope) is value
         ]
         parts = {id(value) for _, _, value in self._parts}
         self._parts += [(name, namespace, it) for name, it in namespace.items() if id(it) in parts and name[:1] != "_"]
         self._loose = [value for _, value in found.tensors if value.requires_grad and value.is_leaf]
-        self._weights, self._gradients = _marks(self.weights()), _marks([each.grad for each in self.weights()])
+        self._weights = list(map(_mark, self.weights()))
+        self._gradients = [_mark(each.grad) for each in self.weights()]
         self._runs = [(value, lightning.mark_of_last_run(value)) for _, _, value in self._parts]
         self._draws = [(epoch, epoch.used) for epoch in tracking.recent() if epoch.is_running]
-        self._setters = [*self._modes_and_buffers(), *_random_states(self.objects)]
+        loaders = [each for each in self.objects if tracking.source_of(each)]
+        in_loaders = [part for loader in loaders for part in contents(loader, namespace, _MAX_WALKED)]  # as transforms
+        self._setters = [*self._modes_and_buffers(), *_random_states(self.objects + in_loaders)]
+        self._setters += accelerate.loader_positions(self.objects)
 
     def weights(self) -> list[Tensor]:
         return [*(each for model in self.models for each in nn.Module.parameters(model)), *self._loose]
@@ -75,13 +89,13 @@ class StateAtStop:
         for path, scope, value in self._parts:
             if _value_at(path, scope) is not value:
                 raise Refusal(f"`{path.removeprefix('self.')}` has been replaced or deleted since the stop")
-        if missing := sorted(self._inputs - self._namespace.keys()):
+        if missing := sorted(self._inputs.keys() - self._namespace.keys()):
             raise Refusal(f"`{missing[0]}` has been deleted since the stop")
         if any(lightning.mark_of_last_run(value) is not mark for value, mark in self._runs):
             raise Refusal("a Lightning Trainer has run the model again since the stop")
-        if _marks(self.weights()) != self._weights:
-            raise Refusal("the model's weights have been changed, moved or replaced since the stop")
-        if gradients_matter and _marks([each.grad for each in self.weights()]) != self._gradients:
+        if list(map(_mark, self.weights())) != self._weights:
+            raise Refusal("the model's weights have been changed, moved, frozen or replaced since the stop")
+        if gradients_matter and [_mark(each.grad) for each in self.weights()] != self._gradients:
             raise Refusal("the gradients have changed since the stop, and the loop would apply them")
         for epoch, used in self._draws:
             if epoch.used != used:
@@ -96,13 +110,15 @@ class StateAtStop:
     def put_back(self) -> list[str]:
         """Undoes what a look may have done to modes, running statistics, generators and the cell's own variables.
 
-        Returns the names of those variables.
+        Returns a sentence on those variables, and one on the others that it reads and that have new values.
         """
-        changed = [name for name, value in self._own.items() if self._namespace.get(name) is not value]
+        own = [f"`{name}`" for name, value in self._own.items() if self._namespace.get(name) is not value]
+        new = [f"`{name}`" for name, address in self._inputs.items() if id(self._namespace[name]) != address]
         self._namespace.update(self._own)
         for setter in self._setters:
             setter()
-        return changed
+        sentences = [f"The stopped cell goes on with its own {listed(own)}, which another cell had set."] if own else []
+        return sentences + ([f"The stopped cell goes on with the new {listed(new)}."] if new else [])
 
     def _modes_and_buffers(self) -> Iterator[Callable[[], object]]:
         yield partial(torch.set_grad_enabled, torch.is_grad_enabled())
@@ -123,14 +139,11 @@ def _value_at(path: str, scope: Mapping[str, object]) -> object:
     return peek.evaluate(ast.parse(path, mode="eval").body, scope)
 
 
-def _marks(tensors: list[Any]) -> list[object]:
-    """Returns what differs once a tensor is replaced, converted or written to. It does not wait for the GPU."""
-    return [
-        each
-        if each is None
-        else (id(each), each.dtype, each.device, each.is_inference() or torch_internals.version_of(each))
-        for each in tensors
-    ]
+def _mark(tensor: Tensor | None) -> object:
+    """Returns what differs once a tensor is replaced, converted, frozen or written to. It does not wait for the GPU."""
+    if tensor is None or tensor.is_inference():
+        return id(tensor)
+    return id(tensor), tensor.dtype, tensor.device, tensor.requires_grad, torch_internals.version_of(tensor)
 
 
 def _random_states(objects: list[Any]) -> Iterator[Callable[[], object]]:

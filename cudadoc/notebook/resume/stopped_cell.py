@@ -2,24 +2,25 @@
 
 import copy
 import traceback
-from collections.abc import Callable
 from typing import Any
+
+from torch import Tensor, nn
 
 from ...capture import errors
 from ...capture.stops import Stops
 from ...explain import diagnose
 from ...explain.advice.facts.prevalence import Prevalence
 from ...program.adapters import adapt
+from ...program.objects import peek
 from ...program.source.cell import Cell
 from ...report import Report, Skipped
-from ...report.render.words import listed
 from ...support import faults, interrupts, torch_internals, value_stack
 from . import batch_loop, tally
-from .batch_loop import BatchLoop
 from .held import Refusal
 from .places import is_progress_bar, places_of, wrapped
 from .rest import Rest
 from .since import StateAtStop
+from .stopped_pass import Gradients, StoppedPass
 
 _NOT_SKIPPED = "_cudadoc_not_skipped"  # the attribute of a stop that says why a resume let it end the cell
 
@@ -37,11 +38,11 @@ def hold(stop: BaseException, cell: Cell) -> "StoppedCell | None":
 class StoppedCell:
     """A cell that can go on. It holds the loops' iterators and the variables of their frames, until it runs."""
 
-    def __init__(self, stop: BaseException, cell: Cell, loop: BatchLoop) -> None:
-        self.cell, self._where, self._gradients = cell, loop.where, batch_loop.gradients_of(loop)
+    def __init__(self, stop: BaseException, cell: Cell, loop: StoppedPass) -> None:
+        self.cell, self._where, self._gradients = cell, loop.where, loop.gradients
         self._rest: Rest | None = Rest(loop, type(stop))
         self.state = StateAtStop(cell, loop.places)
-        _require_no_half_gradients(self._gradients, self.state.weights)
+        _require_no_harm(self._gradients, self.state.models)
         self._tally, self._batch = tally.Tally(), tally.failing_batch()
         self.why_not_skipped: str | None = None  # the later stop that ended its rest
         blocks = (part for place in loop.places for block in place.blocks for part in wrapped(block))
@@ -52,7 +53,7 @@ class StoppedCell:
         return copy.deepcopy(self._tally.skipped)
 
     def require_rare(self, report: Report, prevalence: Prevalence | None) -> None:
-        tally.require_rare(report, prevalence, self._batch)
+        self._tally.expected_share = tally.require_rare(report, prevalence, self._batch)
 
     def require_unchanged(self) -> None:
         self.state.check(self._gradients.trains and not self._gradients.are_cleared_first)
@@ -65,22 +66,21 @@ class StoppedCell:
         finding = copy.copy(report.finding)
         finding.runs = 0  # each cell counts afresh
         self._tally.add(self._where, self._gradients.trains, finding, self._batch)
-        if names := self.state.put_back():
-            print(f"cudadoc: the stopped cell goes on with its own {listed(names)}, which another cell had set.")
+        for sentence in self.state.put_back():
+            print(f"cudadoc: {sentence}")
         with faults.may_fail("showing the progress bars"):
             _show_progress(self._shown)
-        models = self.state.models
         del self.state, self._shown
         while True:
             try:
                 return rest.run()
             except Exception as error:
-                if not (following := self._after(error, stops, namespace, models)):
+                if not (following := self._after(error, stops, namespace)):
                     raise
                 release_frames(error)
                 rest = following
 
-    def _after(self, error: Exception, stops: Stops, namespace: dict[str, Any], models: list[Any]) -> Rest | None:
+    def _after(self, error: Exception, stops: Stops, namespace: dict[str, Any]) -> Rest | None:
         """Counts a later stop, and returns the rest after it. None if the error is to end the cell."""
         rest, found = None, stops.found.in_traceback(error)
         if not (found and errors.is_stop(error)):
@@ -89,10 +89,8 @@ class StoppedCell:
             with interrupts.deferred(), faults.optional("skipping a batch"), torch_internals.DisableTorchFunction():
                 try:
                     if loop := batch_loop.find(places_of(error, self.cell)):
-                        following, gradients = Rest(loop, type(error)), batch_loop.gradients_of(loop)
-                        _require_no_half_gradients(
-                            gradients, lambda: [it for each in models for it in each.parameters()]
-                        )
+                        following, gradients = Rest(loop, type(error)), loop.gradients
+                        _require_no_harm(gradients, StateAtStop(self.cell, loop.places).models)
                         finding = diagnose.with_samples(found[1], found[0], namespace)
                         self._tally.add(loop.where, gradients.trains, finding, tally.failing_batch())
                         stops.found.forget_last()
@@ -113,10 +111,17 @@ def release_frames(stop: BaseException) -> None:
         frame.f_locals  # noqa: B018  # before Python 3.13, a frame has a copy of its variables, which this empties
 
 
-def _require_no_half_gradients(gradients: batch_loop.Gradients, weights: Callable[[], list[Any]]) -> None:
-    is_open = gradients.has_added and not gradients.are_cleared_first
-    if is_open and any(each.grad is not None and each.grad.any() for each in weights()):
-        raise Refusal("the stopped batch has already added to the gradients, and the next step would apply them")
+def _require_no_harm(gradients: Gradients, models: list[nn.Module]) -> None:
+    """Raises Refusal if the stopped batch has left something in the models that would spoil their training."""
+    if gradients.has_added and not gradients.are_cleared_first:
+        found = (each.grad for model in models for each in nn.Module.parameters(model))
+        if any(each is not None and each.any() for each in found):
+            raise Refusal("the stopped batch has already added to the gradients, and the next step would apply them")
+    means = (peek.attribute(each, "running_mean") for model in models for each in nn.Module.modules(model))
+    if any(type(each) is Tensor and not each.isfinite().all() for each in means):
+        raise Refusal(
+            "a normalising layer's running statistics hold NaN or inf, so the model would give NaN in eval mode"
+        )
 
 
 def _show_progress(objects: list[Any]) -> None:

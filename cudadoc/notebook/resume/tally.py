@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...explain.advice.facts.prevalence import Prevalence
+from ...explain.advice.thresholds import REPEATS_OF_A_CLASS
 from ...explain.samples import tracking
 from ...report import Finding, Origin, Report, Skipped
 from .held import Refusal
@@ -25,18 +26,21 @@ class TooEarlyToTell(Refusal):
 class Batch(NamedTuple):
     """What is known of a failing batch that came from a loader."""
 
-    epoch: int | None = None  # when its epoch began, and when it was drawn, in batches of any loader
-    drawn: int | None = None
+    epoch: int = 0  # when its epoch began, and when it was drawn, in batches of any loader
+    drawn: int = 0
     size: int | None = None
+    dataset: object = None  # tells one from another of the same name, as in each fold
 
 
 def failing_batch() -> Batch:
     epoch = next(iter(tracking.recent()), None)
-    return Batch(epoch.began, epoch.used, len(epoch.failing or ()) or None) if epoch else Batch()
+    return (
+        Batch(epoch.began, epoch.used, len(epoch.failing or ()) or None, epoch.dataset_identity) if epoch else Batch()
+    )
 
 
-def require_rare(report: Report, found: Prevalence | None, batch: Batch) -> None:
-    """Raises Refusal unless the evidence says that few batches are bad."""
+def require_rare(report: Report, found: Prevalence | None, batch: Batch) -> float | None:
+    """Raises Refusal unless few batches are bad. Returns their share: None without a count, 0 for a part of one."""
     assert report.finding
     origin, cause = report.finding.origin or Origin(), report.advice[0].cause if report.advice else None
     if origin.non_finite_parameters:
@@ -50,6 +54,7 @@ def require_rare(report: Report, found: Prevalence | None, batch: Batch) -> None
         raise Refusal("the fault is not in the batch, so later batches would fail too")
     runs, shape = report.finding.runs or 0, report.finding.tensors[0].shape if origin.arrays else []
     size = batch.size or math.prod(shape if origin.unit == "element" else shape[:1])
+    share = None
     if found and found.complete and (batch.size or shape):
         batches = math.ceil(found.samples / size)
         bad = batches * (1 - (1 - 1 / batches) ** found.bad_samples)
@@ -57,11 +62,12 @@ def require_rare(report: Report, found: Prevalence | None, batch: Batch) -> None
             raise Refusal("each batch is all of the data, so each would fail")
         if bad > min(_FEW + _EXPECTED_SHARE * batches, max(1, _MOST_OF_AN_EPOCH * batches)):
             raise Refusal(f"about {bad:,.0f} of every {batches:,} batches would be lost with their good samples")
-    if found and found.amount == "few" and (batch.size or runs > 1):  # with no loader, each pass may have the same rows
-        return
-    if runs < _LATE:
+        share = bad / batches
+    is_few = found and found.amount == "few" and (batch.size or runs > 1)  # with no loader, all passes may be alike
+    if not is_few and max(runs, batch.drawn - batch.epoch) < _LATE:
         scan = ". `%cudadoc scan` may tell" if report.scan and report.scan.state == "not_run" else ""
         raise TooEarlyToTell(f"the stop came early, and nothing shows that few batches are bad{scan}")
+    return share or (0 if is_few else None)
 
 
 @dataclass
@@ -69,14 +75,17 @@ class _Loop:
     skipped: Skipped
     credit: float = _FEW  # each new bad batch takes 1, and each good one gives back a share
     done: int | None = None  # the count of batches at the last skip
-    lost: Counter[int | None] = field(default_factory=Counter)  # samples, by their epoch
+    last: object = None  # that batch's bad values and their places
+    past_the_last_class: int = 0  # the batches with that label
+    lost: Counter[int] = field(default_factory=Counter)  # samples, by their epoch
 
 
 class Tally:
     """The batches that one resume has skipped, by their loops."""
 
     def __init__(self) -> None:
-        self._loops: dict[tuple[str, bool, str | None], _Loop] = {}
+        self.expected_share: float | None = None  # as `require_rare` gives it
+        self._loops: dict[object, _Loop] = {}
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -85,17 +94,31 @@ class Tally:
     def add(self, where: str, trains: bool, finding: Finding, batch: Batch) -> None:
         """Counts a batch that is about to be skipped. Raises Refusal if it is one too many."""
         origin = finding.origin or Origin()
-        loop = self._loops.setdefault((where, trains, origin.dataset), _Loop(Skipped(where, trains, unit=origin.unit)))
-        skipped, samples = loop.skipped, origin.samples or origin.came_with
-        done = batch.drawn or finding.runs or 0
-        passed = 0 if loop.done is None else max(0, done - loop.done - 1)
-        is_known = passed and samples and set(samples) <= set(skipped.bad_samples)  # as in each epoch
-        loop.credit, loop.done = min(_FEW, loop.credit + _SHARE * passed) - (not is_known), done
-        if loop.credit < 0:
-            raise Refusal("more than a few batches are bad, and skipping them all could hide a whole class")
-        skipped.loader, skipped.dataset = skipped.loader or origin.loader, origin.dataset
+        key, samples = (where, trains, batch.dataset or origin.dataset), origin.samples or origin.came_with
+        loop = self._loops.setdefault(key, _Loop(Skipped(where, trains, unit=origin.unit)))
+        self._charge(loop, finding, batch, is_known=bool(samples) and set(samples) <= set(loop.skipped.bad_samples))
+        skipped = loop.skipped
+        skipped.loader, skipped.dataset = skipped.loader or origin.loader, skipped.dataset or origin.dataset
         skipped.batches, skipped.untraced = skipped.batches + 1, skipped.untraced + (not samples)
         skipped.bad_samples = sorted({*skipped.bad_samples, *samples})
-        if batch.size:
-            loop.lost[batch.epoch] += batch.size
-            skipped.most_samples = max(loop.lost.values())
+        loop.lost[batch.epoch] += batch.size or 0
+        skipped.most_samples = max(loop.lost.values()) or None
+
+    def _charge(self, loop: _Loop, finding: Finding, batch: Batch, is_known: bool) -> None:
+        """Takes a batch from a loop's credit. One with known samples, as each epoch brings, is free."""
+        done, bad = batch.drawn or finding.runs or 0, (finding.bad_values, finding.bad_positions)
+        passed = 0 if loop.done is None else max(0, done - loop.done - 1)
+        if not (passed or batch.drawn) and bad == loop.last and is_known:
+            raise Refusal("the loop took the same batch again")
+        is_new_epoch = passed and batch.epoch not in loop.lost
+        earned = _FEW if is_new_epoch else max(_SHARE, 2 * (self.expected_share or 0)) * passed
+        loop.credit, loop.done, loop.last = min(_FEW, loop.credit + earned) - (not (is_known and passed)), done, bad
+        if loop.credit < 0:
+            raise Refusal("more than a few batches are bad, and skipping them all could hide a whole class")
+        loop.past_the_last_class += (
+            finding.valid.kind == "label" and finding.bound in finding.bad_values and not is_known
+        )
+        if self.expected_share is None and loop.past_the_last_class >= REPEATS_OF_A_CLASS:
+            raise Refusal(
+                f"label {finding.bound} keeps coming, and skipping it could hide a class that the model lacks"
+            )

@@ -71,6 +71,31 @@ def test_looking_around_spoils_nothing(kernel):
     assert_resumes(kernel, set_up("generator=torch.Generator().manual_seed(1), num_workers=1"), EPOCHS, between=looks)
 
 
+def test_a_functions_globals_and_a_transforms_generator_are_put_back(kernel):
+    loop = f"for x, y in loader:  # batches\n        {STEP}; seen += 1\n    history.append(seen)"
+    noisy = """class Noisy(TensorDataset):
+    def __getitem__(self, n):
+        return inputs[n] + self.transforms[0]['noise'].random(), labels[n]
+data = Noisy(inputs); data.transforms = [{'noise': random.Random(0)}]; loader = DataLoader(data, 6)"""
+    cells = [set_up(), noisy, f"seen = 0\ndef fit():\n    global seen\n    {loop}", "fit()"]
+    said = assert_resumes(
+        kernel, *cells, between=["seen = -5; data[0]", "F = __import__('types').SimpleNamespace(**vars(F))"]
+    ).text
+    assert "its own `seen`" in said and "the new `F`" in said
+    kernel.ok("import torch.nn.functional as F")
+
+
+def test_a_label_just_past_the_last_class_ends_it_where_the_data_cannot_be_counted(kernel):
+    assert stop(kernel, set_up(), STREAM.replace("9 if n == 150 or n > 250", "3 if n % 90 == 80"))["state"] == "offered"
+    assert "label 3 keeps coming" in kernel.run("%cudadoc resume").text
+
+
+def test_each_fold_has_its_own_bad_samples(kernel):
+    cell = f"for n in (0, 10):\n    for x, y in DataLoader(TensorDataset(*data[n:]), 5):  # batches\n        {STEP}"
+    said = assert_resumes(kernel, set_up(), cell).text
+    assert "Samples 33 and 81 " in said and "Samples 23 and 71 " in said
+
+
 def test_it_stops_when_more_than_a_few_are_bad(kernel):
     assert stop(kernel, set_up(), STREAM)["state"] == "offered"
     result = kernel.run("%cudadoc resume")

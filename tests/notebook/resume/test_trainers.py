@@ -50,7 +50,7 @@ learn = {kind}(dls, model, loss_func=F.cross_entropy, metrics=accuracy)"""
 @pytest.mark.colab
 @pytest.mark.parametrize(
     "options",
-    ["gradient_accumulation_steps=2", pytest.param("dataloader_num_workers=1", marks=pytest.mark.thorough)],
+    ["gradient_accumulation_steps=4", pytest.param("dataloader_num_workers=1", marks=pytest.mark.thorough)],
 )
 def test_the_trainer_equals_one_that_skips_by_itself(kernel, options):
     pytest.importorskip("transformers")
