@@ -25,6 +25,7 @@ from ..explain.samples import tracking
 from ..program.source import frames
 from ..program.source.cell import Cell
 from ..report import Replay, Report, latest
+from ..report.render.blocks import Section
 from ..report.render.outline import outline
 from ..report.render.text import sections_text
 from ..rerun.inputs import ReplayInputs
@@ -155,7 +156,7 @@ class Failure:
 
     def tell(self, *names: str) -> None:
         """Prints these sections of the report."""
-        sections = {each.name: replace(each, in_text=True) for each in outline(self.report)}
+        sections = {it.name: Section(it.name, "" if it.folded else it.title, it.blocks) for it in outline(self.report)}
         print("\n" + sections_text("", [sections[name] for name in names if name in sections]), flush=True)
 
     def note_stale(self, names: list[str]) -> None:

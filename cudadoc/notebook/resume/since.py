@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...explain.samples import tracking
-from ...program.adapters import accelerate, lightning
+from ...program.adapters import adapt, lightning
 from ...program.namespace import NamespaceIndex
 from ...program.objects import peek
 from ...program.objects.walk import contents
@@ -71,7 +71,7 @@ class StateAtStop:
         loaders = [each for each in self.objects if tracking.source_of(each)]
         in_loaders = [part for loader in loaders for part in contents(loader, namespace, _MAX_WALKED)]  # as transforms
         self._setters = [*self._modes_and_buffers(), *_random_states(self.objects + in_loaders)]
-        self._setters += accelerate.loader_positions(self.objects)
+        self._setters += [_plain_attributes(each) for value in self.objects for each in adapt(value).bookkeepers()]
 
     def weights(self) -> list[Tensor]:
         return [*(each for model in self.models for each in nn.Module.parameters(model)), *self._loose]
@@ -133,6 +133,20 @@ def _set_buffer(module: nn.Module, name: str, values: Tensor) -> None:
     """Copies values into a buffer, unless it has another shape by now, as a cache may."""
     if peek.shape(buffer := peek.attribute(module, name)) == list(values.shape):
         buffer.data.copy_(values)
+
+
+def _plain_attributes(owner: object) -> Callable[[], None]:
+    """Returns what gives an object's numbers, flags and lists their present values again."""
+    own = peek.attributes(owner)
+    plain = {name: value for name, value in own.items() if type(value) in (bool, int, float, list, type(None))}
+    lists = [(value, value.copy()) for value in plain.values() if type(value) is list]
+
+    def put_back() -> None:
+        own.update(plain)
+        for value, items in lists:
+            value[:] = items
+
+    return put_back
 
 
 def _value_at(path: str, scope: Mapping[str, object]) -> object:

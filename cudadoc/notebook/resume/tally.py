@@ -47,15 +47,16 @@ def require_rare(report: Report, found: Prevalence | None, batch: Batch) -> floa
         raise Refusal("the weights hold NaN or inf, so later batches would fail too")
     if found and found.amount == "many":
         counted = f"{found.bad_samples:,} of {found.samples:,} samples" + ("" if found.complete else " looked at")
-        raise Refusal(f"the fault is widespread, in {counted}, and skipping them could hide a whole class")
+        raise Refusal(f"the value is too widespread for a mistake ({counted}), and skipping it could hide a class")
     if cause in ("too_few_outputs", "table_too_small", "tokens_added"):
         raise Refusal("the value is one that the model should learn, and skipping would hide it")
     if cause in ("cache_full", "nan_in_weights", "schedule_too_short"):
         raise Refusal("the fault is not in the batch, so later batches would fail too")
-    runs, shape = report.finding.runs or 0, report.finding.tensors[0].shape if origin.arrays else []
-    size = batch.size or math.prod(shape if origin.unit == "element" else shape[:1])
-    share = None
-    if found and found.complete and (batch.size or shape):
+    runs, share = report.finding.runs or 0, None
+    shape = report.finding.tensors[0].shape if report.finding.tensors else []
+    is_one_each = found and 0 < sum(found.counts.values()) <= found.samples  # so the argument's size is the batch's
+    size = batch.size or (math.prod(shape) if is_one_each else shape[0] if origin.arrays and shape else 0)
+    if found and found.complete and size:
         batches = math.ceil(found.samples / size)
         bad = batches * (1 - (1 - 1 / batches) ** found.bad_samples)
         if batches == 1:

@@ -5,10 +5,11 @@ library has is a plain function in its file.
 """
 
 from ..objects import peek
-from . import datasets, fastai, lightning, pandas, torch_geometric, transformers
+from . import accelerate, datasets, fastai, lightning, pandas, torch_geometric, transformers
 from .protocol import Adapter
 
 _ADAPTERS: dict[tuple[str, str], type[Adapter]] = {
+    ("accelerate", "DataLoaderAdapter"): accelerate.LoaderAdapter,
     ("datasets", "Dataset"): datasets.DatasetAdapter,
     ("datasets", "DatasetDict"): datasets.DatasetDictAdapter,
     ("fastai", "Datasets"): fastai.ItemsAdapter,

@@ -1,10 +1,13 @@
 """What cudadoc knows of accelerate."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from ..objects import peek
+from .protocol import Adapter
+
+
+class LoaderAdapter(Adapter):
+    def bookkeepers(self) -> list[object]:
+        return [self.value, self.value.gradient_state]
 
 
 def refuses_needlessly(module: str, name: str) -> bool:
@@ -15,9 +18,3 @@ def refuses_needlessly(module: str, name: str) -> bool:
 def shares_state(kind: type, own: dict[str, Any]) -> bool:
     """Says whether an object's `__dict__` is the one that all instances of an accelerate state class share."""
     return own is vars(kind).get("_shared_state")
-
-
-def loader_positions(objects: list[Any]) -> list[Callable[[], object]]:
-    """Returns what puts back the counts and flags of accelerate's loaders, which another pass over one changes."""
-    loaders = (peek.attributes(each) for each in objects if peek.inherits(each, "accelerate", "DataLoaderAdapter"))
-    return [partial(own.update, {key: it for key, it in own.items() if type(it) in (bool, int)}) for own in loaders]

@@ -54,5 +54,9 @@ class Adapter:
         """Returns what stands for a call of this method whose batch is skipped, if its loop must go on counting."""
         return None
 
+    def bookkeepers(self) -> list[object]:
+        """Lists the objects whose flags, counts and lists say where its run is, and that a look at it can change."""
+        return []
+
     def show_progress_again(self) -> None:
         """Makes its progress bar appear in the running cell, as a resume begins."""

@@ -48,7 +48,7 @@ def _skipped(skipped: Skipped) -> Phrase:
 def _samples(skipped: Skipped) -> Phrase:
     numbers, more = list(map(str, skipped.bad_samples[:_SHOWN_SAMPLES])), skipped.bad_samples[_SHOWN_SAMPLES:]
     if not numbers:
-        return ("No sample is known to hold the bad value.",)
+        return ("The bad value could not be traced to samples there.",)
     named = listed([*numbers, f"{len(more):,} more"] if more else numbers)
     dataset = (" of ", Name(skipped.dataset)) if skipped.dataset else ()
     untraced = f" In {skipped.untraced:,} of the batches, none could be named." if skipped.untraced else ""

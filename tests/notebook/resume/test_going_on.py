@@ -90,6 +90,12 @@ def test_a_label_just_past_the_last_class_ends_it_where_the_data_cannot_be_count
     assert "label 3 keeps coming" in kernel.run("%cudadoc resume").text
 
 
+def test_counted_samples_may_come_in_every_epoch_though_no_batch_names_them(kernel):
+    cut = "inputs[rows.flip(0)], labels[rows.flip(0)]"
+    loop = f"for rows in torch.randperm(120).split(10):  # batches\n        x, y = {cut}\n        {STEP}"
+    assert_resumes(kernel, set_up(), f"for epoch in range(9):\n    {loop}")
+
+
 def test_each_fold_has_its_own_bad_samples(kernel):
     cell = f"for n in (0, 10):\n    for x, y in DataLoader(TensorDataset(*data[n:]), 5):  # batches\n        {STEP}"
     said = assert_resumes(kernel, set_up(), cell).text

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.notebook.resume.programs import stop
+from tests.notebook.resume.programs import assert_resumes, set_up, stop
 
 TRAINER = """import shutil, transformers
 shutil.rmtree('out', ignore_errors=True); transformers.set_seed(0)
@@ -47,13 +47,20 @@ class Skipping(Learner):
 learn = {kind}(dls, model, loss_func=F.cross_entropy, metrics=accuracy)"""
 
 
+@pytest.fixture
+def kernel(kernel):
+    """accelerate keeps the precision of its first use, unless it is reset."""
+    pytest.importorskip("transformers")
+    kernel.ok("import accelerate; accelerate.state.AcceleratorState._reset_state(True)")
+    return kernel
+
+
 @pytest.mark.colab
 @pytest.mark.parametrize(
     "options",
     ["gradient_accumulation_steps=4", pytest.param("dataloader_num_workers=1", marks=pytest.mark.thorough)],
 )
 def test_the_trainer_equals_one_that_skips_by_itself(kernel, options):
-    pytest.importorskip("transformers")
     kernel.ok(TRAINER.format(kind="Skipping", options=options), "trainer.train()")
     reference = kernel.value(TRAINED)
     assert (
@@ -67,8 +74,6 @@ def test_the_trainer_equals_one_that_skips_by_itself(kernel, options):
 
 
 def test_the_trainer_in_float16_has_no_update_at_a_skipped_step(kernel):
-    pytest.importorskip("transformers")
-    kernel.ok("import accelerate; accelerate.state.AcceleratorState._reset_state(True)")
     stop(kernel, TRAINER.format(kind="transformers.Trainer", options="fp16=True"), "trainer.train()")
     kernel.ok("%cudadoc resume")
     assert kernel.value(
@@ -77,8 +82,24 @@ def test_the_trainer_in_float16_has_no_update_at_a_skipped_step(kernel):
     assert kernel.value("int(next(iter(trainer.optimizer.state.values()))['step'])") <= 32 - 3
 
 
+def test_an_evaluation_in_between_does_not_count_towards_early_stopping(kernel):
+    trainer = TRAINER.format(kind="transformers.Trainer", options="metric_for_best_model='loss'")
+    patient = "trainer.add_callback(transformers.EarlyStoppingCallback(1, 9.0))"
+    stop(kernel, trainer, "held_out[30]['labels'] = 0", patient, "trainer.train()")
+    kernel.ok("trainer.state.best_metric = 0; trainer.evaluate()", "%cudadoc resume")
+    assert kernel.value("[trainer.state.global_step, str(trainer.state.log_history).count('eval_loss')]") == [32, 2]
+
+
+def test_a_pass_over_accelerates_loader_in_between_changes_nothing(kernel):
+    prepare = """accelerator = __import__('accelerate').Accelerator(gradient_accumulation_steps=3)
+net, stepper, batches = accelerator.prepare(model, opt, loader)"""
+    loop = """for x, y in batches:  # batches
+    with accelerator.accumulate(net):
+        accelerator.backward(F.cross_entropy(net(x), y)); stepper.step(); stepper.zero_grad()"""
+    assert_resumes(kernel, set_up(), prepare, loop, between=["len(list(batches))"])
+
+
 def test_predictions_with_a_gap_are_refused(kernel):
-    pytest.importorskip("transformers")
     resume = stop(kernel, TRAINER.format(kind="transformers.Trainer", options=""), "trainer.predict(held_out)")
     assert resume["state"] == "refused" and "line up" in resume["detail"]
 
