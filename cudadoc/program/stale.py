@@ -1,6 +1,5 @@
 """Finds the outdated objects that a stopped cell is about to use, until it has had a good run."""
 
-import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,7 +17,6 @@ from .source.intent import Intent
 from .source.nodes import only_moves, variable_of
 from .source.slicing import Program
 
-_RESUME = re.compile(r"^[^#\n]*cudadoc[ .]+resume\b", re.MULTILINE)
 _Problem = tuple[Any, str]  # the object to make anew, with all that holds it, and what is wrong
 
 
@@ -58,7 +56,7 @@ class StaleWatch:
             self._seen = {}
             return None
         self._look(stopped)
-        if cell.tree.body and not _RESUME.search(cell.text) and any(history.is_run_of(run, cell) for run in self._runs):
+        if cell.tree.body and any(history.is_run_of(run, cell) for run in self._runs):
             self._runs.append(cell)
             self._warnings = dict(self._judge(cell))
         return self._warnings

@@ -5,6 +5,7 @@ import re
 from .cell import Cell
 
 _SHARED_WORDS = 0.6  # of all the words in two versions of a short cell
+_RESUME = re.compile(r"^[^#\n]*cudadoc[ .]+resume\b", re.MULTILINE)
 
 runs: list[Cell] = []  # oldest first; a text that ran twice is here twice
 by_filename: dict[str, Cell] = {}  # identical text gets the same file name, and the newest run counts
@@ -47,8 +48,8 @@ def distinct(history: list[Cell]) -> list[Cell]:
 
 
 def is_run_of(old: Cell, new: Cell) -> bool:
-    """Says whether a run is of the same cell as an earlier one, edited or not."""
-    return old.text == new.text or _is_same(old, new) or _is_edit(old, new)
+    """Says whether a run is of the same cell as an earlier one, edited or not. One edited to resume is not."""
+    return (old.text == new.text or _is_same(old, new) or _is_edit(old, new)) and not _RESUME.search(new.text)
 
 
 def _is_same(old: Cell, new: Cell) -> bool:

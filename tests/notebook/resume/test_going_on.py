@@ -96,6 +96,12 @@ def test_counted_samples_may_come_in_every_epoch_though_no_batch_names_them(kern
     assert_resumes(kernel, set_up(), f"for epoch in range(9):\n    {loop}")
 
 
+def test_the_stopped_cell_may_be_overwritten_with_the_command(kernel):
+    kernel.ok(set_up())
+    assert kernel.run(EPOCHS, cell_id="same").error
+    assert "ran to its end" in kernel.run("%cudadoc resume", cell_id="same").text
+
+
 def test_each_fold_has_its_own_bad_samples(kernel):
     cell = f"for n in (0, 10):\n    for x, y in DataLoader(TensorDataset(*data[n:]), 5):  # batches\n        {STEP}"
     said = assert_resumes(kernel, set_up(), cell).text
