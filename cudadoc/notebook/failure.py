@@ -174,7 +174,6 @@ class Failure:
         self.stop()
         if self.offer:
             self.offer.withdraw("another failure has followed, or cudadoc was unloaded")
-            self._publish(self.report)
         with self._busy:
             if self._view:
                 self._view.close()
