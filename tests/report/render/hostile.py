@@ -22,7 +22,8 @@ _KINDS = "index token label probability weight nonnegative offset step row_total
 # Fields that choose between wordings.
 _CHOICES = {
     "kind": f"{_KINDS} strip tokens mask grid",
-    "state": "not_run running reproduced not_reproduced timed_out cancelled failed done valid bad ignored",
+    "state": "not_run running reproduced not_reproduced timed_out cancelled failed done offered refused ended "
+    "valid bad ignored",
     "evidence": "recorded replayed guarded protected",
     "context": "lost alive ended",
 }

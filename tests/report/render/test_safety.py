@@ -8,9 +8,9 @@ import sys
 import unicodedata
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 
-from cudadoc.report import Report
+from cudadoc.report import Offender, Report, Scan
 from cudadoc.report.render import headline, reminder, to_html, to_markdown, to_page, to_text
 from cudadoc.report.render.pictures import explored
 from tests.report.render import samples
@@ -62,7 +62,7 @@ def assert_it_survives_strict_json(report):
     assert to_html(again) == to_html(report)
 
 
-@settings(suppress_health_check=list(HealthCheck))
+@settings(suppress_health_check=list(HealthCheck), phases=[Phase.generate])  # shrinking a report takes minutes
 @given(REPORTS)
 def test_any_report_is_safe_in_every_form(report):
     """One test, since drawing a report takes longer than checking it."""
@@ -94,3 +94,9 @@ def test_rendering_needs_neither_torch_nor_ipython():
     heavy = "{'torch', 'IPython', 'ipywidgets'}"
     code = f"import sys, cudadoc.report.render; sys.exit(bool({heavy} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_stored_unit_stays_out_of_a_tables_header():
+    report = samples.labels()
+    report.scan = Scan("done", offender_count=1, offenders=[Offender(3, {"7": 1})], unit="<blink>")
+    assert_inert(to_html(report))
