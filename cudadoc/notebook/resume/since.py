@@ -44,9 +44,8 @@ class StateAtStop:
         to_run = usage(statements[statements.index(places[0].around[0].node) :])
         program = Program([*history.before(cell), cell])
         names = program.with_globals(to_run.reads | to_run.may_bind) & namespace.keys()
-        nodes = (
-            node for name in names & program.definitions.keys() for node in ast.walk(program.definitions[name].node)
-        )
+        functions = [program.definitions[name].node for name in names & program.definitions.keys()]
+        nodes = (node for function in functions for node in ast.walk(function))
         own = cell.usage.may_bind | {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
         self._own = {name: namespace[name] for name in sorted(names & own)}
         self._inputs = {name: id(namespace[name]) for name in sorted(names - own)}
@@ -78,11 +77,9 @@ class StateAtStop:
 
     def model_variables(self) -> dict[str, bool]:
         """Returns the user's variables that held a model, and whether each still holds it."""
-        models = (
-            (path, it) for path, scope, it in self._parts if scope is self._namespace and peek.is_a(it, nn.Module)
-        )
-        with_weights = ((path, model) for path, model in models if next(nn.Module.parameters(model), None) is not None)
-        return {variable_of(path): _value_at(path, self._namespace) is model for path, model in with_weights}
+        own = ((path, value) for path, scope, value in self._parts if scope is self._namespace)
+        models = ((path, it) for path, it in own if peek.is_a(it, nn.Module) and list(nn.Module.parameters(it)))
+        return {variable_of(path): _value_at(path, self._namespace) is model for path, model in models}
 
     def check(self, gradients_matter: bool) -> None:
         """Raises Refusal if something has changed that cannot be put back."""

@@ -33,10 +33,9 @@ class Batch(NamedTuple):
 
 
 def failing_batch() -> Batch:
-    epoch = next(iter(tracking.recent()), None)
-    return (
-        Batch(epoch.began, epoch.used, len(epoch.failing or ()) or None, epoch.dataset_identity) if epoch else Batch()
-    )
+    for epoch in tracking.recent()[:1]:
+        return Batch(epoch.began, epoch.used, len(epoch.failing or ()) or None, epoch.dataset_identity)
+    return Batch()
 
 
 def require_rare(report: Report, found: Prevalence | None, batch: Batch) -> float | None:
@@ -116,10 +115,7 @@ class Tally:
         loop.credit, loop.done, loop.last = min(_FEW, loop.credit + earned) - (not (is_known and passed)), done, bad
         if loop.credit < 0:
             raise Refusal("more than a few batches are bad, and skipping them all could hide a whole class")
-        loop.past_the_last_class += (
-            finding.valid.kind == "label" and finding.bound in finding.bad_values and not is_known
-        )
+        if finding.valid.kind == "label" and finding.bound in finding.bad_values and not is_known:
+            loop.past_the_last_class += 1
         if self.expected_share is None and loop.past_the_last_class >= REPEATS_OF_A_CLASS:
-            raise Refusal(
-                f"label {finding.bound} keeps coming, and skipping it could hide a class that the model lacks"
-            )
+            raise Refusal(f"label {finding.bound} keeps coming, so it may be a class that the model lacks")
