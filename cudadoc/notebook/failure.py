@@ -133,7 +133,7 @@ class Failure:
             if isinstance(raised, torch.OutOfMemoryError):  # the model may be in no variable that the user could delete
                 self.offer.withdraw("another cell ran out of GPU memory, so what was held for it has been freed")
             self.offer.look_for_changes()
-            self._publish(self.report)
+            self._publish(self.report, redraw=False)
 
     def resume(self, stops: Stops) -> None:
         """Runs the rest of the cell, whose offer stands, and prints the account. Raises what the cell raises."""
@@ -160,9 +160,9 @@ class Failure:
         print("\n" + sections_text("", [sections[name] for name in names if name in sections]), flush=True)
 
     def note_stale(self, names: list[str]) -> None:
-        """Lists the outdated variables in the report. The page is left alone: a new run clears its cell's output."""
+        """Lists the outdated variables in the report."""
         self._stale = names
-        self._publish(self.report, on_page=False)
+        self._publish(self.report, redraw=False)
 
     def stop(self) -> None:
         """Tells every replay and scan that has been asked for to end. Any thread may call it."""
@@ -225,19 +225,19 @@ class Failure:
                 self._inputs.tidy()
                 self._idle()
 
-    def _publish(self, report: Report, on_page: bool = True) -> None:
+    def _publish(self, report: Report, redraw: bool = True) -> None:
         """Makes this the failure's report: on the page, and for `cudadoc.last_report()`."""
         with interrupts.deferred():
             if self.offer and (resume := self.offer.status(report)) != report.resume:  # a replay began with an old one
                 report = replace(report, resume=resume)
             report = report if report.stale == self._stale else replace(report, stale=self._stale)
-            is_new = on_page and report != self.report
+            is_new = report != self.report
             if latest.report is self.report:
                 latest.report = report
             self.report = report
             if self._view and is_new:
                 with faults.optional("updating the report"):
-                    self._view.update(report)
+                    self._view.update(report, redraw)
 
     def _show_progress(self, text: str, stoppable: bool) -> None:
         if self._view:

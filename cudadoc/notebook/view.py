@@ -73,21 +73,22 @@ class ReportView:
             with faults.optional("the buttons"):  # the report stands without them, as where ipywidgets is broken
                 self._show_controls()
 
-    def update(self, report: Report) -> None:
+    def update(self, report: Report, redraw: bool = True) -> None:
+        """Shows a new version. Without `redraw` only the controls do, so that a healthy cell sends no report."""
         with interrupts.deferred(), self._lock:
             self._report = report
             if self._in_terminal:
-                if text := sections_text(*changes(self._seen, report)):
+                if redraw and (text := sections_text(*changes(self._seen, report))):
                     print(f"\n{text}", flush=True)
                 self._seen = copy.deepcopy(report)
                 return
-            version_class = self._publish_report(update=True)
+            version_class = self._publish_report(update=True) if redraw else f"{self._display_id}-undrawn"
             if self._controls is None:
                 return
             self._controls.show(report)
             cell_is_running = self._shell.get_parent() == self._request
             in_widget = self._request.get("msg_type") == "comm_msg"  # JupyterLab draws no update in an Output widget
-            if cell_is_running and not (self._controls.was_clicked or in_widget):
+            if redraw and cell_is_running and not (self._controls.was_clicked or in_widget):
                 self._seen = copy.deepcopy(report)
             self._controls.show_changes(sections_html(*changes(self._seen, report)), unless_on_page=version_class)
 

@@ -48,14 +48,14 @@ class ResumeOffer:
         return self._settled
 
     def before_cell(self, cell: Cell) -> None:
-        """Lets go before a new run of the cell, or one that drops the model and may go on to free its memory."""
+        """Lets go before a new run of the cell, or one that drops what it needs and may go on to free memory."""
         if self._stopped is None:
             return
-        assigned = (pair for node in cell.tree.body for pair in assignments(node))
-        dropped = cell.usage.deletes | {ast.unparse(name) for name, value in assigned if ast.unparse(value) == "None"}
+        state, assigned = self._stopped.state, (pair for node in cell.tree.body for pair in assignments(node))
+        emptied = {ast.unparse(target) for target, value in assigned if ast.unparse(value) == "None"}
         if history.is_run_of(self.cell, cell):
             self.withdraw("the cell has been run again")
-        elif names := dropped & self._stopped.state.model_variables().keys():
+        elif names := (cell.usage.deletes & state.needed_variables()) | (emptied & state.model_variables().keys()):
             self.withdraw(f"`{min(names)}` has been deleted since the stop")
 
     def look_for_changes(self) -> None:
@@ -68,7 +68,7 @@ class ResumeOffer:
             self._change = None
         except Refusal as refusal:
             self._change = str(refusal)
-            if not all(stopped.state.model_variables().values()):
+            if stopped.state.is_abandoned():
                 self.withdraw(self._change)
 
     def run(self, report: Report, stops: Stops, namespace: dict[str, Any], on_start: Callable[[], None]) -> object:

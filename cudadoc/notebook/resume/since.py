@@ -75,6 +75,14 @@ class StateAtStop:
     def weights(self) -> list[Tensor]:
         return [*(each for model in self.models for each in nn.Module.parameters(model)), *self._loose]
 
+    def needed_variables(self) -> set[str]:
+        """Returns the user's variables without which the cell cannot go on."""
+        return {*self._inputs, *(variable_of(path) for path, scope, _ in self._parts if scope is self._namespace)}
+
+    def is_abandoned(self) -> bool:
+        """Says whether the user has replaced a model, or deleted something that the cell needs."""
+        return not all(self.model_variables().values()) or not self.needed_variables() <= self._namespace.keys()
+
     def model_variables(self) -> dict[str, bool]:
         """Returns the user's variables that held a model, and whether each still holds it."""
         own = ((path, value) for path, scope, value in self._parts if scope is self._namespace)

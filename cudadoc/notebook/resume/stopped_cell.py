@@ -29,6 +29,8 @@ def hold(stop: BaseException, cell: Cell) -> "StoppedCell | None":
     """Takes what it needs to go on with the cell that has just ended. None if it was in no loop. Raises Refusal."""
     if reason := vars(stop).pop(_NOT_SKIPPED, None):
         raise Refusal(reason)
+    if not errors.is_stop(stop):
+        raise Refusal(f"the program or a library turned the stop into another error, {type(stop).__name__}")
     loop = batch_loop.find(places_of(stop, cell))
     if loop and not value_stack.is_supported():
         raise Refusal("cudadoc cannot read the state of a loop on this version of Python")

@@ -34,6 +34,7 @@ INEXACT = {
     "comprehension": f"for epoch in range(2):\n    history.append([{LOSS} for x, y in loader])",
     "generator": f"def losses():\n    for x, y in loader:\n        yield {LOSS}\nfor loss in losses():\n    pass",
     "by a plain call": f"def fit(_):\n    for x, y in loader:\n        {STEP}\nhistory += list(map(fit, 'ab'))",
+    "into another error": f"try:\n    x, y = data[:]; {STEP}\nexcept RuntimeError:\n    raise KeyError",
     "its `except`": f"try:\n    for x, y in loader:\n        {STEP}\nexcept Exception:\n    history += [1]\n    raise",
 }
 CHANGES = {
@@ -69,7 +70,7 @@ def test_a_cell_that_cannot_go_on(kernel, reason):
 def test_a_change_since_the_stop(kernel, reason):
     options = "num_workers=1, persistent_workers=True" if "loader'" in reason or "workers" in reason else ""
     assert stop(kernel, set_up(options), EPOCHS)["state"] == "offered"
-    kernel.ok(CHANGES[reason])
+    assert not kernel.ok(CHANGES[reason]).reports
     assert_refuses(kernel, reason)
 
 
