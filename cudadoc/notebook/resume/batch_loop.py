@@ -46,7 +46,7 @@ def _without_loader(places: list[Place]) -> StoppedPass | None:
     stepping = [each for each in found if each.has_own_backward]
     is_one_step = stepping and not has_no_gradients(outside) and not stepping[-1].gradients.has_added
     loop = stepping[-1] if is_one_step else found[-1]
-    for outer in found[:-1] if not (is_one_step or loop.has_own_backward) else ():
+    for outer in found[:-1] if not (is_one_step or loop.has_own_backward or loop.takes_next) else ():
         if outer.chooses_inputs and not outer.has_backward:
             raise Refusal(f"it is not known whether a batch is a pass of the loop at {outer.where} or of one within it")
     for place in outside[len(loop.places) :] if tracking.recent() else ():

@@ -17,9 +17,10 @@ from ...program.objects import peek
 from ...program.objects.walk import contents
 from ...program.source import history
 from ...program.source.cell import Cell
+from ...program.source.intent import Intent
 from ...program.source.nodes import variable_of
 from ...program.source.slicing import Program
-from ...program.source.usage import usage
+from ...program.source.usage import globals_of, usage
 from ...report.render.words import listed
 from ...support import torch_internals
 from .held import Refusal
@@ -42,9 +43,12 @@ class StateAtStop:
         self._namespace = namespace = places[0].globals
         statements = places[0].source.tree.body
         to_run = usage(statements[statements.index(places[0].around[0].node) :])
-        program = Program([*history.before(cell), cell])
-        names = program.with_globals(to_run.reads | to_run.may_bind) & namespace.keys()
-        functions = [program.definitions[name].node for name in names & program.definitions.keys()]
+        running = [place for place in places if place.in_function and place.globals is namespace]
+        classes = {peek.class_name(value) for place in places for value in place.locals.values()}  # for their methods
+        seeds = to_run.reads.union(to_run.may_bind, classes, *(globals_of(place.code) for place in running))
+        names = Intent(cell, history.before(cell), namespace).reached(seeds) & namespace.keys()
+        definitions = Program([*history.before(cell), cell]).definitions
+        functions = [definitions[name].node for name in names & definitions.keys()]
         nodes = (node for function in functions for node in ast.walk(function))
         own = cell.usage.may_bind | {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
         self._own = {name: namespace[name] for name in sorted(names & own)}

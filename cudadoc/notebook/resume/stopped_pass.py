@@ -67,6 +67,11 @@ class StoppedPass:
         return Gradients(self.has_backward and not has_no_gradients(self.places), is_cleared, has_added)
 
     @property
+    def takes_next(self) -> bool:
+        """Says whether the pass has taken an item from an iterator by hand."""
+        return any(called(node) == "next" for each in (self.loop.node, *self._ran) for node in nodes_in(each))
+
+    @property
     def chooses_inputs(self) -> bool:
         """Says whether the loop's own variable, or a statement outside its inner loops, leads to the failing line."""
         inner = {each for node in self._ran if isinstance(node, LOOPS) for each in statements_in([node])}

@@ -23,12 +23,12 @@ class Intent:
     def __init__(self, cell: Cell, history: list[Cell], variables: Mapping[str, Any]) -> None:
         self._cell, self._history, self._variables = cell, history, variables
         self._program = Program([*history, cell])
-        self.mentioned = self._reached(cell.usage.reads | cell.usage.may_bind)
+        self.mentioned = self.reached(cell.usage.reads | cell.usage.may_bind)
         definitions = [each.node for name, each in self._program.definitions.items() if name in self.mentioned]
         self._nodes = [node for root in (cell.tree, *definitions) for node in ast.walk(root)]
         self.calls = set(map(called, self._nodes))
         models = set(filter(self._is_model, self.mentioned))  # an optimizer has their old parameters, whatever is done
-        self.used = sorted(self._reached(cell.usage.reads) - set(self._renewed()) | models)
+        self.used = sorted(self.reached(cell.usage.reads) - set(self._renewed()) | models)
         runs_trainer = "train" in self.calls and any(holdings.is_trainer(variables.get(name)) for name in self.used)
         self.trains = runs_trainer or any(map(_TRAINS.fullmatch, self.calls))
 
@@ -37,7 +37,7 @@ class Intent:
         tries = [run for run in self._history if run.failed and is_run_of(run, self._cell)]
         ran = {ast.dump(each) for run in tries[-1:] for each in run.tree.body}
         body = (each for each in self._cell.tree.body if not isinstance(each, DEFINITIONS))
-        for node in takewhile(lambda each: holder not in self._reached(usage([each]).reads), body):
+        for node in takewhile(lambda each: holder not in self.reached(usage([each]).reads), body):
             for target, value in assignments(node) if ast.dump(node) not in ran else ():
                 words = re.findall(r"\w+", _SIZES.sub("", ast.unparse(value)))
                 own = self._program.definitions.get(called(value))
@@ -77,12 +77,12 @@ class Intent:
     def _is_model(self, name: str) -> bool:
         return kind(self._variables.get(name)) == "model"
 
-    def _reached(self, names: set[str]) -> set[str]:
+    def reached(self, names: set[str]) -> set[str]:
         """Adds the globals that the user's functions among these names read, and the methods of their objects."""
         held = (part.value for name in names for part in holdings.parts(name, self._variables.get(name)))
         classes = (each for value in held for each in peek.lineage(type(value)))
         found = self._program.with_globals(names | {name for module, name, _ in classes if module == "__main__"})
-        return names if found == names else self._reached(found)
+        return names if found == names else self.reached(found)
 
     def _renewed(self) -> Iterator[str]:
         """Yields the variables that the cell makes anew before it reads them, or gives a part."""

@@ -46,6 +46,7 @@ INEXACT = [
     "def twice(total):\n    BODY\n    return total\nhistory.append([len(history), twice(0)])",
 ]
 LOOKS = ["model.eval(); x = torch.randn(5, 4); total = -1", "model(inputs.cuda()); rng.random(); random.random(); 1/0"]
+QUICK = {16, *range(1, 8)}  # one of each batch loop
 
 
 def inside(outer, marker, inner):
@@ -65,7 +66,7 @@ def generated(seed):
 
 
 @pytest.mark.colab
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(8, 120))])
+@pytest.mark.parametrize("seed", [n if n in QUICK else pytest.param(n, marks=pytest.mark.thorough) for n in range(120)])
 def test_a_resume_is_equal_or_refused(kernel, seed):
     cells, is_inexact = generated(seed)
     reference = expected(kernel, *cells)
