@@ -61,7 +61,6 @@ class NamespaceIndex:
         self.models: list[Layer] = []
         self.tensors: list[Held] = []
         self.others: list[Held] = []
-        self.constants: dict[str, int] = {}
         self._seen: set[int] = set()
         for names in (variables, *local):  # a global's name is the more useful, so those come first
             self._walk(names, mentioned)
@@ -82,9 +81,6 @@ class NamespaceIndex:
     def _walk(self, variables: Mapping[str, object], mentioned: set[str]) -> None:
         names = [name for name in sorted(mentioned) if name in variables]
         names += list(islice(variables, 4 * _MAX_OBJECTS))[::-1]
-        for name in names:
-            if type(name) is str and type(constant := variables.get(name)) is int and not name.startswith("_"):
-                self.constants.setdefault(name, constant)
         queue = deque(
             (name, variables.get(name), 0)
             for name in names
