@@ -117,8 +117,8 @@ def test_lightning(protected):
     assert protected.value(f"[{KEPT}, steps(trainer.optimizers[0])]") == [True, [9]]
 
     save, resume = 'trainer.save_checkpoint("stopped.ckpt")', 'ckpt_path="stopped.ckpt"'
-    (updated,) = protected.ok("labels[37] = 2", save, f"trainer.fit(model, loader, {resume})").reports
-    assert "has run the model again" in updated["resume"]["detail"]
+    assert not protected.ok("labels[37] = 2", save, f"trainer.fit(model, loader, {resume})").reports
+    assert "has run the model again" in protected.report()["resume"]["detail"]
     assert protected.value(f"[{KEPT}, steps(trainer.optimizers[0])]") == [True, [12]]
 
 
