@@ -120,10 +120,16 @@ class Extension:
 
     @no_var_expand
     def cudadebug(self, line: str, cell: str) -> None:
-        """Runs this cell under the guard: a bad index raises at its own line, before it can kill the GPU."""
-        if line.partition("#")[0].strip():
-            raise UsageError("%%cudadebug takes no arguments.")
-        self.start().run_guarded(cell)  # only run_cell_magic() gets here; a typed cell is rewritten instead
+        """Runs this cell under the guard: a bad index raises at its own line, before it can kill the GPU.
+
+        %%cudadebug --nan        also stop at the first NaN or inf, before the optimizer applies it
+        %%cudadebug --dry-run    run only its first steps, on CPU and without changing anything, and check every sample
+        """
+        match line.partition("#")[0].split():
+            case [] | ["--nan"]:  # only run_cell_magic() gets here; a typed cell is rewritten instead
+                self.start().run_guarded(cell)
+            case _:
+                raise UsageError("Use %%cudadebug, %%cudadebug --dry-run or %%cudadebug --nan.")
 
     def watch_programs(self, cell: str) -> None:
         """Starts to read the cell's output, if the cell runs a program."""
@@ -214,7 +220,7 @@ def _without_cudadebug(lines: list[str]) -> list[str]:
 
     The session sees the magic in the text as typed.
     """
-    if not lines or lines[0].partition("#")[0].strip() != "%%cudadebug":
+    if not lines or lines[0].partition("#")[0].split() not in (["%%cudadebug"], ["%%cudadebug", "--nan"]):
         return lines
     following = next((n for n, line in enumerate(lines) if n and line.strip()), 0)
     if following and lines[following].startswith("%%"):  # another cell magic, which must come first

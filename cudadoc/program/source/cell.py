@@ -49,9 +49,16 @@ class Cell(Document):
         """Counts the blank lines and cell magics that come before the code."""
         return next((n for n, line in enumerate(self.lines) if line.strip() and not _CELL_MAGIC.match(line)), 0)
 
+    @cached_property
+    def debug_flags(self) -> set[str]:
+        """Returns the words that follow `%%cudadebug`, such as "--nan"."""
+        lines = (line.partition("#")[0].split() for line in self.lines[: self.body_start])
+        return {word for words in lines if words[:1] == ["%%cudadebug"] for word in words[1:]}
+
     @property
     def is_python(self) -> bool:
-        return _RUNS_PYTHON.issuperset(self.magics)
+        """Says whether the kernel runs its code, which it does not for a dry run or an unknown flag."""
+        return _RUNS_PYTHON.issuperset(self.magics) and self.debug_flags <= {"--nan"}
 
     @cached_property
     def compiled_start(self) -> int:
