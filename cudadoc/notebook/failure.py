@@ -7,9 +7,7 @@ import contextlib
 import functools
 import math
 import os
-import sys
 import threading
-import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -22,7 +20,6 @@ from ..capture.stops import Stops
 from ..explain import diagnose
 from ..explain.diagnose import Diagnosis
 from ..explain.samples import tracking
-from ..program.source import frames
 from ..program.source.cell import Cell
 from ..report import Replay, Report, latest
 from ..report.render.blocks import Section
@@ -57,21 +54,17 @@ class Failure:
         self._shell, self._options, self._state, self._cell = shell, options, state, cell
         self._inputs = ReplayInputs(cell or Cell(""), history, shell.user_ns, state.take_for_scan)
         self._inputs.notes_on_no_finding = [] if report.finding else list(report.notes)
-        self._view: ReportView | None = None
+        on_replay, on_scan = (functools.partial(self._clicked, work) for work in (replay, scan))
+        self._view = ReportView(shell, report, on_replay=cell and on_replay, on_scan=on_scan, on_stop=self.stop)
         self.offer: ResumeOffer | None = None  # set once the report has its advice
         self._stale = report.stale  # kept apart, since a replay on a thread goes on from an older report
         self._busy = threading.Lock()
         self._stop = threading.Event()  # for the work that has been asked for since the last Stop
+        self._listening = contextlib.ExitStack()  # for Stop, from the first work on a thread
 
     def show(self) -> None:
         """Shows the report in the running cell, and moves its buttons there."""
-        with interrupts.deferred():
-            if self._view:
-                self._view.close()
-            on_replay = functools.partial(self._clicked, replay) if self._cell else None
-            on_scan = functools.partial(self._clicked, scan)
-            self._view = ReportView(self._shell, self.report, on_replay=on_replay, on_scan=on_scan, on_stop=self.stop)
-            self._view.show()
+        self._view.show()
 
     def keep(self, before_cell: SavedState | None, seconds: float) -> None:
         """Takes what a replay from the top of the cell will need. Call it before any other cell runs."""
@@ -81,23 +74,23 @@ class Failure:
         """Adds the origin and the advice to the report that is on show, and then what the buttons can do."""
         with self._busy:
             if diagnosis.evidence and tracking.recent():
-                self._show_progress("Looking for the sample.", stoppable=False)
+                self._view.busy("Looking for the sample.", stoppable=False)
             for report in diagnose.additions(diagnosis, self._shell.user_ns, deferral, self._inputs.advisor):
                 self._publish(report)
-            if self._cell and self.report.context == "alive" and (stop := _stop_that_ended(self._cell, raised)):
+            if self._cell and raised and self._is_stop(raised):
                 with faults.optional("holding the cell for a resume"):
-                    self.offer = ResumeOffer(stop, self._cell, self._inputs.advisor)
+                    self.offer = ResumeOffer(raised, self._cell, self._inputs.advisor)
             if self._cell:
                 self._inputs.loaders = tracking.recent()
                 status = Replay(detail=sandbox.warning()) if self.report.replay == Replay() else self.report.replay
                 self._publish(replace(self._inputs.offer_scan(self.report), replay=status))
-            self._idle()
+            self._view.idle()
 
     def keep_step(self, raised: BaseException | None) -> None:
         """Saves the failing step for a replay. Call it after `investigate`, which learns the step's batch."""
-        if self._cell and self.report.context == "alive" and (stop := _stop_that_ended(self._cell, raised)):
+        if self._cell and raised and self._is_stop(raised):
             with faults.optional("saving the failing step"):
-                self._inputs.keep_step(stop, self._state.take_at_stop)
+                self._inputs.keep_step(raised, self._state.take_at_stop)
 
     def wait_for_state(self, saved: SavedState, seconds: float) -> None:
         """Adds what a restore will bring back, if the state is written within the time."""
@@ -175,9 +168,12 @@ class Failure:
         if self.offer:
             self.offer.withdraw("another failure has followed, or cudadoc was unloaded")
         with self._busy:
-            if self._view:
-                self._view.close()
+            self._view.close()
+            self._listening.close()
             self._inputs.close()
+
+    def _is_stop(self, raised: BaseException) -> bool:
+        return self.report.context == "alive" and any(map(errors.is_stop, faults.chain(raised)))
 
     def _clicked(self, work: _Work) -> None:
         with contextlib.suppress(KeyboardInterrupt):  # the report says that it was stopped, and no cell is running
@@ -186,22 +182,15 @@ class Failure:
     def _start(self, works: list[_Work], unasked: bool = False) -> None:
         """Runs the works and then trials, on a thread under a Jupyter server. Others may not draw what that sends."""
         stop, view, trials = self._stop, self._view, Trials(self._inputs)
-        if view is None or "JPY_SESSION_NAME" not in os.environ or in_colab():
+        if "JPY_SESSION_NAME" not in os.environ or in_colab():
             return self._run([*works, trials.run], stop, unasked)
         with faults.optional("saving the variables for a trial"), torch_internals.DisableTorchFunction():
             trials.prepare(self.report)
-        stack = contextlib.ExitStack()
-        stack.enter_context(stop_requests.listening(self._shell.kernel, self._is_stop_button, self.stop))
+        self._listening.close()
+        self._listening.enter_context(stop_requests.listening(self._shell.kernel, view.is_stop_button, self.stop))
         view.busy("Preparing", stoppable=True)
-
-        def run() -> None:
-            with stack:
-                self._run([*works, trials.run], stop, unasked, on_thread=True)
-
+        run = functools.partial(self._run, [*works, trials.run], stop, unasked, on_thread=True)
         threading.Thread(target=run, name="cudadoc-replay", daemon=True).start()
-
-    def _is_stop_button(self, widget_id: str) -> bool:
-        return self._view is not None and widget_id == self._view.stop_id
 
     def _run(
         self,
@@ -215,7 +204,7 @@ class Failure:
         options = self._options
         seconds = min(options.replay_seconds, _UNASKED_SECONDS if unasked else seconds)
         most_bytes = None if options.replay_mb is None else options.replay_mb * memory.MB
-        allow, progress = list(options.replay_allow), functools.partial(self._show_progress, stoppable=on_thread)
+        allow, progress = list(options.replay_allow), functools.partial(self._view.busy, stoppable=on_thread)
         with self._busy, torch_internals.DisableTorchFunction(), interrupts.deferred() as deferral:
             terms = seconds, most_bytes, allow, unasked, stop, deferral
             try:
@@ -223,7 +212,7 @@ class Failure:
                     work(self._inputs, Request(self.report, *terms, self._publish, progress))
             finally:
                 self._inputs.tidy()
-                self._idle()
+                self._view.idle()
 
     def _publish(self, report: Report, redraw: bool = True) -> None:
         """Makes this the failure's report: on the page, and for `cudadoc.last_report()`."""
@@ -235,28 +224,6 @@ class Failure:
             if latest.report is self.report:
                 latest.report = report
             self.report = report
-            if self._view and is_new:
+            if is_new:
                 with faults.optional("updating the report"):
                     self._view.update(report, redraw)
-
-    def _show_progress(self, text: str, stoppable: bool) -> None:
-        if self._view:
-            self._view.busy(text, stoppable)
-
-    def _idle(self) -> None:
-        if self._view:
-            with faults.optional("updating the buttons"):
-                self._view.idle()
-
-
-def _stop_that_ended(cell: Cell, raised: BaseException | None) -> BaseException | None:
-    """Returns the exception that ended the cell, if a stop caused it. IPython 7's `%%time` only shows it."""
-    error = raised or getattr(sys, "last_value", None)
-    if not any(map(errors.is_stop, faults.chain(error))):
-        return None
-    return error if raised or ("time" in cell.magics and _began_in(cell, error)) else None
-
-
-def _began_in(cell: Cell, error: Any) -> bool:
-    first = next((frame for frame, _ in traceback.walk_tb(error.__traceback__) if frames.is_users(frame)), None)
-    return first is not None and frames.site_of(first).cell == cell.count

@@ -217,9 +217,9 @@ class Session:
         if diagnoses:
             # IPython shows, and then swallows, an interrupt that comes while it draws a traceback.
             deferral.interrupted |= any(isinstance(each, KeyboardInterrupt) for each in (raised, shown))
-            failure = self._report(diagnoses, cell, deferral, raised, seconds)
-            has_ended = cell and (raised or (shown and "time" in cell.magics))  # IPython 7's %%time only shows it
-            if cell and has_ended and not self.lost and not is_warning(failure.report):
+            ending = raised or (shown if cell and "time" in cell.magics else None)  # IPython 7's %%time only shows it
+            failure = self._report(diagnoses, cell, deferral, ending, seconds)
+            if cell and ending and not self.lost and not is_warning(failure.report):
                 failure.note_stale(self._stale.note_stop(cell))
             is_short = cell is not None and seconds <= self.options.auto_replay_seconds
             finding = failure.report.finding

@@ -21,23 +21,13 @@ def listening(kernel: Any, is_stop: Callable[[str], bool], on_stop: Callable[[],
                 on_stop()
         return enqueue(frames)
 
-    def stop_receiving() -> None:
-        if kernel.control_handlers.get(CONTROL_MESSAGE) in (handler, None):  # or the next replay is listening by now
-            stream.on_recv(enqueue, copy=False)
-
     with contextlib.ExitStack() as stack:
         with faults.optional("listening for Stop"):
             # ipykernel 6 reads only its control channel during a cell, so the JupyterLab extension also writes there.
-            kernel.control_handlers[CONTROL_MESSAGE] = handler = lambda *_: on_stop()
-            stack.callback(_remove, kernel.control_handlers, handler)
+            kernel.control_handlers[CONTROL_MESSAGE] = lambda *_: on_stop()
+            stack.callback(kernel.control_handlers.pop, CONTROL_MESSAGE, None)
             if getattr(kernel, "shell_channel_thread", None):  # ipykernel 7 queues messages on a thread of its own
                 stream, enqueue = kernel.shell_stream, kernel.shell_channel_thread_main
                 stream.io_loop.add_callback(stream.on_recv, receive, copy=False)
-                stack.callback(stream.io_loop.add_callback, stop_receiving)
+                stack.callback(stream.io_loop.add_callback, stream.on_recv, enqueue, copy=False)
         yield
-
-
-def _remove(handlers: dict[str, Any], handler: object) -> None:
-    """Removes a handler, unless the next replay has already put its own in its place."""
-    if handlers.get(CONTROL_MESSAGE) is handler:
-        del handlers[CONTROL_MESSAGE]

@@ -50,10 +50,10 @@ class ReportView:
     ) -> None:
         self._shell = shell
         self._in_terminal = not hasattr(shell, "kernel")
-        self._on_replay, self._on_scan, self._on_stop = on_replay, on_scan, on_stop
+        self._actions = on_replay, on_scan, on_stop
         self._report = report
         self._seen = report  # what the reader is sure to have seen
-        self._display_id = f"cudadoc-{uuid.uuid4().hex}"
+        self._display_id = ""  # of its newest output
         self._controls: Controls | None = None
         self._request: dict[str, Any] = {}  # the message that ran the cell in which the report is shown
         self._version = 0  # counts what has been published
@@ -61,17 +61,23 @@ class ReportView:
         self._lock = threading.RLock()
 
     def show(self) -> None:
+        """Shows the report in the running cell, and moves its controls there."""
         with interrupts.deferred(), self._lock:
+            self.close()
             self._seen = copy.deepcopy(self._report)  # a caller may change its report in place
             if self._in_terminal:
-                can_replay = self._on_replay and self._report.replay.state == "not_run"
+                can_replay = self._actions[0] and self._report.replay.state == "not_run"
                 hint = "\n  Run %cudadoc replay to run the cell again on CPU and try the fix." if can_replay else ""
                 print(f"\n{to_text(self._report)}{hint}", flush=True)
                 return
-            self._request = self._shell.get_parent() or {}
+            self._request, self._display_id = self._shell.get_parent() or {}, f"cudadoc-{uuid.uuid4().hex}"
             self._publish_report()
             with faults.optional("the buttons"):  # the report stands without them, as where ipywidgets is broken
-                self._show_controls()
+                from .widgets import Controls, view_of  # importing ipywidgets takes a while, so the report goes first
+
+                self._controls = Controls(self._shell, *self._actions)
+                self._controls.show(self._report)
+                self._publish(view_of(self._controls.widget), f"{self._display_id}-controls")
 
     def update(self, report: Report, redraw: bool = True) -> None:
         """Shows a new version. Without `redraw` only the controls do, so that a healthy cell sends no report."""
@@ -101,15 +107,13 @@ class ReportView:
                 print(one_line(text) + ("" if stoppable else " (Ctrl-C stops it)"), flush=True)
 
     def idle(self) -> None:
-        with interrupts.deferred(), self._lock:
+        with interrupts.deferred(), self._lock, faults.optional("updating the buttons"):
             self._announced = False
             if self._controls:
-                self._controls.idle()
+                self._controls.busy("", stoppable=False)
 
-    @property
-    def stop_id(self) -> str | None:
-        """The id of the Stop button's widget."""
-        return controls.stop_id if (controls := self._controls) else None
+    def is_stop_button(self, widget_id: str) -> bool:
+        return (controls := self._controls) is not None and widget_id == controls.stop_id
 
     def close(self) -> None:
         """Removes the controls. The report stays, and so does the output of a resume."""
@@ -120,21 +124,6 @@ class ReportView:
                     self._publish({"text/plain": ""}, f"{self._display_id}-controls", update=True)
                 controls.close()
 
-    def _resume(self) -> None:
-        """Runs the resume as a cell of the user's, so that it is watched as any other."""
-        from .widgets import html_as_widgets
-
-        with html_as_widgets(self._shell.display_pub):
-            self._shell.run_cell("%cudadoc resume", store_history=True)
-
-    def _show_controls(self) -> None:
-        from .widgets import Controls, view_of  # importing ipywidgets takes a while, so the report goes first
-
-        self.close()
-        self._controls = Controls(self._on_replay, self._on_scan, self._on_stop, self._resume)
-        self._controls.show(self._report)
-        self._publish(view_of(self._controls.widget), f"{self._display_id}-controls")
-
     def _publish_report(self, update: bool = False) -> str:
         """Shows or updates the report, and returns a class name that only this version of its HTML has."""
         report, version_class = self._report, f"{self._display_id}-v{self._version}"
@@ -143,9 +132,11 @@ class ReportView:
         for site in _sites(stored):  # a line can hold a whole pasted tensor, which need not be stored for each site
             site["code"] = clip(site["code"], _MAX_CODE)
         data = {"text/plain": to_text(report), "text/html": html, MIME: stored}
-        sources = _checksums({site["cell"] for site in _sites(stored)} - {None})
+        runs, named = list(history.runs), {site["cell"] for site in _sites(stored)} - {None}
+        texts = {str(cell.count): cell.text.strip().encode(errors="replace") for cell in runs if cell.count in named}
+        sources = {count: zlib.crc32(text) for count, text in texts.items()}  # so that no edited cell is marked
         to_rerun = set(report.rerun).union(*(advice.rerun for advice in report.advice))
-        cell_ids = {str(cell.count): cell.id for cell in list(history.runs) if cell.count in to_rerun}
+        cell_ids = {str(cell.count): cell.id for cell in runs if cell.count in to_rerun}
         self._publish(data, self._display_id, update, headline=headline(report), sources=sources, cell_ids=cell_ids)
         return version_class
 
@@ -155,12 +146,6 @@ class ReportView:
         cell_id = self._request.get("metadata", {}).get("cellId")
         metadata = {MIME: {"display": display_id, "version": self._version, "cell_id": cell_id, **about}}
         self._shell.display_pub.publish(data, metadata=metadata, transient={"display_id": display_id}, update=update)
-
-
-def _checksums(counts: set[int]) -> dict[str, int]:
-    """Returns a checksum of each cell's text as it ran, so that the extension marks no cell that was edited since."""
-    texts = {cell.count: cell.text for cell in list(history.runs) if cell.count in counts}
-    return {str(count): zlib.crc32(text.strip().encode(errors="replace")) for count, text in texts.items()}
 
 
 def _sites(data: Any) -> Iterator[dict[str, Any]]:

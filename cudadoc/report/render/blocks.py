@@ -22,6 +22,10 @@ class SiteLink(str):
 
     site: Site
 
+    def to(self, site: Site) -> "SiteLink":
+        self.site = site
+        return self
+
 
 Phrase = tuple[str, ...]  # plain text, Names, Marked parts and SiteLinks, to be joined without spaces
 
@@ -57,11 +61,7 @@ class Snippet:
 class Table:
     rows: list[list[Phrase]]
     header: list[str]
-    obvious: bool = False  # the header is shown only where a table must have one
-
-
-class Arguments(Table):
-    """A table with a row for each tensor: its name, type and shape, and a note."""
+    obvious: bool = False  # the header is not shown
 
 
 @dataclass

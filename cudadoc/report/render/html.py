@@ -8,13 +8,13 @@ from .markdown import to_markdown
 from .outline import is_warning, outline
 from .pictures import figure
 from .safe import clip, escape, one_line
-from .style import AMBER, BLUE, GREY, MONO, NO_MATH, QUIET, RED, ROW, RULE, SMALL, TABLE, element, tint
+from .style import AMBER, BAD_LOOK, BLUE, GREY, MONO, NO_MATH, QUIET, RED, SMALL, WRAPPING, element, table_of, tint
 from .words import headline
 
 _CODE = f"{MONO};font-size:0.92em;color:inherit;white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere"
 _PRE = f"{_CODE};margin:2px 0 0 0;padding:6px 10px;border-radius:4px;line-height:1.5;{tint(GREY, 0.1)}"
-_PNG = re.compile(r"iVBORw0KGgo[A-Za-z0-9+/]*={0,2}")  # in base64. A stored report may hold any text in its place
-_THUMBNAIL_BYTES = 48_000  # of base64, for all the cards of a block
+_RULE = f"1px solid rgba({GREY},0.3)"
+_PNG = re.compile(r"iVBORw0KGgo[A-Za-z0-9+/]{0,8000}={0,2}")  # a small one in base64. A stored report may hold any text
 _SPACE_ABOVE = {"failure": 0, "rerun": 8, "picture": 0}  # in pixels, for the sections that differ
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -58,7 +58,7 @@ def sections_html(title: str, sections: list[blocks.Section], accent: str = BLUE
     if folded := "".join(_folded(section) for section in sections if section.folded):
         content += element("div", "margin-top:8px", folded)
     style = (
-        f"border:{RULE};border-left:4px solid rgb({accent});border-radius:6px;padding:12px 16px;margin:6px 0;"
+        f"border:{_RULE};border-left:4px solid rgb({accent});border-radius:6px;padding:12px 16px;margin:6px 0;"
         "max-width:880px;font-size:13px;line-height:1.5;text-align:left;white-space:normal;overflow-wrap:break-word"
     )
     return element("div", style, content, f'class="cudadoc-report {NO_MATH}"')
@@ -72,72 +72,53 @@ def _section(section: blocks.Section, stands_out: bool) -> str:
     if stands_out:
         style += f";padding:8px 12px;border-radius:6px;{tint(BLUE, 0.12)}"
     elif section.name == "status":
-        style += f";padding-top:6px;border-top:{RULE}"
+        style += f";padding-top:6px;border-top:{_RULE}"
     return element("div", style, content, f'class="cudadoc-{section.name}"')
 
 
 def _folded(section: blocks.Section) -> str:
     summary = element("summary", f"{SMALL};{QUIET};cursor:pointer;display:list-item;padding:1px 0", section.title)
-    content = "".join(_block(block, in_trail=section.name == "trail") for block in section.blocks)
-    body = element("div", "margin:2px 0 8px 14px", content)
+    edge = f";padding-left:8px;border-left:3px solid rgb({AMBER})" if section.name == "trail" else ""
+    body = element("div", f"margin:2px 0 8px 14px{edge}", "".join(map(_block, section.blocks)))
     return f'<details class="cudadoc-{section.name}">{summary}{body}</details>'
 
 
-def _block(block: blocks.Block, in_trail: bool = False) -> str:
+def _block(block: blocks.Block) -> str:
     match block:
         case blocks.Paragraph():
             return element("div", f"margin:4px 0;{QUIET}" if block.quiet else "margin:4px 0", _phrase(block.phrase))
         case blocks.CodeLine():
-            return _step(block) if in_trail else _line(block)
+            return _line(block)
         case blocks.Snippet():
             return element("pre", f"{_PRE};margin-bottom:6px", escape(block.text))
-        case blocks.Arguments():
-            return _arguments(block)
         case blocks.Table():
             return _table(block)
         case blocks.Cards():
-            return _cards(block.cards)
+            return element("div", f"{WRAPPING};margin:2px 0", "".join(map(_card, block.cards)))
         case blocks.Figure():
             return element("div", "margin-bottom:8px", figure(block.finding, block.picture))
 
 
-def _phrase(phrase: blocks.Phrase, marked: str = "") -> str:
-    html = ""
-    for piece in blocks.pieces(phrase):
-        if isinstance(piece, blocks.Name):
-            html += element("code", f"{_CODE};padding:1px 3px;border-radius:3px;{tint(GREY, 0.14)}", escape(piece))
-        elif isinstance(piece, blocks.SiteLink):
-            html += _location(piece.site, piece, style="")
-        elif isinstance(piece, blocks.Marked):
-            html += element("strong", marked, escape(piece)) if marked else f"<strong>{escape(piece)}</strong>"
-        else:
-            html += escape(piece)
-    return html
+def _phrase(phrase: blocks.Phrase) -> str:
+    return "".join(map(_piece, blocks.pieces(phrase)))
+
+
+def _piece(text: str) -> str:
+    if isinstance(text, blocks.Name):
+        return element("code", f"{_CODE};padding:1px 3px;border-radius:3px;{tint(GREY, 0.14)}", escape(text))
+    if isinstance(text, blocks.SiteLink):
+        return _location(text.site, text, style="")
+    return f"<strong>{escape(text)}</strong>" if isinstance(text, blocks.Marked) else escape(text)
 
 
 def _line(line: blocks.CodeLine) -> str:
     before, call, after = map(escape, line.split())
     if line.fails:
-        if not call:
-            before, call = "", before
-        look = f"color:inherit;font-weight:bold;border-radius:2px;{tint(RED, 0.18)};border-bottom:2px solid rgb({RED})"
-        call = element("mark", look, call)
+        before, call = (before, call) if call else ("", before)
+        call = element("mark", f"color:inherit;border-radius:2px;{BAD_LOOK}", call)
+    label = element("div", SMALL, _location(line.site) + (f" &middot; {_phrase(line.note)}" if line.note else ""))
     code = element("pre", _PRE, before + call + after) if line.site.code else ""
-    return element("div", "margin:5px 0", _label(line) + code)
-
-
-def _step(line: blocks.CodeLine) -> str:
-    """Draws a row of the trail, in the colour that marks its line in the editor."""
-    code = element("div", f"{_CODE};flex:1 1 400px;min-width:0;margin-right:12px", escape("".join(line.split())))
-    style = (
-        "display:flex;flex-wrap:wrap;align-items:baseline;margin:2px 0;padding:4px 8px;"
-        f"border-left:3px solid rgb({AMBER});{tint(AMBER, 0.09)}"
-    )
-    return element("div", style, code + _label(line))
-
-
-def _label(line: blocks.CodeLine) -> str:
-    return element("div", SMALL, _location(line.site) + (f" &middot; {_phrase(line.note)}" if line.note else ""))
+    return element("div", "margin:5px 0", label + code)
 
 
 def _location(site: Site, words: str = "", style: str = QUIET) -> str:
@@ -149,49 +130,20 @@ def _location(site: Site, words: str = "", style: str = QUIET) -> str:
 
 def _table(table: blocks.Table) -> str:
     style = "padding:2px 16px 2px 0;text-align:left;vertical-align:top;border:none;max-width:none"
-    rows = [] if table.obvious else ["".join(element("th", f"{style};{QUIET}", title) for title in table.header)]
-    for first, *others in table.rows:
-        cells = element("td", f"{style};white-space:nowrap", _phrase(first))
-        rows.append(cells + "".join(element("td", style, _phrase(cell)) for cell in others))
-    content = element("table", TABLE, "".join(element("tr", ROW, row) for row in rows))
-    return element("div", "margin:8px 0 4px 0;overflow-x:auto", content)
+    rows = [] if table.obvious else [[element("th", f"{style};{QUIET}", escape(title)) for title in table.header]]
+    for first, *others in (map(_phrase, row) for row in table.rows):
+        rows.append([element("td", f"{style};white-space:nowrap", first), *(element("td", style, it) for it in others)])
+    return element("div", "margin:8px 0 4px 0;overflow-x:auto", table_of(rows))
 
 
-def _cards(cards: list[blocks.Card]) -> str:
-    room, content = _THUMBNAIL_BYTES, ""
-    for card in cards:
-        png = card.thumbnail or ""
-        is_shown = len(png) <= room and _PNG.fullmatch(png)
-        room -= len(png) if is_shown else 0
-        content += _card(card, _thumbnail(png) if is_shown else "")
-    return element("div", "display:flex;flex-wrap:wrap;align-items:flex-start;margin:2px 0", content)
-
-
-def _card(card: blocks.Card, thumbnail: str) -> str:
-    facts = f"<div>{_phrase(card.title)}</div>"
+def _card(card: blocks.Card) -> str:
+    facts, thumbnail = f"<div>{_phrase(card.title)}</div>", ""
     for name, value in card.fields:
         label = element("span", QUIET, f"{escape(name)}: ")
         facts += element("div", SMALL, label + element("span", _CODE, escape(value)))
+    if _PNG.fullmatch(card.thumbnail or ""):
+        style = "height:96px;max-width:192px;margin:2px 10px 0 0"
+        thumbnail = f'<img src="data:image/png;base64,{card.thumbnail}" alt="" height="96" style="{style}">'
     facts = element("div", "flex:1 1 auto;min-width:0;overflow-wrap:anywhere", facts)
-    style = f"display:flex;flex-wrap:wrap;margin:4px 8px 4px 0;padding:6px 10px;border:{RULE};border-radius:6px"
-    return element("div", f"{style};min-width:0", thumbnail + facts, 'class="cudadoc-sample"')
-
-
-def _thumbnail(png: str) -> str:
-    style = "height:96px;max-width:192px;margin:0;display:block"
-    image = f'<img src="data:image/png;base64,{png}" alt="" height="96" style="{style}">'
-    return element("div", "margin:2px 10px 0 0", image)
-
-
-def _arguments(table: blocks.Arguments) -> str:
-    """Draws columns like a table's, but in a narrow window each note moves beneath its argument."""
-    limit = f"border-radius:2px;{tint(BLUE, 0.25)};border-bottom:2px solid rgb({BLUE})"
-    texts = [[one_line("".join(cell), 200) for cell in row[:-1]] for row in table.rows]
-    widths = [max(map(len, column)) + 2 for column in zip(*texts, strict=True)]
-    lines = ""
-    for (name, dtype, _), (*_, shape, note) in zip(texts, table.rows, strict=True):
-        facts = escape(name.ljust(widths[0])) + element("span", QUIET, escape(dtype.ljust(widths[1])))
-        facts += _phrase(shape, limit) + " " * (widths[2] - len("".join(shape)))
-        cells = element("span", _CODE, facts) + element("span", "flex:1 1 240px;min-width:0", _phrase(note))
-        lines += element("div", "display:flex;flex-wrap:wrap;align-items:baseline;margin:3px 0", cells)
-    return element("div", "margin:8px 0 4px 0", lines)
+    style = f"{WRAPPING};margin:4px 8px 4px 0;padding:6px 10px;border:{_RULE};border-radius:6px;min-width:0"
+    return element("div", style, thumbnail + facts, 'class="cudadoc-sample"')

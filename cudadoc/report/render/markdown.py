@@ -3,10 +3,10 @@
 import re
 
 from .. import Report
-from .blocks import Block, Card, Cards, CodeLine, Figure, Marked, Name, Paragraph, Phrase, Snippet, Table, pieces
+from .blocks import Block, Marked, Name, Paragraph, Snippet, pieces
 from .outline import outline
-from .safe import one_line, printable
-from .text import code_lines, neighbours_lines
+from .safe import printable
+from .text import block_lines
 from .words import headline
 
 # An underscore within a word means nothing in Markdown, nor do brackets unless a link or its definition follows.
@@ -29,37 +29,18 @@ def to_markdown(report: Report) -> str:
 
 
 def _block(block: Block) -> str:
-    match block:
-        case Paragraph():
-            return _LIST_MARKER.sub(r"\1\\\2", _phrase(block.phrase).strip())
-        case CodeLine():
-            label = _code(one_line(block.site.where, 300)) + (f": {_phrase(block.note)}" if block.note else "")
-            return f"{label}\n\n" + _fence("\n".join(code_lines(block)), "python") if block.site.code else label
-        case Snippet():
-            return _fence(block.text, block.language)
-        case Table():
-            rows = [[_phrase(cell, in_table=True) for cell in row] for row in block.rows]
-            return "\n".join(f"| {' | '.join(row)} |" for row in [block.header, ["---"] * len(block.header), *rows])
-        case Cards():
-            return "\n\n".join(map(_card, block.cards))
-        case Figure():
-            return "".join(_fence(line, "text") for line in neighbours_lines(block.finding))
+    """Returns a paragraph as prose, and any other block as it is in plain text, within a fence."""
+    if isinstance(block, Paragraph):
+        return _LIST_MARKER.sub(r"\1\\\2", "".join(map(_piece, filter(None, pieces(block.phrase)))).strip())
+    if isinstance(block, Snippet):
+        return _fence(block.text, block.language)
+    return _fence("\n".join(lines), "text") if (lines := block_lines(block)) else ""
 
 
-def _card(card: Card) -> str:
-    title = _block(Paragraph(card.title))
-    fields = "\n".join(f"{name}: {value}" for name, value in card.fields)
-    return f"{title}\n\n{_fence(fields, 'text')}" if fields else title
-
-
-def _phrase(phrase: Phrase, in_table: bool = False) -> str:
-    text = ""
-    for piece in filter(None, pieces(phrase)):
-        if isinstance(piece, Name):
-            text += _code(piece.replace("|", r"\|") if in_table else piece)
-        else:
-            text += f"**{_escape(piece)}**" if isinstance(piece, Marked) else _escape(piece)
-    return text
+def _piece(text: str) -> str:
+    if isinstance(text, Name):
+        return f"{ticks} {text} {ticks}" if len(ticks := _ticks(text, 1)) > 1 else f"`{text}`"
+    return f"**{_escape(text)}**" if isinstance(text, Marked) else _escape(text)
 
 
 def _escape(text: str) -> str:
@@ -68,11 +49,6 @@ def _escape(text: str) -> str:
 
 def _ticks(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
-def _code(text: str) -> str:
-    ticks = _ticks(text, 1)
-    return f"`{text}`" if len(ticks) == 1 else f"{ticks} {text} {ticks}"
 
 
 def _fence(text: str, language: str) -> str:

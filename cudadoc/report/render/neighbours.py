@@ -9,6 +9,8 @@ from .words import number, position
 
 class Element(NamedTuple):
     position: list[int]
+    row: int  # within its slice
+    column: int
     text: str
     bad: bool
     token: str | None
@@ -32,26 +34,21 @@ def plane_at(picture: Picture, at: Sequence[int]) -> Plane | None:
 
 def around(picture: Picture, at: Sequence[int]) -> list[list[Element]]:
     """Returns the rows of elements around a bad position, or no rows if they were not kept."""
-    name, (row, column) = slice_name(picture, at), place(picture, at)
-
-    def distance(window: Window) -> float:
+    row, column = place(picture, at)
+    off_centre = []
+    for window in picture.windows:
         top, left = place(picture, window.corner)
         height, width = len(window.rows), len(window.rows[0].split()) if window.rows else 0
-        if slice_name(picture, window.corner) != name or not (0 <= row - top < height and 0 <= column - left < width):
-            return float("inf")
-        return abs(row - top - height // 2) + abs(column - left - width // 2)
-
-    window = min(picture.windows, key=distance, default=None)
-    if window is None or distance(window) == float("inf"):
-        return []
-    return [
-        [_element(picture, window, (down, across), cell) for across, cell in enumerate(line.split())]
-        for down, line in enumerate(window.rows)
-    ]
+        is_in_slice = slice_name(picture, window.corner) == slice_name(picture, at)
+        if is_in_slice and 0 <= row - top < height and 0 <= column - left < width:
+            off_centre.append((abs(row - top - height // 2) + abs(column - left - width // 2), window))
+    window = min(off_centre, key=lambda pair: pair[0])[1] if off_centre else Window([], [])
+    rows = enumerate(line.split() for line in window.rows if line.strip())
+    return [[_element(picture, window, (down, n), cell) for n, cell in enumerate(cells)] for down, cells in rows]
 
 
 def _element(picture: Picture, window: Window, offset: tuple[int, int], cell: str) -> Element:
     moves = dict(zip(reversed(picture.axes), reversed(offset), strict=False))
     value = cell.removeprefix(BAD_MARK)
     at = [index + moves.get(dim, 0) for dim, index in enumerate(window.corner)]
-    return Element(at, number(value), value != cell, picture.tokens.get(value))
+    return Element(at, *place(picture, at), number(value), value != cell, picture.tokens.get(value))

@@ -179,8 +179,7 @@ def more_offender_blocks(scan: Scan) -> Iterator[Block]:
 
 def _offenders(scan: Scan, start: int, end: int) -> Table:
     """Lists some offenders, without the columns that are empty. Where it read several datasets, it names each."""
-    unit = "Element" if scan.unit == "element" else "Sample"  # a header is not escaped, so it has no stored text
-    header = [unit, "Bad values" if scan.length_limit is None else "Length", "Row", "Id", "File"]
+    header = [scan.unit.capitalize(), "Bad values" if scan.length_limit is None else "Length", "Row", "Id", "File"]
     rows: list[list[Phrase]] = [
         [
             (

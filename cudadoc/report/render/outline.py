@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .. import Advice, Finding, Replay, Report, Scan, Site, TensorInfo
-from .blocks import Arguments, Block, CodeLine, Figure, Marked, Name, Phrase, Section, SiteLink, Snippet, name_list, say
+from .. import Advice, Finding, LimitSource, Replay, Report, Scan, Site
+from .blocks import Block, CodeLine, Figure, Marked, Name, Phrase, Section, SiteLink, Snippet, Table, name_list, say
 from .origin import more_offender_blocks, origin_blocks, scan_blocks, trail_blocks
 from .resume import resume_blocks
 from .safe import clip, printable
@@ -95,19 +95,6 @@ def _failure(finding: Finding) -> Iterator[Block]:
         yield say("The GPU does not check this: it reads or writes out of bounds instead.")
 
 
-def _shapes(finding: Finding) -> Iterator[Block]:
-    if tensors := finding.tensors[:SHOWN_ITEMS]:
-        rows: list[list[Phrase]] = [
-            [(Name(each.name),), (each.dtype.removeprefix("torch."),), _shape(each), _argument_note(finding, index)]
-            for index, each in enumerate(tensors)
-        ]
-        yield Arguments(rows, ["Argument", "Type", "Shape", "Note"], obvious=True)
-    if all(tensor.limit_dim is None for tensor in finding.tensors) and (source := _limit_source(finding)):
-        yield say("The limit ", *source, ".")
-    if facts := " ".join(_facts(finding)):
-        yield say(facts, quiet=True)
-
-
 def _library_frame(finding: Finding) -> Site | None:
     """Returns the innermost frame outside torch, whose own frames only pass the user's call on."""
     for frame in reversed(finding.frames):
@@ -115,6 +102,24 @@ def _library_frame(finding: Finding) -> Site | None:
         if not _IN_TORCH.search(path):
             return None if frame.is_same_line(finding.site) else replace(frame, file=path or None)
     return None
+
+
+def _shapes(finding: Finding) -> Iterator[Block]:
+    source = _limit_source(finding.limit or LimitSource())
+    rows: list[list[Phrase]] = []
+    for tensor in finding.tensors[:SHOWN_ITEMS]:
+        limit = None if tensor.limit_dim is None or not tensor.shape else tensor.limit_dim % len(tensor.shape)
+        sizes = (Marked(size) if dim == limit else str(size) for dim, size in enumerate(tensor.shape))
+        shape = "(", *[part for size in sizes for part in (", ", size)][1:], ",)" if len(tensor.shape) == 1 else ")"
+        note = () if limit is None else (f"the {tensor.shape[limit]} ", *(source or ["sets the limit"]))
+        note = note if rows else _bad_elements(finding)
+        rows.append([(Name(tensor.name),), (tensor.dtype.removeprefix("torch."),), shape, note])
+    if rows:
+        yield Table(rows, ["Argument", "Type", "Shape", "Note"], obvious=True)
+    if source and all(tensor.limit_dim is None for tensor in finding.tensors):
+        yield say("The limit ", *source, ".")
+    if facts := " ".join(_facts(finding)):
+        yield say(facts, quiet=True)
 
 
 def _facts(finding: Finding) -> Iterator[str]:
@@ -130,60 +135,34 @@ def _facts(finding: Finding) -> Iterator[str]:
         yield f"This operator had already run {times} with this limit."
 
 
-def _shape(tensor: TensorInfo) -> Phrase:
-    limit = None if tensor.limit_dim is None or not tensor.shape else tensor.limit_dim % len(tensor.shape)
-    parts: list[str] = []
-    for dim, size in enumerate(tensor.shape):
-        parts += [", ", Marked(size) if dim == limit else str(size)]
-    return ("(", *parts[1:], ",)" if len(tensor.shape) == 1 else ")")
-
-
-def _argument_note(finding: Finding, index: int) -> Phrase:
-    tensor = finding.tensors[index]
-    if index == 0:
-        return _bad_elements(finding)
-    if tensor.limit_dim is None or not -len(tensor.shape) <= tensor.limit_dim < len(tensor.shape):
-        return ()
-    return (f"the {tensor.shape[tensor.limit_dim]} ", *(_limit_source(finding) or ["sets the limit"]))
-
-
-def _limit_source(finding: Finding) -> Phrase:
-    limit = finding.limit
-    if limit is None:
-        return ()
+def _limit_source(limit: LimitSource) -> Phrase:
     owner = ".".join(filter(None, [limit.variable, limit.module]))
-    if not (source := limit.setting or owner):
-        return ()
+    source = limit.setting or owner
     within = (" (in ", Name(owner), ")") if limit.module and not source.startswith(owner) else ()
-    return ("probably comes from " if limit.inferred else "comes from ", Name(source), *within)
+    return ("probably comes from " if limit.inferred else "comes from ", Name(source), *within) if source else ()
 
 
 def _bad_elements(finding: Finding) -> Phrase:
+    """Counts the bad elements or rows, and lists the first few. A value that repeats is given once."""
     kind, shape = finding.valid.kind, finding.tensors[0].shape
     if kind in ("mask_total", "total", "assertion") or not shape:
         return ()
     places = [position(place) for place in finding.bad_positions[:_SHOWN_POSITIONS] if place]
-    more = ", ..." if (finding.bad_count or 0) > len(places) else ""
-    if kind == "row_total":
-        rows = math.prod(shape[:-1])
-        count = "bad rows" if finding.bad_count is None else f"{finding.bad_count:,} of {rows:,} rows bad"
-        return (Marked(count), f": {', '.join(places)}{more}" if places else "")
-    values = [number(value) for value in finding.position_values]
-    for index, value in enumerate(values[: len(places)]):
+    values = [] if kind == "row_total" else [number(value) for value in finding.position_values[: len(places)]]
+    for index, value in enumerate(values):
         if index == 0 or value != values[index - 1]:
-            what = f"a step of {value}" if kind == "step" else value
-            places[index] = f"{what} at {places[index]}"
+            places[index] = f"{'a step of ' if kind == 'step' else ''}{value} at {places[index]}"
     count = f"at least {len(finding.bad_values) or 1}" if finding.bad_count is None else f"{finding.bad_count:,}"
-    where = f"{': ' if values else ', at '}{', '.join(places)}{more}" if places else ""
-    return (Marked(f"{count} of {math.prod(shape):,} bad"), where)
+    size = f"{math.prod(shape[:-1]):,} rows" if kind == "row_total" else f"{math.prod(shape):,}"
+    more = ", ..." if (finding.bad_count or 0) > len(places) else ""
+    return (Marked(f"{count} of {size} bad"), f": {', '.join(places)}{more}" if places else "")
 
 
 def _unexplained(report: Report) -> Iterator[Block]:
     if report.error.site:
         yield CodeLine(report.error.site)
         yield say("The failure was noticed here. The GPU reports failures late, so the cause may be an earlier line.")
-    for note in report.notes[:SHOWN_ITEMS]:
-        yield say(note)
+    yield from map(say, report.notes[:SHOWN_ITEMS])
 
 
 def _advice(items: list[Advice]) -> Iterator[Block]:
@@ -215,7 +194,7 @@ def _cells_to_run(report: Report) -> Iterator[Block]:
 
 
 def _cells(counts: list[int]) -> Phrase:
-    links = [_link(f"In [{count}]", Site("", 0, count)) for count in counts]  # line 0 is the whole cell
+    links = [SiteLink(f"In [{count}]").to(Site("", 0, count)) for count in counts]  # line 0 is the whole cell
     return *name_list(links, plain=True, most=len(links)), ", in this order." if links[1:] else " again."
 
 
@@ -225,13 +204,7 @@ def _linked_text(advice: Advice) -> Phrase:
     words = site and re.search(rf"In \[{site.cell}\], lines? \d+(?: to \d+)?(?=(?:, add)?:$)", advice.text)
     if not (site and words):
         return (advice.text,)
-    return advice.text[: words.start()], _link(words[0], site), advice.text[words.end() :]
-
-
-def _link(words: str, site: Site) -> SiteLink:
-    link = SiteLink(words)
-    link.site = site
-    return link
+    return advice.text[: words.start()], SiteLink(words[0]).to(site), advice.text[words.end() :]
 
 
 def _remarks(report: Report) -> Iterator[Block]:

@@ -12,10 +12,9 @@ GREY = "128,128,128"
 MONO = "font-family:Menlo,Consolas,monospace"
 QUIET = "opacity:0.75"
 SMALL = "font-size:12px;line-height:1.4"
-RULE = f"1px solid rgba({GREY},0.3)"
-# Front ends centre, stripe and right-align tables.
-TABLE = "border-collapse:collapse;border:none;margin:0;table-layout:auto;width:auto;font-size:inherit;color:inherit"
-ROW = "background:transparent;border:none"
+WRAPPING = "display:flex;flex-wrap:wrap;align-items:flex-start"
+# A border, since an underline would hide the underscores of a name or a token.
+BAD_LOOK = f"background-color:rgba({RED},0.22);font-weight:bold;border-bottom:2px solid rgb({RED})"
 # Keeps MathJax away from dollar signs in the user's text.
 NO_MATH = "tex2jax_ignore mathjax_ignore"
 
@@ -28,3 +27,10 @@ def element(tag: str, style: str, content: str = "", attributes: str = "") -> st
     """Returns an HTML element. The caller has escaped `content` and `attributes`."""
     opening = f"{tag} {attributes}" if attributes else tag
     return f'<{opening} style="{style}">{content}</{tag}>'
+
+
+def table_of(rows: list[list[str]], style: str = "border-collapse:collapse") -> str:
+    """Returns a table of these cells, without the centring and the stripes that front ends add."""
+    content = "".join(element("tr", "background:transparent;border:none", "".join(cells)) for cells in rows)
+    plain = "border:none;margin:0;table-layout:auto;width:auto;font-size:inherit;color:inherit"
+    return element("table", f"{plain};{style}", content)

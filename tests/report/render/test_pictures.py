@@ -15,7 +15,7 @@ from cudadoc.capture.evidence.picture import name_tokens
 from cudadoc.report.picture import Plane
 from cudadoc.report.render import to_html, to_text
 from cudadoc.report.render.neighbours import around
-from cudadoc.report.render.pictures import draw, explored
+from cudadoc.report.render.pictures import explored
 from tests.report.render import samples
 from tests.report.render.hostile import Page
 from tests.report.render.samples import randint, report_on
@@ -128,7 +128,7 @@ def test_a_tokenizer_that_raises_leaves_the_id():
 
 @pytest.mark.parametrize("plane", [Plane([], 1, 2, 2, "!"), Plane([], 1, 2, 2, "AAAA"), Plane([], 1, 10**9, 9, "")])
 def test_a_damaged_plane_is_left_out(plane):
-    assert draw(plane, 100, 100) is None
+    assert "<img" not in explored(samples.mask().finding, None, plane)
 
 
 def test_sketching_ignores_the_default_device():

@@ -113,8 +113,8 @@ def test_only_lines_in_cells_are_locations():
 def test_markdown_holds_the_code_the_table_and_the_error():
     markdown = to_markdown(samples.mask())
     assert markdown.startswith("### cross_entropy got label 30")
-    assert "```python\nloss = criterion(net(images), masks)\n" in markdown
-    assert "| `input` | float32 | (4, **27**, 32, 32) |" in markdown
+    assert "```text\nIn [7], line 4, in train_step\n  loss = criterion(net(images), masks)\n" in markdown
+    assert "\ninput   float32  (4, 27, 32, 32)  the 27 comes from net.head.out_channels\n```" in markdown
     assert samples.ASSERT in markdown
 
 
