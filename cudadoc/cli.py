@@ -34,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
 
     running = add("run", "run a script as python would, and report a GPU failure")
-    running.usage = "%(prog)s [--guard] [--report-dir DIR] (SCRIPT | -m MODULE) [ARG ...]"
+    running.usage = "%(prog)s [--protect] [--guard] [--report-dir DIR] (SCRIPT | -m MODULE) [ARG ...]"
+    running.add_argument("--protect", action="store_true", help="stop a bad call, and save the weights as rescued.pt")
     running.add_argument("--guard", action="store_true", help="check each risky call before it is launched (slower)")
     running.add_argument("--report-dir", metavar="DIR", help="also write the report here, one for each failed rank")
     running.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
@@ -67,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _explain(arguments: argparse.Namespace) -> int:
-    """Prints the explanation. Returns 0 if the log shows a CUDA error, 1 if it shows none, 2 if it cannot be read."""
+    """Prints the explanation. Returns 0 if the log shows a failure, 1 if it shows none, 2 if it cannot be read."""
     try:
         explanation = _read_log(arguments.log)
     except OSError as error:

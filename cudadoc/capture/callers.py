@@ -11,7 +11,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from traceback import walk_stack
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -132,9 +132,14 @@ def _describe(operator: str, rule: Rule, node: str | None, start: FrameType, use
             call = "take_along_dim"
         elif call == "index_fill_" and "index_fill" not in line and "] =" in line:  # x[idx] = 1.0, in newer torch
             call = "index_put"
-    shown = [outer for outer in between if not _is_plumbing(outer.f_code)][:_MAX_FRAMES]
-    library = [_library_site(outer) for outer in reversed(shown)]
+    library = library_sites(between)
     return _Caller(pack(CallSite(operator.partition(".")[0], call, site, library, node, rule.unchecked)), depth)
+
+
+def library_sites(stack: Iterable[FrameType]) -> list[Site]:
+    """Returns the sites that a finding lists for these frames of a library, which are given innermost first."""
+    shown = [frame for frame in stack if not _is_plumbing(frame.f_code)][:_MAX_FRAMES]
+    return [_library_site(frame) for frame in reversed(shown)]
 
 
 def _is_plumbing(code: CodeType) -> bool:

@@ -22,6 +22,7 @@ from ..program.source.bindings import Bindings, documents_around
 from ..report import Error, Finding, Origin, Report
 from ..support import faults, torch_internals
 from ..support.interrupts import Deferral
+from . import cpu_failure
 from .advice import Advisor
 from .advice.facts.limit import tables_of_size
 from .origin import weights
@@ -40,6 +41,11 @@ class Diagnosis:
     report: Report
     evidence: Evidence | None = None
     stop: BaseException | None = None  # its traceback has the frames of the failing call
+
+    @property
+    def is_pytorchs_own(self) -> bool:
+        """Says whether PyTorch itself refused the call, on the CPU."""
+        return bool(self.evidence and self.evidence.finding.evidence == "raised")
 
 
 def lost(
@@ -96,7 +102,7 @@ def loaded_late(fatal: BaseException, raised: BaseException | None) -> Diagnosis
 
 
 def alive(watcher: Watcher, raised: BaseException | None) -> list[Diagnosis]:
-    """Diagnoses a cell that left the GPU usable: a warning, a stop, both in that order, or none."""
+    """Diagnoses a cell that left the GPU usable: a warning, a stop and PyTorch's own range error, if it had them."""
     found, diagnoses = watcher.stops.take(), []
     if found.warning:
         warning = Error("Warning", "A call went on with values that the GPU does not check")
@@ -111,6 +117,8 @@ def alive(watcher: Watcher, raised: BaseException | None) -> list[Diagnosis]:
         if found.stop_count > 1:
             which = "the one in the traceback" if escaped else "the last of them"
             notes.append(f"{found.stop_count:,} calls were stopped. This is {which}.")
+    if raised is not None and (evidence := cpu_failure.evidence(watcher, raised)):
+        diagnoses.append(Diagnosis(_new_report(error_of(raised), "alive", evidence.finding), evidence, raised))
     return diagnoses
 
 

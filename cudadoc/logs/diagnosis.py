@@ -8,7 +8,7 @@ from .errors import CudaErrorKind
 from .evidence import CountedFailure, LogFacts, RaisedError
 from .explanation import Explanation, name_ranks
 from .kernels import KernelFailure
-from .table import COMPILED, call_of
+from .table import COMPILED, by_cpu_error, call_of
 from .tracebacks import PrintedTraceback
 
 _BACKWARD_KERNEL = re.compile(r"(?i)backward|_bwd|updateGradInput|accGradParameters|compute_grad")
@@ -23,13 +23,14 @@ _RUN = "To get the line and the values, run it again with `cudadoc run SCRIPT`, 
 _RESTART = (
     "Restart the notebook's kernel, put `%load_ext cudadoc` first, and run the cells again for the line and values."
 )
+_GUARD = "To get the sample, run it again with `cudadoc run --guard SCRIPT`, or `%load_ext cudadoc` in a notebook."
 RERUN_STEPS = (_RUN, _RESTART)
 _FOREIGN_KERNEL = "It is not one of PyTorch's own kernels, so the log does not show which call or input is at fault."
 _BLOCKING = "Run it again with {}=1 set before Python starts, so that the traceback stops at the launch."
 
 
 def diagnose(facts: LogFacts) -> Explanation | None:
-    """Returns the explanation, or None if the log shows no CUDA error."""
+    """Returns the explanation, or None if the log shows no failure."""
     kind = next((kind for kind in errors.KINDS if kind in facts.error_kinds), None)
     failures = _distinct_failures(facts)
     first = failures[0] if failures else None
@@ -41,7 +42,7 @@ def diagnose(facts: LogFacts) -> Explanation | None:
         unknown = "" if kind in errors.SURVIVABLE else " The operator cannot be told from this log."
         result = Explanation(kind.status, f"{kind.headline}.{unknown}", notes=[kind.meaning])
     else:
-        return None
+        return facts.on_cpu and _about_cpu_error(*facts.on_cpu)
 
     raised = _first_error(facts, first)
     stack = raised.stack if raised else None
@@ -66,6 +67,23 @@ def diagnose(facts: LogFacts) -> Explanation | None:
         result.notes.append("The process then aborted, as it does when C++ code meets the error while cleaning up.")
     result.next_steps = _next_steps(result, first, kind, stack)
     return result
+
+
+def _about_cpu_error(message: str, stack: PrintedTraceback | None) -> Explanation:
+    check = by_cpu_error(message)
+    assert check
+    result = Explanation("cpu", _sentence(check.condition), error=message, condition=check.condition)
+    result.ops, result.calls = list(check.ops), [call_of(op) for op in check.ops]
+    result.site = stack and (stack.users or stack.innermost)
+    result.notes.append(
+        "PyTorch raised this at the call itself, as it does on the CPU, so the traceback can be trusted."
+    )
+    result.next_steps = [check.advice, _GUARD]
+    return result
+
+
+def _sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."
 
 
 def _distinct_failures(facts: LogFacts) -> list[CountedFailure]:
@@ -128,7 +146,7 @@ def _about_kernel(first: CountedFailure) -> Explanation:
         fact = f"{_subject(failure)} failed " + (f"the assertion `{failure.text}`" if failure.text else "an assertion")
     result.headline = f"{fact}."
     if failure.recognised and result.condition:
-        result.headline = f"{result.condition[0].upper()}{result.condition[1:]}."
+        result.headline = _sentence(result.condition)
     if result.calls:
         origin = f"It is reached by {', '.join(result.calls)}."
     else:

@@ -9,6 +9,7 @@ from .errors import CudaErrorKind
 from .kernels import KernelFailure
 from .marks import Mark, find_marks
 from .reading import clean
+from .table import by_cpu_error
 from .tracebacks import PrintedTraceback
 
 _MOST_FAILURES = 32
@@ -56,6 +57,7 @@ class LogFacts:
         self.dispatched: CountedFailure | None = None  # the kernel that ROCm named
         self.error_kinds: set[CudaErrorKind] = set()
         self.raised: dict[int | None, RaisedError] = {}  # each rank's first error that has a traceback, if any has
+        self.on_cpu: _ExceptionLine | None = None  # the last of PyTorch's own range errors, whole
         self.aborted = False
         self._rank: int | None = None
         self._stacks: dict[int | None, PrintedTraceback] = {}  # ranks print their tracebacks through each other
@@ -137,6 +139,8 @@ class LogFacts:
         if _PYTEST_LISTING.search(mark.before[-600:]):
             stack = None  # the innermost frame's place is yet to come, and an outer one must not pass for it
         self._exception = heading, stack
+        if by_cpu_error(message := heading + mark.after[:_LONGEST_MESSAGE].partition("\n")[0].strip()):
+            self.on_cpu = message, stack
         if _OTHER_ERROR.match(mark.after):
             self._add_error(errors.OTHER, heading + _BOILERPLATE.split(mark.after, 1)[0], stack)
 

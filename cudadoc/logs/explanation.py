@@ -11,8 +11,10 @@ from ..report.codec import encode
 _WIDTH = 100
 _SHOWN_RANKS = 8
 
-# The last three mean that the log shows no CUDA error.
-Status = Literal["assert", "memory", "fault", "timeout", "library", "stopped", "other", "empty", "binary", "unrelated"]
+# The last three mean that the log shows no failure.
+Status = Literal[
+    "assert", "memory", "fault", "timeout", "library", "stopped", "other", "cpu", "empty", "binary", "unrelated"
+]
 
 
 @dataclass
@@ -39,7 +41,7 @@ class Explanation:
 
     @property
     def found(self) -> bool:
-        """Whether the log shows a CUDA error at all."""
+        """Whether the log shows a CUDA error, or PyTorch's range error on the CPU."""
         return self.status not in ("empty", "binary", "unrelated")
 
     def to_dict(self) -> dict[str, Any]:

@@ -260,6 +260,30 @@ _UNCHECKED = (
     _check("lu_unpack", "", "Check that the pivots are from 1 to the number of rows.", kernels="unpack_pivots"),
 )
 
+# The errors that PyTorch raises on the CPU, each with a text of the assertion that checks the same on the GPU.
+_ON_CPU = {
+    r"IndexError: Target -?\d+ is out of bounds": "t < n_classes",
+    r"RuntimeError: all elements of input should be between 0 and 1": "input_val >= zero",
+    r"RuntimeError: all elements of target should be between 0 and 1": "target_val >= zero",
+    r"RuntimeError: target out of range": "target_k >= 0",
+    r"IndexError: index out of range in self|RuntimeError: INDICES element is out": "srcIndex < srcSelectDimSize",
+    r"IndexError: index -?\d+ is out of bounds for dimension": "index < sizes[i]",
+    r"IndexError: select\(\): index -?\d+ out of range for tensor": "index < sizes[i]",
+    r"RuntimeError: index -?\d+ is out of bounds for dimension": "idx_dim < index_size",
+    r"RuntimeError: Class values must be (smaller than num_classes|non-negative)": "one_hot: Class values must be",
+    r"IndexError: index_copy_\(\): index -?\d+ is out of bounds": "index_copy_(): index out of bounds",
+    r"IndexError: out of range: tried to access index": "cuda_take_put_kernel",
+    r"RuntimeError: Number of elements of source < number of ones in mask": "totalElements <= srcSize",
+    r"RuntimeError: (Index \d+ of input takes value|embedding_bag: Expected idx >= 0)": "input[emb] < numRows",
+    r"RuntimeError: allocated size does not match required size": "result_size == cumsum_ptr",
+    r"RuntimeError: Found an invalid max index": "< outputImageSize",
+    r"RuntimeError: invalid multinomial distribution \(sum": "invalid multinomial distribution",
+    r"RuntimeError: (probability tensor contains either|invalid multinomial)": "probability tensor contains either",
+    r"RuntimeError: Expected p_in >= 0 && p_in <= 1": "0 <= p1 && p1 <= 1",
+    r"RuntimeError: invalid Poisson rate": "invalid Poisson rate",
+    r"RuntimeError: normal expects all elements of std": "normal expects all elements of std",
+}
+
 # What a user writes to reach an operator, where that is not torch.NAME.
 _CALLS = {
     "binary_cross_entropy": "nn.BCELoss or F.binary_cross_entropy",
@@ -306,6 +330,12 @@ def by_text(text: str, file: str | None, signature: str, in_pytorch: bool | None
         if has(check.texts) or (in_place and (has(check.common) or not (check.texts or check.common))):
             return check
     return None
+
+
+def by_cpu_error(error: str) -> KnownAssertion | None:
+    """Returns the assertion that a GPU would have failed in place of this error, which is given as "Type: text"."""
+    text = next((text for pattern, text in _ON_CPU.items() if re.match(pattern, error)), None)
+    return None if text is None else by_text(text, None, "", True)
 
 
 def by_kernel(words: str, file: str | None) -> KnownAssertion | None:

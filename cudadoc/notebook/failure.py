@@ -88,7 +88,8 @@ class Failure:
 
     def keep_step(self, raised: BaseException | None) -> None:
         """Saves the failing step for a replay. Call it after `investigate`, which learns the step's batch."""
-        if self._cell and raised and self._is_stop(raised):
+        is_pytorchs_own = self.report.finding and self.report.finding.evidence == "raised"
+        if self._cell and raised and (is_pytorchs_own or self._is_stop(raised)):
             with faults.optional("saving the failing step"):
                 self._inputs.keep_step(raised, self._state.take_at_stop)
 

@@ -93,7 +93,7 @@ class Session:
         elif status.state != "offered" or threading.current_thread() is not threading.main_thread():
             print("cudadoc: a stopped cell can be resumed once, from another cell.")
         else:
-            self._resumed = failure.offer.cell
+            self._resumed, latest.report = failure.offer.cell, failure.report
             self.guards_this_cell |= "cudadebug" in self._resumed.magics
             self._switch()
             failure.resume(self._watcher.stops)
@@ -214,7 +214,9 @@ class Session:
         else:
             self._watcher.all_well()
             diagnoses = diagnose.alive(self._watcher, error)
-        if diagnoses:
+        if len(diagnoses) == 1 and diagnoses[0].is_pytorchs_own and self._can_resume:
+            self._report_aside(diagnoses[0], deferral)
+        elif diagnoses:
             # IPython shows, and then swallows, an interrupt that comes while it draws a traceback.
             deferral.interrupted |= any(isinstance(each, KeyboardInterrupt) for each in (raised, shown))
             ending = raised or (shown if cell and "time" in cell.magics else None)  # IPython 7's %%time only shows it
@@ -223,12 +225,23 @@ class Session:
                 failure.note_stale(self._stale.note_stop(cell))
             is_short = cell is not None and seconds <= self.options.auto_replay_seconds
             finding = failure.report.finding
-            was_stopped = finding and finding.evidence == "protected" and not finding.unchecked
+            was_stopped = finding and finding.evidence in ("protected", "raised") and not finding.unchecked
             ended_the_cell = self.lost or (raised is not None and was_stopped)
             if self.options.auto_replay and is_short and ended_the_cell and not deferral.interrupted:
                 deferral.attempt(failure.work_unasked)
         elif raised is not None and self._watcher.forked and (found := diagnose.recovered(self.state.key)):
             self._report([found], None, deferral)  # from a child process, such as accelerate's notebook_launcher's
+
+    @property
+    def _can_resume(self) -> bool:
+        return bool(self.failure and self.failure.report.resume and self.failure.report.resume.state == "offered")
+
+    def _report_aside(self, diagnosis: Diagnosis, deferral: Deferral) -> None:
+        """Shows a report that has no buttons, so that a slip while looking into a stop does not end its offer."""
+        with contextlib.closing(Failure(self._shell, self.options, self.state, diagnosis.report, None, [])) as aside:
+            latest.report = aside.report
+            aside.show()
+            aside.investigate(diagnosis, deferral)
 
     def _report(
         self,
@@ -242,7 +255,7 @@ class Session:
         earlier, saved = self.failure, None
         if earlier:
             earlier.stop()
-        if not is_warning(diagnoses[-1].report):
+        if not (is_warning(diagnoses[-1].report) or diagnoses[-1].is_pytorchs_own):
             with faults.optional("saving the variables"):
                 saved = self.state.save(cell, self.lost)
         before = history.before(cell) if cell else []

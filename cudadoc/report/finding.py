@@ -28,8 +28,9 @@ ValidKind = Literal[
     "total",  # the sum of the elements; there is no position
     "assertion",  # the one element, which must not be zero
 ]
-# Who saw the values: the recorder, the replay on CPU, the guard, or protection.
-EvidenceSource = Literal["recorded", "replayed", "guarded", "protected"]
+# Who saw the values: the recorder, the replay on CPU, the guard, or protection. "raised" is the guard, after PyTorch
+# itself had refused the call on the CPU.
+EvidenceSource = Literal["recorded", "replayed", "guarded", "protected", "raised"]
 
 
 @dataclass

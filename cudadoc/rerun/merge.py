@@ -45,7 +45,7 @@ def with_replay(report: Report, outcome: Outcome, outdated_notes: Collection[str
         if not (is_same_run(known, outcome) and _has_same_values(known, replayed)):
             runs = None if outcome.start == "step" else replayed.runs
             run = "" if runs is None else f" on run {runs + 1:,} of that operator"
-            whose = "An earlier replay's" if _COUNTED_BY_REPLAY in report.notes else "The GPU's"
+            whose = "An earlier replay's" if _COUNTED_BY_REPLAY in report.notes else "The failing call's"
             replay.detail = f"It met {met}{run}. {whose} values are shown. {replay.detail or ''}".strip()
         elif known.bad_count is None and outcome.matches_record:  # only the extremes were recorded
             for name in _WHOLE_EVIDENCE:
@@ -154,6 +154,8 @@ def _why_it_passed(known: Finding | None, outcome: Outcome) -> str:
         return "It did not have all that the cell had."
     if known is None:
         return "A replay runs no custom GPU kernel, and the CPU rounds differently."
+    if known.device == "cpu":
+        return "It may have drawn other random numbers, or a file that the cell reads may have changed."
     if "float" in known.tensors[0].dtype:
         return "The CPU rounds differently, or a file that the cell reads may have changed."
     return "A file that the cell reads may have changed, or the value may depend on timing or on the GPU's arithmetic."

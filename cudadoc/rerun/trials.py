@@ -29,7 +29,7 @@ _UNASKED_BYTES = 200 * memory.MB
 
 def are_short(inputs: ReplayInputs, seconds: float) -> bool:
     """Says whether the state is small, and there is a fix to find or to try, whose cells took no longer than this."""
-    advisor, saved = inputs.advisor, inputs.before_cell
+    advisor, saved = inputs.advisor, inputs.before_cell or inputs.at_stop
     if saved is None or saved.reached_bytes > _UNASKED_BYTES:
         return False
     durations = [sum(cell.seconds for cell in fixes[0].cells) for fixes in advisor.untried()]

@@ -14,25 +14,27 @@ _reporting: list[int] = []  # the pid of each open block that reports. A fork in
 
 
 @contextlib.contextmanager
-def watch(guard: bool = False, report_dir: str | os.PathLike[str] | None = None) -> Iterator[None]:
-    """Runs a block with the recorder on, or the guard. If the GPU fails, prints a report and saves it.
+def watch(
+    guard: bool = False, report_dir: str | os.PathLike[str] | None = None, protect: bool = False
+) -> Iterator[None]:
+    """Runs a block under the recorder, protection or the guard. If the GPU fails, prints a report and saves it.
 
     The block's exception goes on unchanged. If the failure was swallowed inside the block, or not yet noticed, leaving
-    the block raises it. Also works as a decorator.
+    the block raises it. With `protect`, a stop that ends the block also saves `rescued.pt`. Also works as a decorator.
     """
     from . import inspection
 
-    process, caller = Process.this(report_dir), frames.user_frame(sys._getframe())
+    process, caller = Process.this(report_dir, guard, protect), frames.user_frame(sys._getframe())
     with contextlib.ExitStack() as stack:
         watcher = inspection.Watcher.active()
         # A notebook's extension, `cudadoc run` or an outer block will report, unless this is one of its workers.
         covered = watcher is not None and (process.pid in _reporting or multiprocessing.parent_process() is None)
         if watcher:
             process.key = watcher.key
-            stack.callback(watcher.switch, watcher.record, watcher.guard)
-            watcher.switch(record=True, guard=guard or watcher.guard)
+            stack.callback(watcher.switch, watcher.record, watcher.guard, watcher.protect)
+            inspection.switch_on(watcher, process)
         else:
-            stack.callback(inspection.stop, watcher := inspection.start(process, guard))
+            stack.callback(inspection.stop, watcher := inspection.start(process))
             if watcher.recording and not guard:
                 stack.enter_context(crash_recovery.helper_standing_by(process))
         if not covered:

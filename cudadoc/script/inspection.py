@@ -15,11 +15,13 @@ from ..explain import diagnose
 from ..explain.samples import tracking
 from ..program.source import frames
 from ..report import latest
+from ..report.render.words import counted
 from ..support import faults, interrupts
-from . import store
+from . import rescue, store
 from .store import Process, is_success
 
 _PATIENCE = 10.0  # seconds
+_ONLY_RECORDS = "With several ranks, protection could deadlock, so calls are only recorded and no weights are rescued."
 # What gloo, NCCL and the rendezvous store say when another rank has gone.
 _LOST_PEER = re.compile(
     r"(?i)(?:closed|reset) by (?:remote )?peer|connection was likely closed|remote process exited|ncclRemoteError"
@@ -27,12 +29,21 @@ _LOST_PEER = re.compile(
 )
 
 
-def start(process: Process, guard: bool) -> Watcher:
-    watcher = Watcher(process.key, guard=guard)
+def start(process: Process) -> Watcher:
+    switch_on(watcher := Watcher(process.key), process)
     tracking.install()
     for limitation in watcher.limitations:
         store.tell(f"cudadoc: {limitation}")
     return watcher
+
+
+def switch_on(watcher: Watcher, process: Process) -> None:
+    """Adds the modes that the process asks for to those that are on."""
+    if protect := process.protect and (process.now().world_size or 1) == 1 and not context.has_other_ranks():
+        rescue.prepare()
+    elif process.protect and not process.now().rank:
+        store.tell(f"cudadoc: {_ONLY_RECORDS}")
+    watcher.switch(record=True, guard=process.guard or watcher.guard, protect=protect or watcher.protect)
 
 
 def stop(watcher: Watcher) -> None:
@@ -54,18 +65,31 @@ def conclude(
         variables = _reachable(variables, raised) if failure or found.stopped else {}
         diagnosis = diagnose.lost(watcher, failure, raised, variables) if failure else diagnose.stopped(found, raised)
         finding = diagnosis.report.finding if diagnosis else None
+        is_caught = not failure and not found.in_traceback(escaped)
         # On CPU tensors PyTorch raises too, so a program that catches the error is correct.
-        is_handled = not failure and finding and finding.device == "cpu" and not found.in_traceback(escaped)
-        if diagnosis is None or is_handled:
+        if diagnosis is None or (is_caught and finding and finding.device == "cpu"):
             if escaped is not None and not quiet:
                 _note_other_failure(_identify(process), escaped)
             return None
-        failure = failure or BadValueError("The guard stopped a call, and its error was caught")
+        process, notes = _identify(process), diagnosis.report.notes
         with interrupts.deferred() as deferral:
+            if failure and process.protect:
+                notes.append(
+                    _ONLY_RECORDS if (process.world_size or 1) > 1 else "The GPU died, so nothing was rescued."
+                )
+            elif is_caught and rescue.is_prepared():
+                notes.append(
+                    f"The script went on after {counted(found.stop_count, 'stopped call')}, so nothing was rescued."
+                )
+            elif escaped and not failure and rescue.is_prepared():  # first, as it matters more than the advice
+                places = store.places_for_weights(process, diagnosis.report)
+                with store.telling_of_faults("the rescue", "could not rescue the weights"):
+                    deferral.attempt(lambda: notes.extend(rescue.save_once(escaped, places)))
+            if not failure and finding and finding.evidence == "guarded":
+                failure = BadValueError("The guard stopped a call, and its error was caught")
             report = diagnose.complete(diagnosis, variables, deferral)
             if not hasattr(builtins, "__IPYTHON__"):
                 report.context = "ended"  # there is no kernel to restart
-            process = _identify(process)
             process.device = (report.finding and report.finding.device) or process.device
             store.publish(process, report, quiet=quiet)
             if not quiet:

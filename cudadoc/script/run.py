@@ -44,9 +44,9 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
 
 
 def run(arguments: argparse.Namespace) -> int:
-    process = Process.this(arguments.report_dir, arguments.target)
+    process = Process.this(arguments.report_dir, arguments.guard, arguments.protect, arguments.target)
     crash_recovery.fork_supervisor(process)
-    watcher, main, pid = ProcessWatcher(process, arguments.guard), _new_main(), os.getpid()
+    watcher, main, pid = ProcessWatcher(process), _new_main(), os.getpid()
     raised: BaseException | None = None
     try:
         _execute(main, arguments.target, arguments.is_module, arguments.arguments)
@@ -135,9 +135,9 @@ class ProcessWatcher:
 
     current: ClassVar[ProcessWatcher | None] = None
 
-    def __init__(self, process: Process, guard: bool) -> None:
+    def __init__(self, process: Process) -> None:
         ProcessWatcher.current = self
-        self._process, self.guard = process, guard
+        self._process, self.guard = process, process.guard
         self._watcher: Watcher | None = None
         when_imported("torch")(self._start)
         when_imported("multiprocessing.spawn")(self._follow_spawns)
@@ -145,7 +145,7 @@ class ProcessWatcher:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Makes the process that unpickles this object start to watch itself."""
-        return ProcessWatcher, (self._process, self.guard)
+        return ProcessWatcher, (self._process,)
 
     def conclude(self, raised: BaseException | None, variables: dict[str, object]) -> bool:
         """Reports a GPU failure, and returns whether there was one."""
@@ -159,7 +159,7 @@ class ProcessWatcher:
         with store.telling_of_faults("starting", "is not watching"):
             from . import inspection
 
-            self._watcher = inspection.start(self._process, self.guard)
+            self._watcher = inspection.start(self._process)
 
     def _follow_spawns(self, spawn: ModuleType) -> None:
         original = spawn.get_preparation_data  # a new interpreter unpickles this before anything of the script's

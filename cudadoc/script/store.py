@@ -37,14 +37,17 @@ class Process:
     rank: int | None = None
     world_size: int | None = None
     device: str | None = None
+    guard: bool = False
+    protect: bool = False  # as asked for: a rank among several only records
 
     @classmethod
-    def this(cls, report_dir: str | os.PathLike[str] | None, script: str | None = None) -> "Process":
+    def this(cls, report_dir: str | os.PathLike[str] | None, guard: bool, protect: bool, script: str = "") -> "Process":
         pid, host, started = os.getpid(), socket.gethostname(), time.time()
         key = home.key_of(f"script {host} {pid} {started}")
         job = key if _number("RANK") is None else " ".join(os.environ.get(name, "") for name in _JOB_VARIABLES)
         folder = None if report_dir is None else os.path.abspath(os.path.expanduser(report_dir))
-        return cls(key, job, pid, host, started, script or "".join(sys.argv[:1]), folder).now()
+        script = script or "".join(sys.argv[:1])
+        return cls(key, job, pid, host, started, script, folder, guard=guard, protect=protect).now()
 
     def now(self) -> "Process":
         """Returns a copy with the present pid and rank. A worker has its own pid, and a script may set its rank."""
@@ -96,6 +99,12 @@ def publish(process: Process, report: Report, outcome: str = GPU, quiet: bool = 
                 tell(f"cudadoc: cannot save a report in {chosen or own_folder()}: {error.strerror or error}")
     if saved and not quiet:
         tell(f"  Saved as {saved} and .html")
+
+
+def places_for_weights(process: Process, report: Report) -> list[Path]:
+    """Lists the paths beside the report's copies at which weights may be saved, the best first."""
+    name = _name(process, report.time).replace(".json", "-rescued.pt")
+    return [Path(folder, name) for folder in (process.report_dir, own_folder()) if folder]
 
 
 def note_ending(process: Process, error: Error, outcome: str) -> None:

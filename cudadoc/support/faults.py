@@ -10,6 +10,7 @@ import logging
 import os
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -79,6 +80,14 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
             yield each
             grouped = each.exceptions if isinstance(each, _GROUPS) else ()
             pending += [*grouped, each.__cause__, each.__context__, *each.args, *vars(each).values()]
+
+
+def weak(error: BaseException) -> Callable[[], BaseException | None]:
+    """Refers to an error weakly. A built-in one allows no such reference, and is found while it is the last shown."""
+    if type(error).__weakrefoffset__:
+        return weakref.ref(error)
+    identity = id(error), repr(error)
+    return lambda: last if (id(last := getattr(sys, "last_value", None)), repr(last)) == identity else None
 
 
 def summary(error: BaseException) -> str:

@@ -7,8 +7,7 @@ budget for each search.
 
 import copy
 import traceback
-import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from torch import Tensor
@@ -41,7 +40,7 @@ class Advisor:
         self.prevalence: Prevalence | None = None
         self._cell = cell
         self._address: int | None = None  # of the tensor that sets the limit
-        self._stop: weakref.ref[BaseException] | None = None  # whoever keeps the error keeps its frames
+        self._stop: Callable[[], BaseException | None] | None = None  # whoever keeps the error keeps its frames
         self._offers: list[Offer] = []
         self._suggestions: list[str] | None = None
         self._rests_on: set[str] = set()  # the variables that the advice was worked out from
@@ -50,7 +49,7 @@ class Advisor:
     def begin(self, evidence: Evidence, stop: BaseException | None) -> None:
         """Takes what only the moment of the failure offers."""
         self.values = None if evidence.values is None else evidence.values.detach().clone()
-        self._address, self._stop = evidence.limit_address, None if stop is None else weakref.ref(stop)
+        self._address, self._stop = evidence.limit_address, None if stop is None else faults.weak(stop)
 
     def advise(self, draft: Report, variables: Mapping[str, object]) -> None:
         """Works the advice out from all that an unpublished report now knows, and writes it and the limit there.

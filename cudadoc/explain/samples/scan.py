@@ -102,7 +102,7 @@ def needs_gpu(error: BaseException) -> bool:
 
 
 def _learnt_link(source: Source, argument: Argument) -> Link | None:
-    """Finds the field that could be a part of the argument, holds the GPU's bad value, and is bad least often."""
+    """Finds the field that could be a part of the argument, holds the bad value, and is bad least often."""
     bad_samples, met, since = collections.Counter[str](), set(), 0
     for read in _Scanner(Target(source, None, {}, []), argument, Link(""), {}, False).reads(None):
         with torch_internals.DisableTorchFunction():
@@ -334,7 +334,7 @@ def _result(state: ScanState, scanners: list[_Scanner]) -> Scan:
 def _notes_on_field(result: Scan, scanner: _Scanner) -> Iterator[str]:
     origin = scanner.argument.finding.origin
     if not (origin and origin.link):
-        yield "That field holds the GPU's bad value, but it was not seen to become the argument."
+        yield "That field holds the bad value, but it was not seen to become the argument."
     elif scanner.dims is None:
         yield "That does not clear them: no sample has the field that became the argument."
     elif conversion := link.conversion(scanner.link):

@@ -20,6 +20,7 @@ _EVIDENCE = {
     "replayed": "These values come from a replay on CPU.",
     "protected": "cudadoc checked these values just before the call.",
     "guarded": "The guard checked these values before the call.",
+    "raised": "cudadoc checked these values after PyTorch had refused the call.",
 }
 _TRIALS = {"passed": "Tried.", "not_run": "Not tried.", "failed": "A fix was tried, and is not offered."}
 _AFTER_A_FIX, _STARTING_OVER = "After a fix, run ", "To start the loop over on the repaired data, run "
@@ -239,7 +240,9 @@ def _replay(replay: Replay) -> Iterator[Block]:
 
 def _gpu_state(report: Report) -> Iterator[Block]:
     finding = report.finding
-    if report.resume and report.resume.state not in ("offered", "refused"):
+    if (report.resume and report.resume.state not in ("offered", "refused")) or (
+        finding and finding.evidence == "raised"
+    ):
         return
     if report.context == "alive" and finding and finding.evidence == "protected" and finding.unchecked:
         yield say(Marked("The call was not stopped"), ", so its result may be wrong. The GPU is still usable.")

@@ -42,6 +42,7 @@ class ReplayChecker:
         self._builder, self._variables, self._scratch, self._end = builder, variables, scratch, end
         self._expected, self._target = job.expected, job.target
         self._mode = job.expected.evidence if job.expected else None
+        self._mode = "guarded" if self._mode == "raised" else self._mode  # the guard, too, judges calls on the CPU
         self._process = os.getpid()
         self._runs = Runs()
         if job.expected and job.expected.device and job.expected.evidence == "recorded":

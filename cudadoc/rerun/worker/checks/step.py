@@ -63,7 +63,8 @@ class StepCheck(TorchFunctionMode):
 
     def before(self, operator: str, rule: Rule, checks: list[Check]) -> None:
         """Ends the trial at a call that the GPU would refuse, and counts those that may be the failing one."""
-        finding, call, is_guarded = self._finding, intercept.current_call(), self._finding.evidence == "guarded"
+        finding, call = self._finding, intercept.current_call()
+        is_guarded = finding.evidence in ("guarded", "raised")
         if not (is_guarded or redirect.device_of_call([each.tensor for each in checks])) or not self._is_own_process:
             return
         bad = first_violation(checks)
