@@ -128,6 +128,10 @@ class Extension:
         match line.partition("#")[0].split():
             case [] | ["--nan"]:  # only run_cell_magic() gets here; a typed cell is rewritten instead
                 self.start().run_guarded(cell)
+            case ["--dry-run"]:
+                from .dry_run import dry_run
+
+                dry_run(self._shell, self._options, self.start().state, cell)
             case _:
                 raise UsageError("Use %%cudadebug, %%cudadebug --dry-run or %%cudadebug --nan.")
 

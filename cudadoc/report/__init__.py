@@ -12,6 +12,7 @@ from typing import Any
 
 from .advice import Advice, LimitSource
 from .codec import Growing, Value, decode, encode, plain
+from .dry_run import DryRun, Limit
 from .finding import MAX_POSITIONS, MAX_VALUES, Finding, Spread, TensorInfo, Valid
 from .origin import Offender, Origin, Sample, Scan, ScanState, SplitCount, Stage, Step
 from .picture import Picture
@@ -52,6 +53,7 @@ class Report(Growing):
     resume: Resume | None = None  # None unless a stop ended a notebook's cell inside a loop
     stale: list[str] = field(default_factory=list)  # the outdated variables that the stopped cell was about to use
     scan: Scan | None = None  # None when no loader or array is known to supply the bad argument
+    dry_run: DryRun | None = None  # set by `%%cudadebug --dry-run`. `scan` then adds up the scans of its limits
     restorable: list[str] = field(default_factory=list)  # the main variables that %cudadoc restore brings back
     faults: list[str] = field(default_factory=list)  # cudadoc's own, with their tracebacks, for a bug report
 

@@ -108,6 +108,7 @@ class Offender:
     row: str | None = None
     id: str | None = None
     id_name: str | None = None
+    field_name: str | None = None  # set in a dry run's own scan, which covers several fields
 
 
 @dataclass

@@ -17,12 +17,12 @@ from ..report import Report, Scan
 from ..snapshot import SavedState, randomness, state_files
 from ..support import faults, memory
 from . import step
-from .job import SETTING_VALUES, CellTarget, FixTarget, Job, StepTarget
+from .job import SETTING_VALUES, CellTarget, DryTarget, FixTarget, Job, StepTarget
 from .process import Declined, Request
 from .settings import Settings, present_switches
 
 SaveValues = Callable[[Mapping[str, object]], SavedState | None]  # saves them as they are now; the GPU must be usable
-_Target = CellTarget | StepTarget | FixTarget
+_Target = CellTarget | StepTarget | FixTarget | DryTarget
 _GUESSED_BATCHES = 2  # accelerate and Lightning fetch one ahead
 _IDLE_WORKER = 300 * memory.MB  # Python and torch, apart from the libraries that it shares with the kernel
 _TYPICAL_GPU = {"name": "GPU", "total_memory": 2**34, "major": 7, "minor": 5, "multi_processor_count": 40}
@@ -93,7 +93,7 @@ class ReplayInputs:
 
         Raises Declined, StateError or Stopped. Only weights that train take memory: the others stay in the file.
         """
-        _require_memory(self.trained_bytes if isinstance(target, CellTarget | FixTarget) else 0, request.memory)
+        _require_memory(0 if isinstance(target, StepTarget | None) else self.trained_bytes, request.memory)
         settings = Settings(self.history if saved is self.before_cell else [*self.history, self.cell], self.namespace)
         found = settings.found + self._switches
         job = Job(target, request.report.finding, os.getcwd(), list(sys.path), found, _gpus(), request.allow)

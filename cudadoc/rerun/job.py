@@ -5,7 +5,8 @@ from typing import Any
 
 from ..explain.fix import Fix, Trial
 from ..program.source.cell import Cell
-from ..report import Finding, Replay, Scan, Site, SplitCount
+from ..report import DryRun, Finding, Replay, Scan, Site, SplitCount
+from ..report.origin import Link
 from ..support import faults
 
 JOB, MESSAGES, VALUES, LOG = "job.pickle", "messages.jsonl", "values.pt", "worker.log"  # in the scratch folder
@@ -58,6 +59,16 @@ class FixTarget:
     counts: list[SplitCount]  # from a scan
     random_state: bytes
     seconds: float  # that are left
+    others: list[Finding] | None  # in a dry run, its other faults, which the trial passes over
+
+
+@dataclass(frozen=True)
+class DryTarget:
+    """Runs a cell's first steps. It then reads every sample, unless it has been `fed` some that are known to be bad."""
+
+    cell: Cell
+    fed: dict[int, list[int]]  # their positions, by the number of the loader in the order of first use
+    seconds: float  # the most to spend on a stream, which may have no end
 
 
 @dataclass(frozen=True)
@@ -72,7 +83,7 @@ class Setting:
 class Job:
     """All that a worker is told."""
 
-    target: CellTarget | StepTarget | FixTarget | None  # None scans the datasets in LOADERS
+    target: CellTarget | StepTarget | FixTarget | DryTarget | None  # None scans the datasets in LOADERS
     expected: Finding | None  # what is known of the failure so far
     folder: str
     path: list[str]
@@ -109,6 +120,10 @@ class Message:
     scan: Scan | None = None
     tried: str | None = None  # the key of the fix that `trial` is about
     trial: Trial | None = None
+    found: Outcome | None = None  # a bad call of a dry run, which goes on
+    link: Link | None = None  # from its batch to that call
+    dry_run: DryRun | None = None
+    examples: list[list[int]] = field(default_factory=list)  # for each limit: a loader, and a bad position in it
     outcome: Outcome | None = None
     fault: str | None = None  # one of cudadoc's own, in the worker
 

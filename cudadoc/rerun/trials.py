@@ -13,7 +13,7 @@ from ..program.objects.peek import attribute, is_a
 from ..program.source import history
 from ..program.source.cell import Cell
 from ..program.source.usage import usage
-from ..report import Report
+from ..report import Finding, Report
 from ..snapshot import randomness
 from ..support import memory
 from . import process
@@ -39,7 +39,8 @@ def are_short(inputs: ReplayInputs, seconds: float) -> bool:
 class Trials:
     """Tries the advice's untried fixes once. Make it on the main thread, while no cell can change the variables."""
 
-    def __init__(self, inputs: ReplayInputs) -> None:
+    def __init__(self, inputs: ReplayInputs, other_faults: list[Finding] | None = None) -> None:
+        self._other_faults = other_faults  # None unless the fault is a dry run's
         self._inputs, self._last_cell = inputs, next(reversed(history.runs), None)
         self._done: set[str] = set()
         self._names: frozenset[str] = frozenset()  # of the variables that are saved
@@ -54,7 +55,7 @@ class Trials:
         variables = {name: value for name, value in list(inputs.namespace.items()) if name != "get_ipython"}
         unsteady = usage(loops).may_bind
         steady = {name: value for name, value in variables.items() if not (name in unsteady and source_of(value))}
-        sources = splits(inputs.loaders, steady, report.finding.origin)
+        sources = splits(inputs.loaders, steady, report.finding.origin, inputs.cell)
         expressions = [*sources, *(column for fix in fixes for column in fix.promise.columns)]
         cells = [*(cell for fix in fixes for cell in fix.cells), *map(Cell, expressions)]
         names = {node.id for cell in cells for node in ast.walk(cell.tree) if isinstance(node, ast.Name)}
@@ -108,7 +109,7 @@ class Trials:
         if (saved := inputs.for_trials if is_alive else inputs.before_cell) is None or self._random_state is None:
             raise Declined("It needs a copy of the variables, and none was made.")
         counts, seconds = report.scan.splits if report.scan else [], request.seconds - request.elapsed
-        target = FixTarget(pending, self._names, counts, self._random_state, seconds)
+        target = FixTarget(pending, self._names, counts, self._random_state, seconds, self._other_faults)
         job = inputs.job(target, saved, request, **({} if is_alive else {SPLITS: self._sources}))
         # A saved module does not bring its submodules along.
         starts = [f"import {name}." for name in self._names]
@@ -125,6 +126,7 @@ class Trials:
     def _give_up(self, ending: Outcome, request: Request) -> None:
         """Records why the pending fixes were not tried."""
         more_time = ASK_TO_TRY if request.unasked else process.MORE_TIME
+        more_time = more_time if self._other_faults is None else ""
         reasons = {"cancelled": "The trial was stopped.", "timed_out": f"The trial ran out of time. {more_time}"}
         for fix in (fix for fixes in self._pending() for fix in fixes):
             self._record(fix, Trial("not_run", reasons.get(ending.state) or ending.detail or ""), request)

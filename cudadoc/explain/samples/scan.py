@@ -4,12 +4,14 @@ import collections
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from ...program.objects.peek import attributes
 from ...report import Finding, Offender, Origin, Scan, SplitCount, Value
 from ...report.origin import Link, ScanState
 from ...support import faults, torch_internals
@@ -66,31 +68,60 @@ def scan(
     if known is None:
         yield Scan("done", targets[0].name, conclusive=False, detail=_NOT_MET)
         return
-    scanners: list[_Scanner] = []
+    scanners: list[Scanner] = []
     left_out: list[str] = []
     for target in targets:
         if scanners and not has_same_structure(targets[0].source, target.source):
             left_out += [f"`{split.name}`" for split in target.splits]
             continue
-        kind = _ArrayScanner if target.source.is_array else _Scanner
+        kind = _ArrayScanner if target.source.is_array else Scanner
         scanners.append(scanner := kind(target, argument, known, variables or {}, in_sandbox))
         reads = scanner.reads(None)
         while not scanner.judge_for(_PROGRESS_SECONDS, reads):
-            yield _result("running", scanners)
+            yield result("running", scanners)
         if scanner.is_changing:
             yield Scan("done", target.name, total=scanner.total, conclusive=False, detail=_CHANGING)
             return
         scanner.finish()
-    result = _result("done", scanners)
-    notes = [*_notes_on_field(result, scanners[0]), *(note for each in scanners for note in each.notes())]
+    found = result("done", scanners)
+    notes = [*_notes_on_field(found, scanners[0]), *(note for each in scanners for note in each.notes())]
     notes += [f"It left out {', '.join(left_out)}, whose samples are of another kind."] if left_out else []
-    result.detail = " ".join(dict.fromkeys(notes)) or None
-    yield result
+    found.detail = " ".join(dict.fromkeys(notes)) or None
+    yield found
+
+
+def read_once(scanners: "list[Scanner]", stream_seconds: float) -> Iterator[None]:
+    """Shows each sample of one loader to all of its scanners, and yields now and then."""
+    first, began = scanners[0], time.monotonic()
+    drawn, told = first.target.source.drawn, began
+    for read in first.reads(None if drawn is None else sorted(set(map(int, drawn)))):
+        with torch_internals.DisableTorchFunction():
+            for scanner in scanners:
+                scanner.judge(read)
+        if (now := time.monotonic()) > told + _PROGRESS_SECONDS:
+            yield None
+            told = time.monotonic()
+        first.is_cut = first.total is None and now > began + stream_seconds
+        if first.is_cut or any(scanner.is_changing for scanner in scanners):
+            break
+    for scanner in scanners:
+        scanner.unread = first.unread
+        scanner.finish()
+
+
+def within_sample(source: Source, known: Link) -> Link:
+    """Turns a link from a batch into one from a sample: to a field of its own, if collating leaves that as it is."""
+    with faults.may_fail("reading samples"):
+        pairs = [(fields(each), fields(source.batch([each]))[known.path][0]) for each in _some_samples(source)]
+        for path in sorted(pairs[0][0], key=lambda path: path != known.path):
+            if all(path in own and own[path].tolist() == made.tolist() for own, made in pairs):
+                return replace(known, path=path)
+    return replace(known, collated=source.batched)
 
 
 def survey(source: Source, argument: Argument, known: Link) -> Census:
     """Counts as many samples as a moment allows, spread evenly over the dataset."""
-    kind = _ArrayScanner if source.is_array else _Scanner
+    kind = _ArrayScanner if source.is_array else Scanner
     scanner = kind(Target(source, None, {}, []), argument, known, {}, in_sandbox=False)
     scanner.judge_for(_SURVEY_SECONDS, scanner.reads(itertools.islice(spread(scanner.total or 0), _MAX_SURVEYED)))
     return scanner.census
@@ -104,7 +135,7 @@ def needs_gpu(error: BaseException) -> bool:
 def _learnt_link(source: Source, argument: Argument) -> Link | None:
     """Finds the field that could be a part of the argument, holds the bad value, and is bad least often."""
     bad_samples, met, since = collections.Counter[str](), set(), 0
-    for read in _Scanner(Target(source, None, {}, []), argument, Link(""), {}, False).reads(None):
+    for read in Scanner(Target(source, None, {}, []), argument, Link(""), {}, False).reads(None):
         with torch_internals.DisableTorchFunction():
             for path, field in fields(read.sample).items():
                 if field.dim() == len(argument.shape) - 1 or not argument.size % field.numel():
@@ -127,13 +158,15 @@ def has_same_structure(failing: Source, other: Source) -> bool:
     return False
 
 
+def _some_samples(source: Source) -> list[Any]:
+    if source.is_stream:
+        return list(source.read(None))
+    return list(map(source.read, itertools.islice(spread(len(source.dataset)), _COMPARED_SAMPLES)))
+
+
 def _shapes(source: Source) -> dict[str, list[tuple[int, ...]]]:
     """Lists each field's shapes in a few samples, less what a split may pad or crop in its own way."""
-    if source.is_stream:
-        samples = source.read(None)
-    else:
-        samples = list(map(source.read, itertools.islice(spread(len(source.dataset)), _COMPARED_SAMPLES)))
-    shapes = collections.defaultdict(list)
+    samples, shapes = _some_samples(source), collections.defaultdict(list)
     with torch_internals.DisableTorchFunction():
         for sample in itertools.islice(itertools.cycle(samples), _COMPARED_SAMPLES):
             for path, field in fields(sample).items():
@@ -143,7 +176,7 @@ def _shapes(source: Source) -> dict[str, list[tuple[int, ...]]]:
     return shapes
 
 
-class _Scanner:
+class Scanner:
     """One pass over a dataset, which counts the linked field. Its counts are bounded, however many the values."""
 
     def __init__(
@@ -159,6 +192,9 @@ class _Scanner:
         self.splits: list[SplitCount] = []  # once it has finished
         self.unread: list[int] = []
         self.is_changing = False  # reading changes the field
+        self.is_cut = False  # the time for a stream ran out
+        name = target.name or next((split.name for split in target.splits if split.name), None)
+        self.called = f"`{name}`" if name else "a loader"
         self._parts = [self._part(split) for split in target.splits]
         self._labels: dict[int, float] = {}  # of the first samples and offenders, by which their table is known
         self._began, self._checking_seconds = time.monotonic(), 0.0
@@ -196,14 +232,14 @@ class _Scanner:
         deadline = time.monotonic() + seconds
         for read in reads:
             with torch_internals.DisableTorchFunction():
-                self._judge(read)
+                self.judge(read)
             if self.is_changing:
                 break
             if time.monotonic() > deadline:
                 return False
         return True
 
-    def _judge(self, read: SampleRead) -> None:
+    def judge(self, read: SampleRead) -> None:
         """Counts a sample's field, and only then reads it again, which may change it."""
         field = self._source.field_of(read.sample, self.link)
         values = bad = torch.zeros(0)
@@ -219,7 +255,7 @@ class _Scanner:
         if field is None or self.total is None:  # a stream cannot be read again
             return
         if (offender or len(self._labels) < _MAX_PLACED) and (label := link.windowed(field, self.link)).numel() == 1:
-            self._labels[read.index] = float(label)
+            self._labels[beneath(self._source.dataset, read.index, concatenations=False)[1]] = float(label)
         if self._in_sandbox:
             self._check_for_changes(read, bool(offender) and len(self.offenders) <= _CHECKED_OFFENDERS)
         if offender and self.target.splits:
@@ -262,10 +298,11 @@ class _Scanner:
 
     def finish(self) -> None:
         """Works out the splits' counts, and the rows that only the labels can tell."""
-        dataset = self._source.dataset
-        if self.total and dataset is outermost_beneath_subsets(dataset):
+        if self.total:
+            whole = outermost_beneath_subsets(self._source.dataset)
+            own = {f"{self.target.name}.{key}": it for key, it in attributes(whole).items() if self.target.name}
             unplaced = [each for each in self.offenders[:_MAX_PLACED] if each.row is None]
-            describing.add_rows_by_labels(unplaced, self.total, self._labels, self._variables)
+            describing.add_rows_by_labels(unplaced, len(whole), self._labels, {**self._variables, **own})
         for split, (census, positions) in zip(self.target.splits, self._parts, strict=True):
             size = census.samples + sum(1 if positions is None else len(positions.get(n, ())) for n in self.unread)
             rows = sorted(census.bad_rows)
@@ -281,19 +318,28 @@ class _Scanner:
             yield self.target.note
         if dataset is not outermost_beneath_subsets(dataset):
             yield f"Only the samples{of} that the Subset has were read, through its own `__getitem__`."
+        yield from self.gaps()
+
+    def gaps(self) -> Iterator[str]:
+        """Says which samples could not be judged."""
         if self.unread:
-            first = ", ".join(str(beneath(dataset, n, False)[1]) for n in self.unread[:_MAX_FIRST_FAILURES])
-            yield f"{len(self.unread):,}{of} could not be read, and may be bad too, starting with {first}."
+            numbers = (beneath(self._source.dataset, n, False)[1] for n in self.unread[:_MAX_FIRST_FAILURES])
+            unread, first = f"{len(self.unread):,} of {self.called}", ", ".join(map(str, numbers))
+            yield f"{unread} could not be read, and may be bad too, starting with {first}."
+        if self.is_changing:
+            yield _CHANGING
+        if self.is_cut:
+            yield f"The stream of {self.called} was read for `CudaDoc.replay_seconds`, and had not ended."
 
 
-class _ArrayScanner(_Scanner):
+class _ArrayScanner(Scanner):
     """A pass over the rows of an array, many at a time."""
 
     def reads(self, indices: Iterable[int] | None) -> Iterator[SampleRead]:
         """Yields runs of rows, each under the number of its first. Asked for some indices, it spreads them evenly."""
         return (SampleRead(*each, []) for each in chunks(self._source.dataset, in_order=indices is None))
 
-    def _judge(self, read: SampleRead) -> None:
+    def judge(self, read: SampleRead) -> None:
         values, marks = self.argument.judged(read.sample, self.link), self.argument.bad_marks(read.sample, self.link)
         rows = marks.reshape(len(marks), -1).any(1).nonzero()[:, 0].tolist()
         self.dims = read.sample.dim() - 1
@@ -307,7 +353,7 @@ class _ArrayScanner(_Scanner):
             self._labels |= {read.index + row: float(cells[row]) for row in compared}
 
 
-def _result(state: ScanState, scanners: list[_Scanner]) -> Scan:
+def result(state: ScanState, scanners: list[Scanner]) -> Scan:
     """Adds up the passes over the datasets. The first is that over the failing one."""
     first, known, origin = scanners[0], scanners[0].link, scanners[0].argument.finding.origin
     result = Scan(state, first.target.name if len(scanners) == 1 else None, length_limit=known.length_limit)
@@ -331,7 +377,7 @@ def _result(state: ScanState, scanners: list[_Scanner]) -> Scan:
     return result
 
 
-def _notes_on_field(result: Scan, scanner: _Scanner) -> Iterator[str]:
+def _notes_on_field(result: Scan, scanner: Scanner) -> Iterator[str]:
     origin = scanner.argument.finding.origin
     if not (origin and origin.link):
         yield "That field holds the bad value, but it was not seen to become the argument."

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset, default_collate, default_convert
+from torch.utils.data import (
+    ConcatDataset,
+    IterableDataset,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    default_collate,
+    default_convert,
+)
 
 from ...program.adapters import adapt, datasets, fastai
 from ...program.objects.peek import attributes, is_a
@@ -40,6 +48,17 @@ class Source(NamedTuple):
     @property
     def is_stream(self) -> bool:
         return is_a(self.dataset, IterableDataset)
+
+    @property
+    def drawn(self) -> Any:
+        """Returns the positions that the loader's sampler draws, or None if it may draw any."""
+        sampler = attributes(self.loader).get("sampler")
+        return sampler.indices if type(sampler) is SubsetRandomSampler else sampler if type(sampler) is list else None
+
+    def is_like(self, other: "Source") -> bool:
+        """Says whether two loaders read the same samples."""
+        is_same = self.dataset is other.dataset or datasets.has_same_rows(self.dataset, other.dataset)
+        return is_same and self.drawn is other.drawn
 
     def read(self, index: Any) -> Any:
         """Reads one sample. A stream has no indices, and gives a list of its first few."""

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torch.utils.data import ConcatDataset, Dataset, Subset, SubsetRandomSampler, default_collate
+from torch.utils.data import ConcatDataset, Dataset, Subset, default_collate
 
 from ...program.adapters import adapt, datasets, transformers
 from ...program.objects.peek import attributes, evaluate, is_a
@@ -35,7 +35,9 @@ class Target(NamedTuple):
     note: str | None = None  # what the user should know of which dataset this is
 
 
-def splits(loaders: list[Epoch], variables: Mapping[str, Any], origin: Origin | None = None) -> dict[str, Source]:
+def splits(
+    loaders: list[Epoch], variables: Mapping[str, Any], origin: Origin | None = None, cell: Cell | None = None
+) -> dict[str, Source]:
     """Returns the loaders that could be splits of the failing one's data, by the user's expressions for them.
 
     The failing one is first, then come those that its cell uses or names, and then others with its kind of dataset. A
@@ -49,7 +51,7 @@ def splits(loaders: list[Epoch], variables: Mapping[str, Any], origin: Origin | 
     if not used:
         return {}
     failing = used[0]
-    in_cell = list(reachable(_named_by(loaders[0].cell if loaders else None, variables)))
+    in_cell = list(reachable(named_by(loaders[0].cell if loaders else cell, variables)))
     held = {id(value): (name, source) for name, value in reachable(variables) if (source := source_of(value))}
     of_trainers = {
         name + step: Source(datasets.with_columns_of(dataset, failing.dataset), failing.collate)
@@ -75,7 +77,7 @@ def splits(loaders: list[Epoch], variables: Mapping[str, Any], origin: Origin | 
     return found
 
 
-def _named_by(cell: Cell | None, variables: Mapping[str, Any]) -> dict[str, Any]:
+def named_by(cell: Cell | None, variables: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the variables that a cell names, itself or through the user's functions."""
     names = Program(history.runs).with_globals(cell.usage.reads | cell.usage.may_bind) if cell else set()
     return {name: value for name, value in list(variables.items()) if name in names}
@@ -111,10 +113,13 @@ def sources(loaders: list[Epoch], variables: Mapping[str, Any], origin: Origin |
             found[key] = Target(source, name, {}, [])
         elif key not in found:
             found[key] = _target(base, variables, None if found else _in_use(loaders, variables, origin)[1])
-        sampler = attributes(source.loader).get("sampler")
-        drawn = sampler.indices if type(sampler) is SubsetRandomSampler else None
-        found[key].splits.append(Split(name or None, source.dataset, drawn))
+        found[key].splits.append(Split(name or None, source.dataset, source.drawn))
     return list(found.values())
+
+
+def of_loader(source: Source, name: str | None, variables: Mapping[str, Any]) -> Target:
+    """Returns a target of one loader's own samples, and of no others that lie beneath it."""
+    return _target(source, variables, None)._replace(source=source, splits=[Split(name, source.dataset)])
 
 
 def _target(source: Source, variables: Mapping[str, Any], note: str | None) -> Target:

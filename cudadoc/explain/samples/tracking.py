@@ -205,6 +205,11 @@ def source_of(loader: Any) -> Source | None:
     return None
 
 
+def source_behind(iterator: Any) -> Source | None:
+    """Returns the source of the samples that a loader's iterator gives."""
+    return _epoch_of(iterator).source()
+
+
 def _epoch_of(iterator: Any) -> Epoch:
     if (epoch := _running.get(id(iterator))) is None:
         epoch = _running[id(iterator)] = Epoch(iterator)

@@ -39,6 +39,13 @@ class StrategyAdapter(Adapter):
 
 
 class TrainerAdapter(Adapter):
+    def hurry(self, is_validated: bool) -> None:
+        trainer = self.value
+        if trainer.training:
+            trainer.fit_loop.max_epochs = trainer.current_epoch + 1
+        if trainer.training and not is_validated:
+            trainer.check_val_every_n_epoch = trainer.val_check_batch = 1
+
     def show_progress_again(self) -> None:
         from IPython.display import display
 

@@ -45,6 +45,10 @@ class TrainerAdapter(Adapter):
         is_replaced = args.logging_nan_inf_filter and args.gradient_accumulation_steps == 1
         return torch.full((), torch.nan if is_replaced else 0.0, device=args.device)
 
+    def hurry(self, is_validated: bool) -> None:
+        if self.value.is_in_train and self.value.eval_dataset is not None and not is_validated:
+            self.value.control.should_evaluate = True
+
     def bookkeepers(self) -> list[object]:
         """Lists what `evaluate` changes. It would count towards early stopping, for one."""
         return [self.value.state, self.value.control, *self.value.callback_handler.callbacks]

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .. import Advice, Finding, LimitSource, Replay, Report, Scan, Site
+from .. import Advice, DryRun, Finding, LimitSource, Replay, Report, Scan, Site
 from .blocks import Block, CodeLine, Figure, Marked, Name, Phrase, Section, SiteLink, Snippet, Table, name_list, say
+from .dry_run import dry_run_sections
 from .origin import more_offender_blocks, origin_blocks, scan_blocks, trail_blocks
 from .resume import resume_blocks
 from .safe import clip, printable
@@ -36,6 +37,8 @@ _REPLAY = {
 
 def outline(report: Report) -> list[Section]:
     """Returns the sections below the headline, without the empty ones. The folded ones come last."""
+    if report.dry_run:
+        return [section for section in _of_dry_run(report, report.dry_run) if section.blocks]
     finding, scan = report.finding, report.scan or Scan()
     frames = finding.frames[-SHOWN_ITEMS:] if finding else []
     error_title = "The operator" if is_warning(report) else "The original error"
@@ -66,6 +69,19 @@ def outline(report: Report) -> list[Section]:
         Section("error", error_title, list(_error(report)), True, not finding and bool(report.error.kernel_text)),
     ]
     return [section for section in sections if section.blocks]
+
+
+def _of_dry_run(report: Report, dry_run: DryRun) -> Iterator[Section]:
+    """Yields what was checked, and then for each broken limit the sections that a report of it alone would have."""
+    yield from dry_run_sections(report, dry_run)
+    broken = [limit for limit in dry_run.limits if limit.is_broken]
+    for place, limit in enumerate(broken[:SHOWN_ITEMS], 1):
+        own = {name: getattr(limit, name) for name in ("finding", "advice", "suggestions", "rerun", "rerun_notes")}
+        alone = Report(report.error, context="alive", scan=limit.scan, **own)
+        for section in (each for each in outline(alone) if each.name not in ("status", "error", "picture")):
+            if section.name == "failure" and headline(alone) not in headline(report):
+                section.title = f"{place}. {headline(alone)}"
+            yield replace(section, name=f"{section.name}-{place}")
 
 
 def changes(before: Report, after: Report) -> tuple[str, list[Section]]:
@@ -240,9 +256,8 @@ def _replay(replay: Replay) -> Iterator[Block]:
 
 def _gpu_state(report: Report) -> Iterator[Block]:
     finding = report.finding
-    if (report.resume and report.resume.state not in ("offered", "refused")) or (
-        finding and finding.evidence == "raised"
-    ):
+    is_settled = report.resume and report.resume.state not in ("offered", "refused")
+    if is_settled or report.error.type == "DryRun" or (finding and finding.evidence == "raised"):
         return
     if report.context == "alive" and finding and finding.evidence == "protected" and finding.unchecked:
         yield say(Marked("The call was not stopped"), ", so its result may be wrong. The GPU is still usable.")

@@ -26,6 +26,8 @@ _VIOLATIONS = {
 
 def headline(report: Report) -> str:
     """Returns one sentence that says what is wrong."""
+    if report.dry_run:
+        return one_line(report.error.message, 400)
     if report.finding:
         return finding_headline(report.finding)
     return one_line(f"{report.error.message.rstrip('. ') or report.error.type}, and its cause is not known yet", 300)
@@ -75,7 +77,7 @@ def position(indices: Sequence[int | str]) -> str:
     return f"[{', '.join(map(str, indices))}]"
 
 
-def _valid_range(valid: Valid) -> str:
+def valid_range(valid: Valid) -> str:
     if valid.low is not None and valid.high is not None:
         text = f"{number(valid.low)} to {number(valid.high)}" if valid.low < valid.high else "none"
         text = f"only {number(valid.low)}" if valid.low == valid.high else text
@@ -116,9 +118,9 @@ def _violation(finding: Finding) -> str:
         return f"failed: {finding.message or 'the tensor it asserts is zero'}"
     if valid.kind in _VIOLATIONS:
         rows = "a row" if finding.bad_count in (None, 1) else f"{finding.bad_count:,} rows"
-        allowed = number(valid.low) if valid.low is not None and valid.low == valid.high else _valid_range(valid)
+        allowed = number(valid.low) if valid.low is not None and valid.low == valid.high else valid_range(valid)
         return _VIOLATIONS[valid.kind].format(values=values, name=name, allowed=allowed, rows=rows)
-    aside = "" if valid.low is None and valid.high is None else f" (valid: {_valid_range(valid)})"
+    aside = "" if valid.low is None and valid.high is None else f" (valid: {valid_range(valid)})"
     if valid.kind not in _NOUNS:  # a kind from a later release
         return f"got {values} in {name}{aside}"
     noun = _NOUNS[valid.kind][len(finding.bad_values) > 1]

@@ -24,7 +24,7 @@ from ...snapshot.archive import Archive
 from ...snapshot.loading import Loader
 from ...snapshot.missing import Inert, Missing, reason_for
 from ...support import faults, memory, torch_internals
-from ..job import LOADERS, LOCAL, SETTING_VALUES, CellTarget, FixTarget, Job, Message, Outcome, StepTarget
+from ..job import LOADERS, LOCAL, SETTING_VALUES, CellTarget, DryTarget, FixTarget, Job, Message, Outcome, StepTarget
 from . import cpu_cuda, user_code
 from .checker import ReplayChecker
 from .cpu_cuda import marks, redirect
@@ -49,7 +49,7 @@ class Attempt:
 
     def run(self) -> None:
         job = self._job
-        assert not isinstance(job.target, FixTarget)
+        assert not isinstance(job.target, FixTarget | DryTarget)
         threading.Thread(target=self._tell_progress, daemon=True).start()
         self._prepare()
         if job.target is None:

@@ -16,7 +16,7 @@ import psutil
 from ... import sandbox
 from ...report.codec import encode
 from ...support import children, faults
-from ..job import JOB, MESSAGES, FixTarget, Job, Message, Outcome, own_fault
+from ..job import JOB, MESSAGES, DryTarget, FixTarget, Job, Message, Outcome, own_fault
 
 
 def main(folder: str, kernel_pid: str) -> None:
@@ -48,11 +48,12 @@ def main(folder: str, kernel_pid: str) -> None:
         kept, sys.modules["__main__"] = sys.modules["__main__"], module  # noqa: F841
         gc.disable()  # collecting while torch is imported finds nothing, and takes a good part of the time
         from .attempt import Attempt
+        from .dry.run import DryAttempt
         from .trial import FixAttempt
 
         gc.freeze()
         gc.enable()
-        kind = FixAttempt if isinstance(job.target, FixTarget) else Attempt
+        kind = {FixTarget: FixAttempt, DryTarget: DryAttempt}.get(type(job.target), Attempt)
         kind(job, scratch, send, containment, vars(module)).run()
     except sandbox.NotEnforced as error:
         send(Message(outcome=Outcome("not_run", str(error))))

@@ -22,6 +22,7 @@ from .checks.models import ModelCheck
 from .checks.splits import SplitCheck
 from .checks.step import StepCheck
 from .cpu_cuda import redirect
+from .dry.first_steps import FirstSteps
 
 _NEEDS_GPU = re.compile(r"(?i)cuda|triton|nccl|'CPU' backend|not implemented for '")
 _PASSED, _NOT_PASSED = 100, 101  # a fork's exit status, once it has sent its trial
@@ -77,7 +78,7 @@ class FixAttempt(Attempt):
                 children.end_with(os.getppid())
             torch.set_num_threads(self._threads)
             self._splits.add_columns(fix.promise.columns)
-            step = StepCheck(self._finding, fix.promise, self._splits, self._target.seconds)
+            step = StepCheck(self._finding, fix.promise, self._splits, self._target)
             step.on_end = functools.partial(self._end, fix, step)
             step.on_backward = functools.partial(self._models.note_rows, fix.promise)
             self._end(fix, step, self._run_cells(fix, step))
@@ -97,6 +98,9 @@ class FixAttempt(Attempt):
                     if cell is fix.cells[-1]:
                         self._splits.are_drawn_anew = redirect.drew and not fix.keeps_learning
                         step.begin()
+                        if self._target.others is not None:  # nobody has yet waited for this cell to get that far
+                            FirstSteps(self._namespace, {}).on_idle = lambda: step.on_end(step.at_end_of_cell())
+                            step.cut_a_loader = True
                     user_code.run_cell(cell, self._namespace)
         except BaseException as error:
             faults.note("the tried cells", error)

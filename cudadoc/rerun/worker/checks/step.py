@@ -15,11 +15,13 @@ from torch.overrides import TorchFunctionMode
 from ....capture import intercept
 from ....capture.evidence.violation import first_violation
 from ....capture.rules import Check, Rule, gpu
+from ....capture.rules.check import is_bad
 from ....capture.runs import Runs, key_of
 from ....explain.fix import Promise, Trial
 from ....program.source import frames
 from ....report import Finding
-from ....support import torch_internals
+from ....support import faults, torch_internals
+from ...job import FixTarget
 from ..cpu_cuda import redirect
 from .splits import SplitCheck
 
@@ -36,8 +38,10 @@ class StepCheck(TorchFunctionMode):
     on_end: Callable[[Trial], NoReturn]
     on_backward: Callable[[], None]
 
-    def __init__(self, finding: Finding, promise: Promise, splits: SplitCheck, seconds: float) -> None:
-        self._finding, self._promise, self._splits, self._seconds = finding, promise, splits, seconds
+    def __init__(self, finding: Finding, promise: Promise, splits: SplitCheck, target: FixTarget) -> None:
+        self._finding, self._promise, self._splits, self._seconds = finding, promise, splits, target.seconds
+        self._other_faults = {(each.op, each.valid.high) for each in target.others or ()}
+        self._is_guarded = finding.evidence in ("guarded", "raised") or target.others is not None
         high = finding.valid.high
         self.valid = replace(finding.valid, high=promise.new_size - 1 if promise.new_size and finding.bound else high)
         self._highs = {high, self.valid.high}
@@ -63,13 +67,14 @@ class StepCheck(TorchFunctionMode):
 
     def before(self, operator: str, rule: Rule, checks: list[Check]) -> None:
         """Ends the trial at a call that the GPU would refuse, and counts those that may be the failing one."""
-        finding, call = self._finding, intercept.current_call()
-        is_guarded = finding.evidence in ("guarded", "raised")
+        finding, call, is_guarded = self._finding, intercept.current_call(), self._is_guarded
         if not (is_guarded or redirect.device_of_call([each.tensor for each in checks])) or not self._is_own_process:
             return
         bad = first_violation(checks)
         if bad and call and not is_guarded:
             bad = first_violation(gpu.as_enforced(operator, checks, call.args, call.kwargs))
+        if bad and (operator.partition(".")[0], bad.high) in self._other_faults:
+            return make_valid(bad)
         if bad and (is_guarded or finding.unchecked or gpu.asserts(operator, rule, bad)):
             self.on_end(Trial("failed", f"`{rule.call}` gets a bad value{_where()}."))
         same = [each for each in checks if each.kind == finding.valid.kind and each.high in self._highs]
@@ -139,6 +144,12 @@ class StepCheck(TorchFunctionMode):
         self._gave_bad_samples = True
         first = positions[: max(1, len(drawn) // 2)]  # a batch of nothing but ignored labels would have no loss
         return [*first, *(index for index in drawn if index not in first)][: len(drawn)]
+
+
+def make_valid(check: Check) -> None:
+    """Overwrites an argument's bad values with the lowest valid one, so that the program can go on past the call."""
+    with faults.may_fail("overwriting bad values"):  # an expanded tensor cannot be written
+        check.tensor.data.masked_fill_(is_bad(check.tensor.data, check), max(check.low or 0, 0))
 
 
 def _where() -> str:

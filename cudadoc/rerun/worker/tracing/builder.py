@@ -65,7 +65,7 @@ class OriginBuilder:
         iterators.__next__ = marking_next
 
     def add_origin(self, finding: Finding, argument: Tensor, known: Finding | None) -> tuple[list[str], bool]:
-        """Ends the tracing, and sets the origin. It looks for samples only if the kernel's finding, `known`, has none.
+        """Sets the origin. It looks for samples only if the kernel's finding, `known`, has none.
 
         Returns the variables that the value came from, and whether its trail goes on outside the replay.
         """
@@ -88,6 +88,7 @@ class OriginBuilder:
             origin.variable = holders[0]
         if (root.in_batch or origin.samples) and not holders and (name := origin.dataset or self._latest_dataset()):
             holders.append(variable_of(name))
+        self._tracer.stopped = not was_traced
         return holders, trail.root is not None and not root.seen_made
 
     def _add_trail(self, origin: Origin, finding: Finding, trail: Trail) -> None:

@@ -1,0 +1,86 @@
+"""Knows of each tensor whether its values are those of a batch's field, or were computed."""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....explain.samples.fields import fields, leaves
+from ....support import torch_internals
+from ....support.torch_internals import TorchDispatchMode
+from ..tracing.tracer import is_traceable
+from .first_steps import MetLoader
+
+# These hand every value on, or shift or scale all alike. One that picks or overwrites values may leave a bad one out.
+_MOVING = "_to_copy _unsafe_view add cat clone constant_pad_nd copy div flip index_select mul repeat rsub stack sub"
+_MOVES = frozenset(_MOVING.split())
+
+
+class Field(NamedTuple):
+    batch: "Batch"
+    path: str
+
+
+class Batch:
+    def __init__(self, loader: MetLoader, batch: Any) -> None:
+        self.loader = loader
+        self.fields = {path: tensor.clone() for path, tensor in fields(batch).items()}  # the loop may change its own
+
+
+# The kinds of source apart from fields. A later one outranks an earlier one.
+Other = Literal["counted", "stored", "from Python", "computed"]
+_RANKS: tuple[Other, ...] = ("counted", "stored", "from Python", "computed")
+
+
+class Provenance(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.latest: Batch | None = None  # the batch that was last used, or handed out
+
+    def note_batch(self, loader: MetLoader, batch: Any) -> None:
+        with torch_internals.DisableTorchFunction(), torch_internals.DisableTorchDispatch():
+            self.latest = Batch(loader, batch)
+            for path, leaf in leaves(batch):
+                if is_traceable(leaf):
+                    vars(leaf.untyped_storage())["_cudadoc_source"] = Field(self.latest, path)
+
+    def follow(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = getattr(func, "_op", func)(*args, **kwargs or {})  # its wrapper would show in the reported frames
+        if not isinstance(func, torch_internals.OpOverload):
+            return result
+        name = torch_internals.schema_of(func).name.partition("::")[2].removesuffix("_")
+        if func.is_view and name != "lift_fresh":
+            return result
+        with torch_internals.DisableTorchFunction():
+            inputs = [] if name.endswith("_like") or name.startswith("new_") else _tensors([*args, kwargs])
+            source = self._joined(func, name, [source_of(each) for each in inputs])
+            for tensor in _tensors(result):
+                vars(tensor.untyped_storage())["_cudadoc_source"] = source
+        return result
+
+    def _joined(self, func: Any, name: str, sources: list[Field | Other]) -> Field | Other:
+        if name == "lift_fresh":
+            return "from Python"
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            return "computed"
+        if not (found := {each for each in sources if isinstance(each, Field)}):
+            return _RANKS[max(map(_RANKS.index, sources), default=0)]  # type: ignore[arg-type]
+        self.latest = (field := found.pop()).batch
+        return field if name in _MOVES and not found and "computed" not in sources else "computed"
+
+
+# Set here, since a method of this name in the class body would be wrapped by code that imports all of Dynamo.
+Provenance.__torch_dispatch__ = Provenance.follow  # type: ignore[method-assign, assignment]
+
+
+def source_of(tensor: Tensor) -> Field | Other:
+    if not is_traceable(tensor) or isinstance(tensor, torch.nn.Parameter):
+        return "computed"
+    source: Field | Other = vars(tensor.untyped_storage()).get("_cudadoc_source", "stored")
+    return source
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if type(value) in (list, tuple, dict):
+        return [each for part in (value.values() if type(value) is dict else value) for each in _tensors(part)]
+    return [value] if is_traceable(value) else []
