@@ -11,18 +11,20 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .capture.errors import BadValueError, StoppedCallError
+    from .capture.errors import BadValueError, NonFiniteError, StoppedCallError
     from .notebook.extension import Extension
     from .report import Report
     from .script import watch
 
 __version__ = "0.1.0"
 __all__ = ["BadValueError", "Report", "StoppedCallError", "last_report", "replay", "resume", "status", "watch"]
+__all__ += ["NonFiniteError"]
 
 # Importing these takes time that a kernel under `cudadoc enable` should not spend as it starts.
 _IMPORTED_LATE = {
     "Report": ".report",
     "BadValueError": ".capture.errors",
+    "NonFiniteError": ".capture.errors",
     "StoppedCallError": ".capture.errors",
     "watch": ".script",
     "load_ipython_extension": ".notebook.extension",

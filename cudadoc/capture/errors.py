@@ -48,6 +48,12 @@ class BadValueError(_StopError, IndexError):
     __module__ = "cudadoc"
 
 
+class NonFiniteError(_StopError, FloatingPointError):
+    """`%%cudadebug --nan` stopped a step whose loss or gradients hold a NaN or inf."""
+
+    __module__ = "cudadoc"
+
+
 class StoppedCallError(_StopError, _CudaError):  # type: ignore[misc]
     """Protection stopped a call that would have killed the GPU.
 

@@ -11,6 +11,7 @@ from ..support import faults, torch_internals
 from . import compiled, context, pages, pinned, ring, runtime
 from .intercept import Interceptor
 from .modes import Checker
+from .non_finite import NonFiniteTrigger
 from .recorder import Recorder
 
 _live: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
@@ -30,6 +31,7 @@ class Watcher(Checker):
         self.unsupported: str | None = None  # why operators cannot be intercepted on this torch
         self.forked = False
         self._interceptor: Interceptor | None = None
+        self._trigger: NonFiniteTrigger | None = None
         self._pinned: pinned.CatchAllSetting | pinned.PinnedHolder | None = None
         with faults.may_fail("protecting pinned memory"):  # it needs private names of torch's
             self._pinned = pinned.prevent_aborts()
@@ -64,6 +66,14 @@ class Watcher(Checker):
         with faults.optional("switching the native check"):
             self.native.switch(self.mode == "protection")
         compiled.watch(None if self.mode == "off" else self, eager=self.mode == "guard")
+
+    def stop_at_nan(self, wanted: bool) -> None:
+        """Installs or removes the check of each backward pass. Without it, nothing of that check is in PyTorch."""
+        if wanted and not self._trigger:
+            self._trigger = NonFiniteTrigger(self.stops)
+        elif self._trigger and not wanted:
+            self._trigger.close()
+            self._trigger = None
 
     def begin(self) -> None:
         """Starts the counts afresh, as a cell or script begins."""
@@ -133,6 +143,7 @@ class Watcher(Checker):
         """Stops watching, and frees all that is safe to free."""
         _live.discard(self)
         self.switch(record=False, guard=False)
+        self.stop_at_nan(False)
         self.native.allowed = False  # which ends a build
         self.recorder.stop()
         may_be_lost = exiting or context.failure() is not None  # which also waits for the copies still on their way

@@ -126,8 +126,8 @@ class Extension:
         %%cudadebug --dry-run    run only its first steps, on CPU and without changing anything, and check every sample
         """
         match line.partition("#")[0].split():
-            case [] | ["--nan"]:  # only run_cell_magic() gets here; a typed cell is rewritten instead
-                self.start().run_guarded(cell)
+            case ([] | ["--nan"]) as flags:  # only run_cell_magic() gets here; a typed cell is rewritten instead
+                self.start().run_guarded(cell, stop_at_nan=bool(flags))
             case ["--dry-run"]:
                 from .dry_run import dry_run
 

@@ -110,6 +110,11 @@ class Failure:
         if self.report.replay.state != "timed_out" and are_short(self._inputs, self._options.auto_replay_seconds):
             self._start([], unasked=True)
 
+    def trace_nan(self) -> None:
+        """Replays a stop of `%%cudadebug --nan` and waits, if the system guards the user's files."""
+        if sandbox.is_enforced():
+            self._run([replay], self._stop)
+
     def replay(self) -> None:
         """Replays, tries the fixes, and waits. An interrupt is raised once the report says that it was stopped."""
         self._run([replay, Trials(self._inputs).run], self._stop)

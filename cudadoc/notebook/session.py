@@ -96,18 +96,21 @@ class Session:
             self._resumed, latest.report = failure.offer.cell, failure.report
             self.guards_this_cell |= "cudadebug" in self._resumed.magics
             self._switch()
+            self._watcher.stop_at_nan("--nan" in self._resumed.debug_flags)
             failure.resume(self._watcher.stops)
             self._resumed.failed, self._resumed.failed_line, self._resumed = False, None, None
             failure.tell_repair()
 
-    def run_guarded(self, cell: str) -> None:
+    def run_guarded(self, cell: str, stop_at_nan: bool) -> None:
         before, self.guards_this_cell = self.guards_this_cell, True
         self._switch()
+        self._watcher.stop_at_nan(stop_at_nan)
         try:
             self._shell.run_cell(cell)
         finally:
             self.guards_this_cell = before
             self._switch()
+            self._watcher.stop_at_nan(False)
 
     def look_back(self, in_a_cell: bool) -> None:
         """Reports what failed before cudadoc was loaded: in this kernel, or in the one that died before it."""
@@ -145,6 +148,7 @@ class Session:
                 self.guards_this_cell = "cudadebug" in cell.magics
                 self._switch()
                 self._watcher.begin()
+                self._watcher.stop_at_nan("--nan" in cell.debug_flags and cell.is_python)
                 self._kernel_text.listen(afresh=True)
                 if self.failure and self.failure.offer:
                     self.failure.offer.before_cell(cell)
@@ -180,6 +184,7 @@ class Session:
             cell, seconds = self._resumed, self._resumed.seconds + seconds
         self._history.running, self._resumed, self.guards_this_cell = None, None, False
         with self._harmless():
+            self._watcher.stop_at_nan(False)
             self._switch()
             self._kernel_text.listen(afresh=False)
             if cell:
@@ -227,7 +232,9 @@ class Session:
             finding = failure.report.finding
             was_stopped = finding and finding.evidence in ("protected", "raised") and not finding.unchecked
             ended_the_cell = self.lost or (raised is not None and was_stopped)
-            if self.options.auto_replay and is_short and ended_the_cell and not deferral.interrupted:
+            if finding and finding.is_nan_stop and not deferral.interrupted:
+                deferral.attempt(failure.trace_nan)
+            elif self.options.auto_replay and is_short and ended_the_cell and not deferral.interrupted:
                 deferral.attempt(failure.work_unasked)
         elif raised is not None and self._watcher.forked and (found := diagnose.recovered(self.state.key)):
             self._report([found], None, deferral)  # from a child process, such as accelerate's notebook_launcher's

@@ -27,6 +27,7 @@ ValidKind = Literal[
     "mask_total",  # the number of True elements; there is no position
     "total",  # the sum of the elements; there is no position
     "assertion",  # the one element, which must not be zero
+    "finite",  # each element of a loss, a gradient, or the result that was the first to hold a NaN or inf
 ]
 # Who saw the values: the recorder, the replay on CPU, the guard, or protection. "raised" is the guard, after PyTorch
 # itself had refused the call on the CPU.
@@ -79,8 +80,13 @@ class Finding:
     runs: int | None = None  # how often this operator had already run with this limit, in this cell or script
     backward: str | None = None  # the autograd node that made the call, such as "IndexPutBackward0"
     frames: list[Site] = field(default_factory=list)  # library frames between `site` and the operator, outermost first
-    message: str | None = None  # the text given to torch._assert_async
+    message: str | None = None  # the text given to torch._assert_async, or what was not finite and when
     unchecked: bool = False  # the GPU does not check this: it reads or writes out of bounds instead
     approximate: bool = False  # it may depend on stand-in weights, or on data taken after the cell began
     limit: LimitSource | None = None
     picture: Picture | None = None
+
+    @property
+    def is_nan_stop(self) -> bool:
+        """Says whether `%%cudadebug --nan` made it. Its call is `backward` until a replay has named the operator."""
+        return self.valid.kind == "finite"

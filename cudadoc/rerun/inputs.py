@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..capture.errors import NonFiniteError
 from ..explain.advice import Advisor
 from ..explain.samples import scan, tracking
 from ..program.source.cell import Cell
@@ -17,13 +18,12 @@ from ..report import Report, Scan
 from ..snapshot import SavedState, randomness, state_files
 from ..support import faults, memory
 from . import step
-from .job import SETTING_VALUES, CellTarget, DryTarget, FixTarget, Job, StepTarget
+from .job import GUESSED_BATCHES, SETTING_VALUES, CellTarget, DryTarget, FixTarget, Job, StepTarget
 from .process import Declined, Request
 from .settings import Settings, present_switches
 
 SaveValues = Callable[[Mapping[str, object]], SavedState | None]  # saves them as they are now; the GPU must be usable
 _Target = CellTarget | StepTarget | FixTarget | DryTarget
-_GUESSED_BATCHES = 2  # accelerate and Lightning fetch one ahead
 _IDLE_WORKER = 300 * memory.MB  # Python and torch, apart from the libraries that it shares with the kernel
 _TYPICAL_GPU = {"name": "GPU", "total_memory": 2**34, "major": 7, "minor": 5, "multi_processor_count": 40}
 
@@ -74,12 +74,14 @@ class ReplayInputs:
         for epoch in self.loaders[:1]:
             if (source := epoch.source(self.namespace)) and source.collate and source.loader_is_torchs:
                 known = bool(epoch.failing)
-                batches = [epoch.failing] if epoch.failing else epoch.batches[::-1][:_GUESSED_BATCHES]
+                batches = [epoch.failing] if epoch.failing else epoch.batches[::-1]
                 reader = source._replace(loader=None) if batches else None
         program = Program([*self.history, self.cell])
         if found := step.find(stop.__traceback__, reader, self.namespace, program):
             self.at_stop = save(found.roots)
             changed = frozenset(self.cell.usage.may_bind | program.cell_effects(self.cell).changes)
+            if not (isinstance(found.code, str) and isinstance(stop, NonFiniteError)):  # whose replay picks the batch
+                batches = batches[:GUESSED_BATCHES]
             self.step = StepTarget(found.code, randomness.capture(), changed, batches, known) if self.at_stop else None
 
     @property

@@ -16,6 +16,7 @@ LOCAL = "<local> "  # saved at a stop: the prefix of a function's own variables
 SPLITS = "<splits>"  # saved for trials: the Source of each split by its expression, the failing one first
 STEPPED = "<stepped>"  # saved for trials: the optimizers that have a state, which is itself left out
 SETTING_VALUES = "<settings>"  # the saved dict of the variables that settings read
+GUESSED_BATCHES = 2  # that are tried where the failing one is not known: accelerate and Lightning fetch one ahead
 
 
 @dataclass(frozen=True)

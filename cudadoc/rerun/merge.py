@@ -16,6 +16,7 @@ _COUNTED_BY_REPLAY = (
     "The count of bad values, their positions and the picture are the replay's. It met the values that were recorded, "
     "but it had other random numbers or other data than the GPU, so the rest may differ."
 )
+_NAN_NOT_MET = "The value may depend on rounding, on a random draw or on what an earlier step left behind"
 _SHOWN_VALUES = 5
 
 
@@ -29,12 +30,15 @@ def with_replay(report: Report, outcome: Outcome, outdated_notes: Collection[str
         return report
     report.replay = replay = Replay(**{each.name: getattr(outcome, each.name) for each in fields(Replay)})
     known, replayed = report.finding, outcome.finding
-    if outcome.state == "not_reproduced":
+    if outcome.state == "not_reproduced" and known and known.is_nan_stop:
+        why = "It drew other random numbers than the GPU did" if outcome.drew else _NAN_NOT_MET
+        replay.detail = f"{why}, so no operator is named."
+    elif outcome.state == "not_reproduced":
         replay.detail = f"The cell ran to its end. {_why_it_passed(known, outcome)}"
     if replayed is None:
         return report
     met = ", ".join(map(str, replayed.bad_values[:_SHOWN_VALUES]))
-    if known is None or known.evidence == "replayed":
+    if known is None or known.evidence == "replayed" or known.is_nan_stop:
         replayed.approximate = bool(outcome.approximate)
         report.finding, report.suggestions = replayed, []
         report.notes = [note for note in report.notes if note not in outdated_notes]

@@ -18,6 +18,7 @@ from .settings import imports_of
 
 _SHORT_CELL_SECONDS = 10  # tracing is slow, so a longer cell is traced only once it is known to fail again
 _FOLLOW_UP_SECONDS = 60  # for the top of the cell, when the step has failed again already
+_NAN_FROM_TOP_SECONDS = 30
 _LOOKED_BACK = 3  # cells before the one that showed the error, when nothing says which of them launched the bad call
 _MAX_REBUILDS = 3
 _ASK = "Press Replay on CPU, or run `%cudadoc replay`, to give it more time."
@@ -69,6 +70,9 @@ class _Replayer:
         if not inputs.cell.text:
             raise Declined("The cell ran in a process that is gone.")
         is_short = inputs.before_cell is not None and inputs.cell_seconds <= _SHORT_CELL_SECONDS
+        if self._expected and self._expected.is_nan_stop:
+            yield self._to_nan(is_short)
+            return
         if first := self._from_step():
             yield first
             if is_short and self._expected and _leaves_trail_open(first):
@@ -83,7 +87,18 @@ class _Replayer:
             unfinished = replace(first, detail="A second, slower run to trace the value did not finish.")
             yield fuller if merge.is_same_call(found, fuller) else unfinished
 
-    def _from_step(self) -> Outcome | None:
+    def _to_nan(self, is_short: bool) -> Outcome:
+        """Traces the step that made a NaN. If that does not make it again, a short cell is traced from its top."""
+        step, request = self._from_step(may_pass=True), self._request
+        if step and (step.state not in ("not_reproduced", "failed") or step.drew or not is_short):
+            return step
+        if not is_short:
+            raise Declined("The failing step cannot be replayed by itself, and the cell is too long to trace.")
+        request.seconds = min(request.seconds, request.elapsed + _NAN_FROM_TOP_SECONDS)
+        top = self._from_top(traced=True)
+        return top if top.finding or not step or top.state == "cancelled" else step
+
+    def _from_step(self, may_pass: bool = False) -> Outcome | None:
         """Replays the failing step. Returns None if there is none, or if the top of the cell is worth a try."""
         if self._inputs.step is None:
             return None
@@ -95,7 +110,7 @@ class _Replayer:
         outcome = self._run(job, "Replaying the failing step on CPU")
         if outcome.finding and (origin := outcome.finding.origin) and origin.first_non_finite:
             origin.first_non_finite.step = None  # it was counted from the start of this step, not of the cell
-        return None if outcome.state in ("not_reproduced", "failed") else outcome
+        return None if outcome.state in ("not_reproduced", "failed") and not may_pass else outcome
 
     def _from_top(self, traced: bool) -> Outcome:
         """Replays the cell, unless nobody asked for it and it plainly cannot reach the failure in time."""

@@ -115,12 +115,13 @@ def _users_step(
         place, loop, failing = places[-1], None, places[-1].statement.node
         around = [outer.node for outer, _ in place.enclosing()]
     body = _block_that_holds(failing, loop or place.statement.parent, place.statement.document)
+    same_line = [each for each in body[body.index(failing) + 1 :] if each.lineno == failing.end_lineno]  # after a `;`
     body, header = body[: body.index(failing) + 1], loop.node if loop and over_batches else None
     if header is None:
         body = _after_long_work(body, program)
-    tries = [body[start:] for start in _starts(body)]
+    tries = [body[start:] + same_line for start in _starts(body)]
     if isinstance(header, ast.For):
-        tries.insert(0, [_first_round(header, body, place)])
+        tries.insert(0, [_first_round(header, body + same_line, place)])
     outer_places = places[: places.index(place)]
     modes = [mode for each in outer_places for mode in _modes(each, [outer.node for outer, _ in each.enclosing()])]
     tries = [_within(modes + _modes(place, around), statements) for statements in tries]

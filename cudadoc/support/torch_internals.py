@@ -118,6 +118,7 @@ VALIDATES_ARGUMENTS = "_validate_args"
 default_device_context = _find("torch:_GLOBAL_DEVICE_CONTEXT")
 # https://github.com/pytorch/pytorch/blob/main/torch/autograd/graph.py
 run_backward = _find("torch.autograd.graph:_engine_run_backward")
+RUNS_BACKWARD = "_engine_run_backward"  # its name in torch.autograd, by which `backward` and `grad` call it
 # https://github.com/pytorch/pytorch/blob/main/torch/utils/_python_dispatch.py
 TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
 

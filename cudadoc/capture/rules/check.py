@@ -96,8 +96,8 @@ def allows(limits: Check | Valid, value: Any) -> Any:
     good = value == value if limits.low is None else value >= limits.low
     if limits.high is not None:
         good &= value <= limits.high
-    if limits.kind == "weight":
-        good &= value != math.inf
+    if limits.kind in ("weight", "finite"):
+        good &= abs(value) != math.inf
     if limits.ignore is not None:
         good |= value == limits.ignore
     return good

@@ -26,7 +26,7 @@ from .facts import Facts
 from .facts.limit import find_limit, mark_lookup
 from .facts.prevalence import Prevalence
 from .offers import Offer, OfferWriter, Option
-from .rules import judge
+from .rules import judge, nan_stop
 
 _CHANGED = "The variables have changed since the failure."
 
@@ -75,6 +75,7 @@ class Advisor:
             self._offers = [writer.offer(each, hypotheses[0]) for each in hypotheses]
             self.wants_scan = next_steps.wants_scan(facts, hypotheses)
             known = [] if hypotheses else [next_steps.disagreement(facts)]
+            known = nan_stop.spoiled_statistics(facts) if report.finding.is_nan_stop else known
             self._suggestions = known + next_steps.further_evidence(facts, hypotheses)
             self._rests_on = {*facts.distances, *(each.variable for each in facts.splits.family)} & variables.keys()
         finally:

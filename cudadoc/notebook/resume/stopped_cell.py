@@ -31,6 +31,8 @@ def hold(stop: BaseException, cell: Cell) -> "StoppedCell | None":
         raise Refusal(reason)
     if not errors.is_stop(stop):
         raise Refusal(f"the program or a library turned the stop into another error, {type(stop).__name__}")
+    if isinstance(stop, errors.NonFiniteError):
+        raise Refusal("a step that gives NaN or inf is not skipped, since its cause may lie in the code or the weights")
     loop = batch_loop.find(places_of(stop, cell))
     if loop and not value_stack.is_supported():
         raise Refusal("cudadoc cannot read the state of a loop on this version of Python")
@@ -85,7 +87,7 @@ class StoppedCell:
     def _after(self, error: Exception, stops: Stops, namespace: dict[str, Any]) -> Rest | None:
         """Counts a later stop, and returns the rest after it. None if the error is to end the cell."""
         rest, found = None, stops.found.in_traceback(error)
-        if not (found and errors.is_stop(error)):
+        if not (found and errors.is_stop(error)) or isinstance(error, errors.NonFiniteError):
             return None
         try:
             with interrupts.deferred(), faults.optional("skipping a batch"), torch_internals.DisableTorchFunction():

@@ -23,11 +23,17 @@ _TRAINER_MODULES = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trai
 
 
 class StrategyAdapter(Adapter):
-    step_methods = tuple(_STAGES)
+    step_methods = (*_STAGES, "backward")
 
-    def repeat_step(self, method: str, args: list[Any], kwargs: dict[str, Any], batch: Any) -> None:
+    def repeat_step(self, method: str, args: list[Any], kwargs: dict[str, Any], batch: Any) -> Any:
         """Takes the step after moving the model back to its device and its stage, which it left at the exception."""
         strategy, module = self.value, self.value.lightning_module
+        if method == "backward":  # its training step has returned, so only a batch that was read again can repeat it
+            loop = module.trainer.fit_loop.epoch_loop
+            output = self.repeat_step(
+                "training_step", [*loop._build_kwargs({}, batch, loop.batch_idx).values()], {}, batch
+            )
+            return strategy.backward(output if isinstance(output, Tensor) else output["loss"], *args[1:], **kwargs)
         strategy.model_to_device()
         module.log = module.log_dict = lambda *_, **__: None
         module.trainer.state.stage = _STAGES[method]
@@ -35,7 +41,7 @@ class StrategyAdapter(Adapter):
             batch = module._on_before_batch_transfer(strategy.precision_plugin.convert_input(batch))
             args[0] = strategy.batch_to_device(batch)
         with torch.set_grad_enabled(method == "training_step"):
-            getattr(strategy, method)(*args, **kwargs)
+            return getattr(strategy, method)(*args, **kwargs)
 
 
 class TrainerAdapter(Adapter):

@@ -106,7 +106,9 @@ def _failure(finding: Finding) -> Iterator[Block]:
     yield CodeLine(finding.site, fails=True)
     if frame := _library_frame(finding):
         yield CodeLine(frame, ("the failing call, inside the library",), fails=True)
-    if finding.backward:
+    if finding.backward and finding.is_nan_stop:
+        yield say("This is the forward line. The value was made in the backward pass, by ", Name(finding.backward), ".")
+    elif finding.backward:
         yield say("The call was made during the backward pass, by ", Name(finding.backward), ".")
     if finding.unchecked:
         yield say("The GPU does not check this: it reads or writes out of bounds instead.")
@@ -140,14 +142,14 @@ def _shapes(finding: Finding) -> Iterator[Block]:
 
 
 def _facts(finding: Finding) -> Iterator[str]:
-    if finding.evidence in _EVIDENCE:
+    if finding.evidence in _EVIDENCE and finding.call != "backward":
         yield _EVIDENCE[finding.evidence]
     low, high, distinct = finding.spread.minimum, finding.spread.maximum, finding.spread.distinct
     if low is not None and high is not None and low != high:
         yield f"They run from {number(low)} to {number(high)}" + (f" ({distinct:,} distinct)." if distinct else ".")
     if finding.bad_count is None and finding.tensors:
         yield "Only the extremes were kept, so there may be more bad ones."
-    if finding.runs:
+    if finding.runs and not finding.is_nan_stop:
         times = "once" if finding.runs == 1 else counted(finding.runs, "time")
         yield f"This operator had already run {times} with this limit."
 
@@ -259,7 +261,9 @@ def _gpu_state(report: Report) -> Iterator[Block]:
     is_settled = report.resume and report.resume.state not in ("offered", "refused")
     if is_settled or report.error.type == "DryRun" or (finding and finding.evidence == "raised"):
         return
-    if report.context == "alive" and finding and finding.evidence == "protected" and finding.unchecked:
+    if finding and finding.is_nan_stop:
+        yield say(Marked("No weight was updated with it"), ", and the gradients were zeroed. No restart is needed.")
+    elif report.context == "alive" and finding and finding.evidence == "protected" and finding.unchecked:
         yield say(Marked("The call was not stopped"), ", so its result may be wrong. The GPU is still usable.")
     elif report.context == "alive" and finding and finding.evidence == "protected":
         yield say(Marked("No restart is needed"), ": the GPU is fine, and every variable is as it was at that line.")

@@ -54,7 +54,7 @@ class Attempt:
         self._prepare()
         if job.target is None:
             return self._finish(self._scan())
-        builder = OriginBuilder(self._namespace, job.traced)
+        self._builder = builder = OriginBuilder(self._namespace, job.traced)
         self._checker = checker = ReplayChecker(job, builder, self._namespace, self._scratch, self._finish)
         if isinstance(job.target, StepTarget):
             return self._finish(self._replay_step(job.target, builder, checker))

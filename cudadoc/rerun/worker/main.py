@@ -49,11 +49,13 @@ def main(folder: str, kernel_pid: str) -> None:
         gc.disable()  # collecting while torch is imported finds nothing, and takes a good part of the time
         from .attempt import Attempt
         from .dry.run import DryAttempt
+        from .non_finite import NonFiniteAttempt
         from .trial import FixAttempt
 
         gc.freeze()
         gc.enable()
         kind = {FixTarget: FixAttempt, DryTarget: DryAttempt}.get(type(job.target), Attempt)
+        kind = NonFiniteAttempt if job.target and job.expected and job.expected.is_nan_stop else kind
         kind(job, scratch, send, containment, vars(module)).run()
     except sandbox.NotEnforced as error:
         send(Message(outcome=Outcome("not_run", str(error))))

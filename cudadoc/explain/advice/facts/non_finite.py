@@ -45,7 +45,7 @@ class NonFinite:
         self.statements = list(dict.fromkeys(filter(None, statements)))
         # With the frames, this also sees the models that only a function holds.
         used = {hop.node.id for hop in facts.inputs if isinstance(hop.node, ast.Name)}
-        self._parameters = parameters = weights.parameters_of(
+        self.parameters = parameters = weights.parameters_of(
             (path, module)
             for path, module, _ in facts.namespace.models
             if facts.distance(path) < math.inf or variable_of(path) in used
@@ -60,7 +60,7 @@ class NonFinite:
         if site := self._facts.origin.parameters_changed_at:
             return frames.statement_at(site)
         model = variable_of(self.bad_parameters[0])
-        return weights.last_change(self._facts.finding, model, self._parameters, self._facts.bindings)
+        return weights.last_change(self._facts.finding, model, self.parameters, self._facts.bindings)
 
     @cached_property
     def bad_input(self) -> NonFiniteInput | None:

@@ -10,13 +10,15 @@ from ....report.advice import Certainty
 from ..facts import Facts
 from ..hints import HINTS
 from ..hypothesis import Hypothesis
-from . import computed, non_finite, numbering, probabilities, shapes
+from . import computed, nan_stop, non_finite, numbering, probabilities, shapes
 
 _RANKS = {certainty: rank for rank, certainty in enumerate(typing.get_args(Certainty))}
 
 
 def judge(facts: Facts) -> list[Hypothesis]:
     """Lists the readings, the best borne out first. If none is ahead of the others, "undecided" comes before them."""
+    if facts.finding.is_nan_stop:
+        return nan_stop.explain(facts)
     if facts.is_data_changed:
         return computed.changed_by_reading(facts)
     if facts.is_non_finite:

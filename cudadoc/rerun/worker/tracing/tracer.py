@@ -65,6 +65,8 @@ class Seen(NamedTuple):
     run: int | None
     module: Any = None
     before: "Extent | None" = None  # of the values that it changed
+    result: Any = None  # a copy, where it is the first to hold a NaN or inf
+    node: str | None = None  # likewise, the autograd node that ran it. The place and operator are then the forward's
 
 
 @dataclass
@@ -219,11 +221,24 @@ class OperatorTracer(TorchDispatchMode):
                 if inputs is None or operator.name.startswith("aten::_foreach_"):
                     inputs = self._inputs(operator, args, kwargs, number)
                 history = _history_after(operator, frame, runs, tensor, inputs, args)
+                self._keep_culprit(history, tensor)
                 if earlier := before.get(id(tensor)):
                     history = history if _is_whole(tensor) else _merged(earlier, history, tensor)
                     history.written = self.count
                 _set_history(tensor, history)
             return result
+
+    def _keep_culprit(self, history: StorageHistory, result: Tensor) -> None:
+        """Adds the result, and in backward the forward call, if the running operator made the first NaN or inf."""
+        trail, node = history.non_finite, torch_internals.current_autograd_node()
+        if (first := trail.first_non_finite) is None or first.result is not None:
+            return
+        first = first._replace(result=result.detach().clone())
+        forward = node and not torch.is_grad_enabled() and self.nodes.get(torch_internals.sequence_number_of(node))
+        if forward:  # with gradients enabled, a checkpoint is running its forward again
+            name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", node.name().rpartition(":")[2].partition("Backward")[0]).lower()
+            first = first._replace(place=forward[0], operator=f"aten::{name}", node=node.name(), run=None)
+        history.non_finite = trail._replace(first_non_finite=first, steps=(first,) if forward else trail.steps)
 
     def _caller(self) -> tuple[FrameType | None, int | None]:
         """Returns the user's frame, and how often it had already made the call that it is in."""
@@ -325,8 +340,12 @@ def _non_finite(seen: Seen, non_finite: list[StorageHistory], extent: Extent) ->
         return Trail(first_non_finite=seen).then(seen)
     source = max(non_finite, key=lambda each: (each.non_finite.first_non_finite is not None, _has_nan_or_posinf(each)))
     trail = source.non_finite
-    # A mask's -inf may have become NaN.
-    if extent.has_nan and trail.first_non_finite is None and not _has_nan_or_posinf(source):
+    # A mask's -inf may have become NaN, or the loss of a class that it rules out.
+    if (
+        (extent.has_nan or "loss" in seen.operator)
+        and trail.first_non_finite is None
+        and not _has_nan_or_posinf(source)
+    ):
         return trail._replace(first_non_finite=seen).then(seen._replace(role="changed"))
     return trail.then(seen._replace(role="carried"))
 

@@ -1,0 +1,59 @@
+"""The advice for a stop of `%%cudadebug --nan`. It names an operator only where a replay saw it make the value."""
+
+from dataclasses import replace
+
+import torch
+
+from ....program.objects import peek
+from ....report.render.words import number
+from ..facts import Facts
+from ..hypothesis import Hypothesis
+from ..phrases import quoted, some
+from . import non_finite
+
+_DIVERGED = 1e4  # the size of a weight
+
+
+def explain(facts: Facts) -> list[Hypothesis]:
+    """Returns the readings, in words alone: a trial cannot judge a line for such a stop."""
+    finding, found, origin = facts.finding, facts.non_finite, facts.origin
+    if found.bad_parameters:
+        text = "The weights held NaN or inf before this step. Load a checkpoint or build the model again."
+        return [Hypothesis("nan_in_weights", text, [], "shown")]
+    if facts.report.replay.state in ("not_run", "running"):
+        return []
+    readings = [each for rule in non_finite.RULES for each in rule(facts)]
+    if not found.first:
+        readings = [each for each in readings if each.cause == "nan_in_inputs" and each.certainty == "shown"]
+        if origin.samples and not readings:
+            text = "The fault is in the data. Find out why those values are missing, and fill them or drop their rows."
+            readings = [Hypothesis("nan_in_inputs", text, [], "shown")]
+    elif (largest := max(map(_largest, found.parameters.values()), default=0)) >= _DIVERGED:
+        text = f"The weights have grown to {number(largest)}, so training has diverged. Lower the learning rate, "
+        readings = [Hypothesis("diverged", text + "scale the inputs to about 1, and build the model again.")]
+    elif finding.backward and found.first.dtype != "float16":
+        text = (
+            f"The result of `{found.operator}` was finite, but its derivative is not, as for a root, a power or a "
+            "spread at zero. Keep its input away from that point, as with a small epsilon."
+        )
+        readings = [Hypothesis("nan_from_arithmetic", text, [], "shown")]
+    elif finding.backward is None and not any(each.cause != "nan_in_inputs" for each in readings):
+        readings = []
+    return [replace(each, remedies=[], check=[]) for each in readings]
+
+
+def spoiled_statistics(facts: Facts) -> list[str]:
+    """Returns a sentence on the running statistics that hold NaN or inf, since the forward pass writes those."""
+    names = [
+        f"{path}.{name}".removesuffix(".")
+        for path, model, _ in facts.namespace.models
+        for name, module in torch.nn.Module.named_modules(model)
+        if any(facts.reader.has_non_finite(peek.attribute(module, key)) for key in ("running_mean", "running_var"))
+    ]
+    text = "hold NaN or inf, so the model would give NaN in eval mode. Call `reset_running_stats()` on each such layer."
+    return [f"The running statistics of {some(map(quoted, dict.fromkeys(names)))} {text}"] if names else []
+
+
+def _largest(parameter: torch.Tensor) -> float:
+    is_readable = type(parameter) is torch.nn.Parameter and parameter.requires_grad and not parameter.is_meta
+    return float(torch.linalg.vector_norm(parameter.detach(), torch.inf)) if is_readable and parameter.numel() else 0
