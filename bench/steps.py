@@ -21,8 +21,9 @@ from cudadoc.capture.watcher import Watcher
 from . import workloads
 from .tables import table
 
-SIDES = ("plain", "native", "python", "recorder", "no-op")  # the last is plain again, and so shows the noise
+SIDES = ("plain", "native", "python", "recorder", "nan", "no-op")  # the last is plain again, and so shows the noise
 SAMPLE_SECONDS = 0.02  # many short samples, as a machine's speed drifts within seconds
+NAN_TARGET = "1.15x"  # for the guard and the check of each backward pass together
 ANOMALY_ROUNDS = 8  # it is slow, and its cost is far above the noise
 # The workload, and its targets on the native path and in Python.
 SMALL: dict[str, tuple[Callable[[], workloads.Step], str, str]] = {
@@ -52,7 +53,8 @@ class Measured:
 def _side(watcher: Watcher, side: str) -> Iterator[None]:
     """On the plain sides, nothing is registered with PyTorch."""
     watcher.native.allowed = side == "native"
-    watcher.switch(record=side in ("native", "python", "recorder"), guard=False, protect=side != "recorder")
+    watcher.stop_at_nan(side == "nan")
+    watcher.switch(record=side in ("native", "python", "recorder"), guard=side == "nan", protect=side != "recorder")
     if side == "native" and not watcher.native.in_use:
         raise RuntimeError(watcher.native.describe())
     with torch.autograd.set_detect_anomaly(side == "detect_anomaly"):
@@ -124,15 +126,17 @@ def main() -> None:
         if options.only in name:
             each = compare(watcher, build(), options.seconds)
             ratios = each.ratio("native", native_target), each.ratio("python", python_target), each.ratio("recorder")
-            rows.append((name, *ratios, f"{each.ratios['detect_anomaly']:.2f}x"))
+            nan = each.ratio("nan", NAN_TARGET if build is workloads.bert else "")
+            rows.append((name, *ratios, nan, f"{each.ratios['detect_anomaly']:.2f}x"))
             own = "not counted" if each.own_waits is None else each.own_waits
             waits = each.waits["native"], each.waits["python"], own
             counts.append((name, f"{each.seconds * 1e3:.2f} ms", each.checks["python"], *waits))
             noise.append(each.ratios["no-op"])
     watcher.close()
-    rows.append(("No-op: plain against plain, for the noise", f"{min(noise):.3f}x to {max(noise):.3f}x", "", "", ""))
+    rows.append(("No-op: plain against plain, for the noise", f"{min(noise):.3f}x to {max(noise):.3f}x", *[""] * 4))
     clock = "Host cost of a step" if _counter else "Time of a step"
-    print(table((clock, "Native", "Python only", "The recorder instead", "`detect_anomaly`"), rows), end="\n\n")
+    columns = clock, "Native", "Python only", "The recorder instead", "`%%cudadebug --nan`", "`detect_anomaly`"
+    print(table(columns, rows), end="\n\n")
     print(table(("One step", "Plain", "Checks", "Waits, native", "Waits, Python only", "The step's own waits"), counts))
 
 

@@ -12,6 +12,7 @@ import torch
 from ..capture.errors import NonFiniteError
 from ..explain.advice import Advisor
 from ..explain.samples import scan, tracking
+from ..explain.samples.source import named, outermost_beneath_subsets
 from ..program.source.cell import Cell
 from ..program.source.slicing import Program
 from ..report import Report, Scan
@@ -78,6 +79,9 @@ class ReplayInputs:
                 reader = source._replace(loader=None) if batches else None
         program = Program([*self.history, self.cell])
         if found := step.find(stop.__traceback__, reader, self.namespace, program):
+            if reader and isinstance(stop, NonFiniteError):  # its replay names the samples, and so needs this name
+                name, dataset = named(outermost_beneath_subsets(reader.dataset), self.namespace)
+                found.roots.update({name: dataset} if name and name.isidentifier() else {})
             self.at_stop = save(found.roots)
             changed = frozenset(self.cell.usage.may_bind | program.cell_effects(self.cell).changes)
             if not (isinstance(found.code, str) and isinstance(stop, NonFiniteError)):  # whose replay picks the batch

@@ -53,6 +53,8 @@ def _with_outcome(before: Report, outcome: Outcome, inputs: ReplayInputs) -> Rep
             inputs.advisor.values = outcome.values
         report = inputs.offer_scan(report)
         inputs.revise_advice(report)
+    elif report.finding and report.finding.is_nan_stop:  # which no longer suggests a replay
+        inputs.revise_advice(report)
     return report
 
 

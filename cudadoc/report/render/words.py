@@ -35,7 +35,7 @@ def headline(report: Report) -> str:
 
 def finding_headline(finding: Finding) -> str:
     if finding.is_nan_stop:
-        culprit = f"the derivative of {finding.call}" if finding.backward else finding.call
+        culprit = "the derivative of " * bool(finding.backward) + finding.call.replace("to_copy", "a cast")
         made = "" if finding.call == "backward" else f": {culprit} {'probably ' * finding.approximate}made the first "
         return one_line(f"{finding.message}{made}{made and _bad_values(finding)}", 400)
     if finding.approximate:

@@ -61,7 +61,7 @@ class NonFiniteAttempt(Attempt):
             if is_step or watch.passes - 1 == expected.runs:
                 with torch_internals.DisableTorchFunction(), torch_internals.DisableTorchDispatch():
                     trail, found = history_of(bad).non_finite, finding_of(bad, name, expected.runs or 0)
-                    if _is_explained(trail) and _subject(found) == _subject(expected):
+                    if _is_explained(trail) and _is_of_loss(found) == _is_of_loss(expected):
                         met.append((self._outcome(expected, bad, trail), trail))
                 raise _Met
 
@@ -108,13 +108,11 @@ class NonFiniteAttempt(Attempt):
         is_good = seen.result.isfinite().reshape(len(indices), -1).all(1).tolist()
         stand_in = next((index for index, good in zip(indices, is_good, strict=True) if good), None)
         others = [index if good else stand_in for index, good in zip(indices, is_good, strict=True)]
-        if len(indices) > 1 and (stand_in is None or not self._passes(replace(target, batches=[others]))):
-            return
         places = [beneath(source.dataset, index) for index, good in zip(indices, is_good, strict=True) if not good]
-        origin.came_with = sorted(
-            {index for dataset, index in places if dataset is places[0][0] and type(index) is int}
-        )
-        origin.dataset = named(places[0][0], self._namespace)[0]
+        dataset, name = places[0][0], named(places[0][0], self._namespace)[0]
+        if len(indices) == 1 or (stand_in is not None and self._passes(replace(target, batches=[others]))):
+            origin.came_with = sorted({index for owner, index in places if owner is dataset and type(index) is int})
+            origin.dataset = name
 
     def _passes(self, target: StepTarget) -> bool:
         """Says whether the step, on the variables as they were saved, has a finite loss and gradients."""
@@ -136,5 +134,5 @@ def _is_explained(trail: Trail) -> bool:
     return root is None or root.in_batch or bool(root.variables) or trail.operators[:1] == ("aten::lift_fresh",)
 
 
-def _subject(finding: Finding) -> bool:
-    return "gradient" in (finding.message or "")
+def _is_of_loss(finding: Finding) -> bool:
+    return "loss" in (finding.message or "")

@@ -16,30 +16,26 @@ _DIVERGED = 1e4  # the size of a weight
 
 def explain(facts: Facts) -> list[Hypothesis]:
     """Returns the readings, in words alone: a trial cannot judge a line for such a stop."""
-    finding, found, origin = facts.finding, facts.non_finite, facts.origin
+    found, origin = facts.non_finite, facts.origin
     if found.bad_parameters:
         text = "The weights held NaN or inf before this step. Load a checkpoint or build the model again."
         return [Hypothesis("nan_in_weights", text, [], "shown")]
-    if facts.report.replay.state in ("not_run", "running"):
-        return []
-    readings = [each for rule in non_finite.RULES for each in rule(facts)]
     if not found.first:
-        readings = [each for each in readings if each.cause == "nan_in_inputs" and each.certainty == "shown"]
-        if origin.samples and not readings:
-            text = "The fault is in the data. Find out why those values are missing, and fill them or drop their rows."
-            readings = [Hypothesis("nan_in_inputs", text, [], "shown")]
-    elif (largest := max(map(_largest, found.parameters.values()), default=0)) >= _DIVERGED:
-        text = f"The weights have grown to {number(largest)}, so training has diverged. Lower the learning rate, "
-        readings = [Hypothesis("diverged", text + "scale the inputs to about 1, and build the model again.")]
-    elif finding.backward and found.first.dtype != "float16":
+        holder = f"`{origin.variable}`" if origin.variable else "The data" if origin.samples else None
+        text = f"{holder} already holds NaN or inf. Find out why those values are missing, and fill or drop them."
+        return [Hypothesis("nan_in_inputs", text, [], "shown")] if holder else []
+    if (largest := max(map(_largest, found.parameters.values()), default=0)) >= _DIVERGED:
+        text = f"The weights reach {number(largest)}, so training has probably diverged. Lower the learning rate, "
+        return [Hypothesis("diverged", text + "scale the inputs to about 1, and build the model again.")]
+    if known := non_finite.float16_overflow(facts) or non_finite.fully_masked_softmax(facts):
+        return [replace(each, remedies=[]) for each in known]
+    text = f"The first NaN or inf came from `{found.operator}`. {non_finite.advice_for(facts, found.operator)}"
+    if facts.finding.backward:
         text = (
-            f"The result of `{found.operator}` was finite, but its derivative is not, as for a root, a power or a "
-            "spread at zero. Keep its input away from that point, as with a small epsilon."
+            f"`{found.operator}` has no finite derivative at this input, as with a root, a power or a spread at zero. "
+            "Keep its input away from that point, as with a small epsilon."
         )
-        readings = [Hypothesis("nan_from_arithmetic", text, [], "shown")]
-    elif finding.backward is None and not any(each.cause != "nan_in_inputs" for each in readings):
-        readings = []
-    return [replace(each, remedies=[], check=[]) for each in readings]
+    return [Hypothesis("nan_from_arithmetic", text, [], "shown")]
 
 
 def spoiled_statistics(facts: Facts) -> list[str]:

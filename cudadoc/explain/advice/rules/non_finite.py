@@ -118,7 +118,7 @@ def in_the_inputs(facts: Facts) -> list[Hypothesis]:
         kind = "std" if re.search(r"\.(std|var)\(\)", ast.unparse(hop.node)) else called(hop.node) or "div"
         if _autocast(facts, [hop.statement]):
             return []
-        text += f"`{source.name}` holds NaN or inf, probably from {spot(hop)}. {_advice_for(facts, kind)}"
+        text += f"`{source.name}` holds NaN or inf, probably from {spot(hop)}. {advice_for(facts, kind)}"
         return [Hypothesis("nan_from_arithmetic", text)]
     within = f" in {some(map(quoted, source.columns))}" if source.columns else ""
     text += f"`{source.name}`{at(source.statement)} already holds NaN or inf{within}"
@@ -212,16 +212,16 @@ def from_arithmetic(facts: Facts) -> list[Hypothesis]:
     if any(rule(facts) for rule in RULES if rule is not from_arithmetic):
         return []
     if found.first and (name := found.operator):
-        text = f"The first NaN or inf came from `{name}` ({found.first.site.where}). {_advice_for(facts, name)}"
+        text = f"The first NaN or inf came from `{name}` ({found.first.site.where}). {advice_for(facts, name)}"
         return [Hypothesis("nan_from_arithmetic", _lead(facts) + text, [], "shown")]
     risky = risky_among(facts.inputs)
     if len({hop.statement for hop in risky}) != 1:
         return []
-    text = f"On its way, {spot(risky[0])} can give NaN or inf. {_advice_for(facts, called(risky[0].node) or 'div')}"
+    text = f"On its way, {spot(risky[0])} can give NaN or inf. {advice_for(facts, called(risky[0].node) or 'div')}"
     return [Hypothesis("nan_from_arithmetic", _lead(facts) + text, [], "open")]
 
 
-def _advice_for(facts: Facts, operator: str) -> str:
+def advice_for(facts: Facts, operator: str) -> str:
     """Says what probably went wrong with an operator's input."""
     operator = "log" if operator in ("log2", "log10", "log1p") else _SAME_REQUIREMENT.get(operator, operator)
     if operator not in ("div", "log", "sqrt", "std", "acos", "mean") and (unscaled := _unscaled(facts)):
