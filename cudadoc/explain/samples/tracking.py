@@ -1,7 +1,7 @@
 """Remembers the indices of each DataLoader's latest batches.
 
 It listens where the main process draws indices from the sampler, so no batch, worker or random stream is touched.
-It keeps no batch, and holds a dataset only while a stop's error lives, at most to the end of that cell.
+It keeps no batch, and holds a dataset only for a stop or a loop that was broken off, at most to the end of that cell.
 """
 
 import collections
@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -48,7 +49,8 @@ class Epoch:
         self.at_stops: weakref.WeakKeyDictionary[BaseException, _AtStop] = weakref.WeakKeyDictionary()
         self.at_last_stop: list[Any] = []
         self.rewound: list[Any] | None = None  # the batches at the stop that is being explained
-        self._iterator = weakref.ref(iterator, functools.partial(_running.pop, id(iterator)))
+        self._iterator = weakref.ref(iterator, functools.partial(_note_end, id(iterator)))
+        self.is_unfinished = False  # its sampler has more to give
         self._dataset, self._collate = _weak(dataset), _weak(collate)
         self.dataset_identity = id(dataset), class_name(dataset)
         self._batched, self.has_workers, self._is_fastai = bool(batched), workers > 0, fastai_loader is not None
@@ -78,6 +80,7 @@ class Epoch:
         if not self.is_current and history.runs:
             self.cell = history.runs[-1]
         self.used, self.is_current, self.failing = next(_clock), True, None
+        self.is_unfinished = drawn is not None
         if self._is_stream:
             return
         if self._is_fastai:
@@ -124,6 +127,7 @@ class Epoch:
 _clock = itertools.count(1)
 _running: dict[int, Epoch] = {}  # by the id of the iterator
 _latest: collections.deque[Epoch] = collections.deque(maxlen=_KEPT_EPOCHS)
+_broken_off: list[Source | None] = []  # see `_note_end`
 _patches: list[tuple[type, str, Any, Any]] = []  # the owner, the name, the original and its replacement
 
 
@@ -169,6 +173,7 @@ def remove() -> None:
 
 def release() -> None:
     """Lets go of what was kept for the stops of a cell that has ended."""
+    _broken_off.clear()
     for epoch in _epochs():
         epoch.is_current, epoch.failing, epoch.rewound, epoch.at_last_stop = False, None, None, []
         epoch.at_stops.clear()
@@ -215,6 +220,13 @@ def _epoch_of(iterator: Any) -> Epoch:
         epoch = _running[id(iterator)] = Epoch(iterator)
         _latest.append(epoch)
     return epoch
+
+
+def _note_end(key: int, _: object) -> None:
+    """Forgets an iterator. PyTorch's own error on the CPU may be dropping it, so a nameless loader's data is kept."""
+    epoch = _running.pop(key, None)
+    if epoch and epoch.is_unfinished and epoch.cell and epoch.loader() is None and not torch.cuda.is_initialized():
+        _broken_off[:] = [epoch.source()]
 
 
 def _epochs() -> list[Epoch]:
