@@ -71,6 +71,9 @@ class NamespaceIndex:
     def path_of(self, value: object) -> str | None:
         return next((path for path, each in self.data if each is value), None)
 
+    def of_type(self, kind: type) -> dict[str, Any]:
+        return {path: value for path, value in self.others if peek.is_a(value, kind)}
+
     def instance_of(self, class_name: str, preferred: str | None) -> object:
         """Returns an object of this class: the one at or beneath the preferred path, or else the first."""
         held = [*self.others, *((layer.path, layer.module) for layer in self.layers)]

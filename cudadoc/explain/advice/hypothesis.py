@@ -1,5 +1,6 @@
 """What a rule answers with: one reading of the facts, and the ways to mend it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ...program.source.document import Statement
@@ -18,3 +19,6 @@ class Hypothesis:
     check: list[Edit] = field(default_factory=list)  # a line that mends nothing, but shows more
     by_hand: Statement | None = None  # where the user must act, if there is no line to paste
     needs_count: bool = False  # a count of all the samples could change it, or complete its fix
+
+
+Readings = Iterator[Hypothesis]

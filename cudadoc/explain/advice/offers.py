@@ -1,6 +1,5 @@
 """Turns a hypothesis into what the report offers: its words, and each way to mend it with the cells to run after."""
 
-import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -50,8 +49,9 @@ class OfferWriter:
     def __init__(self, facts: Facts, cell: Cell | None, history: list[Cell]) -> None:
         self._facts, self._cell, self._history = facts, cell, history
         parts = {id(layer.module) for layer in facts.namespace.layers if layer.parent}
-        near = (each for each in facts.namespace.models if facts.distance(each.path) < math.inf)
-        names = (variable_of(each.path) for each in near if id(each.module) not in parts and each.has_weights)
+        names = (
+            variable_of(each.path) for each in facts.near_models if id(each.module) not in parts and each.has_weights
+        )
         self._trained = [name for name in dict.fromkeys(names) if self._has_learnt(name)]
 
     def offer(self, hypothesis: Hypothesis, leader: Hypothesis) -> Offer:
@@ -117,7 +117,7 @@ class OfferWriter:
     def _training(self) -> list[Statement]:
         """Lists the statements that have taken training steps."""
         facts, program = self._facts, self._facts.bindings.program
-        optimizers = [value for _, value in facts.namespace.others if peek.is_a(value, Optimizer)]
+        optimizers = facts.namespace.of_type(Optimizer).values()
         # Every optimizer but plain SGD keeps a state from its first step on.
         is_fresh = optimizers and not any(peek.is_a(each, SGD) or peek.attribute(each, "state") for each in optimizers)
         has_stepped = facts.finding.runs != 0 and not is_fresh

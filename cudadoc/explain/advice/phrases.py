@@ -8,7 +8,7 @@ from ...program.source.document import Statement
 from ...program.source.flow import Hop
 from ...report.render.words import counted, listed
 from .facts import Facts
-from .facts.suspects import SuspectOperation
+from .facts.suspects import Suspect
 
 _MAX_LISTED = 5
 _MAX_CODE = 60
@@ -34,7 +34,7 @@ def numbered(kind: str, items: Sequence[object]) -> str:
     return f"{kind}{'s' if len(items) > 1 else ''} {some(items)}"
 
 
-def spot(hop: Hop | SuspectOperation) -> str:
+def spot(hop: Hop | Suspect) -> str:
     """Quotes an expression, with its place."""
     return f"{quoted(hop.statement.code(hop.node))}{at(hop.statement)}"
 
@@ -60,7 +60,7 @@ def the_size(facts: Facts) -> str:
         clause = f"the model has {counted(facts.bound, 'output')}"
     elif facts.kind == "token":
         clause = f"the table has {counted(facts.bound, 'row')}"
-    elif call and call.other and len(finding.tensors) > 1:
+    elif call.other and len(finding.tensors) > 1:
         sources = (hop.statement for hop in facts.flow_of_table)
         made = next((each for each in sources if each is not call.statement), None)
         dim = finding.tensors[1].limit_dim
@@ -86,7 +86,7 @@ def route(facts: Facts) -> str:
     """Returns a sentence on the lines that compute the value, nearest first, or "" if none is known."""
     if made_at := facts.origin.made_at:
         return f" It comes by way of {made_at.where}."
-    failing = facts.call and facts.call.statement
+    failing = facts.call.statement
     hops = (hop for hop in facts.flow if hop.statement is not failing and not isinstance(hop.node, ast.Name))
     places = list(dict.fromkeys(hop.statement.where for hop in hops))
     return f" By the source, it may come by way of {'; '.join(places[:_MAX_PLACES])}." if places else ""

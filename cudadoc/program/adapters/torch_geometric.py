@@ -1,11 +1,14 @@
 """What cudadoc knows of torch_geometric: graphs as samples, and the frames of its layers."""
 
-import re
 from typing import Any
 
-from ...report import Site
 from ..objects import peek
 from .protocol import Adapter
+
+# Patterns for the file and function of a frame.
+GRAPH_CODE = r"torch_geometric|torch_scatter|torch_cluster"
+POOLING = r"global_\w+_pool|to_dense_batch"  # the index numbers the graphs of a batch, and not their nodes
+ADDS_SELF_LOOPS = r"gcn_norm|_conv\.py"  # a convolution appends an edge from each node to itself to the user's
 
 
 class GraphAdapter(Adapter):
@@ -23,19 +26,5 @@ def node_count(sample: Any, path: str) -> int | None:
     return None
 
 
-def runs_graph_code(frames: list[Site]) -> bool:
-    return any(re.search(r"torch_geometric|torch_scatter|torch_cluster", frame.file or "") for frame in frames)
-
-
 def has_cached_edges(layer: object) -> bool:
     return peek.attribute(layer, "cached") is True and peek.attribute(layer, "_cached_edge_index") is not None
-
-
-def pools_graphs(frames: list[Site]) -> bool:
-    """Says whether the index numbers the graphs of a batch, and not their nodes."""
-    return any(re.search(r"global_\w+_pool|to_dense_batch", frame.function or "") for frame in frames)
-
-
-def adds_self_loops(frames: list[Site]) -> bool:
-    """Says whether the call is in a convolution, which appends an edge from each node to itself to the user's."""
-    return any(re.search(r"gcn_norm|_conv\.py", f"{frame.function} {frame.file}") for frame in frames)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...report import Site
 from ..objects import peek
 from .protocol import Adapter
 
@@ -14,6 +13,8 @@ POSITION_SETTINGS = ["n_positions", "max_position_embeddings", "max_target_posit
 # How its models' own code speaks of their tables of positions and of token types.
 POSITION_WORDS = re.compile(r"(?i)position|(?<![a-z])(pos|wpe|cos|sin)(?![a-z])")
 TOKEN_TYPE_WORDS = re.compile("token_type")
+CACHE = r"cache_utils\.py"
+LOGITS_PROCESSOR = r"generation[/\\](logits_process|utils)\.py"  # or `generate`, since its own frame may be missing
 _SPECIAL_IDS = ("pad_token_id", "decoder_start_token_id", "bos_token_id", "eos_token_id", "forced_bos_token_id")
 
 
@@ -101,15 +102,6 @@ def is_peft_model(value: object) -> bool:
 
 def is_pipeline(value: object) -> bool:
     return peek.inherits(value, "transformers", "Pipeline")
-
-
-def runs_logits_processor(frames: list[Site]) -> bool:
-    """Says whether the frames end in a logits processor, or in `generate`, since the processor's may be missing."""
-    return bool(frames) and bool(re.search(r"generation[/\\](logits_process|utils)\.py$", frames[-1].file or ""))
-
-
-def runs_cache_update(frames: list[Site]) -> bool:
-    return any((frame.file or "").endswith("cache_utils.py") for frame in frames)
 
 
 def config_size(config: object, key: str) -> int | None:

@@ -8,30 +8,46 @@ from typing import TypeGuard
 from ...report import Finding, Site
 from ..objects import peek
 from . import frames
-from .document import Statement
+from .document import SourceFile, Statement
+from .edits import Edit, put_through, with_keywords
 from .nodes import argument, bare, receiver
 from .usage import nodes_in
 
 THIN_WRAPPER = re.compile(r"torch[/\\]nn[/\\](functional|modules[/\\](loss|sparse))\.py$")
+NO_STATEMENT = SourceFile("", "pass").statements[0]
 _INDEX_METHODS = ("gather", "index_select", "scatter", "index_add", "index_copy", "index_fill", "index_reduce")
 
 
 @dataclass
 class FailingCall:
-    statement: Statement
+    statement: Statement  # an empty one if the source is gone
     node: ast.expr | None  # a call or a subscript
     direct: bool  # the user's line passed the bad argument to the operator itself, not to a library's model
     bad: ast.expr | None = None  # the checked argument, or the one that a library made it from
     other: ast.expr | None = None  # the one that sets the limit
 
     @property
-    def callee(self) -> str:
-        return self.statement.code(self.node.func) if isinstance(self.node, ast.Call) else ""
+    def invocation(self) -> ast.Call | None:
+        return self.node if isinstance(self.node, ast.Call) else None
 
     @property
     def direct_call(self) -> ast.Call | None:
         """Returns the node, if it is a call of the operator itself."""
-        return self.node if self.direct and isinstance(self.node, ast.Call) else None
+        return self.invocation if self.direct else None
+
+    @property
+    def callee(self) -> str:
+        return self.statement.code(self.invocation.func) if self.invocation else ""
+
+    def keyword(self, name: str) -> ast.expr | None:
+        return argument(self.invocation, None, name) if self.invocation else None
+
+    def with_keywords(self, **changes: object) -> list[Edit]:
+        return [with_keywords(self.statement, self.invocation, **changes)] if self.invocation else []
+
+    def with_bad(self, template: str) -> list[Edit]:
+        """Puts the bad argument through a template, if it is known."""
+        return [put_through(self.statement, self.bad, template)] if self.bad else []
 
     @property
     def names(self) -> set[str]:
@@ -45,10 +61,8 @@ def code_of(site: Site) -> str:
     return site.code[slice(*site.columns)] if site.columns else site.code
 
 
-def read_call(finding: Finding) -> FailingCall | None:
-    first = frames.statement_at(finding.site)
-    if first is None:
-        return None
+def read_call(finding: Finding) -> FailingCall:
+    first = frames.statement_at(finding.site) or NO_STATEMENT
     statement, node = _marked(finding, first) or (first, _guessed(finding, first))
     if finding.backward and "backward" in statement.text:
         node = None
@@ -63,8 +77,9 @@ def read_call(finding: Finding) -> FailingCall | None:
 def _marked(finding: Finding, first: Statement) -> tuple[Statement, ast.expr] | None:
     """Returns the smallest call or subscript around the columns that Python gave."""
     site, document = finding.site, first.document
-    typed = document.lines[site.line - 1]
-    if not site.columns or typed != document.python_lines[site.line - 1]:
+    if first is NO_STATEMENT or not site.columns:
+        return None
+    if (typed := document.lines[site.line - 1]) != document.python_lines[site.line - 1]:
         return None
     indent = len(typed) - len(typed.lstrip())
     start, end = ((site.line, len(typed[: indent + column].encode())) for column in site.columns)

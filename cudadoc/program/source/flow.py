@@ -8,7 +8,7 @@ import ast
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
@@ -43,7 +43,7 @@ ItemKey = str | int | TableColumn
 
 class Hop(NamedTuple):
     statement: Statement
-    node: ast.expr | ast.stmt  # an expression that carries the value, or a whole statement that writes into it
+    node: Any  # an expression that carries the value, or a whole statement that writes into it
     keys: tuple[ItemKey, ...] = ()  # the items of the node's value that lead to the value
     stage: FlowStage = "loop"
 

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cudadoc.explain.advice.facts.prevalence import Prevalence
-from cudadoc.explain.advice.rules.counts import Case, readings
+from cudadoc.explain.advice.rules.counts import Case
+from cudadoc.explain.advice.rules.numbering import RULES
 
 classes, repeats = st.integers(3, 40), st.integers(20, 60)
 
@@ -17,7 +18,7 @@ def patterns(labels, bound, amount="many", **known):
     size = len(labels)
     own = Prevalence("", size, size, sum(map(counts.get, bad)), counts=counts, whole=True, amount=amount)
     case = Case("label", bound, bad, min(labels), max(labels), size, len(counts), own, **known)
-    return [(reading.pattern, reading.certainty) for reading in readings(case)]
+    return [(rule.__name__, rule(case)) for rule in RULES if rule(case)]
 
 
 @given(classes, repeats, st.sampled_from([-1, 1]))

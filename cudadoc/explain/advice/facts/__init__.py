@@ -19,7 +19,7 @@ from .non_finite import NonFinite
 from .prevalence import Prevalence
 from .role import CLASS_ROLES, find_role
 from .splits import Splits
-from .suspects import OperationKind, SuspectOperation, find_suspects
+from .suspects import WRITING, OperationKind, Suspect, find_suspects
 
 
 class Facts(BasicFacts):
@@ -31,14 +31,14 @@ class Facts(BasicFacts):
     def size(self) -> Size | None:
         return next(iter(self.sizes), None)
 
-    def suspect(self, *kinds: OperationKind) -> SuspectOperation | None:
+    def suspect(self, *kinds: OperationKind) -> Suspect | None:
         """Returns the nearest operation of one of these kinds that accounts for the bad value."""
         return next((each for each in self.suspects if each.kind in kinds), None)
 
     @property
-    def writer(self) -> SuspectOperation | None:
+    def writer(self) -> Suspect | None:
         """Returns the nearest operation that puts the bad value itself among the others."""
-        return self.suspect("pad", "write", "default", "fill")
+        return self.suspect(*WRITING)
 
     @property
     def is_non_finite(self) -> bool:

@@ -4,10 +4,11 @@ import ast
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import FrameType
+from typing import Any
 
 from torch import Tensor
 
@@ -15,17 +16,16 @@ from ....program.adapters import transformers
 from ....program.namespace import Layer, NamespaceIndex
 from ....program.objects import peek
 from ....program.source import frames
-from ....program.source.bindings import Bindings
-from ....program.source.call import THIN_WRAPPER, FailingCall, code_of, read_call
+from ....program.source.bindings import Bindings, CallAt
+from ....program.source.call import NO_STATEMENT, THIN_WRAPPER, code_of, read_call
 from ....program.source.document import Document, Statement
-from ....program.source.flow import Flow, FlowStage, Hop
+from ....program.source.flow import Flow, Hop, calls_among
 from ....program.source.nodes import argument, bare, called, receiver, variable_of
 from ....report import Finding, LimitSource, Origin, Report
 from ...samples.link import is_cast_of_non_finite
 from ...samples.targets import denoted
 from ...stored_numbers import NumberReader, Numbers
 
-_SELF_CALL = re.compile(r"(self\.[\w.]+)\(")
 _MAX_NEAR_STATEMENTS = 12
 _MAX_VALUES = 2**24
 
@@ -58,7 +58,8 @@ class BasicFacts:
         self.values = values if values is not None and 0 < values.numel() <= _MAX_VALUES else None
         self.origin = finding.origin or Origin()
         self.reader = NumberReader(gpu_alive=report.context == "alive")
-        self.limit = Limit()
+        self.call, self.limit = read_call(finding), Limit()
+        self.indexed = finding.tensors[:2][-1]  # the argument that sets the bound, if there is one
         self.kind, self.ignored, self.bound = finding.valid.kind, finding.valid.ignore, finding.bound or 0
         self.shape, self.dtype = finding.tensors[0].shape, finding.tensors[0].dtype  # of the bad argument
         self.count = math.prod(self.shape)
@@ -104,9 +105,33 @@ class BasicFacts:
     def stored_at(self, path: str) -> object:
         return denoted(path, self.variables)
 
-    @cached_property
-    def call(self) -> FailingCall | None:
-        return read_call(self.finding)
+    @property
+    def running(self) -> list[Statement]:
+        """Lists the user's statements on the stack, outermost first. After an assert, only the last is known."""
+        return [each for each in [*self.bindings.running, self.call.statement] if each is not NO_STATEMENT]
+
+    def value(self, node: ast.AST | None) -> Any:
+        """Returns the value of an expression on the failing line."""
+        return self.bindings.value(node, self.call.statement)
+
+    def number(self, node: ast.AST | None, hop: Hop | None = None) -> Any:
+        """Returns the number that an expression stands for, at a hop or else on the failing line."""
+        return self.bindings.number(node, (hop or self.call).statement)
+
+    @property
+    def callee(self) -> Any:
+        """Returns the module or function that the failing line calls."""
+        return self.value(getattr(self.call.node, "func", None))
+
+    @property
+    def makers_of_callee(self) -> list[CallAt]:
+        """Lists the calls that may have made the loss function that the failing line calls."""
+        return calls_among(self.flow_of(self.call.statement, node.func)) if (node := self.call.direct_call) else []
+
+    def runs(self, pattern: str, innermost: bool = False) -> bool:
+        """Says whether the file and function of a library's frame around the failing call match a pattern."""
+        library = self.finding.frames[-1:] if innermost else self.finding.frames
+        return any(re.search(pattern, f"{frame.file} {frame.function}") for frame in library)
 
     @cached_property
     def namespace(self) -> NamespaceIndex:
@@ -115,8 +140,6 @@ class BasicFacts:
     @cached_property
     def distances(self) -> dict[str, int]:
         """Returns the names that the failing call depends on, with a number that grows further back."""
-        if self.call is None:
-            return {}
         found, program = dict.fromkeys(self.call.names, 0), self.bindings.program
         callers = [(each, program.effects(each).reads) for each in reversed(self.bindings.running[:-1])]
         for statement, names in [(self.call.statement, self.call.names), *callers]:
@@ -129,10 +152,14 @@ class BasicFacts:
         """Returns how far from the failing call the code last mentions the variable that a path starts with."""
         return self.distances.get(variable_of(path), math.inf)
 
+    @property
+    def near_models(self) -> list[Layer]:
+        return [each for each in self.namespace.models if self.distance(each.path) < math.inf]
+
     def subject(self, otherwise: str) -> str:
         """Names the bad argument for use in a sentence: by the user's own name for it, if that is short."""
         hop = self.passed
-        code = hop.statement.code(bare(hop.node)) if hop and isinstance(hop.node, ast.expr) and not hop.keys else ""
+        code = hop.statement.code(bare(hop.node)) if hop and not hop.keys else ""
         return f"`{code}`" if re.fullmatch(r"[\w.\[\]'\":, -]{1,40}", code) else otherwise
 
     # The value's way
@@ -141,13 +168,12 @@ class BasicFacts:
     def passed(self) -> Hop | None:
         """Returns the expression on the failing line that holds the bad values. Its keys lead into a `**batch`."""
         call = self.call
-        if call and call.bad:
+        if call.bad:
             return Hop(call.statement, call.bad)
-        if not call or not isinstance(node := call.node, ast.Call) or not self.numbers:
+        if not (node := call.invocation) or not self.numbers:
             return None
-        options = [*node.args, *(keyword.value for keyword in node.keywords if keyword.arg)]
-        for option in options:
-            numbers = self.reader.numbers(self.bindings.value(bare(option), call.statement))
+        for option in [*node.args, *(keyword.value for keyword in node.keywords if keyword.arg)]:
+            numbers = self.reader.numbers(self.value(bare(option)))
             if numbers and set(self.numbers) <= numbers.counts.keys():
                 return Hop(call.statement, option)
         if given := argument(node, None, self._field):
@@ -165,31 +191,23 @@ class BasicFacts:
     @cached_property
     def _on_failing_line(self) -> list[Hop]:
         """Lists the expressions on the failing line that may hold the bad values."""
-        call = self.call
-        if self.passed or not call or not isinstance(node := call.node, ast.Call):
+        if self.passed or not (node := self.call.invocation):
             return [self.passed] if self.passed else []
         given = [receiver(node), *node.args, *(keyword.value for keyword in node.keywords)]
         keys = (self._field,) if self.numbers and not node.args else ()
-        return [Hop(call.statement, each, keys) for each in given if each]
+        return [Hop(self.call.statement, each, keys) for each in given if each]
 
-    @cached_property
-    def _traced(self) -> list[Hop]:
-        """Lists the assignments on other lines that a replay saw touch the value."""
-        found = []
+    def _traced(self) -> Iterator[Hop]:
+        """Yields the assignments on other lines that a replay saw touch the value."""
         for step in reversed(self.origin.trail):
-            statement = None if step.inferred or not step.op else frames.statement_at(step.site)
-            if statement and not (self.call and statement is self.call.statement):
-                match statement.node:
-                    case ast.Assign([ast.Name()], value):
-                        found.append(Hop(statement, value, (), self._stage_of(statement)))
-        return found
-
-    def _stage_of(self, statement: Statement) -> FlowStage:
-        if statement.site.function == "__getitem__":
-            return "transform"
-        if self.origin.made_by == "collator" and statement is self.made_at:
-            return "collator"
-        return "loop" if statement.definition or statement.loop else "data"
+            at = None if step.inferred or not step.op else frames.statement_at(step.site)
+            match at and at is not self.call.statement and at.node:
+                case ast.Assign([ast.Name()], value) if at:
+                    is_collator = self.origin.made_by == "collator" and at is self.made_at
+                    hop = Hop(
+                        at, value, (), "collator" if is_collator else "loop" if at.definition or at.loop else "data"
+                    )
+                    yield hop._replace(stage="transform") if at.site.function == "__getitem__" else hop
 
     @cached_property
     def made_at(self) -> Statement | None:
@@ -216,7 +234,7 @@ class BasicFacts:
         is_needless_guess = not self.passed and self.flow_in_dataset
         hops = [] if is_needless_guess else Flow(self.bindings).behind(*self._on_failing_line)
         reached = {hop.statement for hop in hops}
-        hops = hops + Flow(self.bindings).behind(*(hop for hop in self._traced if hop.statement not in reached))
+        hops = hops + Flow(self.bindings).behind(*(hop for hop in self._traced() if hop.statement not in reached))
         return hops + [hop for hop in self.flow_in_dataset if hop not in hops]
 
     def flow_of(self, statement: Statement, node: ast.expr) -> list[Hop]:
@@ -226,7 +244,7 @@ class BasicFacts:
     @cached_property
     def flow_of_table(self) -> list[Hop]:
         """Lists the expressions that carry the argument which sets the bound, such as the indexed tensor."""
-        return self.flow_of(self.call.statement, self.call.other) if self.call and self.call.other else []
+        return self.flow_of(self.call.statement, self.call.other) if self.call.other else []
 
     def inputs_of(self, *hops: Hop) -> list[Hop]:
         """Lists everything that the hops are computed from, and not only what carries their values."""
@@ -235,7 +253,7 @@ class BasicFacts:
     @cached_property
     def inputs(self) -> list[Hop]:
         """Lists everything that the bad argument is computed from."""
-        return self.inputs_of(*self._on_failing_line, *self._traced)
+        return self.inputs_of(*self._on_failing_line, *self._traced())
 
     def objects_among(self, hops: list[Hop]) -> set[int]:
         """Returns the id() of each object that the hops name or call."""
@@ -267,17 +285,6 @@ class BasicFacts:
     def is_pretrained(self) -> bool:
         """Says whether the size is set by the config of a transformers model."""
         return bool(self.limit.configured and transformers.is_pretrained_model(self.limit.configured.module))
-
-    @cached_property
-    def table_name(self) -> str:
-        """Returns what the innermost line calls the embedding table, as in "self.position_embeddings"."""
-        call, library = self.call, self.finding.frames
-        if call and call.direct:
-            return call.callee if library and "sparse" in (library[0].file or "") else ""
-        for frame in reversed(library):
-            if "sparse" not in (frame.file or "") and len(found := _SELF_CALL.findall(code_of(frame))) == 1:
-                return str(found[0])
-        return ""
 
     @cached_property
     def library_code(self) -> str:

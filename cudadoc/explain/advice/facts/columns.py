@@ -91,14 +91,13 @@ class ColumnSearch:
 
     def _is_stored(self, hop: Hop) -> bool:
         """Says whether a hop's variable outlives a step of the loop, and still holds what it held at the hop."""
-        name, bindings, call = base_name(hop.node), self._bindings, self._facts.call
+        name, bindings = base_name(hop.node), self._bindings
         if hop.statement.function_owning(name):
             return hop.stage == "data" or (name == "self" and hop.stage == "transform")
         definition = bindings.last_new_values(name, hop.statement)
         if definition is None:
             return True
-        running = [*bindings.running[:1], *([call.statement] if call else [])]
-        now = next((each for each in running if not each.definition), None)
+        now = next((each for each in self._facts.running if not each.definition), None)
         is_current = hop.statement.definition is not None or definition is bindings.last_new_values(name, now)
         return is_current and not definition.is_in_loop and not definition.calls("next")
 

@@ -30,8 +30,7 @@ def find_limit(facts: BasicFacts, address: int | None) -> Limit | None:
     if finding.bound is None:
         return None
     if finding.call == "one_hot":
-        call = facts.call and facts.call.direct_call
-        count = argument(call, 1, "num_classes") if call else None
+        count = _class_count(facts)
         return Limit(LimitSource(setting=ast.unparse(count))) if count and last_name(count) else None
     if facts.kind == "label":
         return _output_layer(facts, finding.bound)
@@ -44,10 +43,14 @@ def find_limit(facts: BasicFacts, address: int | None) -> Limit | None:
     return _tensor(facts, address)
 
 
+def _class_count(facts: BasicFacts) -> ast.expr | None:
+    node = facts.call.invocation
+    return argument(node, 1, "num_classes") if node and called(node) == "one_hot" else None
+
+
 def _indexes_a_models_outputs(facts: BasicFacts) -> bool:
     """Says whether the index is a class in all but name, as in `q_net(states).gather(1, actions)`."""
-    table = facts.finding.tensors[1]
-    is_last = table.limit_dim == len(table.shape) - 1 > 0
+    is_last = facts.indexed.limit_dim == len(facts.indexed.shape) - 1 > 0
     return is_last and any(hop.calls_module(facts.bindings) for hop in facts.flow_of_table)
 
 
@@ -63,7 +66,7 @@ def tables_of_size(bound: int, variables: Mapping[str, object]) -> list[str]:
 def mark_lookup(facts: BasicFacts) -> None:
     """Where Python gave no columns, marks the one of the line's several lookups that uses the failing table."""
     site, call, limit = facts.finding.site, facts.call, facts.limit
-    if site.columns or not limit.layer or not call or not call.direct or facts.kind != "token":
+    if site.columns or not limit.layer or not call.direct or facts.kind != "token":
         return
     calls = call.statement.calls(re.escape(limit.layer.path.rpartition(".")[2]))
     if len(calls) == 1 and (start := site.code.find(code := call.statement.code(calls[0]))) >= 0:
@@ -88,19 +91,11 @@ def _table(facts: BasicFacts, bound: int, address: int | None) -> Limit | None:
     shape = facts.finding.tensors[1].shape
     tables = [each for each in facts.namespace.embeddings if peek.shape(peek.attribute(each.module, "weight")) == shape]
     same = [layer for layer in tables if address and peek.address(peek.attribute(layer.module, "weight")) == address]
-    if not same:
-        callee, known = "." + facts.table_name.removeprefix("self.").replace('"', "'"), facts.finding.limit
-        same_name = [layer for layer in tables if f".{layer.path}".endswith(callee)]
-        earlier = [layer for layer in tables if known and (known.variable, known.module) == _owner(layer)]
-        tables = earlier or same_name or ([] if facts.table_name.startswith("self.") else tables)
     if not (layer := _choose(facts, same or tables)):
         return None
-    if transformers.TOKEN_TYPE_WORDS.search(facts.library_code):
-        keys = ["type_vocab_size"]
-    elif transformers.POSITION_WORDS.search(facts.library_code):
-        keys = transformers.POSITION_SETTINGS
-    else:
-        keys = ["vocab_size", "block_size", *transformers.POSITION_SETTINGS]
+    is_position = transformers.POSITION_WORDS.search(facts.library_code)
+    keys = [*([] if is_position else ["vocab_size", "block_size"]), *transformers.POSITION_SETTINGS]
+    keys = ["type_vocab_size"] if transformers.TOKEN_TYPE_WORDS.search(facts.library_code) else keys
     return _limit(layer, keys, bound - (peek.integer(layer.module, "offset") or 0), not same)
 
 
@@ -156,7 +151,7 @@ def _tensor(facts: BasicFacts, address: int | None) -> Limit | None:
     def fits(tensor: object) -> bool:
         return peek.shape(tensor) == info.shape and address in (None, peek.address(tensor))
 
-    if call and call.other and fits(facts.bindings.value(call.other, call.statement)):
+    if call.other and fits(facts.value(call.other)):
         written = call.statement.code(call.other)
         return Limit(LimitSource(written, None, f"{written}.shape[{info.limit_dim}]", inferred=address is None))
     for layer in facts.namespace.layers[: 2 * _MAX_DESCENT] if address else ():
@@ -199,14 +194,12 @@ def find_sizes(facts: BasicFacts) -> list[Size]:
 
 def _candidates(facts: BasicFacts) -> Iterator[tuple[Statement, ast.Call, ast.expr]]:
     call, layer = facts.call, facts.limit.layer
-    if call and isinstance(call.node, ast.Call) and called(call.node) == "one_hot":
-        if count := argument(call.node, 1, "num_classes"):
-            yield call.statement, call.node, count
-        return
+    if call.invocation and (count := _class_count(facts)):
+        yield call.statement, call.invocation, count
     if layer:
         yield from _constructors(facts, layer)
     is_class = facts.kind != "token"
-    models = [layer.model.path] if layer else sorted(call.names) if call and not call.direct else []
+    models = [layer.model.path] if layer else sorted(call.names) if not call.direct else []
     for path in models:
         for statement, maker in _model_makers(facts, variable_of(path)):
             for keyword in maker.keywords:
@@ -243,7 +236,7 @@ def _constructors(facts: BasicFacts, layer: Layer) -> Iterator[tuple[Statement, 
 
 def _model_makers(facts: BasicFacts, variable: str) -> list[CallAt]:
     """Lists the calls that built a model or its config, newest first."""
-    return calls_among(facts.inputs_of(Hop(facts.call.statement, ast.Name(variable)))) if facts.call else []
+    return calls_among(facts.inputs_of(Hop(facts.call.statement, ast.Name(variable))))
 
 
 def _furthest_back(facts: BasicFacts, place: Located, constructor: ast.Call) -> Located:

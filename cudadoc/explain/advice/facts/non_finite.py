@@ -1,7 +1,6 @@
 """Where NaN or inf already lies: in the inputs, in the weights, or after an operation that can make it."""
 
 import ast
-import math
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -39,28 +38,23 @@ class NonFiniteInput:
 class NonFinite:
     def __init__(self, facts: BasicFacts) -> None:
         self._facts, self.first = facts, facts.origin.first_non_finite
-        self.first_statement = frames.statement_at(self.first.site) if self.first else None
         self.operator = (self.first.op or "").partition("::")[2].strip("_") if self.first else ""
-        statements = [self.first_statement, *(hop.statement for hop in facts.inputs)]
+        statements = [
+            frames.statement_at(self.first.site) if self.first else None,
+            *(hop.statement for hop in facts.inputs),
+        ]
         self.statements = list(dict.fromkeys(filter(None, statements)))
         # With the frames, this also sees the models that only a function holds.
         used = {hop.node.id for hop in facts.inputs if isinstance(hop.node, ast.Name)}
-        self.parameters = parameters = weights.parameters_of(
-            (path, module)
-            for path, module, _ in facts.namespace.models
-            if facts.distance(path) < math.inf or variable_of(path) in used
-        )
+        models = (each for each in facts.namespace.models if variable_of(each.path) in {*used, *facts.distances})
+        self.parameters = parameters = weights.parameters_of(each[:2] for each in models)
         self.bad_parameters = facts.origin.non_finite_parameters or weights.non_finite_among(parameters, facts.reader)
         halves = (path for path, each in parameters.items() if type(each) is nn.Parameter and each.dtype == torch.half)
         self.half_model = next(map(variable_of, halves), None)
 
-    @cached_property
-    def last_change(self) -> Statement | None:
-        """Returns the statement that last changed the bad parameters."""
-        if site := self._facts.origin.parameters_changed_at:
-            return frames.statement_at(site)
-        model = variable_of(self.bad_parameters[0])
-        return weights.last_change(self._facts.finding, model, self.parameters, self._facts.bindings)
+    def is_float16(self, statements: list[Statement]) -> bool:
+        """Says whether the statements or their callers run under float16 autocast, or the bad argument is float16."""
+        return self._facts.dtype == "float16" or bool(float16_autocast([*statements, *self._facts.running]))
 
     @cached_property
     def bad_input(self) -> NonFiniteInput | None:

@@ -21,7 +21,7 @@ _FLOAT_ROLES: dict[str, Role] = {"weight": "sampling_weight", "row_total": "samp
 
 
 def find_role(facts: BasicFacts, has_vocabulary: bool) -> Role:
-    finding, kind, frames = facts.finding, facts.kind, facts.finding.frames
+    finding, kind = facts.finding, facts.kind
     if kind == "probability":
         return "binary_target" if finding.tensors[0].name == "target" else "prediction"
     if kind == "mask_total":
@@ -30,18 +30,18 @@ def find_role(facts: BasicFacts, has_vocabulary: bool) -> Role:
         return _FLOAT_ROLES.get(kind, "other") if "float" in facts.dtype else "other"
     if "ctc" in finding.op:
         return "ctc_target"
-    if kind == "index" and transformers.runs_cache_update(frames):
+    if kind == "index" and facts.runs(transformers.CACHE):
         return "cache_slot"
     if kind != "label" and _is_position(facts):
         return "position"
     if kind == "token" and transformers.TOKEN_TYPE_WORDS.search(facts.library_code):
         return "token_type"
-    if kind == "token" or transformers.runs_logits_processor(frames):
+    if kind == "token" or facts.runs(transformers.LOGITS_PROCESSOR, innermost=True):
         return "token" if kind == "index" or facts.is_pretrained or has_vocabulary else "category"
-    if kind == "index" and (torch_geometric.runs_graph_code(frames) or edge_list(facts)):
+    if kind == "index" and (facts.runs(torch_geometric.GRAPH_CODE) or edge_list(facts)):
         return "node"
     if kind == "label" or _indexes_by_class(facts):
-        return "box_label" if torchvision.runs_detector(frames) else "mask" if _is_mask(facts) else "label"
+        return "box_label" if facts.runs(torchvision.DETECTORS) else "mask" if _is_mask(facts) else "label"
     is_schedule = any(called(hop.node) in ("linspace", "cumprod") for hop in facts.flow_of_table)
     return "timestep" if is_schedule and len(finding.tensors[-1].shape) == 1 else "index"
 
@@ -65,7 +65,7 @@ def _indexes_by_class(facts: BasicFacts) -> bool:
         return True
     if _is_mask(facts) and (len(finding.tensors[-1].shape) == 1 or finding.call.startswith("scatter")):
         return True
-    if not call or not call.bad:
+    if not call.bad:
         return False
     losses = facts.bindings.calls_to("cross_entropy|nll_loss")
     targets = (argument(loss, 1, "target") for each, loss in losses if each.function is call.statement.function)

@@ -1,22 +1,25 @@
 """The steps on the bad value's way that could have turned good values bad, checked against the values themselves."""
 
 import ast
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from ....program.objects import peek
 from ....program.source.document import Statement
 from ....program.source.flow import FlowStage, Hop
-from ....program.source.nodes import argument, called, constant, last_name
-from ....program.source.operations import Writing, end_of_draw, makes_whole_numbers, written_constants
+from ....program.source.nodes import argument, called, constant, last_name, receiver
 from ...origin.reach import could_reach
 from .basic import BasicFacts
 
 OperationKind = Literal[
-    Writing,
+    "write",  # x[chosen] = -100
+    "pad",  # pad_sequence(..., padding_value=-1)
+    "fill",  # torch.full(..., 1000)
+    "default",  # vocab.get(word, -1), fillna(-1)
     "draw",  # randint, randperm, arange
-    "shift",  # y - 1
+    "add",
+    "subtract",
     "encode",  # cat.codes, factorize, fit_transform
     "bucket",  # bucketize, searchsorted
     "empty",
@@ -24,22 +27,28 @@ OperationKind = Literal[
     "round",  # a cast or a rounding to a whole number, which gave the bound itself
     "search",  # argmax, topk
 ]
+WRITING: tuple[OperationKind, ...] = ("write", "pad", "fill", "default")  # these put a constant among the values
 
-_SEARCHES = ("argmax", "argmin", "argsort", "topk", "nonzero", "multinomial")
+# The calls that write a constant, and its position among their arguments.
+_WRITERS: dict[OperationKind, dict[str, int]] = {
+    "fill": {"full": 1, "full_like": 1, "new_full": 1, "fill_": 0, "fill": 0},
+    "pad": {"pad": 3, "pad_sequence": 2},
+    "default": {"get": 1, "fillna": 0},
+}
+_PADDING_KEYWORDS = ("padding_value", "constant_values", "fill", "fillcolor", "label_pad_token_id", "pad_token_id")
 _NARROW_TYPES = {"int8": 2**7, "char": 2**7, "int16": 2**15, "short": 2**15}
 
 
-@dataclass
-class SuspectOperation:
-    kind: OperationKind
+class Suspect(NamedTuple):
     statement: Statement
-    node: ast.expr | ast.stmt  # the operation
+    node: Any  # the operation
     stage: FlowStage
-    operand: ast.expr | None = None  # the constant written, the end of the draw, the amount added or the boundaries
-    amount: int = 0  # what a shift adds, the largest value of a draw, or the number of boundaries
+    kind: OperationKind
+    operand: Any = None  # the node of the constant written, the end of the draw or the boundaries
+    amount: int = 0  # what a shift adds, the largest value of a draw or a type, or the number of boundaries
 
 
-def find_suspects(facts: BasicFacts) -> list[SuspectOperation]:
+def find_suspects(facts: BasicFacts) -> list[Suspect]:
     """Lists the suspects, nearest to the failing call first. What was seen of the samples or in a replay rules out."""
     found = {id(suspect.node): suspect for hop in facts.flow if facts.numbers for suspect in _suspects(facts, hop)}
     origin, suspects = facts.origin, list(found.values())
@@ -50,7 +59,7 @@ def find_suspects(facts: BasicFacts) -> list[SuspectOperation]:
     return [suspect for suspect in suspects if not _misses_the_samples(facts, suspect)]
 
 
-def _misses_the_samples(facts: BasicFacts, suspect: SuspectOperation) -> bool:
+def _misses_the_samples(facts: BasicFacts, suspect: Suspect) -> bool:
     """Says whether a write into stored data goes to other rows than those of the bad samples."""
     origin, statement = facts.origin, suspect.statement
     is_named = origin.made_at and origin.made_at.is_same_line(statement.site)
@@ -58,44 +67,78 @@ def _misses_the_samples(facts: BasicFacts, suspect: SuspectOperation) -> bool:
     return bool(is_stored_write and not is_named and not could_reach(statement, origin.samples, facts.bindings))
 
 
-def _suspects(facts: BasicFacts, hop: Hop) -> Iterator[SuspectOperation]:
-    node, at = hop.node, hop.statement
-    for kind, written in written_constants(node):
-        if facts.bindings.number(written, at) in facts.numbers:
-            yield SuspectOperation(kind, at, node, hop.stage, written)
-    if isinstance(node, (ast.BinOp, ast.AugAssign)) and isinstance(node.op, (ast.Add, ast.Sub)):
-        operand = node.right if isinstance(node, ast.BinOp) else node.value
-        if type(amount := facts.bindings.number(operand, at)) is int:
-            amount = amount if isinstance(node.op, ast.Add) else -amount
-            is_size = isinstance(node, ast.BinOp) and facts.bindings.number(node.left, at) is not None
-            if amount and not is_size and all(0 <= value - amount < facts.bound for value in facts.numbers):
-                yield SuspectOperation("shift", at, node, hop.stage, operand, amount)
-    if isinstance(node, ast.Attribute) and node.attr == "codes":
-        yield SuspectOperation("encode", at, node, hop.stage)
-    if isinstance(node, ast.Call):
-        yield from _called_suspects(facts, hop, node)
+def _suspects(facts: BasicFacts, hop: Hop) -> Iterator[Suspect]:
+    node, place = hop.node, (hop.statement, hop.node, hop.stage)
+    yield from (Suspect(*place, *each) for each in _constants(node) if facts.number(each[1], hop) in facts.numbers)
+    match node:
+        case ast.BinOp(left, ast.Add() | ast.Sub() as op, right) | ast.AugAssign(
+            left, ast.Add() | ast.Sub() as op, right
+        ):
+            is_size = isinstance(node, ast.BinOp) and facts.number(left, hop) is not None
+            if type(amount := facts.number(right, hop)) is int and amount and not is_size:
+                amount = amount if isinstance(op, ast.Add) else -amount
+                if all(0 <= value - amount < facts.bound for value in facts.numbers):
+                    yield Suspect(*place, "add" if amount > 0 else "subtract", amount=amount)
+        case ast.Attribute(_, "codes"):
+            yield Suspect(*place, "encode")
+        case ast.Call():
+            yield from _called_suspects(facts, hop, node)
 
 
-def _called_suspects(facts: BasicFacts, hop: Hop, call: ast.Call) -> Iterator[SuspectOperation]:
-    name, at = called(call), hop.statement
-    if (end := end_of_draw(call)) is not None and type(stop := facts.bindings.number(end, at)) is int:
-        is_inclusive = ast.unparse(call.func) == "random.randint"
-        if facts.bound <= facts.largest <= (highest := stop if is_inclusive else stop - 1):
-            yield SuspectOperation("draw", at, call, hop.stage, end, highest)
+def _called_suspects(facts: BasicFacts, hop: Hop, call: ast.Call) -> Iterator[Suspect]:
+    name, place, lowest, bound = called(call), (hop.statement, call, hop.stage), facts.numbers[0], facts.bound
+    casts = call.args if name in ("astype", "to", "type") else []
+    types = [name, *(last_name(each) or str(constant(each)) for each in [*casts, argument(call, None, "dtype")])]
+    if type(stop := facts.number(end := _end_of_draw(call), hop)) is int:
+        highest = stop if ast.unparse(call.func) == "random.randint" else stop - 1
+        if bound <= facts.largest <= highest:
+            yield Suspect(*place, "draw", end, highest)
     elif name in ("factorize", "fit_transform", "ngroup") or argument(call, None, "return_inverse"):
-        yield SuspectOperation("encode", at, call, hop.stage)
-    elif name in ("bucketize", "digitize", "searchsorted") and facts.numbers[0] >= facts.bound:
+        yield Suspect(*place, "encode")
+    elif name in ("bucketize", "digitize", "searchsorted") and bound <= lowest <= facts.largest <= bound + 1:
         edges = argument(call, 0 if name == "searchsorted" else 1, "boundaries", "bins", "sorted_sequence")
-        count = peek.length(facts.bindings.value(edges, at))
-        yield SuspectOperation("bucket", at, call, hop.stage, edges, count or 0)
-    elif name in ("empty", "empty_like", "new_empty"):
-        yield SuspectOperation("empty", at, call, hop.stage)
-    elif name in _SEARCHES:
-        yield SuspectOperation("search", at, call, hop.stage)
-    elif facts.numbers == [facts.bound] and makes_whole_numbers(call):
-        yield SuspectOperation("round", at, call, hop.stage)
-    types = [*(call.args if name in ("astype", "to", "type") else []), argument(call, None, "dtype")]
-    kinds = [name, *(last_name(each) or str(constant(each)) for each in types)]
-    limit = next((_NARROW_TYPES[kind] for kind in kinds if kind in _NARROW_TYPES), None)
-    if limit and -limit <= facts.numbers[0] < -1 and facts.numbers[0] + 2 * limit < facts.bound:
-        yield SuspectOperation("narrow", at, call, hop.stage, amount=limit - 1)
+        yield Suspect(*place, "bucket", edges, peek.length(facts.bindings.value(edges, hop.statement)) or 0)
+    elif name in ("empty", "empty_like", "new_empty") and (facts.largest > 2 * bound or lowest < -1):
+        yield Suspect(*place, "empty")
+    elif name in ("argmax", "argmin", "argsort", "topk", "nonzero", "multinomial"):
+        yield Suspect(*place, "search")
+    elif facts.numbers == [bound] and any(re.fullmatch(r"long|u?int\d*|round|ceil|floor", it) for it in types[:-1]):
+        yield Suspect(*place, "round")
+    for limit in (_NARROW_TYPES[each] for each in types if each in _NARROW_TYPES):
+        if -limit <= lowest < -1 and lowest + 2 * limit < bound:
+            yield Suspect(*place, "narrow", amount=limit - 1)
+
+
+def _constants(node: ast.AST) -> Iterator[tuple[OperationKind, ast.expr | None]]:
+    """Yields what a node may put among the values as a constant."""
+    match node:
+        case ast.Assign([ast.Subscript()], value):
+            yield "write", value
+        case ast.BinOp(ast.List([value]), ast.Mult()):
+            yield "pad", value
+        case ast.BinOp(left, ast.Add(), right):
+            yield from (("pad", each.elts[0]) for each in (left, right) if isinstance(each, ast.List) and each.elts)
+        case ast.BinOp(left, ast.Mult(), right) if called(left) in ("ones", "ones_like"):
+            yield "fill", right
+        case ast.IfExp(_, first, second):
+            yield from (("default", each) for each in (first, second) if not isinstance(each, ast.Subscript))
+        case ast.Call():
+            yield "pad", argument(node, None, *_PADDING_KEYWORDS)
+            name = called(node)
+            for kind in (kind for kind, positions in _WRITERS.items() if name in positions):
+                yield kind, argument(node, _WRITERS[kind][name], "value", "fill_value")
+            if name.startswith("masked_fill"):
+                yield "write", argument(node, 1 if receiver(node) else 2, "value")
+            elif name == "where":
+                yield from (("write", each) for each in node.args[1:])
+
+
+def _end_of_draw(call: ast.Call) -> ast.expr | None:
+    """Returns the argument that limits what a call draws or counts out, or None for another call."""
+    name, numbers = called(call), [each for each in call.args if not isinstance(each, (ast.Tuple, ast.List))]
+    if ast.unparse(call.func) == "torch.randint" and not argument(call, None, "size"):
+        numbers = call.args[:-1]
+    if name in ("randint", "randint_like", "integers", "randrange", "arange", "range", "random_"):
+        ends = call.args[1:] if name == "randint_like" else numbers[:2]
+        return argument(call, None, "high", "end") or (ends[-1] if ends else None)
+    return argument(call, 0) if name in ("randperm", "permutation", "choice") else None

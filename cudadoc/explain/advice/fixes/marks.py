@@ -5,8 +5,7 @@ import ast
 from ....program.objects import peek
 from ....program.source.document import Statement
 from ....program.source.edits import Edit, operand, put_through, replace, with_keywords
-from ....program.source.flow import calls_among
-from ....program.source.nodes import argument, base_name, called, constant
+from ....program.source.nodes import argument, base_name, called, constant, last_name
 from ....program.source.usage import nodes_in, usage
 from ..facts import Facts
 
@@ -14,14 +13,14 @@ from ..facts import Facts
 def with_ignore_index(facts: Facts, marker: int) -> list[Edit]:
     """Has the loss skip the marker, also where the failing cell calls the same function for another split."""
     call = facts.call
-    if not call or not (node := call.direct_call):
+    if not (node := call.direct_call):
         return []
     if called(node) in ("cross_entropy", "nll_loss"):
         same = {each: other for each, other in facts.bindings.calls_to(called(node)) if _runs_with_failure(facts, each)}
         same = {each: other for each, other in same.items() if not argument(other, None, "ignore_index")}
         same[call.statement] = node
         return [with_keywords(each, other, ignore_index=marker) for each, other in same.items()]
-    for statement, maker in calls_among(facts.flow_of(call.statement, node.func)):
+    for statement, maker in facts.makers_of_callee:
         if maker is node.func or called(maker) in ("CrossEntropyLoss", "NLLLoss"):
             return [with_keywords(statement, maker, ignore_index=marker)]
     return [Edit(f"{call.callee}.ignore_index = {marker}", "before", call.statement)]
@@ -36,16 +35,14 @@ def _runs_with_failure(facts: Facts, statement: Statement) -> bool:
 
 def with_stand_in(facts: Facts, marker: int, replacement: int | str) -> list[Edit]:
     """Replaces the marker within the call alone, so that a loss further down still sees the marker."""
-    hop = facts.passed
-    if hop is None or hop.keys or not isinstance(hop.node, ast.expr):
-        return []
-    return [put_through(hop.statement, hop.node, f"{{x}}.masked_fill({{x}} == {marker}, {replacement})")]
+    hop, template = facts.passed, f"{{x}}.masked_fill({{x}} == {marker}, {replacement})"
+    return [put_through(hop.statement, hop.node, template)] if hop and not hop.keys else []
 
 
 def zeroed_lookup(facts: Facts, marker: int) -> list[Edit]:
     """Looks up a stand-in at the marked places, and makes the result zero there."""
     call, finding = facts.call, facts.finding
-    if not call or not call.direct or not call.node or not call.bad:
+    if not call.node or not call.bad:
         return []
     statement, bad = call.statement, operand(call.statement, call.bad)
     stand_in, keep = f"{bad}.masked_fill({bad} == {marker}, 0)", f"({bad} != {marker})"
@@ -82,17 +79,11 @@ def copied_labels(facts: Facts, marker: int) -> list[Edit]:
 def padding_id(facts: Facts) -> int | str | None:
     """Returns an id that the inputs can be padded with: the one that the marker overwrote, or the table's own."""
     if writer := facts.suspect("write"):
-        for node in nodes_in(writer.statement.node):
-            match node:
-                case ast.Compare(left, [ast.Eq()], [right]) if _is_same_variable(left, writer.statement):
+        for node in (nodes := list(nodes_in(writer.statement.node))):
+            match node:  # a comparison of the very variable that it writes into, and not of a mask
+                case ast.Compare(left, [ast.Eq()], [right]) if [*map(last_name, nodes)].count(base_name(left)) > 1:
                     if (number := facts.bindings.number(right, writer.statement)) is not None:
                         return int(number)
     if (own := peek.integer(facts.table, "padding_idx")) is not None:
         return own
     return f"{facts.vocabulary.path}.pad_token_id" if facts.vocabulary and facts.vocabulary.is_tokenizer else None
-
-
-def _is_same_variable(compared: ast.expr, statement: Statement) -> bool:
-    """Says whether a comparison is of the very variable that the statement writes into, and not of a mask."""
-    names = [each.id for each in nodes_in(statement.node) if isinstance(each, ast.Name)]
-    return names.count(base_name(compared)) > 1

@@ -3,6 +3,8 @@
 import ast
 from typing import NamedTuple
 
+from torch.utils.data import DataLoader
+
 from ....program.adapters import adapt, torchvision
 from ....program.source.document import Statement
 from ....program.source.edits import Edit, after, before, merged, operand, put_through, replace, with_keywords
@@ -11,8 +13,9 @@ from ....report.render.words import listed
 from ...fix import Promise
 from ..facts import Facts
 from ..facts.columns import Column
+from ..facts.suspects import Suspect
 from .remedies import Remedy, unused_name
-from .samples import last_change, loaders_of
+from .samples import last_change
 
 _MAX_SPELLED_OUT = 24
 _MAKE_TENSORS = ("tensor", "as_tensor", "from_numpy", "long", "LongTensor")
@@ -93,7 +96,7 @@ def recode(facts: Facts, how: Recode | None) -> list[Remedy]:
         on_cpu = how._replace(tensor=how.tensor.replace(", device={x}.device", ""))
         note = f"That changes what is read, and not what is stored in {listed(stored)}." if stored else ""
         found += [Remedy(at(facts, on_cpu), how.promise([]), note) for at in (_in_dataset, _in_tensor_datasets)]
-    if not how.setup and not splits.relatives and len(loaders_of(facts)) <= 1:
+    if not how.setup and not splits.relatives and len(facts.namespace.of_type(DataLoader)) <= 1:
         note = "Do the same wherever else they are read, such as in an evaluation."
         found.append(Remedy(at_the_call(facts, how.tensor), how.promise([], at_call=True), note))
     rest = " Labels kept elsewhere or loaded later, and class names kept by number, need the same change."
@@ -112,8 +115,7 @@ def _coverage(facts: Facts, columns: list[Column]) -> str:
 
 def at_the_call(facts: Facts, template: str) -> list[Edit]:
     """Changes a fresh batch before the call, so that the lines below it agree, and anything else within the call."""
-    hop = facts.passed
-    if hop is None or not isinstance(hop.node, ast.expr):
+    if (hop := facts.passed) is None:
         return []
     if hop.keys:
         item = f'{operand(hop.statement, hop.node)}["{hop.keys[0]}"]'
@@ -125,16 +127,17 @@ def at_the_call(facts: Facts, template: str) -> list[Edit]:
     return [put_through(hop.statement, hop.node, template)]
 
 
-def without_shift(facts: Facts, statement: Statement, node: ast.AST) -> list[Edit]:
+def without_shift(facts: Facts, suspect: Suspect) -> list[Remedy]:
     """Takes a `+ 1` or a `-= 1` out, also of the same statement for another split."""
     edits, variables = [], {each.variable for each in facts.splits.family}
-    for twin, part in facts.bindings.twins(statement, node):
+    for twin, part in facts.bindings.twins(suspect.statement, suspect.node):
         effects = facts.bindings.program.effects(twin)
-        if twin is statement or twin.definition or variables & (effects.may_bind | effects.changes):
+        if twin is suspect.statement or twin.definition or variables & (effects.may_bind | effects.changes):
             edit = replace(twin, {part: twin.code(part.left) if isinstance(part, ast.BinOp) else "pass"})
             target, _, value = edit.code.partition(" = ")
             edits.append(edit._replace(code="pass") if target == value else edit)
-    return edits
+    undoing, at_call = shift(facts, -suspect.amount), suspect.stage == "loop"
+    return [Remedy(edits, undoing.promise([facts.column] if facts.column and not at_call else [], at_call))]
 
 
 def _in_columns(facts: Facts, how: Recode, columns: list[Column]) -> list[Edit]:

@@ -4,7 +4,7 @@ import builtins
 from typing import Any, NamedTuple
 
 from ....program.source.document import parse
-from ....program.source.edits import Edit, before, put_through
+from ....program.source.edits import Edit, before
 from ....program.source.usage import parameters_of, reads_and_binds, usage
 from ...fix import Promise
 from ..facts import Facts
@@ -34,19 +34,12 @@ def remedy(edits: list[Edit], note: str = "", **promise: Any) -> list[Remedy]:
 
 def atop_failing_cell(facts: Facts, code: str) -> list[Edit]:
     """Adds code before the outermost statement that failed, so that no earlier cell need run again."""
-    program, call = facts.bindings.program, facts.call
-    running = [*facts.bindings.running, *([call.statement] if call else [])]
+    program, running = facts.bindings.program, facts.running
     if running and (function := running[-1].ancestors[-1].name):  # after an assert, its caller is not on record
         in_cell = (each for each in program.top_level if each.document is program.documents[-1])
         running += [each for each in in_cell if function in program.effects(each).reads]
     outermost = next((each.ancestors[-1] for each in running if not each.definition), None)
     return [before(outermost, code)] if outermost else []
-
-
-def with_bad_argument(facts: Facts, template: str) -> list[Remedy]:
-    """Puts the bad argument through a template within the failing call, if the argument is known."""
-    call = facts.call
-    return remedy([put_through(call.statement, call.bad, template)] if call and call.bad else [])
 
 
 def unused_name(facts: Facts, name: str) -> str:

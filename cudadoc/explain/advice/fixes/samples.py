@@ -21,10 +21,6 @@ from .remedies import Remedy, atop_failing_cell, pasteable, remedy, unused_name
 _MAX_LISTED = 50
 
 
-def loaders_of(facts: Facts) -> dict[str, Any]:
-    return {path: value for path, value in facts.namespace.others if peek.is_a(value, DataLoader)}
-
-
 def last_change(facts: Facts, column: Column) -> Statement | None:
     """Returns the last top-level statement that sets or changes the column's variable before it is read."""
     writers = facts.bindings.program.writers(column.variable, column.statement)
@@ -60,7 +56,7 @@ def left_out(facts: Facts) -> list[Remedy]:
 
 def _splits_without_scan(facts: Facts) -> list[SplitCount]:
     """Lists the bad samples of each loader, if all of the dataset was counted and no loader reads another."""
-    known, origin, loaders = known_bad_samples(facts), facts.origin, loaders_of(facts)
+    known, origin, loaders = known_bad_samples(facts), facts.origin, facts.namespace.of_type(DataLoader)
     is_surveyed = origin.surveyed == origin.dataset_size and origin.affected == len(known)
     is_counted = facts.column and known == facts.prevalence.bad_rows and facts.prevalence.size == origin.dataset_size
     wholes = {id(outermost_beneath_subsets(peek.attribute(each, "dataset"))) for each in loaders.values()}
@@ -183,7 +179,7 @@ def count_values(facts: Facts) -> list[Edit]:
     if origin.loader and origin.batch_field is not None and facts.report.context == "alive":
         values = f"torch.cat([batch{origin.batch_field}.flatten() for batch in {origin.loader}])"
         options.append([Edit(f"print({values}.unique(return_counts=True))")])
-    if (hop := facts.passed) and isinstance(hop.node, ast.expr):
+    if hop := facts.passed:
         item = f'["{hop.keys[0]}"]' if hop.keys else ""
         values = operand(hop.statement, bare(hop.node)) + item
         options.append([before(hop.statement, f"print({values}.unique(return_counts=True))")])

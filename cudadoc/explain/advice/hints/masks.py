@@ -1,6 +1,7 @@
 """Masks that were treated as pictures by Pillow, OpenCV or torchvision: blended, compressed, or made grey."""
 
 import ast
+import re
 
 from ....program.source.document import Statement
 from ....program.source.edits import Edit, replace, with_keywords
@@ -10,40 +11,44 @@ from .. import thresholds
 from ..facts import Facts
 from ..fixes import marks, recode
 from ..fixes.remedies import Remedy, remedy
-from ..hypothesis import Hypothesis
+from ..hypothesis import Hypothesis, Readings
 from ..phrases import at, quoted, some, the_size
 
+# A function that resizes, the keyword and position by which it takes its method, and its name for "nearest".
+# albumentations already treats masks apart, and NumPy's and scikit-image's functions take no such argument.
+_RESIZES = [
+    (r"(cv2?)\.resize", "interpolation", None, r"\1.INTER_NEAREST"),
+    (r"(?!A\.|albumentations\.)(.+)\.Resize", "interpolation", 1, r"\1.InterpolationMode.NEAREST"),
+    (r"Resize", "interpolation", 1, "torchvision.transforms.InterpolationMode.NEAREST"),
+    (r"(.*\.)?(T?F|functional)\.resize", "interpolation", 2, "torchvision.transforms.InterpolationMode.NEAREST"),
+    (r"(?!(np|numpy|(skimage\.)?transform)\.)(?s:.+)\.resize", "resample", 1, "Image.NEAREST"),
+]
 
-def blended(facts: Facts) -> list[Hypothesis]:
+
+def blended(facts: Facts) -> Readings:
     """Recognises values between a mask's real ones, by the step that made them or by how few pixels hold them."""
     bad, counts = facts.numbers, facts.batch_counts
-    if facts.role != "mask" or bad[0] < 0 or facts.largest > 255 or bad == [255]:
-        return []
+    if facts.largest > 255 or bad == [255]:
+        return
     common = sorted(counts, key=counts.__getitem__)[-facts.bound - 1 :]
     between = [value for value in counts if not facts.is_valid(value) and value != 255 and value not in common]
     is_border = sum(counts[value] for value in between) < thresholds.BORDER_PIXELS * facts.count
-    is_scattered = is_border and len(between) >= thresholds.BLENDED_VALUES
     text = f"Values such as {some(bad[:: len(bad) // 3 + 1])} in {facts.subject('the mask')} are no classes: "
+    cure = "Resize masks with nearest-neighbour sampling"
     stored = next((each.file for each in facts.origin.shown_samples if each.file_holds_value), None)
+    resize = None if stored else _blending_resize(facts)
     if stored and stored.lower().endswith((".jpg", ".jpeg")):
         text += (
             f"{quoted(stored)} is a JPEG, whose lossy compression scatters values around each real one. Export the "
             "masks again as PNG. Rounding each pixel to the nearest real value comes close, but errs along borders."
         )
-        return [Hypothesis("mask_blended", text, [], "shown")]
-    resize = None if stored else _blending_resize(facts)
-    if resize and (resize.statement is facts.made_at or (is_border and (between or not counts))):
-        text += f"resizing it like a picture{at(resize.statement)} blends the numbers along each border. Resize masks "
-        text += "with nearest-neighbour sampling."
-        is_seen = resize.statement is facts.made_at
-        return [Hypothesis("mask_blended", text, _without_blending(facts, resize), "shown" if is_seen else "likely")]
-    if not is_scattered or facts.largest < thresholds.BRIGHT:
-        return []
-    text += (
-        "they lie between its real ones, so it was probably resized like a picture or saved as a JPEG. Resize masks "
-        "with nearest-neighbour sampling, and store them as PNG."
-    )
-    return [Hypothesis("mask_blended", text)]
+        yield Hypothesis("mask_blended", text, [], "shown")
+    elif resize and ((is_seen := resize.statement is facts.made_at) or (is_border and (between or not counts))):
+        text += f"resizing it like a picture{at(resize.statement)} blends the numbers along each border. {cure}."
+        yield Hypothesis("mask_blended", text, _without_blending(facts, resize), "shown" if is_seen else "likely")
+    elif is_border and len(between) >= thresholds.BLENDED_VALUES and facts.largest >= thresholds.BRIGHT:
+        text += "they lie between its real ones, so it was probably resized like a picture or saved as a JPEG. "
+        yield Hypothesis("mask_blended", f"{text}{cure}, and store them as PNG.")
 
 
 def _without_blending(facts: Facts, resize: Edit) -> list[Remedy]:
@@ -61,11 +66,7 @@ def _without_blending(facts: Facts, resize: Edit) -> list[Remedy]:
 def _blending_resize(facts: Facts) -> Edit | None:
     """Returns the change that keeps a resize on the mask's way from blending."""
     seen = [(facts.made_at, call) for call in facts.made_at.calls()] if facts.made_at else []
-    for statement, call in [*seen, *calls_among(facts.flow)]:
-        blends = called(call) in ("resize", "Resize", "interpolate") and "nearest" not in statement.code(call).lower()
-        if blends and (edit := _nearest(statement, call)):
-            return edit
-    return None
+    return next(filter(None, (_nearest(*each) for each in [*seen, *calls_among(facts.flow)])), None)
 
 
 def grey_levels(facts: Facts, values: list[int], renumbering: list[Remedy]) -> Hypothesis | None:
@@ -89,27 +90,13 @@ def grey_levels(facts: Facts, values: list[int], renumbering: list[Remedy]) -> H
 
 
 def _nearest(statement: Statement, call: ast.Call) -> Edit | None:
-    """Makes one call resize by the nearest neighbour. Returns None if it already does."""
-    name = called(call)
-    owner = statement.code(call.func.value) if isinstance(call.func, ast.Attribute) else ""
-    if name == "interpolate":
-        if argument(call, None, "mode") is None:
-            return None
+    """Makes one call resize by the nearest neighbour. Returns None for any call that does not blend."""
+    callee = "" if "nearest" in statement.code(call).lower() else statement.code(call.func)
+    if callee.endswith("interpolate") and argument(call, None, "mode"):
         return with_keywords(statement, call, mode='"nearest"', align_corners=None, antialias=None)
-    if owner in ("cv", "cv2"):
-        return with_keywords(statement, call, interpolation=f"{owner}.INTER_NEAREST")
-    if name == "Resize" and owner in ("A", "albumentations"):
-        return None  # it already treats masks apart
-    if name == "Resize" or owner.rpartition(".")[2] in ("F", "TF", "functional"):
-        modes = owner if name == "Resize" and owner else "torchvision.transforms"
-        keyword, code, position = "interpolation", f"{modes}.InterpolationMode.NEAREST", 1 if name == "Resize" else 2
-    elif owner and owner.rpartition(".")[2] not in ("np", "numpy", "transform"):
-        keyword, code, position = "resample", "Image.NEAREST", 1
-    else:
-        return None
-    if given := argument(call, position, keyword):
-        return None if statement.code(given) == "0" else replace(statement, {given: code})
-    return with_keywords(statement, call, **{keyword: code})
-
-
-RULES = (blended,)
+    for pattern, keyword, position, code in _RESIZES:
+        if found := re.fullmatch(pattern, callee):
+            if given := argument(call, position, keyword):
+                return None if statement.code(given) == "0" else replace(statement, {given: found.expand(code)})
+            return with_keywords(statement, call, **{keyword: found.expand(code)})
+    return None

@@ -1,8 +1,7 @@
 """The rules over counts of stored values. Each is a pure function of a `Case`, and every reading that fits is kept."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from ....report.advice import Certainty
 from ....report.usual_causes import Role
@@ -10,7 +9,6 @@ from .. import thresholds
 from ..facts.prevalence import Prevalence
 from ..facts.role import CLASS_ROLES
 
-Pattern = Literal["shifted", "gaps", "mark", "strays", "too_small", "splits_differ", "not_classes"]
 SizeSource = Literal["constant", "largest", "distinct", "computed"]
 USUAL_MARKS = (-1, -100, 255)
 
@@ -66,17 +64,6 @@ class Case:
     @property
     def names_the_values(self) -> bool:
         return any(self.bad[0] in numbers and self.needed - 1 in numbers for numbers in self.named)
-
-
-class Reading(NamedTuple):
-    pattern: Pattern
-    certainty: Certainty
-
-
-def readings(case: Case) -> list[Reading]:
-    """Lists each pattern that the counts fit."""
-    judged = ((pattern, rule(case)) for pattern, rule in _RULES.items())
-    return [Reading(pattern, certainty) for pattern, certainty in judged if certainty]
 
 
 def shifted(case: Case) -> Certainty | None:
@@ -205,14 +192,3 @@ def not_classes(case: Case) -> Certainty | None:
     never_repeats = set(counts.values()) == {1} and len(counts) > case.bound
     is_row_number = never_repeats and size and thresholds.FILLED * size <= case.largest < size
     return "likely" if is_quantity or is_row_number else None
-
-
-_RULES: dict[Pattern, Callable[[Case], Certainty | None]] = {
-    "splits_differ": splits_differ,
-    "mark": mark,
-    "shifted": shifted,
-    "gaps": gaps,
-    "strays": strays,
-    "too_small": too_small,
-    "not_classes": not_classes,
-}

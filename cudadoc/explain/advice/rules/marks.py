@@ -1,7 +1,5 @@
 """A value that is no class but a mark, of padding or of a missing label, and what each kind of call does about it."""
 
-import re
-
 from .. import thresholds
 from ..facts import Facts
 from ..facts.declared import marker_declaration
@@ -91,7 +89,7 @@ def _in_an_embedding(facts: Facts, marker: int, start: str) -> Hypothesis:
 
 def _in_a_lookup(facts: Facts, marker: int, start: str) -> Hypothesis:
     call = facts.call
-    if not call or call.direct:
+    if call.direct:
         name = "indexing" if facts.finding.call == "index" else f"`{facts.finding.call}`"
         text = (
             f"{start}, but {name} has no `ignore_index`, and masking its result comes too late. Give those positions "
@@ -99,7 +97,7 @@ def _in_a_lookup(facts: Facts, marker: int, start: str) -> Hypothesis:
         )
         return Hypothesis("ignore_index", text, remedy(marks.zeroed_lookup(facts, marker), skipped=[marker]))
     text = f"{start}, but `{call.callee or 'the library'}` uses it as an index. "
-    if any(re.search(r"(?i)crf", frame.file or "") for frame in facts.finding.frames):
+    if facts.runs("(?i)crf"):
         text += (
             f"A CRF looks up every tag before it applies its mask. Give it a valid tag in place of {marker}. Those "
             "that its mask does not hide, such as special tokens, are then trained as that tag, so choose the one "

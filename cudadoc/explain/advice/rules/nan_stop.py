@@ -27,9 +27,9 @@ def explain(facts: Facts) -> list[Hypothesis]:
     if (largest := max(map(_largest, found.parameters.values()), default=0)) >= _DIVERGED:
         text = f"The weights reach {number(largest)}, so training has probably diverged. Lower the learning rate, "
         return [Hypothesis("diverged", text + "scale the inputs to about 1, and build the model again.")]
-    if known := non_finite.float16_overflow(facts) or non_finite.fully_masked_softmax(facts):
+    if known := [*non_finite.float16_overflow(facts), *non_finite.fully_masked_softmax(facts)][:1]:
         return [replace(each, remedies=[]) for each in known]
-    text = f"The first NaN or inf came from `{found.operator}`. {non_finite.advice_for(facts, found.operator)}"
+    text = f"The first NaN or inf came from `{found.operator}`. {non_finite.requirement_of(found.operator)}"
     if facts.finding.backward:
         text = (
             f"`{found.operator}` has no finite derivative at this input, as with a root, a power or a spread at zero. "

@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections.abc import Callable
 
 from ....program.adapters import adapt
 from ....program.source.nodes import called
@@ -10,22 +9,23 @@ from ..facts import Facts
 from ..fixes import recode, samples
 from ..fixes.resize import has_loaded_weights, resized
 from ..hints import masks, pytorch
-from ..hypothesis import Hypothesis
+from ..hypothesis import Hypothesis, Readings
 from ..phrases import at, capitalised, how_many, noun, numbered, quoted, some, the_size
 from . import counts, marks
-from .counts import Case, Pattern, SizeSource
+from .counts import Case, SizeSource
 
 _MAX_FILES = 3
 _BACKGROUND = re.compile(r"(?i)\b(background|bg|void|unlabell?ed|other|none)\b")  # as the name of a class
 
 
-def explain(facts: Facts) -> list[Hypothesis]:
-    case, found = case_of(facts), []
-    for pattern, certainty in counts.readings(case):
-        found.append(hypothesis := _WORDS[pattern](facts, case))
-        hypothesis.certainty = "open" if hypothesis.certainty == "open" else certainty
-        hypothesis.needs_count |= not case.own.whole
-    return found
+def explain(facts: Facts) -> Readings:
+    case = case_of(facts)
+    for rule, words in RULES.items():
+        if certainty := rule(case):
+            found = words(facts, case)
+            found.certainty = "open" if found.certainty == "open" else certainty
+            found.needs_count |= not case.own.whole
+            yield found
 
 
 def case_of(facts: Facts) -> Case:
@@ -40,7 +40,7 @@ def case_of(facts: Facts) -> Case:
         distinct=spread.distinct,
         own=facts.prevalence,
         others=facts.other_splits,
-        first=int(facts.reserves_zero or facts.role == "box_label" or pytorch.has_blank_at_zero(facts)),
+        first=int(facts.reserves_zero or bool(pytorch.use_of_zero(facts))),
         is_table=facts.kind == "token",
         is_pretrained=facts.is_pretrained,
         size_source=_size_source(facts),
@@ -138,8 +138,9 @@ def _too_small(facts: Facts, case: Case) -> Hypothesis:
     own, bound, needed = case.own, case.bound, case.needed
     cause = "table_too_small" if case.is_table else "too_few_outputs"
     sign = f"{bound:,} is real, though rare" if own.amount == "few" else f"{case.first} occurs too"
-    if reserved := pytorch.zero_is_reserved(facts, needed):
-        return reserved
+    if reserved := pytorch.use_of_zero(facts):
+        text = f"{reserved[1]} The labels reach {needed - 1:,}, and {the_size(facts)}. Give it {needed:,} outputs."
+        return Hypothesis(reserved[0], text, resized(facts, needed), sign="the labels start at 1")
     if case.size_source == "largest" and needed == bound + 1 and facts.size:
         text = f"The size is the largest value itself ({quoted(facts.size.code)}), but the values count from 0. Add 1."
         return Hypothesis(cause, text, resized(facts, needed))
@@ -223,12 +224,13 @@ def undecided(facts: Facts, has_readings: bool) -> Hypothesis:
     return Hypothesis("undecided", text, [], "open", check=check, needs_count=not own.whole)
 
 
-_WORDS: dict[Pattern, Callable[[Facts, Case], Hypothesis]] = {
-    "shifted": _shifted,
-    "gaps": _gaps,
-    "mark": marks.explain,
-    "strays": _strays,
-    "too_small": _too_small,
-    "splits_differ": _splits_differ,
-    "not_classes": _not_classes,
+# Each rule over the counts, with the function that words its reading.
+RULES = {
+    counts.splits_differ: _splits_differ,
+    counts.mark: marks.explain,
+    counts.shifted: _shifted,
+    counts.gaps: _gaps,
+    counts.strays: _strays,
+    counts.too_small: _too_small,
+    counts.not_classes: _not_classes,
 }
