@@ -11,7 +11,7 @@ from importlib import metadata
 
 from tests import gpu
 
-from . import latency, logs, snapshots, startup
+from . import dry_run, latency, logs, snapshots, startup
 from .tables import TARGET_COLUMNS, table
 
 ABOUT = "import torch; print(f'{torch.cuda.get_device_name()}, torch {torch.__version__}')"
@@ -28,6 +28,7 @@ SECTIONS = {
     "steps": ("Cost of leaving it on", lambda: on_gpu("-m", "bench.steps")),
     "latency": ("Time to an answer", lambda: table(TARGET_COLUMNS, latency.measure())),
     "trials": ("Time to a tried fix", lambda: table(TARGET_COLUMNS, latency.trial_rows())),
+    "dry-run": ("A dry run", lambda: table(dry_run.COLUMNS, dry_run.measure())),
     "cases": ("What each method tells", lambda: on_gpu("-m", "bench.cases")),
     "snapshots": ("Cost of snapshots", lambda: table(TARGET_COLUMNS, snapshots.measure())),
     "loaders": ("Cost of tracking loaders", lambda: on_gpu("-m", "bench.loaders")),

@@ -131,6 +131,8 @@ class Extension:
             case ["--dry-run"]:
                 from .dry_run import dry_run
 
+                if self.start().lost:
+                    raise UsageError("A dry run needs the variables, and the GPU is lost. Restart the kernel first.")
                 dry_run(self._shell, self._options, self.start().state, cell)
             case _:
                 raise UsageError("Use %%cudadebug, %%cudadebug --dry-run or %%cudadebug --nan.")

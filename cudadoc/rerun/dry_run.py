@@ -24,7 +24,7 @@ from .process import Declined, Request
 from .settings import imports_of
 from .trials import Trials
 
-_TRIAL_SECONDS = 60
+_TRIAL_SECONDS, _REDRAW_SECONDS = 60, 5
 _NOT_YET = Trial("not_run", "The dry run has not got as far as its trial.")
 
 
@@ -38,6 +38,7 @@ class DryRunner:
         self._found: list[tuple[Outcome, Link | None]] = []
         self._outcomes: dict[int, Outcome] = {}  # by the id of their limit
         self._imports: list[str] = []
+        self._shown = 0.0  # when the result so far was last published
 
     def run(self) -> None:
         ending = self._request.attempt(self._check)
@@ -101,6 +102,9 @@ class DryRunner:
                 total = _total(message.dry_run, "running")
                 of = "" if total.total is None else f" of {total.total:,}"
                 title = f"Reading the data: {total.scanned:,}{of} samples, {total.offender_count:,} bad"
+                if request.elapsed > self._shown + _REDRAW_SECONDS:
+                    self._shown = request.elapsed
+                    request.publish(summary(self._result, "running"))
             request.tell(title)
 
         job = inputs.job(DryTarget(inputs.cell, fed, self._stream_seconds), inputs.before_cell, request)

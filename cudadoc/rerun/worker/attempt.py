@@ -153,7 +153,7 @@ class Attempt:
         else:
             name = getattr(error, "name", None) if isinstance(error, NameError) else None
             lacking = [name] if name else self._holding(lambda part: type(part) is Missing) + self._detached()
-            detail = f"It raised another error{where}: {faults.summary(error)}."
+            detail = f"It raised an error{where}: {faults.summary(error)}."
             if missing := [name for name in lacking if type(self._loaded.get(name)) is Missing]:
                 detail += f" It lacked {listed(missing)}, which could not be saved."
         return Outcome("failed", " ".join([detail, *self._earlier_errors]), lacking=lacking, unexplained=not lacking)

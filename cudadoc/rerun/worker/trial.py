@@ -98,9 +98,9 @@ class FixAttempt(Attempt):
                     if cell is fix.cells[-1]:
                         self._splits.are_drawn_anew = redirect.drew and not fix.keeps_learning
                         step.begin()
-                        if self._target.others is not None:  # nobody has yet waited for this cell to get that far
-                            FirstSteps(self._namespace, {}).on_idle = lambda: step.on_end(step.at_end_of_cell())
-                            step.cut_a_loader = True
+                    if cell is fix.cells[-1] and self._target.others is not None:  # as in the dry run itself
+                        steps = FirstSteps(self._namespace, {})
+                        steps.on_cut, steps.on_idle = step.note_cut, lambda: step.on_end(step.at_end_of_cell())
                     user_code.run_cell(cell, self._namespace)
         except BaseException as error:
             faults.note("the tried cells", error)

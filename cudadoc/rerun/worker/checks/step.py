@@ -60,6 +60,9 @@ class StepCheck(TorchFunctionMode):
         self._interceptor.remove()
         self._began = math.inf
 
+    def note_cut(self) -> None:
+        self.cut_a_loader = True
+
     def at_end_of_cell(self) -> Trial:
         if self.cut_a_loader:
             return Trial("passed", "the failing step now runs") if self._reached < math.inf else _OUT_OF_REACH
@@ -138,7 +141,7 @@ class StepCheck(TorchFunctionMode):
         dataset, collate, *_ = torch_internals.loader_parts_of(iterator)
         if (positions := self._splits.formerly_bad(dataset, collate, self._promise)) is None:
             if torch_internals.batches_yielded_by(iterator) and time.monotonic() > self._began + _MOMENT_SECONDS:
-                self.cut_a_loader = True
+                self.note_cut()
                 raise StopIteration
             return drawn
         self._gave_bad_samples = True

@@ -42,6 +42,7 @@ class FirstSteps:
 
     on_batch: Callable[[MetLoader, Any], None] | None = None
     on_idle: Callable[[], object]  # must end the process
+    on_cut: Callable[[], object] | None = None
 
     def __init__(self, namespace: dict[str, Any], fed: dict[int, list[int]]) -> None:
         self.loaders: list[MetLoader] = []
@@ -75,7 +76,8 @@ class FirstSteps:
         loader = self._drawing = self._met(source)
         self._note_step(is_new=len(self.loaders) > count or bool(loader.fed))
         if not loader.fed and torch_internals.batches_yielded_by(iterator) >= (1 if loader.has_ended else _BATCHES):
-            loader.has_ended, self._at_first_cut = True, self._at_first_cut or dict(self._namespace)
+            loader.has_ended = True
+            self._note_cut()
             raise StopIteration
         self.is_loading = True
         try:
@@ -125,7 +127,12 @@ class FirstSteps:
                 left = counter.__length_hint__()
                 if left < self._left_at_first.setdefault(counter, left) and not is_new and 1 < left < _MAX_SKIPPED:
                     collections.deque(itertools.islice(counter, left - 1), maxlen=0)
-                    self._at_first_cut = self._at_first_cut or dict(self._namespace)
+                    self._note_cut()
+
+    def _note_cut(self) -> None:
+        self._at_first_cut = self._at_first_cut or dict(self._namespace)
+        if self.on_cut:
+            self.on_cut()
 
 
 def _range_within(iterator: Any, depth: int = 3) -> Any:

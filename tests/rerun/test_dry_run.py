@@ -1,0 +1,241 @@
+"""`%%cudadebug --dry-run`, in real kernels. Every loop here would take hours if it were not cut."""
+
+import random
+
+import pytest
+
+from cudadoc.report import Report
+from cudadoc.report.render import to_html
+
+DRY = "%%cudadebug --dry-run\n"
+TOOLS = """import os, time, numpy as np, pandas as pd
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
+from tqdm.auto import tqdm"""
+TABLES = """class Rows(Dataset):
+    def __init__(self, frame): self.frame = frame
+    def __len__(self): return len(self.frame)
+    def __getitem__(self, n): return {name: torch.tensor(self.frame[name].iloc[n]) for name in ('shop', 'label')}
+df = pd.DataFrame({'shop': np.arange(300) % 50, 'label': np.arange(300) % 4})
+PLANT
+train, val = DataLoader(Rows(df[:250]), 10), DataLoader(Rows(df[250:]), 10)
+model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 4)).cuda(); opt = torch.optim.Adam(model.parameters())
+def fit(epochs):
+    for epoch in tqdm(range(epochs)):
+        for number, batch in enumerate(train):
+            opt.zero_grad(); F.cross_entropy(model(batch['shop'].cuda()), batch['label'].cuda()).backward(); opt.step()
+        torch.save(model.state_dict(), 'best.pt')
+        if (epoch + 1) % 1000 == 0:
+            for batch in val:
+                F.cross_entropy(model(batch['shop'].cuda()), batch['label'].cuda())"""
+UNTOUCHED = "[model[1].weight.tolist(), len(opt.state), os.listdir(), torch.get_rng_state().tolist(), 'done' in dir()]"
+TENSORS = """torch.manual_seed(0); X, y = torch.randn(200, 4), torch.arange(200) % 3
+model, table = nn.Linear(4, 3).cuda(), nn.Embedding(3, 4).cuda()
+loader = DataLoader(TensorDataset(X, y), 8)"""
+STEP = "F.cross_entropy(model(x.cuda()), t.cuda()).backward()"
+
+
+def dry_run(notebook, setup, cell):
+    notebook.ok(TOOLS, setup)
+    result = notebook.ok(DRY + cell)
+    (stored,) = result.reports
+    assert stored == notebook.report()
+    return Report.from_dict(stored)
+
+
+def offenders(report):
+    return sorted((each.field_name, each.index, each.row) for each in report.scan.offenders)
+
+
+@pytest.mark.colab
+def test_it_finds_the_faults_of_two_limits_in_two_splits_and_changes_nothing(guarded):
+    guarded.ok(TOOLS, TABLES.replace("PLANT", "df.loc[217, 'shop'] = 50; df.loc[288, 'label'] = -1"))
+    before = guarded.value(UNTOUCHED)
+
+    report = dry_run(guarded, "pass", "fit(1_000_000); done = True")
+
+    assert guarded.value(UNTOUCHED) == before
+    assert offenders(report) == [("['label']", 38, "288"), ("['shop']", 217, "217")]
+    assert (report.scan.scanned, report.scan.conclusive) == (300, True)
+    first, second = report.dry_run.limits
+    assert [limit.finding.bad_values for limit in (first, second)] == [[50], [-1]]
+    assert [limit.advice[0].trial for limit in (first, second)] == ["passed", "passed"]
+    assert (report.finding, report.advice) == (first.finding, first.advice)
+    assert "the data breaks 2 limits" in str(report) and "run the dry run again" in to_html(report)
+    assert "GPU" not in str(report) and "Replay" not in str(report)
+
+
+def test_healthy_data_is_cleared_and_the_cell_does_not_count_as_run(guarded):
+    report = dry_run(guarded, TABLES.replace("PLANT", ""), "fit(1_000_000); done = True")
+
+    assert (report.finding, report.scan.offenders, report.scan.conclusive) == (None, [], True)
+    assert "300 samples checked against 2 limits, and none is bad" in str(report)
+    assert [(limit.call, limit.valid.high) for limit in report.dry_run.limits] == [
+        ("embedding", 49),
+        ("cross_entropy", 3),
+    ]
+    history = "__import__('cudadoc.program.source.history').program.source.history"
+    assert guarded.value(f"any('done' in cell.usage.may_bind for cell in {history}.runs)") is False
+
+
+def test_it_states_all_that_it_could_not_judge(guarded):
+    cell = f"""for i in range(0, 200, 8):
+    F.cross_entropy(model(X[i : i + 8].cuda()), y[i : i + 8].cuda()).backward()
+step = 0
+while step < 10**9:
+    for x, t in loader:
+        x = table(model(x.cuda()).argmax(1))
+        {STEP}
+        if (step := step + 1) % 5000 == 0:
+            list(val)
+print("the end")"""
+
+    report = dry_run(guarded, f"{TENSORS}\nval = DataLoader(TensorDataset(X, y), 8)", cell)
+
+    assert (report.finding, report.scan.scanned, report.scan.conclusive) == (None, 200, False)
+    stored, computed, unmet, rest = report.dry_run.unjudged
+    assert "line 3" in stored and "no loader" in stored
+    assert "`embedding`" in computed and "computes it" in computed
+    assert unmet.startswith("`val`") and "could not cut" in rest
+    assert all(sentence.replace("`", "")[:30] in str(report).replace("`", "") for sentence in (stored, computed))
+
+
+@pytest.mark.parametrize(
+    "coping",
+    [
+        "if t.max() > 2: continue",
+        pytest.param("t[t == 255] = -100", marks=pytest.mark.thorough),
+        pytest.param("x, t = x[t < 3], t[t < 3]", marks=pytest.mark.thorough),
+        pytest.param("t = torch.tensor([min(each, 2) for each in t.tolist()])", marks=pytest.mark.thorough),
+    ],
+)
+def test_a_value_that_the_program_copes_with_is_no_fault(guarded, coping):
+    report = dry_run(guarded, f"{TENSORS}\ny[150] = 255", f"for x, t in loader:\n    {coping}\n    {STEP}")
+
+    assert (report.finding, report.scan.offenders, report.scan.conclusive) == (None, [], False)
+    assert len(report.dry_run.unjudged) == 1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "loader",
+    [
+        "DataLoader(Subset(TensorDataset(X, y), range(150)), 8)",
+        "DataLoader(TensorDataset(X, y), 8, sampler=SubsetRandomSampler(range(150)))",
+    ],
+)
+def test_a_sample_that_no_loader_draws_is_no_fault(guarded, loader):
+    report = dry_run(guarded, f"{TENSORS}\ny[150] = 255\nloader = {loader}", f"for x, t in loader: {STEP}")
+
+    assert (report.scan.offenders, report.scan.scanned, report.scan.conclusive) == ([], 150, True)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(1, 12))])
+def test_the_offenders_are_the_samples_at_which_the_real_loop_stops(guarded, seed):
+    chance = random.Random(seed)
+    offset, planted = chance.choice([0, 1]), sorted(chance.sample(range(200), chance.randint(1, 5)))
+    options = chance.choice(["", ", shuffle=True", ", num_workers=2", ", collate_fn=lambda b: torch.stack(b)"])
+    column, kind = chance.randrange(3), chance.choice(["long", "float"])
+    setup = f"""{TENSORS}
+rows = torch.stack([torch.arange(200) * (n + 1) % 7 + 10 for n in range(3)], 1).{kind}()
+rows[:, {column}] = y + {offset}; rows[{planted}, {column}] = {chance.choice([-2, 4, 99])}
+loader = DataLoader(rows, {chance.choice([4, 7, 16])}{options})"""
+    cell = f"for b in loader:\n    table(b[:, {column}].long().cuda(){' - 1' * offset}).sum().backward()"
+
+    report = dry_run(guarded, setup, cell)
+
+    assert [each.index for each in report.scan.offenders] == planted
+    assert report.finding.call == "embedding" and report.scan.conclusive
+    assert guarded.run(cell).error.startswith("BadValueError")
+
+
+def test_an_interrupt_keeps_what_was_read(guarded):
+    slow = """class Slow(Dataset):
+    def __len__(self): return 10**9
+    def __getitem__(self, n): return X[n % 200], y[n % 200]
+loader = DataLoader(Slow(), 8)"""
+    guarded.ok(TOOLS, TENSORS, slow)
+    request = guarded.send(f"{DRY}for x, t in loader: {STEP}")
+    guarded.until(lambda result: result.reports and result.reports[-1]["scan"]["scanned"])
+
+    guarded.manager.interrupt_kernel()
+
+    assert guarded.wait(request).error.startswith("KeyboardInterrupt")
+    scan = guarded.report()["scan"]
+    assert (scan["state"], scan["conclusive"], scan["total"]) == ("cancelled", False, 10**9) and scan["scanned"]
+    assert guarded.value("len(__import__('psutil').Process().children())") == 0
+
+
+@pytest.mark.thorough
+def test_a_stream_is_read_and_gets_no_line_that_needs_a_length(guarded):
+    stream = "class Stream(IterableDataset):\n    def __iter__(self): return zip(X, y)"
+    setup = f"{TENSORS}\ny[150] = 5\n{stream}\nloader = DataLoader(Stream(), 8)"
+
+    report = dry_run(guarded, setup, f"for x, t in loader: {STEP}")
+
+    assert (report.finding.bad_values, offenders(report)) == ([5], [("[1]", 150, None)])
+    assert not any(line.fix for line in report.advice if line.purpose == "fix")
+
+
+@pytest.mark.thorough
+def test_a_dataset_made_from_a_loop_that_was_cut_is_not_cleared(guarded):
+    cell = f"""kept = [t for _, t in loader]
+for x, t in DataLoader(TensorDataset(X[: 8 * len(kept)], torch.cat(kept)), 8): {STEP}"""
+
+    report = dry_run(guarded, f"{TENSORS}\ny[150] = 5", cell)
+
+    assert not report.scan.conclusive and "after a loop had been cut short" in str(report)
+
+
+TRAINER = """import datasets
+from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
+ids, labels = np.random.RandomState(0).randint(1, 100, (400, 12)), np.arange(400) % 2
+PLANT
+data = datasets.Dataset.from_dict({'input_ids': ids.tolist(), 'label': labels.tolist()})
+sizes = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=1, intermediate_size=16)
+model = BertForSequenceClassification(BertConfig(vocab_size=100, **sizes))
+steps = dict(eval_strategy='steps', eval_steps=5000, gradient_accumulation_steps=4)
+args = TrainingArguments('out', num_train_epochs=10**5, report_to=[], **steps)
+first, last = data.select(range(350)), data.select(range(350, 400))
+trainer = Trainer(model, args, train_dataset=first, eval_dataset=last)"""
+LIGHTNING = f"""{TENSORS}
+import lightning
+class Net(lightning.LightningModule):
+    def __init__(self): super().__init__(); self.layer = nn.Linear(4, 3)
+    def training_step(self, batch, _): return F.cross_entropy(self.layer(batch[0]), batch[1])
+    def validation_step(self, batch, _): self.log('loss', self.training_step(batch, _))
+    def configure_optimizers(self): return torch.optim.Adam(self.parameters())
+net, labels = Net(), y[:50].clone()
+PLANT
+val = DataLoader(TensorDataset(X[:50], labels), 8)"""
+FIT = "lightning.Trainer(max_epochs=10**5, num_sanity_val_steps=0, check_val_every_n_epoch=100).fit(net, loader, val)"
+
+
+@pytest.mark.parametrize(
+    ("setup", "cell", "plant", "samples"),
+    [
+        pytest.param(TRAINER, "trainer.train()", "", 400, id="healthy Trainer"),
+        pytest.param(LIGHTNING, FIT, "", 250, id="healthy Lightning"),
+        pytest.param(TRAINER, "trainer.train()", "labels[390] = 3", 400, id="Trainer", marks=pytest.mark.thorough),
+        pytest.param(LIGHTNING, FIT, "labels[40] = 3", 250, id="Lightning", marks=pytest.mark.thorough),
+    ],
+)
+def test_a_librarys_loop_is_cut_and_its_validation_is_read(guarded, setup, cell, plant, samples):
+    pytest.importorskip("datasets")
+    guarded.ok(TOOLS, setup.replace("PLANT", plant))
+    files = guarded.value("[files for *_, files in os.walk('.')]")
+
+    report = dry_run(guarded, "pass", cell)
+
+    assert (report.scan.scanned, report.scan.conclusive) == (samples, True)
+    assert [each.index for each in report.scan.offenders] == ([40] if plant else [])
+    assert [line.trial for line in report.advice[:1]] == (["passed"] if plant else [])
+    assert guarded.value("[files for *_, files in os.walk('.')]") == files
+
+
+@pytest.mark.colab
+@pytest.mark.parametrize("flags", ["--dryrun", "--nan --dry-run", "now"])
+def test_an_unknown_flag_runs_nothing(guarded, flags):
+    result = guarded.run(f"%%cudadebug {flags}\nran = True")
+
+    assert "--dry-run" in result.text + (result.error or "")
+    assert guarded.value("'ran' in dir()") is False
