@@ -22,7 +22,6 @@ from .outside import NOTEBOOK_TMPDIR, environment
 from .overlay import Overlay
 from .refusals import Sandbox
 
-_TIDYING_SECONDS = 1
 _confined = False
 
 
@@ -33,7 +32,7 @@ class NotEnforced(RuntimeError):
 def install(scratch: Path, allow: Collection[str] = ()) -> Sandbox:
     """Contains this process for good. Call it once, before any thread starts. Like `confine`, it may fork."""
     os.environ.update(environment(scratch, allow))
-    folder = str(scratch.resolve())
+    folder, tempfile.tempdir, sys.dont_write_bytecode = str(scratch.resolve()), os.environ["TMPDIR"], True
     if enforced := confine(scratch):
         seccomp.forbid_outside(allow)
         landlock.forbid_outside(folder, "network" in allow)
@@ -42,7 +41,7 @@ def install(scratch: Path, allow: Collection[str] = ()) -> Sandbox:
     sandbox = Sandbox(folder, allow, enforced)
     overlay = Overlay(folder, os.path.realpath(os.environ[NOTEBOOK_TMPDIR]))
     patching.replace_everywhere(
-        files.replacements(overlay) + libraries.install(overlay, enforced) + outside.install(overlay, allow, enforced)
+        files.replacements(overlay) + libraries.install(overlay, enforced) + outside.install(overlay, allow)
     )
     return sandbox
 
@@ -53,24 +52,19 @@ def is_enforced() -> bool:
     return _confined or (seccomp.is_supported() and (supervisor.is_possible() or bool(landlock.version())))
 
 
-def confine(scratch: Path, *also_writable: Path) -> bool:
-    """Keeps this process and its descendants from changing files outside these folders. Returns whether it took hold.
+def confine(scratch: Path) -> bool:
+    """Keeps this process and its descendants from changing files outside `scratch`. Returns whether it took hold.
 
     Call it in a process with one thread. It may fork, and then returns only in the child. Open descriptors stay usable.
-    A process that is confined already keeps the folders that it has, and `scratch` must lie in one of them.
+    A process that is confined already keeps the folder that it has, and `scratch` must lie in that.
     """
     global _confined
-    temporary = scratch.resolve() / "tmp"
-    temporary.mkdir(exist_ok=True)
-    os.environ["TMPDIR"] = tempfile.tempdir = str(temporary)
-    sys.dont_write_bytecode = True
     if _confined or not is_enforced():
         return _confined
     children.forbid_core_file()  # the kernel would write a core file past every filter
-    folders = [str(folder.resolve()) for folder in (scratch, *also_writable)]
     for means in [supervisor.start, landlock.forbid_changes] if supervisor.is_possible() else [landlock.forbid_changes]:
         with faults.may_fail("confining a process"):
-            means(folders)
+            means(str(scratch.resolve()))
             _confined = True
             break
     return _confined
@@ -83,7 +77,7 @@ def dismiss(child: int) -> None:
     """
     if _confined or not (is_enforced() and supervisor.is_possible()):
         return
-    deadline = time.monotonic() + _TIDYING_SECONDS
+    deadline = time.monotonic() + 1
     with contextlib.suppress(psutil.Error):  # it has ended
         leader = psutil.Process(child)
         while leader.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:

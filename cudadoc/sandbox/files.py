@@ -18,24 +18,22 @@ from .patching import Function, Replacements, real, stand_in_class
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)
 _FLAGS_BY_MODE = {"w": os.O_CREAT | os.O_TRUNC, "a": os.O_CREAT, "x": os.O_CREAT | os.O_EXCL, "+": os.O_RDWR}
+_OF_TWO_PATHS = ("rename", "replace", "link", "symlink")
+_FUNCTIONS = {  # of `os`, by the method that replaces them. The last have one each
+    "inspect": "stat lstat readlink statvfs pathconf getxattr listxattr",
+    "alter": "chmod lchmod fchmod chown lchown fchown chflags lchflags utime setxattr removexattr mkdir mkfifo mknod",
+    "": "open access listdir scandir chdir getcwd getcwdb truncate unlink remove rmdir rename replace link symlink",
+}
 
 
 def replacements(overlay: Overlay) -> Replacements:
     """Returns a replacement for `open`, for `io.FileIO`, and for each function of `os` that takes a path."""
     calls = _OverlayCalls(overlay)
-    makers: dict[Callable[[str, Function], Function], str] = {
-        calls.inspecting: "stat lstat readlink statvfs pathconf getxattr listxattr",
-        calls.altering: "chmod lchmod fchmod chown lchown fchown chflags lchflags utime setxattr removexattr",
-        calls.creating: "mkdir mkfifo mknod",
-        lambda name, _: _naming_errors(getattr(calls, name)): "open listdir scandir chdir truncate unlink remove rmdir",
-        lambda name, _: _naming_errors(getattr(calls, name), 2): "rename replace link symlink",
-        lambda name, _: getattr(calls, name): "access getcwd getcwdb",
-    }
     found: Replacements = [(real.open_file, _naming_errors(calls.open_file)), (io.FileIO, calls.file_io(io.FileIO))]
-    for make, names in makers.items():
-        for name in names.split():
-            if original := getattr(os, name, None):
-                found.append((original, make(name, original)))
+    for general, names in _FUNCTIONS.items():
+        for name in [name for name in names.split() if hasattr(os, name)]:
+            call = functools.partial(getattr(calls, general), name) if general else getattr(calls, name)
+            found.append((getattr(os, name), _naming_errors(call, 2 if name in _OF_TWO_PATHS else 1)))
     if os.name == "nt":  # there, these functions are native and bypass the others
         vars(sys.modules["_winapi"]).pop("CopyFile2", None)  # without it, shutil.copy2 copies through `open`
         tests = [name for name in ("exists", "lexists", "isdir", "isfile", "islink") if hasattr(genericpath, name)]
@@ -69,42 +67,27 @@ class _OverlayCalls:
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
 
-    def inspecting(self, name: str, original: Function) -> Function:
-        """Wraps a function that only looks at a file."""
-        overlay, follows = self._overlay, name not in ("lstat", "readlink")
+    def inspect(self, name: str, path: Any = ".", *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
+        """Calls a function of `os` that only looks at a file."""
+        if not isinstance(path, int):
+            follow = kwargs.get("follow_symlinks", name not in ("lstat", "readlink"))
+            path = _like(path, self._overlay.readable(self._overlay.find(path, dir_fd, follow)))
+        return getattr(real, name)(path, *args, **kwargs)
 
-        def call(path: Any = ".", *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
-            if isinstance(path, int):
-                return original(path, *args, **kwargs)
-            place = overlay.readable(overlay.find(path, dir_fd, kwargs.get("follow_symlinks", follows)))
-            return original(_like(path, place), *args, **kwargs)
-
-        return _naming_errors(call)
-
-    def altering(self, name: str, original: Function) -> Function:
-        """Wraps a function that changes a file's metadata, which even a descriptor opened for reading can do."""
-        by_path = getattr(os, name.removeprefix("f"))
-
-        def call(path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
-            if isinstance(path, int):
-                status = os.fstat(path)
-                on_disk = status.st_nlink and (S_ISREG(status.st_mode) or S_ISDIR(status.st_mode))
-                if not on_disk or os.name == "nt" or self._overlay.in_scratch(place_of(path)):
-                    return original(path, *args, **kwargs)
-            node = self._overlay.find(path, dir_fd, kwargs.get("follow_symlinks", not name.startswith("l")))
-            by_path(place := self._overlay.own(node), *args, **kwargs)
-            _keep_removable(place)
-
-        return _naming_errors(call)
-
-    def creating(self, name: str, original: Function) -> Function:
-        """Wraps a function that makes a new entry."""
-
-        def call(path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
-            original(place := self._overlay.vacancy(self._entry(path, dir_fd)), *args, **kwargs)
-            _keep_removable(place)
-
-        return _naming_errors(call)
+    def alter(self, name: str, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
+        """Calls a function of `os` that makes an entry or changes its metadata, as even a reader's descriptor can."""
+        if isinstance(path, int):
+            status = os.fstat(path)
+            on_disk = status.st_nlink and (S_ISREG(status.st_mode) or S_ISDIR(status.st_mode))
+            if not on_disk or os.name == "nt" or self._overlay.in_scratch(place_of(path)):
+                return getattr(real, name)(path, *args, **kwargs)
+        if name.startswith("mk"):
+            place = self._overlay.vacancy(self._entry(path, dir_fd))
+        else:
+            place = self._overlay.own(self._overlay.find(path, dir_fd, kwargs.get("follow_symlinks", name[0] != "l")))
+        getattr(real, name.removeprefix("f"))(place, *args, **kwargs)
+        if S_ISDIR(mode := mode_of(place)) and mode & S_IRWXU != S_IRWXU:  # scratch must stay deletable
+            real.chmod(place, mode | S_IRWXU)
 
     def open(self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
         return real.open(self._place_to_open(path, flags, dir_fd), flags, mode)
@@ -142,12 +125,10 @@ class _OverlayCalls:
     def scandir(self, path: Any = None) -> "_Listing":
         path = "." if path is None else path
         folder, native = self._folder(path), {}
-        # The system's own entries know their type without a further call, so untouched files keep them.
+        # The system's own entries know their type without a further call, so untouched folders keep them.
         with contextlib.suppress(OSError):  # the path may lead somewhere only in the overlay
-            if folder.lower and os.path.samestat(real.stat(path), real.stat(folder.lower)):
+            if not folder.upper and os.path.samestat(real.stat(path), real.stat(folder.place)):
                 native = {os.fsdecode(entry.name): entry for entry in real.scandir(path) if not entry.is_symlink()}
-        for name in self._overlay.changes(folder):
-            native.pop(name, None)
         return _Listing([native.get(name) or _OverlayEntry(folder, path, name) for name in self._overlay.names(folder)])
 
     def chdir(self, path: Any) -> None:
@@ -214,12 +195,6 @@ class _OverlayCalls:
         return self._overlay.writable(path, dir_fd, keep=not flags & os.O_TRUNC)
 
 
-def _keep_removable(place: str) -> None:
-    """Gives a folder's owner all rights to it, since scratch must stay deletable whatever the cell sets."""
-    if S_ISDIR(mode := mode_of(place)) and mode & S_IRWXU != S_IRWXU:
-        real.chmod(place, mode | S_IRWXU)
-
-
 class _Listing(itertools.chain, contextlib.AbstractContextManager):  # type: ignore[type-arg]
     """The iterator that `os.scandir` returns. Its entries are read already, so it has nothing to close."""
 
@@ -237,15 +212,8 @@ class _OverlayEntry:
         self.path = self.name if isinstance(given, int) else os.path.join(given, self.name)
         self._full_path = os.path.join(folder.path, name)
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return os.DirEntry  # for isinstance
-
     def __fspath__(self) -> Any:
         return self.path
-
-    def __repr__(self) -> str:
-        return f"<DirEntry {self.name!r}>"
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
         return os.stat(self._full_path, follow_symlinks=follow_symlinks)
@@ -262,6 +230,4 @@ class _OverlayEntry:
     is_dir = functools.partialmethod(_is, S_ISDIR)
     is_file = functools.partialmethod(_is, S_ISREG)
     is_symlink = functools.partialmethod(_is, S_ISLNK, follow_symlinks=False)
-
-    def is_junction(self) -> bool:
-        return False
+    is_junction = functools.partialmethod(_is, lambda mode: False)

@@ -134,7 +134,12 @@ def _values(child: int, receiver: Connection, terms: Terms) -> Generator[Any, No
         if objection := terms.objection(child):
             raise CutShort("failed", objection)
         ending = _ending(child)  # before the pipe is read, so that all that the child sent is read first
-        kind, value = _receive(receiver)
+        try:
+            message = receiver.poll(_TICK_SECONDS) and receiver.recv_bytes()
+        except (EOFError, OSError):  # the child is ending
+            message = b""
+            time.sleep(_TICK_SECONDS)
+        kind, value = pickle.loads(message) if message else ("nothing", "")
         if kind == "value":
             yield value
         elif kind == "fault":
@@ -143,16 +148,6 @@ def _values(child: int, receiver: Connection, terms: Terms) -> Generator[Any, No
             return
         elif ending:
             raise CutShort("failed", ending)
-
-
-def _receive(receiver: Connection) -> Any:
-    """Returns the kind and the value of the child's next message, or two Nones if none comes within a tick."""
-    try:
-        message = receiver.poll(_TICK_SECONDS) and receiver.recv_bytes()
-    except (EOFError, OSError):  # the child is ending
-        time.sleep(_TICK_SECONDS)
-        return None, None
-    return pickle.loads(message) if message else (None, None)
 
 
 def _ending(child: int) -> str | None:

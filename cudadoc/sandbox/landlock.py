@@ -25,13 +25,13 @@ def version() -> int:
         return 0
 
 
-def forbid_changes(folders: list[str]) -> None:
-    """Forbids changing files outside these folders, or raises OSError.
+def forbid_changes(scratch: str) -> None:
+    """Forbids changing files outside scratch, or raises OSError.
 
     Workers need /dev/shm. Landlock can only grant all of it, so it does that only if the user keeps nothing there.
     """
     rights = sum(bits for since, bits in _WRITES_BY_VERSION.items() if version() >= since)
-    granted = dict.fromkeys(folders, rights) | dict.fromkeys(filter(os.path.exists, HARMLESS_DEVICES), _WRITE_FILE)
+    granted = {scratch: rights} | dict.fromkeys(filter(os.path.exists, HARMLESS_DEVICES), _WRITE_FILE)
     if os.path.isdir("/dev/shm") and all(name.startswith(_LIBRARY_PREFIXES) for name in real.listdir("/dev/shm")):
         granted["/dev/shm"] = rights
     seccomp.complete_landlock()

@@ -2,7 +2,6 @@
 
 import builtins
 import contextlib
-import functools
 import getpass
 import os
 import re
@@ -21,11 +20,10 @@ from wrapt import when_imported
 
 from .overlay import Overlay
 from .patching import Function, Replacements, real
-from .refusals import INPUT, NETWORK, PROGRAM, SIGNAL, refuse
+from .refusals import INPUT, NETWORK, PROGRAM, SIGNAL, ProgramRefused, refuse
 
 NOTEBOOK_TMPDIR = "CUDADOC_NOTEBOOK_TMPDIR"
 _ABSTRACT_PREFIX = "\0cudadoc-replay-"
-_INTERNET = (socket.AF_INET, socket.AF_INET6)
 
 
 def environment(scratch: Path, allow: Collection[str] = ()) -> dict[str, str]:
@@ -70,7 +68,7 @@ def environment(scratch: Path, allow: Collection[str] = ()) -> dict[str, str]:
     return variables
 
 
-def install(overlay: Overlay, allow: Collection[str], enforced: bool) -> Replacements:
+def install(overlay: Overlay, allow: Collection[str]) -> Replacements:
     """Refuses all that is not allowed, mostly from an audit hook. Returns the replacements that are needed as well."""
     worker = os.getpid()
     checks: dict[str, Function] = {
@@ -89,7 +87,7 @@ def install(overlay: Overlay, allow: Collection[str], enforced: bool) -> Replace
         when_imported("multiprocess.connection")(_shorten_listener_addresses)  # Hugging Face's datasets uses this fork
         when_imported("torch.multiprocessing")(_do_without_shm_manager)
     if "network" not in allow:
-        checks |= _forbid_network(overlay, enforced)
+        checks |= _network_checks(overlay)
     if "programs" not in allow:
         checks |= _PROGRAM_CHECKS
         replacements.append((os.system, _refuse_system))
@@ -119,12 +117,16 @@ def _refuse_password(prompt: object = "Password: ", *_: Any, **__: Any) -> NoRet
 
 
 def _refuse_program(command: Any, *_: Any) -> NoReturn:
-    raise refuse(PROGRAM, _command_line(command))
+    """Refuses a command, which is a text or a list of words."""
+    given = [command] if isinstance(command, str | bytes | os.PathLike) else list(command)
+    words = [os.fsdecode(word) if isinstance(word, bytes) else str(word) for word in given]
+    raise refuse(PROGRAM, words[-1] if words[:-1] in ([], ["/bin/sh", "-c"]) else shlex.join(words))
 
 
 def _refuse_system(command: Any) -> int:
     """Returns a failing status, since `os.system` never raises. The cell goes on, as after a skipped `!` line."""
-    refuse(PROGRAM, _command_line(command))
+    with contextlib.suppress(ProgramRefused):
+        _refuse_program(command)
     return 1 if os.name == "nt" else 126 << 8
 
 
@@ -135,13 +137,6 @@ _PROGRAM_CHECKS: dict[str, Function] = {
     "_winapi.CreateProcess": lambda program, command, *_: _refuse_program(command or program),
     "os.forkpty": lambda: _refuse_program("a terminal session"),
 }
-
-
-def _command_line(command: Any) -> str:
-    if isinstance(command, str | bytes | os.PathLike):
-        return os.fsdecode(command)
-    words = [os.fsdecode(word) if isinstance(word, bytes) else str(word) for word in command]
-    return words[2] if words[:2] == ["/bin/sh", "-c"] and len(words) == 3 else shlex.join(words)
 
 
 def _check_signal(worker: int, pid: int, signal: int) -> None:
@@ -156,12 +151,13 @@ def _check_signal(worker: int, pid: int, signal: int) -> None:
         raise refuse(SIGNAL, f"process group {receiver}" if pid < 1 else f"process {pid}")
 
 
-def _forbid_network(overlay: Overlay, native_sockets_denied: bool) -> dict[str, Function]:
-    """Patches `socket.socket`, and returns audit checks for what remains. DataLoader workers' local sockets work."""
+def _network_checks(overlay: Overlay) -> dict[str, Function]:
+    """Returns the checks for the audit events of `socket`. DataLoader workers' local sockets work."""
 
     def check(endpoint: socket.socket, address: Any) -> None:
-        if address is None or (os.name == "nt" and _is_making_pair()):
-            return
+        callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+        if address is None or (os.name == "nt" and socket.socketpair.__code__ in callers):
+            return  # on Windows, the pair that asyncio needs uses loopback
         if endpoint.family == getattr(socket, "AF_UNIX", None):
             # Others lead to servers on this machine, such as a database or Docker.
             address = os.fsdecode(bytes(address) if isinstance(address, bytearray | memoryview) else address)
@@ -169,20 +165,6 @@ def _forbid_network(overlay: Overlay, native_sockets_denied: bool) -> dict[str, 
                 return
         _refuse_address(address)
 
-    def checked(method: Function) -> Function:
-        """Checks before the method runs, since its audit event comes only after a host name has been looked up."""
-
-        @functools.wraps(method)
-        def call(endpoint: socket.socket, *args: Any) -> Any:
-            check(endpoint, args[-1] if args else None)
-            return method(endpoint, *args)
-
-        return call
-
-    for name in ("bind", "connect", "connect_ex", "sendto"):
-        setattr(socket.socket, name, checked(getattr(socket.socket, name)))
-    if native_sockets_denied:
-        _make_sockets_inert()
     return {
         **dict.fromkeys(("socket.bind", "socket.connect", "socket.sendto", "socket.sendmsg"), check),
         **dict.fromkeys(("socket.gethostbyname", "socket.gethostbyaddr", "socket.getnameinfo"), _refuse_address),
@@ -196,29 +178,6 @@ def _refuse_address(address: Any) -> NoReturn:
         host = os.fsdecode(host) if isinstance(host, bytes) else host or "this machine"
         address = f"{host}:{port}" if port else host
     raise refuse(NETWORK, str(address).replace("\0", "@"))
-
-
-def _is_making_pair() -> bool:
-    """Says whether `socket.socketpair` is running. On Windows, that pair, which asyncio needs, uses loopback."""
-    return any(frame.f_code is socket.socketpair.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
-
-
-def _make_sockets_inert() -> None:
-    """Backs each internet socket, which Linux would refuse, with a local one. So the refusal can name the host."""
-    initialise, set_option = socket.socket.__init__, socket.socket.setsockopt
-
-    def initialise_inert(self: Any, family: int = -1, type: int = -1, proto: int = -1, fileno: Any = None) -> None:
-        if fileno is None and family in (-1, *_INTERNET):
-            family = socket.AF_INET if family == -1 else family
-            type = socket.SOCK_STREAM if type == -1 else type
-            proto, fileno = max(proto, 0), socket.socket(socket.AF_UNIX).detach()
-        initialise(self, family, type, proto, fileno)
-
-    def set_local_option(self: Any, *args: Any) -> None:
-        if self.family not in _INTERNET:
-            set_option(self, *args)
-
-    socket.socket.__init__, socket.socket.setsockopt = initialise_inert, set_local_option  # type: ignore[method-assign]
 
 
 def _fork_all_workers(context: ModuleType) -> None:
@@ -241,12 +200,9 @@ def _do_without_shm_manager(multiprocessing: ModuleType) -> None:
     """Ignores the `file_system` strategy, which starts a program. People choose it to save descriptors, so get more."""
     import resource
 
-    def set_sharing_strategy(new_strategy: str) -> None:
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-    vars(multiprocessing)["set_sharing_strategy"] = set_sharing_strategy
+    vars(multiprocessing)["set_sharing_strategy"] = _do_nothing
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
 
 
 def _find_in_linker_cache(name: str) -> str | None:

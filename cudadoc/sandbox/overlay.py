@@ -1,21 +1,20 @@
 """A file tree made of the user's disk with scratch laid over it. All changes to the tree are made in scratch.
 
 The words are overlayfs's: *upper* is in scratch and may be changed, *lower* is the user's and may only be read. A
-*path* is what the replay sees, and a *place* is where that lies on disk. A name in a folder is looked for in:
-
-1. the upper folder;
-2. else a note in the upper folder's NOTES, which is empty if the name was deleted, and otherwise holds the lower place
-   that was renamed to it (so renaming a data set copies nothing);
-3. else the lower folder named in the upper folder's LOWER file. A folder that the replay made has none.
-
-All of this is on disk, so DataLoader workers and the process that forked them see each other's changes.
+*path* is what the replay sees, and a *place* is where that lies on disk. A name that an upper folder lacks is looked
+for in the lower folder that its LOWER file names, unless the upper one has a *whiteout* for it. So renaming a folder
+copies nothing. All of this is on disk, so DataLoader workers and the process that forked them see each other's changes.
 """
 
+import contextlib
 import errno
+import functools
+import hashlib
 import mmap
 import os
 import shutil
 import sys
+from os.path import join
 from stat import S_IFDIR, S_IMODE, S_IRWXU, S_ISDIR, S_ISLNK, S_ISREG
 from typing import Any, NamedTuple
 
@@ -25,8 +24,7 @@ from .refusals import SPACE, WRITE, refuse
 HARMLESS_DEVICES = (os.devnull, "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 MAX_LINKS = 40
 _HIDDEN = ".cudadoc-overlay-"
-_LOWER, _NOTES = _HIDDEN + "lower", _HIDDEN + "notes"
-_MAX_CACHED = 50_000
+_LOWER = _HIDDEN + "lower"
 
 
 class Node(NamedTuple):
@@ -48,13 +46,13 @@ class Node(NamedTuple):
 class Overlay:
     def __init__(self, scratch: str, notebook_temporary: str) -> None:
         self.scratch = scratch
-        self._roots = _join(scratch, "overlay")  # holds the upper folder of each drive
-        self._stamp = mmap.mmap(-1, 8)  # shared with forks: tells them that their cached folders are stale
-        self._cache: tuple[bytes, dict[str, Node]] = (b"", {})
+        self._roots = join(scratch, "overlay")  # holds the upper folder of each drive
+        self._stamp = mmap.mmap(-1, 8)  # shared with forks. It changes when any folder or link does
+        self._cached = functools.lru_cache(50_000)(self._find_folder)
         real.mkdir(self._roots)
         if not self.in_scratch(notebook_temporary):
             # What earlier cells left in the temporary folder is still found under `tempfile.gettempdir()`.
-            _write_note(os.path.join(scratch, "tmp", _LOWER), notebook_temporary)
+            _write(join(scratch, "tmp", _LOWER), notebook_temporary)
 
     def in_scratch(self, place: str) -> bool:
         return (place + os.sep).startswith(self.scratch + os.sep)
@@ -67,32 +65,20 @@ class Overlay:
         if os.name == "nt":
             text = os.path.abspath(text)
         elif text[0] != "/":
-            text = _join(real.getcwd() if dir_fd is None else place_of(dir_fd), text)
+            text = join(real.getcwd() if dir_fd is None else place_of(dir_fd), text)
         return self._find(text, follow, 0)
 
     def names(self, folder: Node) -> list[str]:
         """Lists a folder. The user's entries come in the disk's order, on which a data set's numbering may depend."""
-        _require_folder(folder)
-        names = dict.fromkeys(real.listdir(folder.lower) if folder.lower else (), True) | self.changes(folder)
-        return [name for name, present in names.items() if present]
-
-    def changes(self, folder: Node) -> dict[str, bool]:
-        """Returns the names that differ from the lower folder's, and whether each is present."""
-        changed = {}
-        above, name = os.path.split(self.scratch)
-        if folder.lower == above:
-            changed[name] = False  # or a cell that copies or clears this folder would do so to scratch
-        if folder.upper:
-            if mode_of(notes := _join(folder.upper, _NOTES)):
-                changed |= {name: real.stat(_join(notes, name)).st_size > 0 for name in real.listdir(notes)}
-            changed |= dict.fromkeys(real.listdir(folder.upper), True)
-        return {name: present for name, present in changed.items() if not name.startswith(_HIDDEN)}
+        lower = real.listdir(folder.lower) if _require_folder(folder).lower else []
+        if upper := dict.fromkeys(real.listdir(folder.upper) if folder.upper else ()):
+            lower = [name for name in lower if _whiteout(name) not in upper]
+        if folder.lower == os.path.dirname(self.scratch):  # or a cell that copies or clears it would do so to scratch
+            lower = [name for name in lower if name != os.path.basename(self.scratch)]
+        return [name for name in dict.fromkeys(lower) | upper if not name.startswith(_HIDDEN)]
 
     def readable(self, node: Node) -> str:
-        """Returns the place to open for reading, and to stat: `shutil.rmtree` checks that both give the same folder.
-
-        For a folder, it is a place from which `find` gets back to that folder.
-        """
+        """Returns the place to open for reading, and to stat. For a folder, `find` gets from there back to it."""
         return self.own(node) if S_ISDIR(node.mode) and node.lower != node.path else node.place
 
     def working_folder(self, path: Any) -> str:
@@ -106,9 +92,7 @@ class Overlay:
             return os.devnull
         node = self.find(path, dir_fd)
         if not node.mode:
-            if os.fsdecode(path).endswith(os.sep):
-                raise os_error(errno.EISDIR)
-            return self._slot(node)
+            return self._slot(node) + (os.sep if os.fsdecode(path).endswith(os.sep) else "")
         if node.upper or node.path in HARMLESS_DEVICES:
             return node.place
         if node.path.startswith("/proc/") and "/fd/" in node.path:  # where /dev/stdout leads
@@ -128,27 +112,20 @@ class Overlay:
         """Returns the node's upper place, to which it is copied if need be. A folder's entries are not copied."""
         if node.upper:
             return node.upper
-        lower = node.place
+        size = real.lstat(node.place).st_size
         if not (S_ISDIR(node.mode) or S_ISREG(node.mode) or S_ISLNK(node.mode)):
             raise refuse(WRITE, node.path)  # a device or a pipe: a copy would not be the same
-        if keep and S_ISREG(node.mode) and real.lstat(lower).st_size > shutil.disk_usage(self.scratch).free / 2:
+        if keep and S_ISREG(node.mode) and size > shutil.disk_usage(self.scratch).free / 2:
             raise refuse(SPACE, node.path)
         name = os.path.basename(node.path)
-        upper = _join(self.own(self._parent(node)), name) if name else self._upper_root(node.path)
-        # Another worker may be doing the same, so the copy appears whole, and only the first one counts. A link never
-        # overwrites. Nor does renaming a folder, since the one in place holds at least its LOWER file.
-        draft = _draft_beside(upper)
-        try:
-            _copy_entry(lower, draft, keep)
-            try:
-                (real.link if S_ISREG(node.mode) else real.replace)(draft, upper)
-            except OSError:
-                if not mode_of(upper):  # the disk has no hard links
-                    real.replace(draft, upper)
-        finally:
-            _remove_tree(draft)
-        if S_ISDIR(node.mode):
-            self._folders_changed()
+        upper = join(self.own(self._parent(node)), name) if name else self._upper_root(node.path)
+        # Another worker may be doing the same, so the copy appears whole, and only the first one counts.
+        _copy_entry(node.place, draft := join(os.path.dirname(upper), _HIDDEN + os.urandom(8).hex()), keep)
+        if not mode_of(upper):
+            with contextlib.suppress(OSError):  # the other's folder has just come, and holds its LOWER file
+                real.replace(draft, upper)
+        _remove_tree(draft)
+        self._note_change(node)
         return upper
 
     def remove(self, node: Node) -> None:
@@ -156,12 +133,10 @@ class Overlay:
         self._hide(node)
         if node.upper:
             _remove_tree(node.upper)
-        if not S_ISREG(node.mode):
-            self._folders_changed()
+        self._note_change(node)
 
     def rename(self, source: Node, target: Node) -> None:
-        status = real.lstat(source.place)
-        if target.mode and os.path.samestat(status, real.lstat(target.place)):
+        if source.place == (target.upper or target.lower):
             return
         if target.path.startswith(source.path + os.sep):
             raise os_error(errno.EINVAL)
@@ -171,22 +146,17 @@ class Overlay:
             raise os_error(errno.ENOTDIR if S_ISDIR(source.mode) else errno.EISDIR)
         if S_ISDIR(target.mode) and self.names(target):
             raise os_error(errno.ENOTEMPTY)
-        self._slot(source)  # fails before anything has changed if the folder is read-only
-        slot = self._slot(target)
-        if not source.upper:
-            self._note(target, source.place)
-        if target.upper and (S_ISDIR(target.mode) or not source.upper):
-            _remove_tree(target.upper)
+        upper, slot = self.own(source), self._slot(target)
         self._hide(source)
-        if source.upper:
-            _move(source.upper, slot)
-        if not S_ISREG(source.mode) or S_ISLNK(target.mode):
-            self._folders_changed()
+        if S_ISDIR(target.mode):
+            self.remove(target)
+        real.replace(upper, slot)
+        self._note_change(source, target)
 
     def _find(self, path: str, follow: bool, links: int) -> Node:
+        above, _, name = path.rpartition(os.sep)
         if path == self.scratch:
             return Node(path, path, None, S_IFDIR)
-        above, _, name = path.rpartition(os.sep)
         if not name and os.path.dirname(path) == path:
             return self._root(os.path.splitdrive(path)[0] + os.sep)
         if not name:  # a trailing slash
@@ -202,69 +172,52 @@ class Overlay:
             return node._replace(mode=real.stat(node.place).st_mode)
         if MAX_LINKS in (links, folder.links):
             raise os_error(errno.ELOOP)
-        target = self._find(os.path.join(folder.path, real.readlink(node.place)), True, links + 1)
+        target = self._find(join(folder.path, real.readlink(node.place)), True, links + 1)
         return target._replace(links=min(folder.links + 1 + target.links, MAX_LINKS))
 
     def _folder(self, path: str, links: int) -> Node:
-        """Finds a folder, through a cache that lasts until this process or one of its forks changes any folder."""
-        stamp, folders = self._cache
-        if stamp != (now := self._stamp[:]) or len(folders) > _MAX_CACHED:
-            folders = {}
-            self._cache = (now, folders)
-        if (node := folders.get(path)) is None:
-            node = folders[path] = _require_folder(self._find(path, True, links))
-        return node
+        return self._cached(path, links, self._stamp[:])
 
-    def _folders_changed(self) -> None:
-        self._stamp[:] = os.urandom(8)
+    def _find_folder(self, path: str, links: int, _stamp: bytes) -> Node:
+        return _require_folder(self._find(path, True, links))
+
+    def _note_change(self, *nodes: Node) -> None:
+        """Outdates the cache of folders, in this process and its forks, unless only plain files have changed."""
+        if any(S_ISDIR(node.mode) or S_ISLNK(node.mode) for node in nodes):
+            self._stamp[:] = os.urandom(8)
 
     def _parent(self, node: Node) -> Node:
         return self._folder(os.path.dirname(node.path), 0)
 
     def _child(self, folder: Node, name: str) -> Node:
-        path = _join(folder.path, name)
+        path, lower = join(folder.path, name), folder.lower and join(folder.lower, name)
         if path == self.scratch:
             return Node(path, path, None, S_IFDIR)
-        lower = folder.lower and _join(folder.lower, name)
-        if folder.upper:
-            if folder.path == self._roots:  # an upper place, from getcwd or a descriptor, means the path it stands for
-                return self._root(os.fsdecode(bytes.fromhex(name)))
-            upper = _join(folder.upper, name)
-            if mode := mode_of(upper):
-                return Node(path, upper, _read_note(_join(upper, _LOWER)) if S_ISDIR(mode) else None, mode)
-            if (note := _read_note(_join(_join(folder.upper, _NOTES), name))) is not None:
-                lower = note
-        mode = mode_of(lower) if lower else 0
+        if folder.path == self._roots:  # an upper place, from getcwd or a descriptor, means the path it stands for
+            return self._root(os.fsdecode(bytes.fromhex(name)))
+        if folder.upper and (mode := mode_of(upper := join(folder.upper, name))):
+            return Node(path, upper, _lower_of(upper) if S_ISDIR(mode) else None, mode)
+        mode = mode_of(lower) if lower and not (folder.upper and mode_of(join(folder.upper, _whiteout(name)))) else 0
         return Node(path, None, lower if mode else None, mode)
 
     def _upper_root(self, root: str) -> str:
-        return _join(self._roots, os.fsencode(root).hex())
+        return join(self._roots, os.fsencode(root).hex())
 
     def _root(self, root: str) -> Node:
-        upper = self._upper_root(root)
-        return Node(root, upper if mode_of(upper) else None, root, S_IFDIR)
+        return Node(root, upper if mode_of(upper := self._upper_root(root)) else None, root, S_IFDIR)
 
     def _slot(self, node: Node) -> str:
         """Returns where the node's upper entry belongs, provided that its folder may be changed."""
         folder = self._parent(node)
-        if folder.lower and not folder.path.startswith(self.scratch) and not real.access(folder.lower, os.W_OK):
+        if folder.lower and not self.in_scratch(folder.path) and not real.access(folder.lower, os.W_OK):
             raise os_error(errno.EACCES)
-        return _join(self.own(folder), os.path.basename(node.path))
+        return join(self.own(folder), os.path.basename(node.path))
 
     def _hide(self, node: Node) -> None:
         """Keeps anything lower from showing under the node's name."""
         upper, name = os.path.split(self._slot(node))
-        lower = self._parent(node).lower
-        if (lower and mode_of(_join(lower, name))) or mode_of(os.path.join(upper, _NOTES, name)):
-            self._note(node, "")
-
-    def _note(self, node: Node, lower: str) -> None:
-        upper, name = os.path.split(self._slot(node))
-        try:
-            real.mkdir(_join(upper, _NOTES))
-        except FileExistsError:
-            real.utime(upper)  # the import system lists a folder again only when its time changes
-        _write_note(os.path.join(upper, _NOTES, name), lower)
+        if (lower := self._parent(node).lower) and mode_of(join(lower, name)):
+            _write(join(upper, _whiteout(name)), "")
 
 
 def os_error(number: int) -> OSError:
@@ -295,30 +248,22 @@ def _require_folder(node: Node) -> Node:
     return node
 
 
-def _join(folder: str, name: str) -> str:
-    """A quick `os.path.join` for a plain name."""
-    return folder + name if folder[-1] == os.sep else folder + os.sep + name
+def _whiteout(name: str) -> str:
+    return _HIDDEN + hashlib.blake2s(os.fsencode(name)).hexdigest()  # the name itself may be as long as any can be
 
 
-def _draft_beside(place: str) -> str:
-    return _join(os.path.dirname(place), _HIDDEN + os.urandom(8).hex())
+def _lower_of(upper: str) -> str | None:
+    with contextlib.suppress(FileNotFoundError), real.open_file(join(upper, _LOWER), "rb") as file:
+        return os.fsdecode(file.read())
+    return None  # the replay made this folder
 
 
-def _read_note(place: str) -> str | None:
-    if not real.access(place, os.F_OK):
-        return None
-    with real.open_file(place, "rb", buffering=0) as note:
-        return os.fsdecode(note.read())
+def _write(place: str, text: str) -> None:
+    with real.open_file(place, "wb") as file:
+        file.write(os.fsencode(text))
 
 
-def _write_note(place: str, lower: str) -> None:
-    draft = _draft_beside(place)
-    with real.open_file(draft, "wb") as note:
-        note.write(os.fsencode(lower))
-    real.replace(draft, place)
-
-
-def _copy_entry(source: str, target: str, keep: bool = True) -> None:
+def _copy_entry(source: str, target: str, keep: bool) -> None:
     """Copies a link, a file (left empty without `keep`), or a folder, which gets `source` as its lower folder."""
     status = real.lstat(source)
     if S_ISLNK(status.st_mode):
@@ -326,7 +271,7 @@ def _copy_entry(source: str, target: str, keep: bool = True) -> None:
         return
     if S_ISDIR(status.st_mode):
         real.mkdir(target)
-        _write_note(_join(target, _LOWER), source)
+        _write(join(target, _LOWER), source)
     else:
         with real.open_file(target, "wb") as copy, real.open_file(source if keep else os.devnull, "rb") as original:
             shutil.copyfileobj(original, copy, 1 << 20)
@@ -334,26 +279,11 @@ def _copy_entry(source: str, target: str, keep: bool = True) -> None:
     real.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-def _move(source: str, target: str) -> None:
-    try:
-        real.replace(source, target)
-    except OSError as error:
-        if error.errno != errno.EXDEV:  # Landlock before Linux 5.19 forbids every move between folders
-            raise
-        _copy_entry(source, draft := _draft_beside(target))
-        if S_ISDIR(mode_of(source)):
-            real.unlink(_join(draft, _LOWER))  # the folder brings its own, if it has a lower folder
-            for name in real.listdir(source):
-                _move(_join(source, name), _join(draft, name))
-        real.replace(draft, target)
-        _remove_tree(source)
-
-
 def _remove_tree(place: str) -> None:
     """Removes a file or a whole folder if there is one, following no link."""
     if S_ISDIR(mode := mode_of(place)):
         for name in real.listdir(place):
-            _remove_tree(_join(place, name))
+            _remove_tree(join(place, name))
         real.rmdir(place)
     elif mode:
         real.unlink(place)

@@ -56,8 +56,8 @@ def is_possible() -> bool:
     return bool(answers)
 
 
-def start(folders: list[str]) -> None:
-    """Forks, and returns in the child, which can change files only in these folders. Raises OSError if it fails."""
+def start(scratch: str) -> None:
+    """Forks, and returns in the child, which can change files only in scratch. Raises OSError if it fails."""
     supervisor = os.getpid()
     libc("prctl", _PR_SET_DUMPABLE, 1, 0, 0, 0)  # a process that has changed its user hides its memory
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the child's status is lost
@@ -66,7 +66,7 @@ def start(folders: list[str]) -> None:
         if child := _fork():
             try:
                 theirs.close()
-                _CallSupervisor(folders).run(child, ours)
+                _CallSupervisor(scratch).run(child, ours)
             finally:
                 os._exit(1)
         children.end_with(supervisor)
@@ -83,7 +83,7 @@ def _fork() -> int:
     if threading.active_count() > 1:
         return os.fork()
     if (child := int(ctypes.PyDLL(None, use_errno=True).fork())) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise os_error(ctypes.get_errno())
     return child
 
 
@@ -106,11 +106,10 @@ def _handled_signals() -> list[int]:
 
 
 class _CallSupervisor:
-    """Lets calls change what is in `folders`, the first of which is scratch, and the shared memory that they made."""
+    """Lets calls change what is in scratch, and the shared memory that they made."""
 
-    def __init__(self, folders: list[str]) -> None:
-        self._scratch = folders[0]
-        self._prefixes = tuple(folder + "/" for folder in folders)
+    def __init__(self, scratch: str) -> None:
+        self._scratch = scratch
         self._arguments = {call.number: call.arguments.split() for call in seccomp.CHANGING.values()}
         self._shared_folder = os.path.realpath("/dev/shm")
         self._shared: frozenset[str] = frozenset()  # what the supervised processes have made there
@@ -155,7 +154,7 @@ class _CallSupervisor:
         shared, opens = self._shared, "open_flags" in words or "written" in words
         for use, path, follow in _paths(thread, words, values):
             place = _resolve(thread, path, follow)
-            if (place + "/").startswith(self._prefixes) or _OF_A_PROCESS.match(place):
+            if (place + "/").startswith(self._scratch + "/") or _OF_A_PROCESS.match(place):
                 continue
             exists = os.path.lexists(place)
             if opens and exists and place in HARMLESS_DEVICES:
@@ -218,15 +217,11 @@ def _resolve(thread: int, path: str, follow: bool) -> str:
             if error.errno in (errno.EINVAL, errno.ENOENT, errno.ENOTDIR):  # it is no link
                 continue
             raise
-        if _OF_A_PROCESS.match(place) and not any(pending) and _is_nameless(place, target):
-            break
+        is_deleted = target.endswith(" (deleted)")
+        if _OF_A_PROCESS.match(place) and not any(pending) and is_deleted and not os.stat(place).st_nlink:
+            break  # an open file that is in no folder, as a temporary file or a memfd is
         if (links := links + 1) > MAX_LINKS:
             raise os_error(errno.ELOOP)
         place = "/" if target.startswith("/") else os.path.dirname(place)
         pending += target.split("/")[::-1]
     return place
-
-
-def _is_nameless(descriptor: str, target: str) -> bool:
-    """Says whether the open file is in no folder, as a temporary file or a memfd is."""
-    return target.endswith(" (deleted)") and not os.stat(descriptor).st_nlink

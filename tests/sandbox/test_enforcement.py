@@ -60,7 +60,7 @@ def test_every_call_is_refused_outside_scratch_and_works_inside(sandbox):
         (scratch / "way").symlink_to(os.path.abspath("data"))
         assert sandbox.confine(scratch)
         assert dict(every_call(furnish(scratch / "confined"))) == free
-        for folder in ("data", scratch / "way", scratch / "tmp/../way/../data"):
+        for folder in ("data", scratch / "way", scratch / "free/../way/../data"):
             print({name: error for name, error in every_call(folder) if error != errno.EACCES})
     """
     assert sandbox.run(source, prelude=CONFINED + EVERY_CALL) == "{}\n" * 3
@@ -103,9 +103,8 @@ def test_ways_round_through_scratch_descriptors_and_devices(sandbox):
             except OSError as error:
                 return errno.errorcode[error.errno]
         write = lambda path: os.close(os.open(path, os.O_WRONLY | os.O_CREAT))
-        kept, other, log = os.path.abspath("kept"), scratch.with_name("other"), open(scratch.with_name("log"), "w")
-        other.mkdir()
-        assert sandbox.confine(scratch, other) and tempfile.gettempdir() == str(scratch / "tmp")
+        kept, log = os.path.abspath("kept"), open(scratch.with_name("log"), "w")
+        assert sandbox.confine(scratch)
         os.chdir(scratch)
         os.symlink(kept + "_new", "dangling"), os.symlink("loop", "loop"), write("own")
         reading = os.open(kept, os.O_RDONLY)
@@ -115,7 +114,7 @@ def test_ways_round_through_scratch_descriptors_and_devices(sandbox):
         ]:
             assert error(*way) == "EACCES", way
         for way in [
-            (write, os.devnull), (write, "/dev/stdout"), (write, other / "new"), (os.lchown, "dangling", -1, -1),
+            (write, os.devnull), (write, "/dev/stdout"), (os.lchown, "dangling", -1, -1),
             (write, f"/proc/self/fd/{os.memfd_create('x')}"), (os.unlink, "dangling"), (log.write, "x"), (log.close,),
         ]:
             assert error(*way) is None, way
@@ -161,7 +160,7 @@ def test_the_supervisor_stands_in_for_its_child(sandbox):
             return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
         def nested():
-            (inner := Path(tempfile.mkdtemp())).joinpath("file").touch()
+            (inner := Path(tempfile.mkdtemp(dir=scratch))).joinpath("file").touch()
             return 5 if sandbox.install(inner).level == "full" and libc.mkdir(b"new", 0o700) else 1
 
         def orphan():

@@ -54,25 +54,13 @@ RANDOM_CHANGES = """
 """
 
 
-# As under Landlock before Linux 5.19.
-NO_MOVES_BETWEEN_FOLDERS = """
-    from cudadoc.sandbox.patching import real
-    def replace(source, target, original=real.replace):
-        if os.path.dirname(source) != os.path.dirname(target):
-            raise OSError(18, "Invalid cross-device link")
-        original(source, target)
-    real.replace = replace
-"""
-
-
-@pytest.mark.parametrize("start", ["", NO_MOVES_BETWEEN_FOLDERS], ids=["as_it_is", "without_moves"])
-def test_random_changes_behave_as_on_a_real_disk(sandbox, start):
+def test_random_changes_behave_as_on_a_real_disk(sandbox):
     """The seed of each round is its folder's name. CUDADOC_FUZZ_ROUNDS makes this longer."""
-    for seed in range(int(os.environ.get("CUDADOC_FUZZ_ROUNDS", "6" if start else "20"))):
+    for seed in range(int(os.environ.get("CUDADOC_FUZZ_ROUNDS", "20"))):
         for name in ("a/a/a", "a/a/b", "a/b", "b"):
             sandbox.write(f"{seed}/{name}", name)
         (sandbox.folder / f"{seed}/a/c").symlink_to("a")
-    contained = sandbox.run(start + RANDOM_CHANGES, backstops=False).splitlines()
+    contained = sandbox.run(RANDOM_CHANGES, backstops=False).splitlines()
     for inside, outside in zip(contained, sandbox.uncontained(RANDOM_CHANGES).splitlines(), strict=True):
         assert inside == outside
 
@@ -168,9 +156,7 @@ def test_a_fork_shares_the_changes_and_the_refusals(sandbox):
 
 def test_renaming_a_data_set_copies_nothing(sandbox):
     sandbox.write("data/large", "x" * 1_000_000)
-    assert (
-        sandbox.run("os.rename('data', 'old'); os.rename('old/large', 'l'); print(os.path.getsize('l'))") == "1000000\n"
-    )
+    assert sandbox.run("os.rename('data', 'old'); print(os.path.getsize('old/large'))") == "1000000\n"
     assert sum(path.stat().st_size for path in sandbox.scratch.rglob("*") if path.is_file()) < 10_000
 
 

@@ -31,12 +31,12 @@ def test_the_network_is_off(sandbox, server, backstops):
         print(refused(lambda: socket.socket().connect({address}), OSError))
         print(refused(lambda: socket.socket(type=socket.SOCK_DGRAM).sendto(b"x", {address}), OSError))
         print(refused(lambda: asyncio.run(asyncio.open_connection(*{address})), OSError))
-        assert [(each.reason.kind, each.what) for each in box.refusals] == [("network", "{host}:{port}")]
+        assert [each.what for each in box.refusals] == ["{host}:{port}"]
     """
-    assert set(sandbox.run(source, backstops=backstops).splitlines()) == {
-        f"The cell tried to use the network for `{host}:{port}`. A replay has no network. "
-        'To allow it, run `%config CudaDoc.replay_allow = ["network"]` and replay again.'
-    }
+    advice = ' A replay has no network. To allow it, run `%config CudaDoc.replay_allow = ["network"]` and replay again.'
+    named = f"The cell tried to use the network for `{host}:{port}`.{advice}"
+    bare = f"A library tried to use the network.{advice}" if backstops else named  # Linux refuses the socket itself
+    assert sandbox.run(source, backstops=backstops).splitlines() == [named, bare, bare, bare]
     assert not was_reached(server)
 
 
