@@ -22,9 +22,9 @@ class NotebookState:
     def __init__(self, shell: Any, options: CudaDoc) -> None:
         self._namespace, self._hidden, self._options = shell.user_ns, shell.user_ns_hidden, options
         self._notebook = _notebook_of(shell)
-        self.key = home.key_of(self._notebook.name or self._notebook.folder)  # the same after a restart
+        self.key = home.key_of(self._notebook.path or self._notebook.folder)  # the same after a restart
         self._snapshotter = Snapshotter(self._namespace, self._hidden)
-        self._restorer = Restorer(shell.user_ns)
+        self._restorer = Restorer(shell.user_ns, self._notebook)
         self._taken: tuple[Snapshot, Cell] | None = None
         self._saved: SavedState | None = None
         self._seconds, self._longest = 0.0, 0.0
@@ -43,8 +43,8 @@ class NotebookState:
         """Takes the snapshot, if the cell needs one. The GPU must be usable. An interrupt passes through."""
         self._catch_up()
         options, began = self._options, time.monotonic()
-        if cell.id and cell.id not in self._notebook.cell_ids:
-            self._notebook.cell_ids.append(cell.id)
+        if cell.id:
+            self._notebook.cell_ids.add(cell.id)
         if not options.snapshot or not (guarded or torch.backends.cuda.is_built()):
             self.close()
             return
@@ -72,6 +72,7 @@ class NotebookState:
         snapshot, taken_before = self._taken
         variables = self._snapshotter.variables()
         facts = {
+            "notebook": self._notebook.facts(),
             "cell": taken_before.count,
             "is failing cell": taken_before is cell,
             "code": next(iter(taken_before.lines[taken_before.body_start :]), "").strip()[:200],
@@ -96,9 +97,9 @@ class NotebookState:
             return None
         self._catch_up()
         snapshot = snapshotter.take_roots(roots, options.snapshot_mb, options.snapshot_seconds)
-        held, lender = dict(roots), self._saved.kept_path if self._saved else None
+        held = dict(roots)
         try:
-            saved = SavedState(snapshot, lambda: snapshotter.variables() | held, snapshotter.mirror, lender=lender)
+            saved = SavedState(snapshot, lambda: snapshotter.variables() | held, snapshotter.mirror, None)
             saved.catch_up()
         finally:
             held.clear()
@@ -107,7 +108,7 @@ class NotebookState:
 
     def restore(self, names: list[str], overwrite: bool, earlier: bool = False) -> str:
         """Restores variables, and returns what to tell the user."""
-        told = self._restorer.restore(self._notebook, names, overwrite, earlier)
+        told = self._restorer.restore(names, overwrite, earlier)
         self._snapshotter.used.update(restored := self._restorer.restored)
         with faults.may_fail("looking for NaN"), torch_internals.DisableTorchFunction():
             if bad := weights.non_finite_in(restored, self._namespace, alive=True):
@@ -120,7 +121,7 @@ class NotebookState:
         size, limit = memory.amount(mirror.size), memory.amount(mirror.limit(self._options.snapshot_mb))
         spent = f"Copying variables before cells has taken {self._seconds:.1f} s, and at most {self._longest:.1f} s."
         problem = self._saved.problem if self._saved and self._saved.wait(0) else None
-        offer = self._restorer.offer(self._notebook)
+        offer = self._restorer.offer()
         return list(filter(None, [f"Copies of GPU tensors take {size}, of {limit} allowed. {spent}", problem, offer]))
 
     def _catch_up(self) -> None:
@@ -134,7 +135,7 @@ def _notebook_of(shell: Any) -> NotebookIdentity:
     kernel = os.path.basename(getattr(application, "connection_file", "")) or None
     in_vs_code = type(name := shell.user_ns.get("__vsc_ipynb_file__")) is str
     name = name if in_vs_code else os.environ.get("JPY_SESSION_NAME")
-    return NotebookIdentity(folder, kernel, name or None, name_is_current=in_vs_code, alone=in_colab()).with_file()
+    return NotebookIdentity(folder, kernel, name or None, name_is_current=in_vs_code, alone=in_colab())
 
 
 def in_colab() -> bool:

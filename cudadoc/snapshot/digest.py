@@ -5,7 +5,6 @@ import itertools
 import operator
 import pickle
 import types
-import weakref
 import zlib
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -19,8 +18,8 @@ from ..program.objects.peek import attributes, is_a, module_of, package_of, slot
 from ..program.objects.sizes import CONTAINERS, LARGE
 from ..support import faults, torch_internals
 from . import reducers
-from .kinds import CACHED_FUNCTION, ClassTraits, traits_of
-from .memory_blocks import address_of, block_of, bytes_of, host_checksum
+from .kinds import CACHED_FUNCTION, traits_of
+from .memory_blocks import address_of, block_of, host_checksum
 
 ATOMS = frozenset({int, float, bool, type(None), str, bytes})
 EACH_OUTLINE = 30_000  # references
@@ -56,16 +55,14 @@ class DigestWalk:
     @property
     def whole_digest(self) -> int | None:
         """Returns the digest, unless the budget ran out."""
-        return self.digest if self.complete and not self.skipped_memory else None
+        return self.digest if self.complete and not self.skipped_memory and not (self.until_gpu and self.gpu) else None
 
     def of(self, root: object) -> "DigestWalk":
         level = [root]
         try:
-            while level:
+            while level and not ((self.until_gpu and self.gpu) or (self.until_model and self.has_model)):
                 level = self._next_level(level)
-                if (self.until_gpu and self.gpu) or (self.until_model and self.has_model):
-                    self.complete = False
-                    break
+            self.complete &= not level
         except Exception as error:  # a thread changed it, or it is a tensor that refuses to be read
             faults.note("taking a digest", error)
             self.complete, self.opaque = False, True
@@ -97,17 +94,21 @@ class DigestWalk:
                 following += value.values()
             else:
                 self.only_data = False
-                following += self._parts(value, traits_of(cls), stamps, room - before)
+                following += self._parts(value, stamps, room - before)
             stamps.append(len(following) - before)
         self.budget.references -= len(following)
         self.digest = hash((self.digest, *stamps))
         return following
 
-    def _parts(self, value: Any, traits: ClassTraits, stamps: list[Any], room: float) -> list[Any]:
+    def _parts(self, value: Any, stamps: list[Any], room: float) -> list[Any]:
         """Lists the parts of an object that outlive this walk, since identities count. Other state goes to `stamps`."""
-        match traits.method:
+        method, base, _ = traits_of(cls := type(value))
+        match method:
             case "plain" | "attributes_or_hooks":
-                return _attributes(value) + self._elements(value, traits.base, room)
+                length = base.__len__(value) if issubclass(base, CONTAINERS) else 0
+                self.complete &= length <= room
+                elements = [*base.__iter__(value)] if 0 < length <= room else []
+                return _attributes(value) + elements + ([*dict.values(value)] if elements and is_a(value, dict) else [])
             case "tensor":
                 return self._of_tensor(value, stamps)
             case "array":
@@ -117,7 +118,7 @@ class DigestWalk:
                 stamps.append(layout)
                 return parts
             case "holder":
-                stamps.append(operator.length_hint(value) if type(value).__name__.endswith("_iterator") else 0)
+                stamps.append(operator.length_hint(value) if cls.__name__.endswith("_iterator") else 0)
                 caches = {id(attributes(value)), *(id(attributes(value).get(name)) for name in pandas.CACHES)}
                 return _attributes(value) + [part for part in gc.get_referents(value) if id(part) not in caches]
             case "stateful":
@@ -125,33 +126,26 @@ class DigestWalk:
                     stamps.append(zlib.crc32(pickle.dumps(value, 5)))
                 return []
             case "code":
-                return self._of_code(value)
-            case "special":
-                return self._of_special(value, stamps)
+                return _of_code(value)
+            case "special":  # its recipe holds its state, as bytes, or else its parts
+                recipe = reducers.of_special(value)
+                parts = [] if isinstance(recipe, str) else [*recipe.arguments, *(recipe.state or ())]
+                return parts[:1] if cls is CACHED_FUNCTION else parts  # its settings are a new dict each time
             case "hooks_only":
                 stamps.append(stamp := transformers.tokenizer_stamp(value))
-                is_enum_in_c = "__entries" in vars(type(value))  # as pybind11 makes them
-                self.opaque |= stamp is None and traits.base is not object and not is_enum_in_c
+                is_enum_in_c = "__entries" in vars(cls)  # as pybind11 makes them
+                self.opaque |= stamp is None and base is not object and not is_enum_in_c
                 return _attributes(value)
             case "unsavable" | "file":
-                self.opaque |= type(value).__name__ != "_abc_data"
+                self.opaque |= cls.__name__ != "_abc_data"
         del self.seen[id(value)]
         return []
 
-    def _elements(self, value: Any, base: Any, room: float) -> list[Any]:
-        if not issubclass(base, CONTAINERS):
-            return []
-        if base.__len__(value) > room:
-            self.complete = False
-            return []
-        return [*base.__iter__(value), *(dict.values(value) if issubclass(base, dict) else ())]
-
     def _can_read(self, size: int) -> bool:
-        if size > self.budget.bytes:
-            self.skipped_memory = True
-            return False
-        self.budget.bytes -= size
-        return True
+        fits = size <= self.budget.bytes
+        self.budget.bytes -= size if fits else 0
+        self.skipped_memory |= not fits
+        return fits
 
     def _read(self, owner: object, address: int, size: int, stamps: list[Any]) -> None:
         """Stamps a block of host memory with its checksum, unless it is left out or over the budget."""
@@ -196,24 +190,13 @@ class DigestWalk:
             self.skipped_memory = True
         return []
 
-    def _of_code(self, value: Any) -> list[Any]:
-        if type(value) is types.FunctionType and not reducers.import_path(value):
-            return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, *_attributes(value)]
-        if is_a(value, type) and module_of(value) == "__main__":
-            return [member for name, member in vars(value).items() if not name.startswith("__")]
-        return []
 
-    def _of_special(self, value: Any, stamps: list[Any]) -> list[Any]:
-        cls = type(value)
-        if cls is torch.Generator:
-            stamps.append(bytes_of(value.get_state()))
-        elif cls is weakref.ref or cls in weakref.ProxyTypes:
-            return [reducers.referent(value)]
-        elif cls in (types.CellType, types.MappingProxyType):
-            return gc.get_referents(value)
-        elif cls is CACHED_FUNCTION or is_a(value, torch.nn.Module):
-            return _attributes(value)
-        return []
+def _of_code(value: Any) -> list[Any]:
+    if type(value) is types.FunctionType and not reducers.import_path(value):
+        return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, *_attributes(value)]
+    if is_a(value, type) and module_of(value) == "__main__":
+        return [member for name, member in vars(value).items() if not name.startswith("__")]
+    return []
 
 
 def outline(value: object, left_out: Container[object]) -> DigestWalk:

@@ -5,12 +5,13 @@ Hooks may change their objects and the user's files, so they run only in a forke
 
 import contextlib
 import copy
+import itertools
 import math
 import os
 import pickle
 import time
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor, UntypedStorage
 
@@ -24,114 +25,79 @@ from .kinds import ClassTraits, traits_of
 from .memory_blocks import host_bytes, host_checksum
 from .pickler import Pickler, bounded_recursion
 from .reducers import LOADER, Recipe
-from .references import HOST, Deferred, Interest, References, Snapshot, Stored, TensorRow
+from .references import HOST, Deferred, Snapshot, Stored, TensorRow
 
 _SEARCHED = 2_000_000  # references, in each variable
 _SHARED_BELOW = 200_000  # objects: of a larger pickle, the containers are not shared with later ones
 _OWN_BLOB_FROM = 2**16
 _GRACE_SECONDS = 10  # for the last object, before the child that writes it is ended
-_ATTEMPTS = 4  # a hook that crashes the child costs one
-_KEYS_FOR_EACH_ATTEMPT = 10**8
 _SHAREABLE = (list, dict, set)
 
 
-class _Progress(NamedTuple):
-    """What has been added to the file. It counts only once it is reported, since a hook may crash the process."""
-
-    size: int
-    tables: IndexTables
-    trying: str | None  # the blob that comes next. If nothing follows, its hooks have ended the process
-
-
 class LateWriter:
-    """Adds a snapshot's late data to a file. `variables` are the values now, and keys are given from `first_key` on."""
+    """Adds a snapshot's late data to a file, apart from the blobs that an earlier file has `written`.
 
-    def __init__(self, snapshot: Snapshot, variables: Mapping[str, Any], first_key: int, deadline: float) -> None:
-        self.snapshot, self._variables, self.deadline = snapshot, variables, deadline
-        self.references = References(snapshot.namespace, snapshot.submodules, first_key)
+    `variables` are the values now, and keys are given from `first_key` on.
+    """
+
+    def __init__(
+        self, early: Snapshot, variables: Mapping[str, Any], first_key: int, deadline: float, written: Collection[str]
+    ) -> None:
+        self.snapshot, self._variables, self.deadline, self._written = early, variables, deadline, set(written)
+        self.added = Snapshot(early.namespace, early.submodules, first_key)  # what the late pickles refer to
         self.runs_hooks = forked.can_contain()
         self.found: dict[int, Any] = {}  # by id(), the late objects that still exist
         self.owners: dict[tuple[int, int], Any] = {}  # by address and size, the same for late memory
         self.places: dict[int, tuple[int, int]] = {}  # by id(): the late pickle with a container, and its place in it
         self.needed: dict[Stored, None] = {}  # memory that the last pickle refers to
-        self._left_out = snapshot.left_out()
+        self._left_out = early.left_out()
         self._unchanged: set[int] = set()  # id() of objects that are as the early pickle has them
-        self._written: set[str] = set()  # blobs that are in this file or an earlier one, or whose hooks crash
         self._alive: list[Pickler] = []
 
-    def write(self, writer: Writer, interest: Interest, written: Collection[str], extra: Mapping[str, object]) -> None:
-        """Writes the late data of variables down to `interest`, but not the blobs `written`, and the stream `extra`.
+    def write(self, writer: Writer, items: Sequence[Stored | Deferred], extra: Mapping[str, object]) -> None:
+        """Writes the stream `extra` and the `items`, until the time is up, the disk is full or a hook crashes.
 
-        When a hook crashes the child, another child goes on without that object. Raises Stopped.
+        What the child adds counts only once it is reported. Raises Stopped.
         """
-        self._written.update(written)
-        for _ in range(_ATTEMPTS):
-            writer.file.flush()
-            size, trying = writer.size, None
-            for step in self._attempt(writer, interest, extra):
-                size, trying = step.size, step.trying
-                writer.tables.update(step.tables)
-            writer.file.seek(0, os.SEEK_END)  # the child has moved the position, which a buffered file must learn
-            writer.cut(size)
-            if not trying or time.monotonic() > self.deadline:
-                return
-            self._written.update(writer.tables.blobs, [trying])
-            self.references.count += _KEYS_FOR_EACH_ATTEMPT
-            extra = {}
 
-    def _attempt(self, writer: Writer, interest: Interest, extra: Mapping[str, object]) -> Iterator[_Progress]:
-        """Yields the steps that were done before the time was up, the disk was full, or a hook ended the process."""
-
-        def work(_: object) -> Iterator[_Progress]:
+        def work(_: object) -> Generator[tuple[int, IndexTables], None, None]:
             self.writer = copy.copy(writer)  # of the same file, but its tables hold only what is not yet reported
-            self.writer.tables = IndexTables()
-            with quiet.unnoticed(uses_gpu=False), warning_filter.ignoring():
-                try:
-                    yield from self._steps(interest, extra)
-                except (OSError, OverLimit) as error:
-                    faults.note("writing late data", error)
+            self.writer.tables = IndexTables(tensors=self.added.tensors)
+            with quiet.unnoticed(uses_gpu=False), warning_filter.ignoring(), contextlib.suppress(OSError, OverLimit):
+                for _ in self._steps(items, extra):
+                    self.writer.file.flush()
+                    yield self.writer.size, self.writer.tables
+                    self.writer.tables = IndexTables()
+                    self.added.tensors = self.writer.tables.tensors
 
-        if not self.runs_hooks:
-            yield from work(None)
-            return
-        terms = forked.Terms(self.deadline + _GRACE_SECONDS, writer.stop, keep=[writer.file.fileno()])
+        writer.file.flush()
+        size, terms = writer.size, forked.Terms(self.deadline + _GRACE_SECONDS, writer.stop, (), [writer.file.fileno()])
         try:
-            with contextlib.closing(forked.stream(work, terms)) as steps:
-                yield from steps
+            with contextlib.closing(forked.stream(work, terms) if self.runs_hooks else work(None)) as steps:
+                for size, tables in steps:  # noqa: B007
+                    writer.tables.update(tables)
         except forked.CutShort as ending:
             if ending.state == "cancelled":
                 raise Stopped from None
             faults.note("writing late data", ending)
+        writer.file.seek(0, os.SEEK_END)  # the child has moved the position, which a buffered file must learn
+        writer.cut(size)
 
-    def _steps(self, interest: Interest, extra: Mapping[str, object]) -> Iterator[_Progress]:
+    def _steps(self, items: Sequence[Stored | Deferred], extra: Mapping[str, object]) -> Iterator[None]:
+        """Compares with the digests before any hook runs, and then writes. It pauses whenever a part is whole."""
         self._find_late_data()
-        self.writer.tables.same.update(
-            name
-            for name, value in self._variables.items()
-            if self.snapshot.identities.get(name) == id(value) and self.is_unchanged(value)
-        )
-        items = self.snapshot.late_data(interest)
+        kept = (name for name, value in self._variables.items() if self.snapshot.identities.get(name) == id(value))
+        self.writer.tables.same.update(name for name in kept if self.is_unchanged(self._variables[name]))
         proven = {item for item in items if isinstance(item, Deferred) and self._has_same_digest(item)}
-        yield self._progress()
         if extra:
             self._write_extra(extra)
-            yield self._progress()
-        for item in sorted(items, key=lambda item: item.interest != Interest.REACHED):
-            if time.monotonic() > self.deadline:
-                return
+        yield
+        for item in itertools.takewhile(lambda _: time.monotonic() < self.deadline, items):
             if isinstance(item, Stored):
                 self._write_memory(item)
-            elif item.blob not in self._written and item.identity in self.found:
-                yield self._progress(trying=item.blob)
+            elif item.identity in self.found:
                 self._write_object(item, item in proven)
-            yield self._progress()
-
-    def _progress(self, trying: str | None = None) -> _Progress:
-        """Returns what has been added since the last call."""
-        self.writer.file.flush()
-        tables, self.writer.tables = self.writer.tables, IndexTables()
-        tables.tensors, self.references.tensors = self.references.tensors, {}
-        return _Progress(self.writer.size, tables, trying)
+            yield
 
     def _find_late_data(self) -> None:
         """Searches the variables for the late objects and memory, of which the snapshot has only the identities."""
@@ -187,7 +153,7 @@ class LateWriter:
         pickler = _LatePickler(self, value, proven, in_band)
         try:
             with writer.blob(late.blob), bounded_recursion():
-                pickler.add(late.variable, value, late.interest, named=False)  # so that equal data gives an equal blob
+                pickler.add(late.variable, value, late.reached)
             for number, buffer in enumerate(buffers):
                 writer.add(f"{late.blob} buffer {number}", buffer.raw())
         except (OSError, Stopped):
@@ -214,7 +180,7 @@ class LateWriter:
         with self.writer.blob("extra"), bounded_recursion():
             while waiting:
                 for name, value in waiting.items():
-                    pickler.add(name, value, Interest.REACHED)
+                    pickler.add(name, value, True)
                     names.append(name)
                 lacking = pickler.globals_read - {*names, *self.snapshot.streams["reached"]["names"]}
                 waiting = {name: self._variables[name] for name in sorted(lacking) if name in self._variables}
@@ -239,7 +205,7 @@ class _LatePickler(Pickler):
     max_objects = math.inf
 
     def __init__(self, owner: LateWriter, root: object, proven: bool, in_band: Any) -> None:
-        super().__init__(owner.writer, owner.references, owner.deadline, in_band)
+        super().__init__(owner.writer, owner.added, owner.deadline, in_band)
         self._owner, self._early, self._root, self._proven = owner, owner.snapshot, root, proven
         self._shared: dict[int, tuple[int, int, Any]] = {}
         self.entangled = False  # it holds something of which the early pickle has another, older state
@@ -282,7 +248,7 @@ class _LatePickler(Pickler):
     def _number(self, value: Any) -> int:
         if is_a(value, Tensor):
             return self._known_row(value) or super()._number(value)
-        if id(value) not in self._references.keys and id(value) in self._early.keys:
+        if id(value) not in self._snapshot.keys and id(value) in self._early.keys:
             is_known_code = traits_of(type(value)).method == "code" and self._is_weakly_known(value)
             if is_known_code or self._is_shared(value):
                 return self._early.keys[id(value)]
@@ -290,7 +256,7 @@ class _LatePickler(Pickler):
 
     def _known_row(self, tensor: Tensor) -> int | None:
         key = self._early.keys.get(id(tensor))
-        if id(tensor) in self._references.keys or key not in self._early.tensors:
+        if id(tensor) in self._snapshot.keys or key not in self._early.tensors:
             return super()._known_row(tensor)
         plain, row = reducers.plain_view(tensor), TensorRow(*self._early.tensors[key])
         if not plain.is_cuda:
@@ -324,8 +290,6 @@ class _LatePickler(Pickler):
     def _by_hooks(self, value: Any) -> Recipe | str:
         if not self._owner.runs_hooks:
             return reducers.lacking(f"an object of type {type(value).__qualname__}, which only its own code can save")
-        if is_a(value, Tensor) and not reducers.is_wrapper(value):
-            return reducers.of_rare_tensor(value)
         return reducers.own_recipe(value)
 
     def _if_large(self, value: object, size: int) -> None:

@@ -27,7 +27,6 @@ from .references import TensorRow
 
 T = TypeVar("T")
 _CHUNK = 64 * LARGE
-_WALKED = 10_000  # a longer late container that loaded without a flaw is not searched for one
 _LATE_NOT_SAVED = "host data that was too large to save, or that the failing cell replaced"
 CHANGING = "data that another thread was changing"
 
@@ -50,7 +49,6 @@ class Loader:
         self.for_replay = on_gpu is not None
         self._in_file = self.for_replay or trial
         self.numbered: dict[int, Any] = {}  # the objects that have been made, by their numbers
-        self.flaws = 0  # how many things are missing, broken or stand-ins
         self.broken: dict[int, tuple[Any, Missing]] = {}  # by id(): objects that a restore must not hand over
         self.late_parts: dict[int, Any] = {}  # by id(): objects that are, or may be, as the failure left them
         self.parts: dict[int, Sequence[Any]] = {}  # by id(): what an object holds, where looking at it would not tell
@@ -129,7 +127,6 @@ class Loader:
         return id(made) not in self.live and (is_first or not self._depth)
 
     def mark_broken(self, made: object, why: Missing) -> None:
-        self.flaws += 1
         self.broken.setdefault(id(made), (made, why))
 
     def tensor(self, key: int, kind: type | None = None, conjugate: bool = False, negated: bool = False) -> Any:
@@ -141,7 +138,6 @@ class Loader:
         try:
             storage = self.storage(row.storage) if row.storage else None
         except MissingError as error:
-            self.flaws += 1
             return self.numbered.setdefault(key, failed(error))
         if storage is None:
             made = torch.empty_strided(row.shape, row.stride, dtype=dtype, device="meta")
@@ -191,7 +187,6 @@ class Loader:
         elif device == "cpu":
             raise MissingError(_LATE_NOT_SAVED)
         else:
-            self.flaws += 1
             storage = zeros(size)
             self.stand_ins[torch_internals.storage_identity(storage)] = variable, size
         if self._on_gpu and device != "cpu":
@@ -215,7 +210,6 @@ class Loader:
         if key not in self._late:
             self._late[key] = Missing("data that holds itself in a way that could not be saved")
             self._late[key] = self._load_late(key)
-            self.flaws += isinstance(self._late[key], Missing)
         return self._late[key]
 
     def shared(self, source: int, place: int, copy: Any) -> Any:
@@ -258,7 +252,7 @@ class Loader:
         if name not in self._archives:
             return Missing(_LATE_NOT_SAVED)
         names = itertools.takewhile(self._archives.__contains__, (f"{name} buffer {n}" for n in itertools.count()))
-        flaws, self._depth = self.flaws, self._depth + 1
+        self._depth += 1
         try:
             buffers = [self._blob(each) if self._in_file else bytearray(self._blob(each)) for each in names]
             variable, value = (unpickler := _Unpickler(self._blob(name), self, buffers)).load()
@@ -273,8 +267,6 @@ class Loader:
             self.late_parts[id(value)] = value
         if key in self._entangled:
             self.mark_broken(value, Missing("large data that shares parts with what the failing cell changed"))
-        if self.flaws == flaws and type(value) in (list, tuple, dict) and len(value) > _WALKED:
-            self.parts[id(value)] = ()
         return value
 
     def _blob(self, name: str) -> memoryview:
@@ -291,12 +283,10 @@ def zeros(size: int) -> UntypedStorage:
     if hasattr(mmap, "MAP_PRIVATE"):
         no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MAP_DENYWRITE") else 0)
         pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
-    elif size <= LARGE:
-        pages = mmap.mmap(-1, max(size, 1))
     else:  # Windows counts an anonymous mapping against its limit on memory, but not that of a file
         with tempfile.TemporaryFile() as file:
-            file.truncate(size)
-            pages = mmap.mmap(file.fileno(), size)
+            file.truncate(max(size, 1))
+            pages = mmap.mmap(file.fileno(), 0)
     storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
     storage._cudadoc_zeros = True  # type: ignore[attr-defined]
     return storage
@@ -331,5 +321,4 @@ class _Unpickler(pickle.Unpickler):
             return super().find_class(module, name)
         except Exception as error:
             faults.note(f"importing {module}", error)
-            self._loader.flaws += 1
             return Missing(f"{module}.{name}, which cannot be imported")

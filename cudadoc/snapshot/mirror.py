@@ -22,7 +22,7 @@ from ..capture.context import is_fatal
 from ..program.objects.sizes import LARGE
 from ..support import faults, memory, torch_internals
 from .memory_blocks import checksums, raw
-from .references import CopyPriority, HostCopy, Interest, Stored
+from .references import CopyPriority, HostCopy, Stored
 
 _BLOCK = 512  # bytes: torch rounds each allocation on the GPU up to this
 _CHUNK = 64 * 2**20
@@ -56,9 +56,8 @@ def spans_that_fit(storages: list[Stored], limit: float) -> list[Span]:
             limit -= size
             chosen += group
     runs: list[list[Stored]] = []
-    can_join = bool(torch_internals.storage_at_address)
     for stored in sorted(chosen, key=operator.attrgetter("device", "address")):
-        if can_join and runs and _are_neighbours(runs[-1][-1], stored):
+        if torch_internals.storage_at_address and runs and _are_neighbours(runs[-1][-1], stored):
             runs[-1].append(stored)
         else:
             runs.append([stored])
@@ -73,11 +72,11 @@ def _are_neighbours(first: Stored, second: Stored) -> bool:
 
 
 def _groups(storages: list[Stored]) -> Iterator[list[Stored]]:
-    """Groups what is of use only together: a model's frozen weights, apart from the smallest, such as statistics."""
-    frozen: dict[tuple[str, int], list[Stored]] = collections.defaultdict(list)
+    """Groups what is of use only together: a variable's frozen weights, but for the smallest, like statistics."""
+    frozen: dict[str, list[Stored]] = collections.defaultdict(list)
     for stored in storages:
         if stored.priority == CopyPriority.FROZEN:
-            frozen[stored.variable, stored.model].append(stored)
+            frozen[stored.variable].append(stored)
         else:
             yield [stored]
     for group in frozen.values():
@@ -87,12 +86,12 @@ def _groups(storages: list[Stored]) -> Iterator[list[Stored]]:
 
 
 def _rank(group: list[Stored]) -> tuple[int, ...]:
-    priority, interest, size = group[0].priority, group[0].interest, sum(stored.size for stored in group)
-    if interest == Interest.REACHED and (size <= LARGE or priority <= CopyPriority.TRAINED):
+    priority, reached, size = group[0].priority, group[0].reached, sum(stored.size for stored in group)
+    if reached and (size <= LARGE or priority <= CopyPriority.TRAINED):
         return 0, priority if size > LARGE else -1, size
     if priority == CopyPriority.TRAINED or (priority == CopyPriority.FROZEN and size <= LARGE):
-        return 1, interest, size
-    return 2, priority == CopyPriority.INPUT and size > LARGE, interest, priority, size
+        return 1, not reached, size
+    return 2, priority == CopyPriority.INPUT and size > LARGE, not reached, priority, size
 
 
 class Mirror:

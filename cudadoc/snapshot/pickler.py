@@ -30,7 +30,7 @@ from .digest import Budget, DigestWalk
 from .kinds import ClassTraits, traits_of
 from .memory_blocks import address_of, block_of
 from .reducers import LOADER, Recipe
-from .references import HOST, CopyPriority, Deferred, Interest, References, Stored
+from .references import HOST, CopyPriority, Deferred, Snapshot, Stored
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _TEXTS = frozenset({str, bytes, bytearray})
@@ -46,7 +46,7 @@ _SAFE_DEPTH = 4000
 
 
 class Pickler(cloudpickle.Pickler):
-    """Pickles variables into `file`, and notes in `references` what it leaves out. Torch functions must be disabled.
+    """Pickles variables into `file`, and notes in `snapshot` what it leaves out. Torch functions must be disabled.
 
     Objects keep their identity across everything that one Pickler writes.
     A persistent id is "loader", "namespace", the key of a late object, or minus the key of a tensor.
@@ -54,33 +54,29 @@ class Pickler(cloudpickle.Pickler):
 
     max_objects: float = 60_000  # in one variable that is on the host
 
-    def __init__(
-        self, file: Any, references: References, deadline: float, in_band: Callable[[Any], bool] | None = None
-    ) -> None:
+    def __init__(self, file: Any, snapshot: Snapshot, deadline: float, in_band: Any = None) -> None:
         super().__init__(file, protocol=5, buffer_callback=in_band)
-        self._references, self._deadline = references, deadline
+        self._snapshot, self._deadline = snapshot, deadline
         self.globals_read: set[str] = set()
         self.met: dict[int, bool] = {}  # by id(): containers of interest, and whether they have been pickled
         self.keeps_optimizer_state = True
         self.with_gpu: set[str] = set()  # the variables that hold GPU data or a model
         self.objects = 0  # in the last variable
-        self._alive: list[object] = []  # so that no id() in `references` is used again meanwhile
-        self._variable, self._interest = "", Interest.REACHED
+        self._alive: list[object] = []  # so that no id() in `snapshot` is used again meanwhile
+        self._variable, self._reached = "", True
         self._priorities: dict[int, CopyPriority] = {}  # by id() of a tensor, where its owner says more than it does
-        self._models: dict[int, int] = {}  # by id() of a module's child: id() of the outermost module
-        self._model = 0
         self._layer_classes: set[type] = set()
         self._temporary: set[int] = set()  # made for a recipe, so they could not be found again later
 
-    def add(self, name: str, value: object, interest: Interest, named: bool = True) -> None:
+    def add(self, name: str, value: object, reached: bool) -> None:
         """Pickles one variable. Raises OverLimit or whatever pickling raises, after which the output is of no use."""
-        self._variable, self._interest, self.objects, self._model = name, interest, 0, 0
-        self.dump((name if named else "", value))
+        self._variable, self._reached, self.objects = name, reached, 0
+        self.dump((name, value))
 
     def has_met(self, value: object) -> bool:
         """Says whether a variable's value is part of what has been pickled."""
         identity = id(value)
-        return identity in self._references.keys or identity in self._references.late or self.met.get(identity, False)
+        return identity in self._snapshot.keys or identity in self._snapshot.late or self.met.get(identity, False)
 
     def persistent_id(self, value: Any) -> Any:
         cls = type(value)
@@ -100,17 +96,17 @@ class Pickler(cloudpickle.Pickler):
         return "loader" if value is LOADER else None
 
     def _container_id(self, value: Any) -> Any:
-        if value is self._references.namespace:
+        if value is self._snapshot.namespace:
             return "namespace"
-        if (identity := id(value)) in self._references.late:
-            return self._references.late[identity].key
+        if (identity := id(value)) in self._snapshot.late:
+            return self._snapshot.late[identity].key
         if identity in self.met:
             self.met[identity] = True
         is_late = len(value) > _FEW and identity not in self._temporary and is_large(value)
         return self._late_key(value) if is_late else None
 
     def _late_key(self, value: object) -> int | None:
-        return self._references.defer(value, self._variable, self._interest)
+        return self._snapshot.defer(value, self._variable, self._reached)
 
     def _ordinary_tensor_id(self, tensor: Tensor) -> int | None:
         """Returns a tensor's persistent id, or None if it needs a recipe. Thousands take this path, so it is short."""
@@ -128,7 +124,6 @@ class Pickler(cloudpickle.Pickler):
 
     def _row(self, tensor: Tensor, plain: Tensor, requires_grad: bool, gradient: Tensor | None, is_leaf: bool) -> int:
         """Adds a TensorRow for a dense tensor, and returns its key."""
-        references = self._references
         if (key := self._known_row(tensor)) is not None:
             return key
         shape, stride, dtype = plain.shape, plain.stride(), plain.dtype
@@ -146,29 +141,27 @@ class Pickler(cloudpickle.Pickler):
         if gradient is not None:
             self._priorities[id(gradient)] = CopyPriority.GRADIENT
             gradient_row = self._row(gradient, gradient, False, None, True)
-        references.count = references.keys[id(tensor)] = key = references.count + 1
+        self._snapshot.keys[id(tensor)] = key = self._snapshot.next_key()
         geometry = stored, dtype, plain.storage_offset(), shape, stride
-        references.tensors[key] = (*geometry, is_parameter, requires_grad, gradient_row, not is_leaf)
+        self._snapshot.tensors[key] = (*geometry, is_parameter, requires_grad, gradient_row, not is_leaf)
         self._alive.append(tensor)
         return key
 
     def _known_row(self, tensor: Tensor) -> int | None:
-        return self._references.keys.get(id(tensor))
+        return self._snapshot.keys.get(id(tensor))
 
     def _storage_key(self, storage: Any, device: int, priority: CopyPriority) -> int:
         place = storage.data_ptr(), storage.nbytes(), device
-        new = Stored(self._references.next_key(), storage, *place, priority, self._variable, self._interest)
-        stored = self._register(torch_internals.storage_identity(storage), new)
-        stored.model = stored.model or self._model
-        return stored.key
+        new = Stored(self._snapshot.next_key(), storage, *place, priority, self._variable, self._reached)
+        return self._register(torch_internals.storage_identity(storage), new).key
 
     def _register(self, identity: int, new: Stored) -> Stored:
         """Returns the entry for a storage's or an array's memory, which is `new` unless it has been met before."""
-        return self._references.storages.setdefault(identity, new)
+        return self._snapshot.storages.setdefault(identity, new)
 
     def note_gpu_tensors(self, tensors: list[Tensor], late: Deferred) -> None:
         """Has the GPU tensors inside a late object copied now, although they are pickled after the failure."""
-        self._variable, self._interest = late.variable, late.interest
+        self._variable, self._reached = late.variable, late.reached
         for tensor in tensors:
             with faults.may_fail("reading a tensor"):
                 for part in (tensor, *reducers.sparse_parts(reducers.plain_view(tensor))):
@@ -198,13 +191,12 @@ class Pickler(cloudpickle.Pickler):
         names = _setting_names(tuple(own))
         if len(names) < 2 or len(own) - len(names) < len(rebuild.LAYER_MACHINERY):  # its constructor did not run
             return None
-        if any(_children_and_hooks(own)) or id(layer) in self._references.late:
+        if any(_children_and_hooks(own)) or id(layer) in self._snapshot.late:
             return None
         settings = operator.itemgetter(*names)(own)
         if not (_NUMBERS.issuperset(map(type, settings)) or all(map(_is_setting, settings))):
             return None
         stores: list[dict[str, int | None]] = []
-        self._model = self._models.get(id(layer), id(layer))
         for store in own["_parameters"], own["_buffers"]:
             if type(store) is not dict:
                 return None
@@ -221,14 +213,12 @@ class Pickler(cloudpickle.Pickler):
 
     def _number(self, value: object) -> int:
         """Returns the number by which another pickle refers to the same object. A tensor's is the key of its row."""
-        references = self._references
-        if (number := references.keys.get(id(value))) is None:
-            references.count = references.keys[id(value)] = number = references.count + 1
-        return number
+        keys = self._snapshot.keys
+        return keys.get(id(value)) or keys.setdefault(id(value), self._snapshot.next_key())
 
     def _recipe(self, value: Any, traits: ClassTraits) -> Recipe | str | None:
         """Gives an object's recipe. Any other result means that the object is saved by its name."""
-        if known := self._references.late.get(id(value)):
+        if known := self._snapshot.late.get(id(value)):
             return Recipe(rebuild.late, (LOADER, known.key))
         match traits.method:
             case "plain":
@@ -266,8 +256,6 @@ class Pickler(cloudpickle.Pickler):
         cls = type(value)
         if issubclass(cls, torch.nn.Module) and traits.base is object:
             self.with_gpu.add(self._variable)  # or it may be about to: a model's objects are never left for later
-            self._model = self._models.get(id(value), id(value))
-            self._models.update(dict.fromkeys(map(id, dict.values(attributes(value).get("_modules", {}))), self._model))
             if buffers := attributes(value).get("_buffers"):  # quantised weights are often buffers
                 self._priorities.update(dict.fromkeys(map(id, dict.values(buffers)), CopyPriority.FROZEN))
             if not traits.has_slots:
@@ -283,7 +271,7 @@ class Pickler(cloudpickle.Pickler):
                 self._priorities.update(dict.fromkeys(map(id, dict.values(state)), CopyPriority.TRAINED))
         elif issubclass(cls, (DataLoader, Dataset)):
             with contextlib.suppress(TypeError):  # it has slots
-                self._references.weak[id(value)] = weakref.ref(value)
+                self._snapshot.weak[id(value)] = weakref.ref(value)
         return self._with_temporaries(recipe)
 
     def _with_temporaries(self, recipe: Recipe) -> Recipe:
@@ -297,14 +285,14 @@ class Pickler(cloudpickle.Pickler):
     def _of_code(self, value: Any) -> Recipe | None:
         if path := reducers.import_path(value):
             module, name = path
-            return None if name else Recipe(rebuild.module, (module, self._references.submodules))
+            return None if name else Recipe(rebuild.module, (module, self._snapshot.submodules))
         if is_a(value, types.ModuleType):
             return reducers.unpicklable(value)
-        self._references.weak[id(value)] = weakref.ref(value)
+        self._snapshot.weak[id(value)] = weakref.ref(value)
         if type(value) is types.FunctionType:
-            if value.__globals__ is self._references.namespace:
+            if value.__globals__ is self._snapshot.namespace:
                 self.globals_read |= globals_of(value.__code__)
-            if recipe := reducers.of_function(value, self._references.namespace):
+            if recipe := reducers.of_function(value, self._snapshot.namespace):
                 return recipe
         made = super().reducer_override(value)
         return None if made is NotImplemented else Recipe(*made)
@@ -318,7 +306,7 @@ class Pickler(cloudpickle.Pickler):
             return self._by_hooks(tensor)
         plain = reducers.plain_view(tensor)
         if plain.is_quantized or plain.is_nested:
-            return self._by_hooks(tensor) if plain.is_cpu else reducers.unpicklable(tensor)
+            return reducers.lacking("a quantized or nested tensor, which cannot be saved")
         requires_grad, is_leaf, gradient, hooks = reducers.autograd_state(tensor)
         if gradient is not None:
             self._priorities[id(gradient)] = CopyPriority.GRADIENT
@@ -338,17 +326,15 @@ class Pickler(cloudpickle.Pickler):
                 return self._by_hooks(array)
             if late := self._if_large(array, weight(array)):
                 return late
-            state = LOADER, array.ravel().tolist()
-            return self._with_temporaries(
-                Recipe(rebuild.object_array, (array.shape,), state, setter=rebuild.set_objects)
-            )
+            recipe = Recipe(rebuild.object_array, (array.shape,), (LOADER, array.ravel().tolist()))
+            return self._with_temporaries(recipe._replace(setter=rebuild.set_objects))
         block = block_of(array)
         offset = address_of(array) - block.address if array.size else 0
         layout = array.dtype, array.shape, array.strides, offset, array.flags.writeable
         if reducers.is_mapped_file(block.root):
             return Recipe(rebuild.mapped_array, (LOADER, reducers.mapping_of(block), layout, type(array)))
         place = block.root, block.address, block.size, HOST, CopyPriority.INPUT
-        new = Stored(self._references.next_key(), *place, self._variable, self._interest, late=block.foreign)
+        new = Stored(self._snapshot.next_key(), *place, self._variable, self._reached, late=block.foreign)
         stored = self._register(id(block.root), new)
         stored.viewed |= not array.flags.owndata
         return Recipe(rebuild.array, (LOADER, stored.key, layout))

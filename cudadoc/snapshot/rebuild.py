@@ -40,8 +40,6 @@ def call(loader: Loader, number: int, function: Callable[..., Any], arguments: t
         made = function(*arguments) if lacking is None else lacking
     except Exception as error:
         made = failed(error)
-    if type(made) is Missing:
-        loader.flaws += 1
     return loader.numbered.setdefault(number, made)
 
 

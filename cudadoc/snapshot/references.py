@@ -23,14 +23,6 @@ class CopyPriority(enum.IntEnum):
     FROZEN = 3
 
 
-class Interest(enum.IntEnum):
-    """How much time and memory is spent on a variable."""
-
-    REACHED = 0  # the cell names it, or calls a function that does
-    USED = 1  # an earlier cell did, or it was restored
-    IDLE = 2
-
-
 @dataclass(eq=False)
 class HostCopy:
     """The mirror's copy of a stretch of GPU memory."""
@@ -55,15 +47,14 @@ class Stored:
     size: int
     device: int
     priority: CopyPriority
-    variable: str  # the first one that reached it
-    interest: Interest
+    variable: str  # the first one that holds it
+    reached: bool  # the cell names that variable, or calls a function that does
     late: bool = False  # it is on the host and was not copied, so it is read after a failure
     copy: HostCopy | None = None  # of the GPU memory that it lies in
     data: bytes | None = None  # of small host memory
     checksum: int | None = None  # of late memory, before the cell
     weak: StorageWeakRef | None = None  # to a late storage
     viewed: bool = False  # an array that does not own this memory lies over it
-    model: int = 0  # for frozen weights, id() of the outermost module that they were found in
 
     @property
     def blob(self) -> str:
@@ -85,7 +76,7 @@ class Deferred:
     key: int
     identity: int
     variable: str
-    interest: Interest
+    reached: bool
     value: Any  # dropped before the cell runs
     kind: int  # id() of its class
     digest: int | None = None  # before the cell
@@ -96,7 +87,7 @@ class Deferred:
 
 
 class TensorRow(NamedTuple):
-    """The fields of a row of `References.tensors`. For speed, the rows themselves are plain tuples."""
+    """The fields of a row of `Snapshot.tensors`. For speed, the rows themselves are plain tuples."""
 
     storage: int  # 0 on the meta device
     dtype: Any
@@ -110,8 +101,8 @@ class TensorRow(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class References:
-    """What a pickler has left out of its pickles. All keys and numbers come from one `count`."""
+class Snapshot:
+    """The variables at one moment. A pickler fills in what it leaves out, with keys and numbers from one `count`."""
 
     namespace: dict[str, Any]
     submodules: tuple[str, ...]  # those that cells have imported by a dotted name
@@ -121,22 +112,6 @@ class References:
     late: dict[int, Deferred] = field(default_factory=dict)  # by id()
     keys: dict[int, int] = field(default_factory=dict)  # by id(): a tensor's row, or another object's number
     weak: dict[int, weakref.ref[Any]] = field(default_factory=dict)  # by id(): classes, functions, datasets, loaders
-
-    def next_key(self) -> int:
-        self.count += 1
-        return self.count
-
-    def defer(self, value: object, variable: str, interest: Interest) -> int:
-        """Leaves an object until a failure, and returns its key."""
-        if id(value) not in self.late:
-            self.late[id(value)] = Deferred(self.next_key(), id(value), variable, interest, value, id(type(value)))
-        return self.late[id(value)].key
-
-
-@dataclass(eq=False, repr=False)
-class Snapshot(References):
-    """The variables at one moment. The stages of `take` fill it in."""
-
     time: float = 0
     folder: str = ""
     switches: dict[str, Any] = field(default_factory=dict)  # torch's global settings
@@ -151,11 +126,20 @@ class Snapshot(References):
     unsteady: list[str] = field(default_factory=list)  # variables that a thread changed meanwhile
     torn: list[int] = field(default_factory=list)  # likewise, the keys of storages
 
-    def late_data(self, interest: Interest = Interest.IDLE) -> list[Stored | Deferred]:
-        """Lists the late memory, the smallest first, and then the late objects, of variables down to `interest`."""
-        blocks = sorted((stored for stored in self.storages.values() if stored.late), key=lambda stored: stored.size)
-        data: list[Stored | Deferred] = [*blocks, *self.late.values()]
-        return [each for each in data if each.interest <= interest]
+    def next_key(self) -> int:
+        self.count += 1
+        return self.count
+
+    def defer(self, value: object, variable: str, reached: bool) -> int:
+        """Leaves an object until a failure, and returns its key."""
+        if id(value) not in self.late:
+            self.late[id(value)] = Deferred(self.next_key(), id(value), variable, reached, value, id(type(value)))
+        return self.late[id(value)].key
+
+    def late_data(self) -> list[Stored | Deferred]:
+        """Lists the late memory, the smallest first, and then the late objects."""
+        blocks = (stored for stored in self.storages.values() if stored.late)
+        return [*sorted(blocks, key=lambda stored: (not stored.reached, stored.size)), *self.late.values()]
 
     def left_out(self) -> set[object]:
         """Returns what an outline leaves out: the id() of each late object, and the address and size of late memory."""

@@ -1,5 +1,6 @@
 """`%cudadoc restore`: brings back the variables from before the failing cell, and says so, with the losses first."""
 
+import contextlib
 import gc
 import os
 import textwrap
@@ -13,16 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..program.objects.holdings import weights_in
 from ..program.objects.peek import is_a
 from ..program.objects.walk import contents
 from ..report.render.safe import one_line
 from ..report.render.words import counted
-from . import imports, quiet, state_files
+from . import quiet
 from .archive import Archive, StateError
 from .digest import ATOMS
 from .loading import Loader
 from .plan import RestorePlan
-from .state_files import NotebookIdentity
+from .state_files import NotebookIdentity, States
 
 _CONTAINERS = (list, dict, set)
 _MAX_WALKED = 10**6
@@ -51,59 +53,50 @@ class _Given:
 
 
 class Restorer:
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self._namespace = namespace
+    def __init__(self, namespace: dict[str, Any], notebook: NotebookIdentity) -> None:
+        self._namespace, self._notebook = namespace, notebook
         self._given: dict[float, _Given] = {}  # by the time of the state
         self._last_earlier: tuple[Path | None, object] = None, None  # the state that `--earlier` took, and the command
         self.restored: set[str] = set()  # by the last command
 
-    def offer(self, notebook: NotebookIdentity) -> str | None:
+    def offer(self) -> str | None:
         """Returns a sentence about the notebook's saved state, if there is any."""
-        try:
-            paths, _ = state_files.find(notebook)
-        except OSError:
-            return None
-        index = state_files.index_of(paths[0]) if paths else None
-        return f"%cudadoc restore can bring back the variables {_moment(index)}." if index else None
+        with contextlib.suppress(OSError):  # a restore will say what is wrong with the folder
+            if index := next(iter(self._notebook.states()[0].values()), None):
+                return f"%cudadoc restore can bring back the variables {_moment(index)}."
+        return None
 
-    def restore(self, notebook: NotebookIdentity, only: Collection[str], overwrite: bool, earlier: bool = False) -> str:
+    def restore(self, only: Collection[str], overwrite: bool, earlier: bool = False) -> str:
         """Restores the variables `only`, or all if none is named, and returns what to tell the user."""
         self.restored = set()
         try:
-            state_files.wait_for_writers(notebook)
-            own, similar = state_files.find(notebook)
-            indexes = {path: index for path in own[1:] + similar if (index := state_files.index_of(path))}
-            if not (paths := own[1:] + similar if earlier else own[:1]):
-                return _nothing_saved(earlier, next(iter(indexes.values()), None))
-            path = (earlier and self._next_earlier(indexes, only, overwrite)) or paths[0]
+            self._notebook.wait_for_writers()
+            own, similar = self._notebook.states()
+            older = {path: index for path, index in list(own.items())[1:] if index}
+            if not (path := self._next_earlier(older | similar, only, overwrite) if earlier else next(iter(own), None)):
+                return _nothing_saved(earlier, next(iter(similar.values()), None))
             archive = Archive(path, read_only=True)
         except (OSError, StateError) as error:
             return f"cudadoc: {error} Nothing was changed."
-        older = [indexes[each] for each in own[own.index(path) + 1 :] if each in indexes] if path in own else []
         with quiet.unnoticed():
             told = self._restore(archive, only, overwrite, older)
-        if earlier:
-            told = told.replace("%cudadoc restore --overwrite", "%cudadoc restore --earlier --overwrite")
-            if any(self._can_give(index, only, overwrite) for index in older):
-                told += "\nThe same command again goes further back."
         del archive
         gc.collect()  # frees what was loaded and not handed over, and the mapping of the file
-        return told
+        return told.replace("restore --overwrite", "restore --earlier --overwrite") if earlier else told
 
-    def _next_earlier(self, indexes: dict[Path, dict[str, Any]], only: Collection[str], overwrite: bool) -> Path | None:
+    def _next_earlier(self, states: States, only: Collection[str], overwrite: bool) -> Path | None:
         """Chooses the next earlier state that has something to give. A new command may take the last one again."""
-        (last, last_command), command, paths = self._last_earlier, (set(only), overwrite), list(indexes)
+        (last, last_command), command, paths = self._last_earlier, (set(only), overwrite), list(states)
         start = paths.index(last) + (command == last_command) if last and last in paths else 0
-        in_turn = paths[start:] + paths[:start]
-        path = next((each for each in in_turn if self._can_give(indexes[each], only, overwrite)), None)
-        self._last_earlier = path or last, command
-        return path
+        for path in paths[start:] + paths[:start]:
+            names = (name for stream in states[path]["streams"].values() for name in stream["names"])
+            wanted = (name for name in names if (name in only if only else not name.startswith("_")))
+            if any(overwrite or name not in self._namespace for name in wanted):
+                self._last_earlier = path, command
+                return path
+        return None
 
-    def _can_give(self, index: dict[str, Any], only: Collection[str], overwrite: bool) -> bool:
-        names = (name for name in state_files.variables_in(index) if name in only or not only)
-        return any(overwrite or name not in self._namespace for name in names)
-
-    def _restore(self, archive: Archive, only: Collection[str], overwrite: bool, older: list[dict[str, Any]]) -> str:
+    def _restore(self, archive: Archive, only: Collection[str], overwrite: bool, older: States) -> str:
         namespace = self._namespace
         given = self._given.setdefault(archive.index["time"], _Given())
         existing = {name for name in namespace if not overwrite or (only and name not in only)}
@@ -122,8 +115,7 @@ class Restorer:
             for name, (key, length) in given.containers.items()
             if type(live.get(key)) in _CONTAINERS and (name in tied or len(live[key]) == length)
         }
-        with imports.working_in(None if quiet.threads_at_work() else archive.index.get("folder")):
-            plan = RestorePlan(loader, existing, only, tied, containers)
+        plan = RestorePlan(loader, existing, only, tied, containers)
         salvaged = {name: pair for name, pair in plan.salvage().items() if name not in existing}
         stranded = self._stranded(plan)
         namespace.update(plan.restored | {name: value for name, (_, value) in salvaged.items()})
@@ -138,10 +130,9 @@ class Restorer:
         """Names the optimizers that train a model which is about to be replaced."""
         namespace = self._namespace
         replaced = [namespace[name] for name in plan.restored if is_a(namespace.get(name), torch.nn.Module)]
-        weights = {key for key, part in self._parts(replaced).items() if is_a(part, torch.nn.Parameter)}
-        optimizers = [name for name, value in namespace.items() if weights and is_a(value, torch.optim.Optimizer)]
-        left = [name for name in optimizers if name not in plan.restored and not name.startswith("_")]
-        return [name for name in left if not weights.isdisjoint(self._parts([namespace[name]]))]
+        weights = self._parts(replaced).keys() if replaced else set()
+        left = (name for name in namespace if weights and name not in plan.restored and not name.startswith("_"))
+        return [name for name in left if weights & weights_in(namespace[name])]
 
 
 def _moment(index: dict[str, Any]) -> str:
@@ -159,7 +150,7 @@ def _moment(index: dict[str, Any]) -> str:
 
 def _nothing_saved(earlier: bool, other: dict[str, Any] | None) -> str:
     if earlier:
-        return "cudadoc: no earlier state is saved for this notebook."
+        return "cudadoc: no earlier state of this notebook has a variable to give."
     told = "cudadoc: no state is saved for this notebook. It is saved when a bad call is stopped or kills the GPU."
     if other:
         told += f"\nA kernel in this folder saved variables {_moment(other)}. For those: %cudadoc restore --earlier"
@@ -183,8 +174,7 @@ def _account(
         yield f"  Still tied to the model that was replaced: {_listed(stranded)}. Make it anew, or: {command}"
     if kept := [name for name in plan.kept if _differs(plan.values[name], namespace[name])]:
         yield f"  Left as you have them: {_listed(kept)}. To replace them: %cudadoc restore --overwrite"
-    others = index["streams"]["others"]
-    imported = {*others.get("imports", ()), *others.get("imported constants", ())}
+    imported = index["streams"]["others"].get("imports", ())
     data = [name for name, value in plan.restored.items() if not _is_code(value) and name not in imported]
     data.sort(key=lambda name: not plan.contents[name].weights and not plan.contents[name].trained)
     code = len(plan.restored) - len(data)
@@ -235,12 +225,12 @@ def _differences(plan: RestorePlan) -> Iterator[str]:
         yield "  This kernel has no GPU, so the tensors are on the CPU."
 
 
-def _ways_on(index: dict[str, Any], older: list[dict[str, Any]], namespace: Collection[str]) -> Iterator[str]:
-    """Yields hints for after a restore. `older` has the indexes of the notebook's earlier states."""
+def _ways_on(index: dict[str, Any], older: States, namespace: Collection[str]) -> Iterator[str]:
+    """Yields hints for after a restore. `older` has the notebook's earlier states."""
     if os.path.isdir(folder := index.get("folder", "")) and not os.path.samefile(folder, os.curdir):
         yield f"The working folder was another one, and relative paths may need it: {one_line(folder, 300)}"
-    on_gpu = (variable for each in older for _, device, variable, _ in each["storages"].values() if device != "cpu")
-    if names := [name for name in dict.fromkeys(on_gpu) if name not in namespace]:
+    rows = (row for each in older.values() if each["time"] < index["time"] for row in each["storages"].values())
+    if names := {name: None for _, device, name, _ in rows if device != "cpu" and name not in namespace}:
         yield f"An earlier state has {_listed(names, 6)}. For those: %cudadoc restore --earlier"
     if index.get("unprotected", True):
         yield "To lose nothing next time, keep CudaDoc.protect on, or start the cell with %%cudadebug."

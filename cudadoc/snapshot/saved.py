@@ -1,22 +1,19 @@
 """A snapshot on its way to disk, and then on it: what a failure hands to a replay and leaves for a restore."""
 
 import contextlib
-import dataclasses
 import math
 import os
 import pickle
-import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from .. import sandbox
 from ..program.objects.peek import is_a
 from ..program.source import history
 from ..sandbox import forked, handles
@@ -27,16 +24,13 @@ from .late import LateWriter
 from .loading import Loader
 from .mirror import Mirror
 from .plan import RestorePlan
-from .references import CopyPriority, Interest, Snapshot, Stored
+from .references import CopyPriority, Snapshot, Stored
 from .state_files import NotebookIdentity
 
 # At the failure, late data is saved only as far as that is quick. A replay has the rest written when it needs it.
-_LATE_BYTES = 500 * 10**6
-_LATE_SECONDS = 5
-_MAX_SECONDS = 24 * 3600
-_TRIAL_SECONDS = 30
+_LATE_BYTES, _LATE_SECONDS = 500 * memory.MB, 5
+_TRIAL_SECONDS, _WRITER_SECONDS = 30, 1800
 _FIRST_LATE_KEY, _FIRST_KEY_OF_REST = 10**9, 2 * 10**9
-_WRITER_SECONDS = 1800
 
 
 class Keeping(NamedTuple):
@@ -53,41 +47,30 @@ class SavedState:
 
     Where there is a fork, it does the writing, from the kernel's memory as it is now, and outlives a restart.
     Elsewhere `catch_up` or the first `wait` does it, and nothing may change the variables until then.
-    State that is not kept for a restore lies in scratch, and only refers to what the state at `lender` has too.
     """
 
     def __init__(
-        self,
-        snapshot: Snapshot,
-        variables: Callable[[], Mapping[str, Any]],
-        mirror: Mirror,
-        keeping: Keeping | None = None,
-        lender: Path | None = None,
+        self, snapshot: Snapshot, variables: Callable[[], dict[str, Any]], mirror: Mirror, keeping: Keeping | None
     ) -> None:
-        self._snapshot, self._variables, self._keeping, self._lender = snapshot, variables, keeping, lender
+        self._snapshot, self._variables, self._keeping = snapshot, variables, keeping
         self.folder, self.switches = snapshot.folder, snapshot.switches
-        reached = [each for each in snapshot.storages.values() if each.interest == Interest.REACHED]
+        reached = [each for each in snapshot.storages.values() if each.reached]
         # Weights that are only read stay in the file, but Windows counts all of a copy-on-write mapping as memory.
         counted = [each for each in reached if each.priority == CopyPriority.TRAINED or sys.platform == "win32"]
         self.trained_bytes = sum(each.size for each in counted)
         self.reached_bytes = sum(each.size for each in reached)
-        self.kept_path: Path | None = None
-        self._scratch = state_files.Scratch()
+        self._scratch = state_files.Scratch()  # for a replay's second file, and for state that is not kept
         self._not_kept: str | None = None
         try:
-            if keeping:
-                self._file = state_files.begin(path := state_files.new_path(keeping.notebook))
-                self.kept_path = path
+            self._file = state_files.begin(keeping.notebook.new_path() if keeping else self._scratch.folder / "state")
         except OSError as error:  # a replay can still be had
-            self._not_kept = _not_saved(error)
-        self._path = self.kept_path or self._scratch.folder / "state"
-        if not self.kept_path:
-            self._file = state_files.begin(self._path)
+            self._file, self._not_kept = state_files.begin(self._scratch.folder / "state"), _not_saved(error)
+        self._path = Path(self._file.name).with_suffix(".state")
+        self._rest: Path | None = None
         self._not_written: str | None = _not_saved("the process that wrote them was ended")  # until it says otherwise
         self.restorable: list[str] = []  # if the GPU is lost, the models and optimizers that a restore brings back
-        self._rest: Path | None = None  # a replay's second file
         self._receiver: Connection | None = None  # of the fork's result, until that has come
-        self._group = self._starter = 0  # the fork's process group, and the child that starts it and then ends
+        self._starter = 0  # the child that starts the fork and then ends
         self._lock = threading.Lock()
         if forked.AVAILABLE:
             with interrupts.deferred():
@@ -137,22 +120,22 @@ class SavedState:
         first, self._rest = Archive(self._path, read_only=True), self._scratch.folder / "rest"
         try:
             with home.replacing(self._rest) as file:
-                writer = Writer(file, state_files.room(self._rest.parent), stop, [first, *self._lenders()])
-                self._write_rest(writer, first, extra, min(deadline, time.monotonic() + _MAX_SECONDS))
+                writer = Writer(file, state_files.room(self._rest.parent), stop)
+                self._write_rest(writer, first, extra, deadline)
         except OSError as error:
             raise StateError(f"The data for it could not be written to disk: {error.strerror or error}.") from None
         return [str(self._path), str(self._rest)]
 
     def _write_rest(self, writer: Writer, first: Archive, extra: Mapping[str, object], deadline: float) -> None:
         """Writes a replay's second file: the reached late data that the `first` lacks, and `extra` as it is now."""
-        lacking = [each for each in self._snapshot.late_data(Interest.REACHED) if each.blob not in first]
+        lacking = [each for each in self._snapshot.late_data() if each.reached and each.blob not in first]
         if (needed := sum(each.size for each in lacking if isinstance(each, Stored))) > writer.limit:
             raise StateError(f"It needs {memory.amount(needed)} of disk, and {memory.amount(writer.limit)} is free.")
         unsaved = dict.fromkeys(extra, "something that cannot be saved")  # unless the late writer lists them anew
         writer.tables.streams["extra"] = {"names": [], "skipped": unsaved}
         if lacking or extra:
-            late = LateWriter(self._snapshot, self._variables(), _FIRST_KEY_OF_REST, deadline)
-            late.write(writer, Interest.REACHED, first.index["blobs"], extra)
+            late = LateWriter(self._snapshot, self._variables(), _FIRST_KEY_OF_REST, deadline, first.index["blobs"])
+            late.write(writer, lacking, extra)
         writer.finish({})
 
     def remove_rest(self) -> None:
@@ -162,26 +145,18 @@ class SavedState:
                 self._rest.unlink()
 
     def close(self) -> None:
-        """Ends the writing and deletes the scratch files. State that is kept for a restore is still written."""
-        if not self.kept_path:
-            with self._lock:
-                self._file.close()
-            self.catch_up()
-            if not self.wait(0):
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(self._group, signal.SIGKILL)
-                self.wait(5)
+        """Deletes the scratch files. State that is kept for a restore is still written."""
         self._scratch.close()
 
     def _fork(self, mirror: Mirror, gpu_is_lost: bool) -> None:
         (receiver, sender), (reader, reading) = Pipe(duplex=False), Pipe(duplex=False)
         with sender, reading:
             try:
-                self._group = self._starter = forked.fork()
+                self._starter = forked.fork()
             except OSError as error:  # there is no memory for it
                 faults.note("forking", error)
                 return
-            if not self._group:
+            if not self._starter:
                 self._be_writer(mirror, gpu_is_lost, sender, reading)
         self._receiver = receiver
         self._file.close()
@@ -195,11 +170,10 @@ class SavedState:
         def let_go() -> None:
             mirror.discard_pages()
             reading.close()
-            sandbox.confine(scratch.folder, self._path.parent)
 
         try:
             met: list[str] = []
-            faults.forward, scratch = met.append, state_files.Scratch()
+            faults.forward = met.append
             with faults.optional("saving the variables"):
                 children.detach_fork()
                 if not gpu_is_lost:  # otherwise it has the only copy of the weights
@@ -213,24 +187,14 @@ class SavedState:
         finally:
             os._exit(0)
 
-    def _lenders(self) -> list[Archive]:
-        """Opens the state at `lender`, if there is one, once it is written."""
-        if self._lender:
-            state_files.wait_for(self._lender)
-        return [Archive(self._lender, read_only=True)] if self._lender and state_files.index_of(self._lender) else []
-
     def _write(self, let_go: Callable[[], None]) -> None:
-        """Writes the file. It calls `let_go` after it has read the mirror's copies, and before any user code runs."""
-        keeping = self._keeping if self.kept_path else None
-        limit, interest, facts = float(state_files.room(self._path.parent)), Interest.REACHED, {}
-        if keeping:
-            limit, interest = min(limit, keeping.limit), Interest.IDLE
-            facts = keeping.facts | {"notebook": dataclasses.asdict(keeping.notebook.as_on_disk())}
+        """Writes the file. It calls `let_go` after it has read the mirror's copies."""
+        keeping = None if self._not_kept else self._keeping
+        limit = min(state_files.room(self._path.parent), keeping.limit if keeping else math.inf)
         try:
-            writer = Writer(self._file, limit, lenders=self._lenders())
-            write_copies(self._snapshot, writer, interest)
+            write_copies(self._snapshot, writer := Writer(self._file), limit)
             let_go()
-            finish(self._snapshot, self._variables(), writer, interest, facts)
+            finish(self._snapshot, self._variables(), writer, keeping.facts if keeping else {})
             state_files.complete(self._file, self._path)
         except OSError as error:
             state_files.abandon(self._file)
@@ -239,48 +203,38 @@ class SavedState:
         self._not_written = None
         if keeping:
             state_files.prune(self._path, keeping.limit)
-            if keeping.gpu_is_lost:
-                self.restorable = _restorable(self._snapshot, self._path)
+            if keeping.gpu_is_lost and forked.can_contain():  # loading runs the user's code
+                self.restorable = forked.results(lambda: _restorable(self._snapshot, self._path), _TRIAL_SECONDS)
 
 
-def write_copies(snapshot: Snapshot, writer: Writer, interest: Interest) -> None:
-    """Writes the pickles, and as much as fits of the copied memory of variables down to `interest`."""
-    limit, writer.limit = writer.limit, math.inf
+def write_copies(snapshot: Snapshot, writer: Writer, limit: float) -> None:
+    """Writes the pickles, and as much of the copied memory as fits in `limit` bytes."""
     writer.add("reached", snapshot.data)
-    writer.limit = limit
-    storages = [stored for stored in snapshot.storages.values() if stored.interest <= interest]
-    storages.sort(key=lambda stored: (stored.priority > CopyPriority.TRAINED, stored.interest, stored.priority))
-    for stored in storages:
+    writer.limit, storages = limit, snapshot.storages.values()
+    for stored in sorted(storages, key=lambda it: (it.priority > CopyPriority.TRAINED, not it.reached, it.priority)):
         if (data := stored.copied()) is not None:
             with contextlib.suppress(OverLimit):
                 writer.add(stored.blob, data)
 
 
-def finish(
-    snapshot: Snapshot, variables: Mapping[str, Any], writer: Writer, interest: Interest, facts: dict[str, Any]
-) -> None:
+def finish(snapshot: Snapshot, variables: Mapping[str, Any], writer: Writer, facts: dict[str, Any]) -> None:
     """Follows `write_copies` with the late data, and with the index, which also gets `facts`."""
     writer.limit = min(writer.limit, writer.size + _LATE_BYTES)
-    if snapshot.late_data():
-        late = LateWriter(snapshot, variables, _FIRST_LATE_KEY, time.monotonic() + _LATE_SECONDS)
-        late.write(writer, interest, written=(), extra={})
+    if items := snapshot.late_data():
+        LateWriter(snapshot, variables, _FIRST_LATE_KEY, time.monotonic() + _LATE_SECONDS, ()).write(writer, items, {})
     writer.tables.streams.update(snapshot.streams)
     writer.tables.add_storages(snapshot.storages.values())
     writer.tables.tensors.update(snapshot.tensors)
     index = {
-        "time": snapshot.time,
         "python": sys.implementation.cache_tag,
         "cells": {name: [cell.text, cell.count, cell.id] for name, cell in list(history.by_filename.items())},
-        "folder": snapshot.folder,
         "modules": imports.locations(),
-        "submodules": snapshot.submodules,
         "late": {late.key: late.variable for late in snapshot.late.values()},
         "within": _within(snapshot.storages.values()),
-        "unsteady": snapshot.unsteady,
-        "torn": snapshot.torn,
         "next hook": torch.utils.hooks.RemovableHandle.next_id,
     }
-    writer.finish(facts | index)
+    own = {name: getattr(snapshot, name) for name in ("time", "folder", "submodules", "unsteady", "torn")}
+    writer.finish(facts | index | own)
 
 
 def _within(storages: Iterable[Stored]) -> dict[int, list[int]]:
@@ -297,16 +251,12 @@ def _within(storages: Iterable[Stored]) -> dict[int, list[int]]:
 
 
 def _restorable(snapshot: Snapshot, path: Path) -> list[str]:
-    """Names the models and optimizers that a restore brings back. Loading runs the user's code, so a child tries it."""
-
-    def trial() -> Iterator[str]:
-        holders = {each.variable for each in snapshot.storages.values() if each.priority != CopyPriority.INPUT}
-        with quiet.unnoticed(uses_gpu=False):
-            restored = RestorePlan(Loader([Archive(path)], snapshot.namespace, trial=True), existing=()).restored
-        names = [name for name, value in restored.items() if name in holders or is_a(value, torch.optim.Optimizer)]
-        yield from sorted(names, key=lambda name: not is_a(restored[name], torch.nn.Module))
-
-    return forked.results(trial, _TRIAL_SECONDS) if forked.can_contain() else []
+    """Loads the file as a restore does, and names the models and optimizers that came back."""
+    holders = {each.variable for each in snapshot.storages.values() if each.priority != CopyPriority.INPUT}
+    with quiet.unnoticed(uses_gpu=False):
+        restored = RestorePlan(Loader([Archive(path)], snapshot.namespace, trial=True), existing=()).restored
+    names = [name for name, value in restored.items() if name in holders or is_a(value, torch.optim.Optimizer)]
+    return sorted(names, key=lambda name: not is_a(restored[name], torch.nn.Module))
 
 
 def _not_saved(cause: OSError | str) -> str:

@@ -27,14 +27,11 @@ from .kinds import traits_of
 from .memory_blocks import host_bytes, host_checksum
 from .mirror import Mirror, spans_that_fit
 from .pickler import CONTAINERS, Pickler, bounded_recursion
-from .references import HOST, NOT_COPIED, CopyPriority, Deferred, Interest, Snapshot, Stored
+from .references import HOST, NOT_COPIED, CopyPriority, Deferred, Snapshot, Stored
 
 _CAN_REACH_ANYTHING = {"__import__", "breakpoint", "eval", "exec", "get_ipython", "globals", "locals", "vars"}
 # Host data that the cell does not reach is copied only as far as that is quick. The rest is read after a failure.
-_EACH_UNREACHED = 5_000  # references
-_ALL_UNREACHED = 30_000
-_ALWAYS_QUICK = 200
-_UNREACHED_SECONDS = 1
+_EACH_UNREACHED, _ALL_UNREACHED, _ALWAYS_QUICK = 5_000, 30_000, 200  # references
 _MAX_PICKLED_BYTES = 32 * LARGE  # for one variable
 _COPIED_REACHED, _COPIED_OTHERS = 32 * LARGE, 16 * LARGE  # bytes of host memory
 _ALL_OUTLINES = 100_000  # references
@@ -50,9 +47,8 @@ class Snapshotter:
         self.used: set[str] = set()  # variables that cells have reached. Their GPU tensors are copied, however many
         self.too_large: dict[str, int] = {}  # by name: id() of a value that is left for later from now on
         self.too_slow: dict[str, int] = {}  # by name: id() of a value that is not tried again unless it is reached
-        self._submodules: set[str] = set()
+        self.submodules: set[str] = set()
         self._starred: set[str] = set()  # the modules in `from module import *`
-        self._imports: dict[str, tuple[object, tuple[str, str]]] = {}  # by name: the value and where it is from
 
     def variables(self) -> dict[str, Any]:
         hidden = self._hidden
@@ -74,19 +70,16 @@ class Snapshotter:
     def take(self, cell: Cell, limit_mb: float | None, seconds: float) -> Snapshot:
         """Takes the snapshot of all variables before `cell`."""
         variables, usage = self.variables(), cell.usage
-        self._submodules |= dotted_imports(cell.tree.body)
+        self.submodules |= dotted_imports(cell.tree.body)
         froms = (statement for statement in cell.tree.body if isinstance(statement, ast.ImportFrom))
         self._starred |= {each.module for each in froms if each.module and each.names[0].name == "*"}
         reached = [name for name in variables if name in usage.reads]
-        starred = {name: attributes(sys.modules.get(name)) for name in self._starred if libraries.owns(name)}
-        imports = self._find_imports(variables, starred)
+        imports = self._find_imports(variables)
         others = [name for name in variables if name not in imports]
         snapshot = self._take(reached, variables, others, usage.may_bind - usage.deletes, limit_mb, seconds)
         reached = snapshot.streams["reached"]["names"]
         self.used = (self.used | set(reached)) & variables.keys()
         snapshot.streams["others"]["imports"] = {name: path for name, path in imports.items() if name not in reached}
-        constants = (name for name in others if any(own.get(name, own) is variables[name] for own in starred.values()))
-        snapshot.streams["others"]["imported constants"] = list(constants)
         return snapshot
 
     def take_roots(self, roots: Mapping[str, object], limit_mb: float | None, seconds: float) -> Snapshot:
@@ -96,18 +89,14 @@ class Snapshotter:
         """
         return self._take(list(roots), self.variables() | dict(roots), None, (), limit_mb, seconds)
 
-    def _find_imports(self, variables: Mapping[str, Any], starred: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
-        """Finds the variables that another kernel can import. There can be thousands, so each is judged once."""
-        known, found = self._imports, {}
-        for name, value in variables.items():
-            if name in known and known[name][0] is value:
-                found[name] = known[name]
-            elif type(value) not in ATOMS:
-                from_star = next(((module, name) for module, own in starred.items() if own.get(name) is value), None)
-                if path := reducers.import_path(value) or from_star:
-                    found[name] = value, path
-        self._imports = found
-        return {name: path for name, (_, path) in found.items()}
+    def _find_imports(self, variables: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
+        """Finds the variables that another kernel can import, with the module and the name for each."""
+        found: dict[str, tuple[str, str]] = {}
+        for module in filter(libraries.owns, self._starred):
+            own = attributes(sys.modules.get(module))
+            found |= {name: (module, name) for name in own.keys() & variables if own[name] is variables[name]}
+        rest = (name for name, value in variables.items() if name not in found and type(value) not in ATOMS)
+        return found | {name: path for name in rest if (path := reducers.import_path(variables[name]))}
 
     def _take(
         self,
@@ -123,8 +112,11 @@ class Snapshotter:
         with quiet.unnoticed():
             watched = {name: variables[name] for name in others or ()} if quiet.threads_at_work() else {}
             digests = _digests(watched)
+            failed: dict[str, str] = {}
             # Pickling gets a second more, since without the objects the storages would be of no use.
-            snapshot, host = self._pickle(reached, variables, others, seconds + 1)
+            while not (tried := _Pickling(self, variables, failed, seconds + 1)).add_all(reached, others):
+                pass  # a variable has spoiled the output, and must cost no other
+            snapshot, host = tried.snapshot, _HostData(tried.snapshot, tried.pickler)
             snapshot.time, snapshot.folder, snapshot.switches = began, os.getcwd(), switches
             snapshot.identities = {name: id(value) for name, value in variables.items()}
             host.digest_late_objects()
@@ -143,22 +135,8 @@ class Snapshotter:
                 stored.source = None
             for late in snapshot.late.values():
                 late.value = None
-            del host  # with its pickler, before collections start again
+            del host, tried  # with the pickler, before collections start again
         return snapshot
-
-    def _pickle(
-        self, reached: list[str], variables: dict[str, Any], others: list[str] | None, seconds: float
-    ) -> "tuple[Snapshot, _HostData]":
-        """Pickles the variables, and starts over whenever one spoils the output, so that it costs no other."""
-        failed: dict[str, str] = {}
-        while True:
-            snapshot = Snapshot(self.namespace, tuple(self._submodules))
-            pickling = _Pickling(self, snapshot, variables, failed, time.monotonic() + seconds)
-            pickling.pickler.keeps_optimizer_state = others is not None
-            with bounded_recursion():
-                if pickling.add_reached(reached) and pickling.add_others(others or ()):
-                    snapshot.data = pickling.output.getvalue()
-                    return snapshot, _HostData(snapshot, pickling.pickler)
 
 
 class _Pickling:
@@ -167,63 +145,66 @@ class _Pickling:
     The next try leaves that variable for later, or finds it in `failed`, which holds the reasons by name.
     """
 
-    def __init__(
-        self, owner: Snapshotter, snapshot: Snapshot, variables: dict[str, Any], failed: dict[str, str], deadline: float
-    ) -> None:
-        self._owner, self._snapshot, self._variables, self._failed = owner, snapshot, variables, failed
-        self.output = _LimitedOutput()
-        self.pickler = Pickler(self.output, snapshot, deadline)
+    def __init__(self, owner: Snapshotter, variables: dict[str, Any], failed: dict[str, str], seconds: float) -> None:
+        self._owner, self._variables, self._failed = owner, variables, failed
+        self.snapshot, self._output = Snapshot(owner.namespace, tuple(owner.submodules)), _LimitedOutput()
+        self.pickler = Pickler(self._output, self.snapshot, time.monotonic() + seconds)
         self.pickler.met = {id(value): False for value in variables.values() if type(value) in CONTAINERS}
         self._seen: set[str] = set()
-        snapshot.streams["reached"] = {"names": [], "skipped": {}}
-        snapshot.streams["others"] = {"names": [], "skipped": {}, "follows": "reached"}
+        self.snapshot.streams["reached"] = {"names": [], "skipped": {}}
+        self.snapshot.streams["others"] = {"names": [], "skipped": {}, "follows": "reached"}
 
-    def add_reached(self, names: Collection[str]) -> bool:
+    def add_all(self, reached: list[str], others: list[str] | None) -> bool:
+        self.pickler.keeps_optimizer_state = others is not None
+        with bounded_recursion():
+            if is_whole := self._add_reached(reached) and self._add_others(others or ()):
+                self.snapshot.data = self._output.getvalue()
+        return is_whole
+
+    def _add_reached(self, names: Collection[str]) -> bool:
         """Adds these variables, those that their functions read, and the other names of their parts."""
         variables, seen = self._variables, self._seen
         while names:
             seen.update(names)
             for name in sorted(names, key=self._order):
-                if not self._add(name, Interest.REACHED, self._failed.get(name)):
+                if not self._add(name, True, self._failed.get(name)):
                     return False
             names = [name for name in sorted(self.pickler.globals_read - seen) if name in variables]
             names = names or [name for name in variables if name not in seen and self.pickler.has_met(variables[name])]
-        self._snapshot.reached_count = self._snapshot.count
+        self.snapshot.reached_count = self.snapshot.count
         return True
 
-    def add_others(self, names: Collection[str]) -> bool:
+    def _add_others(self, names: Collection[str]) -> bool:
         """Adds those of these variables that were not reached. A large one on the host is left for later."""
-        deadline, left, used = time.monotonic() + _UNREACHED_SECONDS, _ALL_UNREACHED, self._owner.used
+        left, used = _ALL_UNREACHED, self._owner.used
         unreached = (name for name in names if name not in self._seen)
         for name in sorted(unreached, key=lambda name: (name not in used, self._order(name))):
-            value, interest = self._variables[name], Interest.USED if name in used else Interest.IDLE
+            value = self._variables[name]
             reason = self._failed.get(name) or (_NO_TIME if self._owner.too_slow.get(name) == id(value) else None)
             if not reason and type(value) not in ATOMS and self._order(name) > 1 and not self.pickler.has_met(value):
                 allowed = max(_ALWAYS_QUICK, min(_EACH_UNREACHED, left))
                 walked = DigestWalk(Budget(allowed), until_model=True).of(value)
                 left -= allowed - int(walked.budget.references)
-                if time.monotonic() > deadline and not walked.complete:
-                    reason = _NO_TIME
-                elif not (walked.complete or walked.has_model or (walked.gpu and name in used)):
+                if not (walked.complete or walked.has_model or (walked.gpu and name in used)):
                     reason = NOT_COPIED if walked.gpu else None
                     if not reason and traits_of(type(value)).method != "code":
-                        self._snapshot.defer(value, name, interest)
-            if not self._add(name, interest, reason):
+                        self.snapshot.defer(value, name, False)
+            if not self._add(name, False, reason):
                 return False
         return True
 
-    def _add(self, name: str, interest: Interest, reason_to_skip: str | None) -> bool:
+    def _add(self, name: str, reached: bool, reason_to_skip: str | None) -> bool:
         value = self._variables[name]
-        listing = self._snapshot.streams["reached" if interest == Interest.REACHED else "others"]
+        listing = self.snapshot.streams["reached" if reached else "others"]
         if reason_to_skip:
             listing["skipped"][name] = reason_to_skip
             return True
         is_too_large = self._owner.too_large.get(name) == id(value)
         if is_too_large and not self.pickler.has_met(value):
-            self._snapshot.defer(value, name, interest)
-        self.output.room = _MAX_PICKLED_BYTES
+            self.snapshot.defer(value, name, reached)
+        self._output.room = _MAX_PICKLED_BYTES
         try:
-            self.pickler.add(name, value, interest)
+            self.pickler.add(name, value, reached)
         except OverLimit:
             if name in self.pickler.with_gpu or is_too_large:
                 self._failed[name], self._owner.too_slow[name] = _NO_TIME, id(value)
@@ -232,9 +213,7 @@ class _Pickling:
             return False
         except Exception as error:
             faults.note(f"pickling {name}", error)
-            is_deep = is_a(error, RecursionError) or is_a(error.__cause__, RecursionError)
-            unsavable = f"something that cannot be saved ({type(error).__name__})"
-            self._failed[name] = "a value that is nested too deeply" if is_deep else unsavable
+            self._failed[name] = f"something that cannot be saved ({type(error.__cause__ or error).__name__})"
             return False
         listing["names"].append(name)
         return True
@@ -275,8 +254,8 @@ class _HostData:
         """
         left = {True: _COPIED_REACHED, False: _COPIED_OTHERS}
         on_host = [stored for stored in self._snapshot.storages.values() if stored.device == HOST or not stored.size]
-        for stored in sorted(on_host, key=lambda stored: (stored.interest, stored.size)):
-            reached, is_foreign = stored.interest == Interest.REACHED, stored.late
+        for stored in sorted(on_host, key=lambda stored: (not stored.reached, stored.size)):
+            reached, is_foreign = stored.reached, stored.late
             stored.late = bool(stored.size) and (is_foreign or stored.size > min(LARGE, left[reached]))
             if not stored.late:
                 left[reached] -= stored.size
@@ -316,7 +295,7 @@ class _HostData:
             snapshot.places = {identity: memo[identity][0] for identity in snapshot.known if identity in memo}
 
     def _budget(self, late: Stored | Deferred) -> Budget:
-        return self._budgets[late.interest == Interest.REACHED, late.variable in self._with_gpu]
+        return self._budgets[late.reached, late.variable in self._with_gpu]
 
 
 class _LimitedOutput(io.BytesIO):

@@ -78,12 +78,12 @@ def test_inputs_come_first_then_what_trains_then_frozen_weights(guarded):
     assert copied == [[1, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0], [1, 1, 1, 1]]
 
 
-def test_of_two_models_in_one_variable_the_frozen_weights_are_copied_for_all_of_one_or_not_at_all(guarded):
+def test_a_models_frozen_weights_are_copied_all_or_not_at_all(guarded):
     frozen = "nn.Sequential(*(nn.Linear(400, 400) for _ in range({}))).requires_grad_(False).cuda()"
     guarded.ok(COPY_IS_RIGHT, "%config CudaDoc.snapshot_mb = 12")
-    guarded.ok(f"models = [{frozen.format(30)}, {frozen.format(5)}]\nunnamed = nn.Linear(1000, 1000).cuda()", "models;")
+    guarded.ok(f"a, b = {frozen.format(30)}, {frozen.format(5)}\nunnamed = nn.Linear(1000, 1000).cuda()", "a, b;")
 
-    copied = guarded.value("[sum(copy_is_right(layer.weight) for layer in model) for model in (*models, [unnamed])]")
+    copied = guarded.value("[sum(copy_is_right(layer.weight) for layer in model) for model in (a, b, [unnamed])]")
 
     assert copied == [1, 5, 1]  # the first megabyte of a model's smallest tensors is always copied
 

@@ -44,7 +44,7 @@ def test_a_notebook_that_is_renamed_while_it_runs(open_notebook, tmp_path, on_di
     assert restarted.value("owner") == "a"
     assert owner_for(open_notebook("Untitled.ipynb", "c", on_disk)) is None
     assert owner_for(open_notebook("other.ipynb", "d", on_disk)) is None
-    assert owner_for(open_notebook("train.ipynb", "next day", on_disk)) == ("a" if on_disk else None)
+    assert owner_for(open_notebook("train.ipynb", "next day", on_disk), earlier=True) == ("a" if on_disk else None)
 
 
 def test_a_new_notebook_that_takes_the_name_before_the_failure_gets_nothing(open_notebook, tmp_path):
@@ -61,14 +61,11 @@ def test_a_notebook_that_is_renamed_copied_or_deleted_after_its_kernel_has_ended
     (tmp_path / "Untitled.ipynb").rename(tmp_path / "train.ipynb")
     (tmp_path / "copy.ipynb").write_bytes((tmp_path / "train.ipynb").read_bytes())
 
-    kernels = [open_notebook(name, name) for name in ("Untitled.ipynb", "copy.ipynb", "train.ipynb")]
+    kernels = [open_notebook(f"{name}.ipynb", name) for name in ("Untitled", "copy", "train")]
 
-    assert [owner_for(kernel) for kernel in kernels] == [None, None, "a"]
-    assert re.search("of Untitled.ipynb .* %cudadoc restore --earlier", kernels[1].restore())
-    assert [owner_for(kernel, earlier=True) for kernel in kernels[:2]] == [None, "a"]
-
-    (tmp_path / "copy.ipynb").replace(tmp_path / "Untitled.ipynb")
-    assert owner_for(open_notebook("Untitled.ipynb", "copy under the old name")) is None
+    assert [owner_for(kernel) for kernel in kernels] == [None, None, None]
+    assert re.search("of Untitled.ipynb .* %cudadoc restore --earlier", kernels[2].restore())
+    assert [owner_for(kernel, earlier=True) for kernel in kernels] == [None, "a", "a"]
 
     (tmp_path / "train.ipynb").unlink()
     (tmp_path / "Untitled.ipynb").unlink()
@@ -88,7 +85,7 @@ def test_a_notebook_that_is_moved_to_another_folder(open_notebook, tmp_path, mon
     (folder := tmp_path / "project").mkdir()
     monkeypatch.setenv("JPY_SESSION_NAME", str((tmp_path / "train.ipynb").rename(folder / "train.ipynb")))
 
-    assert owner_for(Kernel(folder, kernel_id="b")) == "a"
+    assert owner_for(Kernel(folder, kernel_id="b"), earlier=True) == "a"
 
 
 def test_a_restart_that_spells_the_name_in_another_way(open_notebook, tmp_path, monkeypatch):

@@ -127,9 +127,10 @@ def test_format_2_opens_whole(tmp_path, monkeypatch):
     ]
     if index["python"] == sys.implementation.cache_tag:
         facts.append("type(deck) is Deck and deck == [1, 2] and reducing.names is names and stateful.kept == 1")
-        assert {*index["streams"]["others"]["imports"], *state_files.variables_in(index)} - {*kernel.variables} == {
-            "stream"
+        saved = {
+            name for stream in index["streams"].values() for name in (*stream["names"], *stream.get("imports", ()))
         }
+        assert {name for name in saved - kernel.variables.keys() if name[0] != "_"} == {"stream"}
     assert [fact for fact in facts if not kernel.value(fact)] == [], told
     assert re.search("As they were when the cell failed, not when it began: .*changed", told)
     stored = cudadoc.Report.from_dict(json.loads((FIXTURES / "format-1.json").read_text()))

@@ -14,7 +14,6 @@ from cudadoc.snapshot.archive import Archive, StateError, Writer
 from cudadoc.snapshot.loading import Loader
 from cudadoc.snapshot.memory_blocks import checksums
 from cudadoc.snapshot.missing import Missing
-from cudadoc.snapshot.references import Interest
 
 
 @pytest.fixture(scope="module")
@@ -34,8 +33,8 @@ def round_trip(namespace, text, path, meanwhile=""):
     exec(meanwhile, namespace)
     path.unlink(missing_ok=True)
     with open(path, "wb") as file:
-        saved.write_copies(snapshot, writer := Writer(file, 10**9), Interest.IDLE)
-        saved.finish(snapshot, snapshotter.variables(), writer, Interest.IDLE, {})
+        saved.write_copies(snapshot, writer := Writer(file), 10**9)
+        saved.finish(snapshot, snapshotter.variables(), writer, {})
     path.chmod(0o600)
     loaded = {}
     loaded.update(Loader([Archive(path)], loaded).variables("reached"))
@@ -102,7 +101,8 @@ schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
 
     coo, csr, quantized, meta = loaded["odd"]
     assert (type(loaded["tagged"]).__name__, loaded["tagged"].tag, meta.is_meta) == ("Tagged", "mine", True)
-    assert all(torch.equal(each, torch.eye(2)) for each in (coo.to_dense(), csr.to_dense(), quantized.dequantize()))
+    assert all(torch.equal(each, torch.eye(2)) for each in (coo.to_dense(), csr.to_dense()))
+    assert type(quantized) is Missing
     assert loaded["lazy"](torch.ones(3)).shape == (2,)
     assert torch.equal(loaded["normed"](torch.eye(2)), namespace["normed"](torch.eye(2)))
     assert torch.equal(loaded["lstm"](torch.eye(2))[0], namespace["lstm"](torch.eye(2))[0])
