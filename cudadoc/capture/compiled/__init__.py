@@ -7,7 +7,7 @@ inputs. The compiler sees neither, so its graphs, guards and caches are as witho
 import functools
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from types import ModuleType
 from typing import Any
@@ -85,17 +85,19 @@ def _wrapping_results(original: Callable[..., Any]) -> Callable[..., Any]:
             if _checker and not output.export and getattr(output, "package", None) is None:
                 plan = Planner(module.graph).plan
         compiled = original(output, module, *args, **kwargs)
-        return _checking_first(compiled, plan) if plan and plan.lookups else compiled
+        return _checking_first(compiled, plan) if plan else compiled
 
     return call_user_compiler
 
 
 def _checking_first(compiled: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
+    devices = {lookup.device for lookup in plan.lookups}
+
     def run(*inputs: Any) -> Any:
         __tracebackhide__ = True
         try:
             checker = _checker  # another thread may unload cudadoc at any moment
-            if checker and not plan.devices.isdisjoint(checker.devices):
+            if checker and not devices.isdisjoint(checker.devices):
                 _check(plan, inputs, checker)
             return compiled(*inputs)
         except BaseException as error:
@@ -121,27 +123,24 @@ def _check(plan: Plan, inputs: Sequence[Any], checker: Checker) -> None:
             callers.call_from(lookup.stack, _judge, checker, lookup, checks)
 
 
-def _to_judge(plan: Plan, inputs: Sequence[Any], checker: Checker) -> Iterator[tuple[GraphLookup, list[Check]]]:
-    """Yields the calls whose bad values the graph would read or, if the checker may not wait, those to record."""
+def _to_judge(plan: Plan, inputs: Sequence[Any], checker: Checker) -> list[tuple[GraphLookup, list[Check]]]:
+    """Returns the graph's calls, to be judged or recorded one by one, unless one wait shows that all are good."""
     try:
         began = perf_counter()
-        if (run := plan.run(inputs)) is None:
-            return
-        watched = [same for same in plan.lookups.values() if same[0].device in checker.devices]
-        calls = [(same, checks) for same in watched if (checks := same[0].checks(run))]
+        pairs = zip(plan.lookups, plan.steps(inputs), strict=True) if plan.holds_for(inputs) else ()
+        calls = [(it, checks) for it, given in pairs if it.device in checker.devices and (checks := it.checks(given))]
         every = [check for _, checks in calls for check in checks]
         gpus = {each.get_device() for check in every for each in check[:2] if each is not None and each.is_cuda}
-        waits = all(map(checker.waits, gpus))
-        all_good = waits and _all_pass(every, checker)
+        are_good = all(map(checker.waits, gpus)) and _all_pass(every, checker)
         checker.cost.seconds += perf_counter() - began
-        for same, checks in calls:
-            if all_good or (waits and _all_pass(checks, checker)):
-                checker.cost.checks += 1
-                checker.runs.count(key_of(same[0].operator, checks[0]))
-            elif lookup := next((each for each in same if plan.reach.reads(each.name, run, checks, waits)), None):
-                yield lookup, checks if lookup is same[0] else lookup.checks(run)
+        if not are_good:
+            return calls
+        checker.cost.checks += len(calls)
+        for lookup, checks in calls:
+            checker.runs.count(key_of(lookup.operator, checks[0]))
     except Exception as problem:
         context.log_failure_to_check("compiled code", problem)
+    return []
 
 
 def _all_pass(checks: list[Check], checker: Checker) -> bool:

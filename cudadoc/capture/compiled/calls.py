@@ -9,15 +9,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from . import nodes
-from .nodes import example, storages
+from .nodes import example
 
 _LOOKUPS_WRAP = torch.__version__ < "2.13"  # Inductor counted a negative index from the end, unlike eager code
 _ONE_HOT_ASSERTS = torch.__version__ >= "2.12"  # before, Inductor gave a row of zeros
-_FILLS = {"fill", "zero"}
-_UNIFORM = _FILLS | nodes.FILLED_LIKE | {"full", "ones", "zeros"}
-# The calls that keep a tensor uniform, beside those that torch tags as pointwise.
-_CASTS = {"bfloat16", "bool", "double", "float", "half", "int", "long", "type", "type_as"}
-_KEEP_UNIFORM = nodes.VIEWS - {"repeat"} | _CASTS | {"truediv", "floordiv"}
 
 
 class RiskyCall(NamedTuple):
@@ -60,7 +55,8 @@ def _loss(name: str) -> Callable[..., RiskyCall]:
 
 
 def _along(name: str, wraps: bool) -> Callable[..., RiskyCall]:
-    def call(input: Node, dim: Any, index: Node, source: Any = None, *_: Any, **__: Any) -> RiskyCall:
+    def call(input: Node, dim: Any, index: Node, source: Any = None, *_: Any, **named: Any) -> RiskyCall:
+        source = named.get("src", source)
         # In deterministic mode Inductor leaves a scatter to PyTorch's kernel, where some count from the end.
         lenient = name.startswith("scatter") and torch.are_deterministic_algorithms_enabled()
         dims = (dim,) if name in ("gather", "index_select") and type(dim) is int and example(input).dim() else ()
@@ -136,6 +132,8 @@ def call_of(node: Node) -> RiskyCall | None:
         return None
     if call is None or not nodes.is_plain(example(call.arguments[0])):
         return None
+    if call.operator == "scatter" and _may_become_comparison(call):
+        return None
     if call.operator == "gather" and node.meta["example_value"].requires_grad:  # its backward, a scatter, never wraps
         call = call._replace(wraps=False)
     return call if all(_is_index(example(each)) for each in call.indices) else None
@@ -149,56 +147,12 @@ def is_empty(value: object) -> bool:
     return isinstance(value, Tensor) and any(type(size) is int and size == 0 for size in value.shape)
 
 
-def scatters_made_comparisons(writes: dict[Node, set[int]]) -> set[Node]:
-    """Finds the scatters that Inductor turns into comparisons, which check nothing. Label smoothing is written so.
+def _may_become_comparison(call: RiskyCall) -> bool:
+    """Says whether a scatter writes one number into each row of what may be a constant, as label smoothing does.
 
-    As `scatter_upon_const_tensor` requires, they write a number once into each row of a uniform tensor: one whose
-    elements are all the same. `writes` has each node of the graph, in order, with the storages that it may write.
+    Inductor's `scatter_upon_const_tensor` turns that into a comparison, which checks nothing.
     """
-    uniform: set[Node] = set()
-    found = set()
-    for node, written in writes.items():
-        if nodes.name_of(node) == "scatter" and _is_compared(uniform, *node.args, **node.kwargs):
-            found.add(node)
-        stays_uniform = _gives_uniform(node, uniform)
-        if written:
-            uniform = {each for each in uniform if not storages(each) & written}
-        if stays_uniform:
-            uniform |= _same_tensor(node)
-    return found
-
-
-def _same_tensor(node: Node) -> set[Node]:
-    returns_its_input = nodes.is_in_place(node) or nodes.is_alias(node)
-    return {node} | (_same_tensor(node.all_input_nodes[0]) if returns_its_input else set())
-
-
-def _gives_uniform(node: Node, uniform: set[Node]) -> bool:
-    name = nodes.name_of(node)
-    read = [each for each in nodes.values_read(node)[name in _FILLS :] if isinstance(example(each), Tensor)]
-    if not uniform.issuperset(read):
+    table, dim, index, source = call.arguments
+    if table.op == "placeholder" or example(table).requires_grad or isinstance(example(source), Tensor):
         return False
-    if name in ("tensor", "as_tensor", "scalar_tensor") and not read:
-        return not example(node).shape
-    return name in _UNIFORM or (bool(read) and (name in _KEEP_UNIFORM or nodes.is_alias(node) or _is_pointwise(name)))
-
-
-def _is_pointwise(name: str) -> bool:
-    packet: Any = getattr(torch.ops.aten, name, None) if name else None
-    overloads = packet.overloads() if hasattr(packet, "overloads") else []
-    return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
-
-
-def _is_compared(
-    uniform: set[Node], input: Any = None, dim: Any = None, index: Any = None, *rest: Any, **named: Any
-) -> bool:
-    from torch._inductor import config
-
-    values = [*rest, *named.values()]  # there are two with `reduce`
-    if input not in uniform or type(dim) is not int or len(values) != 1 or isinstance(example(values[0]), Tensor):
-        return False
-    # Inductor guards on these sizes itself, so today's values settle it.
-    table, selector = ([getattr(getattr(n, "node", n), "hint", n) for n in example(t).shape] for t in (input, index))
-    if table:
-        table[dim] = 1
-    return selector == table and config.optimize_scatter_upon_const_tensor
+    return type(dim) is not int or all(str(size) == "1" for size in example(index).shape[dim:][:1])

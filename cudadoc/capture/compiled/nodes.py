@@ -1,7 +1,6 @@
 """What a node of Dynamo's graph does: whether it can be run early, and which memory it may write."""
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,11 +24,11 @@ _ON_INTEGERS = """
     zeros_like copy setitem"""
 VIEWS, FROM_FLOATS = frozenset(_VIEWS.split()), frozenset(_FROM_FLOATS.split())
 EXACT = VIEWS | FROM_FLOATS | frozenset(_ON_INTEGERS.split())
-FILLED_LIKE = {"full_like", "ones_like", "zeros_like", "new_full", "new_ones", "new_zeros"}
 
 # The position of an argument whose values are not read.
 SHAPE_ONLY = {
-    **dict.fromkeys(["size", "numel", "dim", "stride", *FILLED_LIKE], 0),
+    **dict.fromkeys(["size", "numel", "dim", "stride", "full_like", "ones_like", "zeros_like"], 0),
+    **dict.fromkeys(["new_full", "new_ones", "new_zeros"], 0),
     **dict.fromkeys(["expand_as", "reshape_as", "view_as", "type_as", "to"], 1),
 }
 _RESHAPING = "as_strided resize resize_as set squeeze swapaxes swapdims t transpose unsqueeze"
@@ -56,15 +55,6 @@ def name_of(node: Node) -> str:
     """Returns one name for each way to write an operation: `add` for x + y, x += y, x.add_(y) and torch.add(x, y)."""
     name = spelling(node).strip("_")
     return name[1:] if name in _AUGMENTED else name
-
-
-def function_of(node: Node) -> Callable[..., Any]:
-    """Returns the function that the node calls, in a form for tensors outside any transform."""
-    if is_alias(node):
-        return lambda tensor, *_: tensor
-    if isinstance(target := node.target, str):
-        return lambda tensor, *args, **kwargs: getattr(tensor, target)(*args, **kwargs)
-    return target
 
 
 def is_alias(node: Node) -> bool:

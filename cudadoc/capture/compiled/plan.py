@@ -1,194 +1,199 @@
-"""Works out, once for each graph, which indices and labels can be computed from its inputs, and how."""
+"""Works out, once for each graph, which indices and labels can be computed from its inputs, and how.
 
-import collections
+The steps form a small graph of their own, which keeps nothing of the one that is compiled.
+"""
+
 import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ..callers import GraphStack, stack_of
 from ..rules import RULES, Check, Rule, gpu
 from . import nodes
-from .calls import RiskyCall, call_of, is_empty, scatters_made_comparisons
+from .calls import RiskyCall, call_of, is_empty
 from .nodes import example, storages
-from .operands import Computed, GraphInput, GraphRun, NodeResult, NotKnownAhead, Operand, Sizes, resolve, stand_in
-from .reach import Reach
+from .reach import sure_to_be_read
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class _NotKnownAhead(Exception):
+    """A value cannot be worked out from the graph's inputs."""
 
 
 class GraphLookup(NamedTuple):
     """A call that is checked before its graph runs."""
 
-    name: str  # of its node
     operator: str
     rule: Rule
-    arguments: Any
     wraps: bool
     device: str
     stack: GraphStack
 
-    def checks(self, run: GraphRun) -> list[Check]:
-        arguments = resolve(self.arguments, run)
+    def checks(self, arguments: Sequence[Any]) -> list[Check]:
         checks = self.rule.checks(*arguments)
         if checks and self.operator.startswith("aten::_embedding_bag"):
             return gpu.as_enforced(self.operator, checks, arguments, {})
         return list(map(_wrapping, checks)) if self.wraps else checks
 
 
-@dataclass
-class Plan:
+class Plan(NamedTuple):
     """What to compute and check before a graph runs."""
 
-    reach: Reach
-    devices: set[str] = field(default_factory=set)  # the types of those that the lookups run on
-    steps: dict[str, Operand] = field(default_factory=dict)  # by the name of the result, in order
-    # In the graph's order. Those in one list have the same indices and bounds, as the layers of a model may.
-    lookups: dict[str, list[GraphLookup]] = field(default_factory=dict)
-    read: list[int] = field(default_factory=list)  # the inputs that the steps read
-    written: list[int] = field(default_factory=list)  # the inputs of the same dtypes that the graph writes
+    lookups: list[GraphLookup]  # in the graph's order
+    steps: Callable[[Sequence[Any]], list[Any]]  # gives the arguments of each. No step can wait or fail
+    read: list[int]  # the inputs that the steps read
+    written: list[int]  # the inputs of the same dtypes that the graph writes
 
-    def run(self, inputs: Sequence[Any]) -> GraphRun | None:
-        """Computes every index, unless the plan does not hold for these inputs. No step can wait or fail."""
+    def holds_for(self, inputs: Sequence[Any]) -> bool:
         if any(type(inputs[at]) not in _PLAIN for at in (*self.read, *self.written)):
-            return None
+            return False
         # Dynamo takes two inputs for separate tensors, though a later call may pass views of one.
-        if any(_share_memory(inputs[at], inputs[other]) for at in self.written for other in self.read if at != other):
-            return None
-        run = GraphRun(inputs, {})
-        for name, step in self.steps.items():
-            run.results[name] = step(run)
-        return run
+        return not any(
+            _share_memory(inputs[at], inputs[other]) for at in self.written for other in self.read if at != other
+        )
 
 
 class Planner:
     """Makes a graph's `plan`. It goes through the graph in order, so it knows which writes come before each read."""
 
     def __init__(self, graph: Graph) -> None:
+        self._early = Graph()
+        self._given = self._early.placeholder("inputs")
         self._inputs = {node: at for at, node in enumerate(each for each in graph.nodes if each.op == "placeholder")}
-        self._sizes = Sizes([example(node) for node in self._inputs])
-        self.plan = Plan(Reach(self._sizes, storages(list(self._inputs))))
-        self._steps: dict[Node, Operand] = {}  # for the nodes that can be run early
-        self._copies: dict[Node, dict[str, Operand]] = {}  # they keep a call's indices from later writes
-        self._needs: dict[Node, set[Node]] = {}  # what a step needs to have run before it
-        self._needed: set[Node] = set()  # what the lookups need
-        self._writers: dict[int, list[Node]] = {}  # by storage, so far
+        self._sizes: dict[Any, Node] = {}  # the step that gives each dynamic size, by its formula
+        self._steps: dict[Node, Node] = {}  # for the nodes that can be run early
+        self._writers: dict[int, list[Node]] = {}  # the steps that have written each storage so far
         self._unknown: set[int] = set()  # storages whose contents are no longer known
+        self._lookups: dict[str, tuple[GraphLookup, Any]] = {}  # with their arguments
         calls = {node: call for node in graph.nodes if (call := call_of(node))}
         self._writes = {node: nodes.written_by(node) for node in graph.nodes} if calls else {}
         self._last_writer = {storage: node for node, found in self._writes.items() for storage in found}
         # Dynamo keeps one stand-in for such a tensor, which has only its last shape.
         self._reshaped = {each for node in self._writes if nodes.reshapes_in_place(node) for each in self._writes[node]}
-        fallible = self._used() - scatters_made_comparisons(self._writes)
+        fallible = sure_to_be_read(calls, self._writes)
         for node in self._writes:
-            self._visit(node, calls.get(node), node in fallible)
-        self._keep_needed_steps()
-
-    def _used(self) -> set[Node]:
-        """Returns the nodes whose values matter. A compiler drops the rest."""
-        used: set[Node] = set()
-        for node in reversed(self._writes):
-            if node in used or node.op == "output" or self._writes[node]:
-                used.update([node, *nodes.values_read(node)])
-        return used
+            with contextlib.suppress(_NotKnownAhead):
+                self._visit(node, calls.get(node), node in fallible)
+            for storage in self._writes[node]:
+                if node in self._steps and sum(storage in storages(each) for each in self._inputs) <= 1:
+                    self._writers.setdefault(storage, []).append(self._steps[node])
+                else:
+                    self._unknown.add(storage)
+        self.plan = self._finish() if self._lookups else None
 
     def _visit(self, node: Node, call: RiskyCall | None, is_fallible: bool) -> None:
-        in_bounds: dict[Node, Computed] = {}
-        if nodes.waits_for_a_stream(node):
+        """Plans the node's check, if it is a risky call, and adds it to the steps if it can be run early."""
+        if node in self._inputs:
+            self._add_input(node)
+        elif nodes.waits_for_a_stream(node):
             self._unknown |= storages(list(self._inputs))
-        if call and is_fallible:
-            with contextlib.suppress(NotKnownAhead):
-                in_bounds = self._in_bounds(call, self._add_lookup(node, call))
-        if self.plan.lookups:
-            self.plan.reach.add(node, call, in_bounds, self._writes[node])
-        with contextlib.suppress(NotKnownAhead):
-            if node in self._inputs and nodes.is_plain(example(node)):
-                self._steps[node], self._needs[node] = GraphInput(self._inputs[node]), set()
-            elif nodes.is_exact(node) and (in_bounds or not _takes_indices(node)):
-                self._add_step(node, call, in_bounds)
-        for storage in self._writes[node]:
-            if node in self._steps and sum(storage in storages(each) for each in self._inputs) <= 1:
-                self._writers.setdefault(storage, []).append(node)
-            else:
-                self._unknown.add(storage)
+        elif call and is_fallible:
+            self._add_lookup(node, call)
+        if nodes.is_exact(node) and ((call and call.dims) or not _takes_indices(node)):
+            read, in_bounds = nodes.values_read(node), self._in_bounds(call) if call and call.dims else {}
+            if call and any(read.count(index) > call.indices.count(index) for index in in_bounds):
+                raise _NotKnownAhead  # as in i[i], it is more than an index
+            given = map_arg((node.args, node.kwargs), lambda it: in_bounds.get(it) or self._operand(it, it in read))
+            self._steps[node] = (
+                given[0][0] if nodes.is_alias(node) else self._early.create_node(node.op, node.target, *given)
+            )
 
-    def _add_lookup(self, node: Node, call: RiskyCall) -> dict[Node, NodeResult]:
-        """Plans the check of a call. Returns where its indices are once all steps have run."""
-        needs: set[Node] = set()
-        indices = {each: self._operand(each, True, needs) for each in call.indices}
-        shapes = map_arg(call.arguments, lambda each: indices.get(each) or self._operand(each, False, needs, False))
-        for index, result in indices.items():
+    def _add_input(self, node: Node) -> None:
+        value, given = example(node), self._call(operator.getitem, self._given, self._inputs[node])
+        if isinstance(value, torch.SymInt):
+            self._sizes.setdefault(value.node.expr, given)
+        for dim, size in enumerate(value.shape if isinstance(value, Tensor) and not value.is_nested else ()):
+            if isinstance(size, torch.SymInt):
+                self._sizes.setdefault(size.node.expr, self._early.call_method("size", (given, dim)))
+        if nodes.is_plain(value):
+            self._steps[node] = self._call(operator.getitem, *given.args)  # apart, to tell whether its values are read
+
+    def _add_lookup(self, node: Node, call: RiskyCall) -> None:
+        """Plans the check of a call, unless an earlier one has the same indices and shapes, as a model's layers may."""
+        indices = {each: self._operand(each, True) for each in call.indices}
+        shapes = map_arg(call.arguments, lambda each: indices.get(each) or str(getattr(example(each), "shape", each)))
+        for index, step in indices.items():
             if any(self._last_writer.get(each, index) >= node for each in storages(index)):
-                indices[index] = NodeResult(f"{index.name} at {node.name}")
-                self._copies.setdefault(node, {})[indices[index].name] = Computed(torch.clone, (result,))
-        arguments = map_arg(call.arguments, lambda each: indices.get(each) or self._operand(each, False, needs))
-        rule = RULES[call.operator]._replace(call=call.name)
-        operator = f"aten::{call.operator}.compiled"  # counted apart, since some backends call the operator too
-        lookup = GraphLookup(node.name, operator, rule, arguments, call.wraps, call.device, stack_of(node))
-        key = repr((call.operator, call.wraps, shapes, sorted(each.name for each in needs)))
-        self.plan.lookups.setdefault(key, []).append(lookup)
-        self.plan.devices.add(call.device)
-        self._needed |= needs
-        return indices
-
-    def _in_bounds(self, call: RiskyCall, indices: dict[Node, NodeResult]) -> dict[Node, Computed]:
-        """Returns an operand for each index of a lookup, with which that lookup cannot fail."""
-        table, sizes = example(call.arguments[0]), collections.defaultdict(list)
-        for index, dim in zip(call.indices, call.dims, strict=False):
-            sizes[index].append(self._sizes.operand(table.shape[dim]))
-        return {} if is_empty(table) else {each: Computed(_within, (indices[each], *sizes[each])) for each in sizes}
-
-    def _add_step(self, node: Node, call: RiskyCall | None, in_bounds: dict[Node, Any]) -> None:
-        needs: set[Node] = set()
-        read = nodes.values_read(node)
-        if call and any(read.count(index) > call.indices.count(index) for index in in_bounds):
-            raise NotKnownAhead  # as in i[i], it is more than an index
-        arguments = map_arg(
-            (node.args, node.kwargs), lambda each: in_bounds.get(each) or self._operand(each, each in read, needs)
+                indices[index] = self._call(torch.clone, step)
+        arguments = map_arg(call.arguments, lambda each: indices.get(each) or self._operand(each, False))
+        name = f"aten::{call.operator}.compiled"  # counted apart, since some backends call the operator too
+        lookup = GraphLookup(
+            name, RULES[call.operator]._replace(call=call.name), call.wraps, call.device, stack_of(node)
         )
-        self._steps[node], self._needs[node] = Computed(nodes.function_of(node), *arguments), needs
+        self._lookups.setdefault(repr((name, call.wraps, shapes)), (lookup, arguments))
 
-    def _operand(self, node: Node, is_read: bool, needs: set[Node], real: bool = True) -> Any:
-        """Returns the operand for a node, and adds to `needs` the nodes that must have run for it.
+    def _in_bounds(self, call: RiskyCall) -> dict[Node, Node]:
+        """Returns a step for each index of a lookup, with which that lookup cannot fail."""
+        if is_empty(table := example(call.arguments[0])):
+            raise _NotKnownAhead
+        sizes = [(index, self._size(table.shape[dim])) for index, dim in zip(call.indices, call.dims, strict=True)]
+        return {
+            index: self._call(_within, self._operand(index, True), *(size for each, size in sizes if each is index))
+            for index in call.indices
+        }
 
-        A tensor whose values are not read is stood in for by its shape, except that with `real` an input is itself.
-        """
+    def _operand(self, node: Node, is_read: bool) -> Any:
+        """Returns the step that gives a node's value. A tensor whose values are not read gets a stand-in."""
         value, held = example(node), storages(node)
         if type(value) in (int, torch.SymInt, torch.Size):
-            return self._sizes.operand(value)
+            return self._size(value)
         if held & self._reshaped:
-            raise NotKnownAhead
+            raise _NotKnownAhead
         if not is_read and nodes.is_plain(value):
-            if real and node in self._inputs:
-                return GraphInput(self._inputs[node])
-            return Computed(stand_in, (self._sizes.operand(value.shape), value.dtype, value.device))
+            if node in self._inputs:
+                return self._call(operator.getitem, self._given, self._inputs[node])
+            return self._call(_stand_in, self._size(value.shape), value.dtype, value.device)
         if node not in self._steps or held & self._unknown:
-            raise NotKnownAhead
-        needs.update([node], *(self._writers.get(storage, ()) for storage in held))
-        return NodeResult(node.name)
+            raise _NotKnownAhead
+        writers = [each for storage in held for each in self._writers.get(storage, ())]
+        return self._call(_after, self._steps[node], *writers) if writers else self._steps[node]
 
-    def _keep_needed_steps(self) -> None:
-        """Gives the plan the steps that its lookups need. An input that one of them writes is copied first."""
-        for node in reversed(self._writes):
-            if node in self._needed:
-                self._needed |= self._needs[node]
-        written = {each for node in self._needed for each in self._writes[node]}
-        for node in self._writes:
-            self.plan.steps |= self._copies.get(node, {})
-            if node in self._needed:
-                copied = node in self._inputs and storages(node) & written
-                self.plan.steps[node.name] = Computed(_copy, (self._steps[node],)) if copied else self._steps[node]
-        dtypes = {example(node).dtype for node in self._inputs if node in self._needed}
-        for node, at in self._inputs.items():
-            if node in self._needed:
-                self.plan.read.append(at)
-            value = example(node)
-            if nodes.is_plain(value) and value.dtype in dtypes and storages(node) & self._last_writer.keys():
-                self.plan.written.append(at)
+    def _size(self, size: Any) -> Any:
+        """Turns a size or shape into numbers and steps. It compares none, which would add a guard and so recompiles."""
+        if isinstance(size, torch.Size):
+            return tuple(map(self._size, size))
+        if not isinstance(size, torch.SymInt):
+            return int(size)
+        formula = size.node.expr
+        symbols = tuple(formula.free_symbols)
+        if formula in self._sizes or not symbols:
+            return self._sizes.get(formula) or int(formula)
+        if not all(symbol in self._sizes for symbol in symbols):
+            raise _NotKnownAhead
+
+        @functools.lru_cache(maxsize=1024)
+        def evaluate(*values: int) -> int:
+            return int(formula.subs(list(zip(symbols, values, strict=True))))
+
+        return self._sizes.setdefault(formula, self._call(evaluate, *map(self._sizes.get, symbols)))
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Node:
+        return self._early.call_function(function, arguments)
+
+    def _finish(self) -> Plan:
+        """Keeps the steps that the lookups need. An input that one of them writes is copied first."""
+        lookups, arguments = zip(*self._lookups.values(), strict=True)
+        self._early.output(list(arguments))
+        self._early.eliminate_dead_code(lambda step: step.op in ("placeholder", "output"))
+        kept = set(self._early.nodes)
+        read = {node: at for node, at in self._inputs.items() if self._steps.get(node) in kept}
+        for node in read:
+            if any(kept.intersection(self._writers.get(each, ())) for each in storages(node)):
+                self._steps[node].target = _copy_of
+        dtypes = {example(node).dtype for node in read}
+        written = [
+            at
+            for node, at in self._inputs.items()
+            if storages(node) & self._last_writer.keys() and example(node).dtype in dtypes
+        ]
+        return Plan(list(lookups), GraphModule({}, self._early).forward, list(read.values()), written)
 
 
 def _takes_indices(node: Node) -> bool:
@@ -216,6 +221,16 @@ def _share_memory(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    """Copies a tensor with its strides, on which it depends whether `reshape` and `contiguous` give views."""
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+def _after(value: Any, *_writes: object) -> Any:
+    """Returns the value. As a step, it depends on the writes to that value's memory."""
+    return value
+
+
+def _stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Returns a tensor of this shape, with no values of note, that takes the memory of one element."""
+    return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
+
+
+def _copy_of(inputs: Sequence[Tensor], at: int) -> Tensor:
+    """Copies an input with its strides, on which it depends whether `reshape` and `contiguous` give views."""
+    return inputs[at].new_empty_strided(inputs[at].shape, inputs[at].stride()).copy_(inputs[at])
