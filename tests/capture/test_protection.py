@@ -239,7 +239,7 @@ def test_other_calls_that_no_kernel_checks_get_a_warning():
 @on_gpu
 def test_the_evidence_is_whole_at_any_size():
     watcher = protecting()
-    masks = zeros(40, 256, 256, dtype=torch.int64).transpose(1, 2)  # several chunks, and strided
+    masks = zeros(40, 256, 256, dtype=torch.int64).transpose(1, 2)  # several pieces, and strided
     masks[1, 2, 3:5], masks[39, 200, 7], masks[:, 9] = 255, -1, -100
     finding = stopped(watcher, lambda: F.nll_loss(zeros(40, 1, 256, 256), masks))
     assert (finding.bad_count, finding.bad_values, finding.position_values) == (3, [-1, 255], [255, 255, -1])

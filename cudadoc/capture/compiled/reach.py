@@ -20,7 +20,7 @@ _ONE_FOR_EACH_INDEX = ("take", "cross_entropy", "nll_loss")
 
 
 def sure_to_be_read(calls: dict[Node, RiskyCall], writes: dict[Node, set[int]]) -> set[Node]:
-    """Picks those among the calls. `writes` has the graph's nodes in order, each with the storages that it may write."""
+    """Picks those among the calls. `writes` has the graph's nodes in order, with the storages that it may write."""
     used: set[Node] = set()  # a compiler drops the rest
     for node in reversed(writes):
         if node in used or node.op == "output" or writes[node]:

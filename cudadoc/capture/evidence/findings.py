@@ -1,7 +1,6 @@
-"""The one constructor of findings. It works through an argument in chunks, so that any size fits in memory."""
+"""The one constructor of findings."""
 
 import math
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -10,12 +9,11 @@ from ...report import MAX_POSITIONS, MAX_VALUES, Finding, Spread, TensorInfo, Va
 from ...report.finding import EvidenceSource
 from ...support import faults
 from ..rules.check import INDEX_KINDS, MEASURED_KINDS, TOTAL_KINDS, is_bad
-from .elements import NON_FINITE, ValueSpan, chunks, first_true, unravel, widen
+from .elements import NON_FINITE, first_true, unravel, widen
 from .picture import sketch
-from .verdict import CallSite, CheckFacts, Evidence, Geometry, measure, position
+from .verdict import CallSite, CheckFacts, Evidence, Geometry, ends_of, measure, position
 
 _MAX_EXPANDED = 2**22
-_MAX_DISTINCT = 2**20
 
 
 def finding_from(
@@ -64,11 +62,11 @@ def _describe_whole(finding: Finding, unique: Tensor, expanded: Tensor) -> None:
     source = unique if expanded.numel() > _MAX_EXPANDED and valid.kind not in TOTAL_KINDS else expanded
     copies = expanded.numel() // source.numel()
     values = measure(source, valid.kind).contiguous()
-    bad = torch.cat([is_bad(chunk, valid) for chunk in chunks(values)]).view(values.shape)
+    bad = is_bad(values, valid)
     finding.bad_count = int(bad.count_nonzero()) * copies
     finding.bad_positions = [unravel(flat, bad.shape) for flat in first_true(bad, MAX_POSITIONS)]
     finding.position_values = [plain(values[tuple(where)].item()) for where in finding.bad_positions]
-    finding.bad_values = _distinct(chunk[flags] for chunk, flags in zip(chunks(values), chunks(bad), strict=True))
+    finding.bad_values = _distinct(values.reshape(-1)[bad.reshape(-1)])
     finding.spread = _spread(unique, valid)
     if values.shape == source.shape:
         with faults.optional("the picture"):
@@ -88,32 +86,25 @@ def _describe_extremes(finding: Finding, parts: list[Tensor], geometries: list[G
     }
     finding.bad_positions = [list(where) for where in sorted(seen)][:MAX_POSITIONS]
     finding.position_values = [seen[tuple(where)] for where in finding.bad_positions]
-    finding.bad_values = _distinct([values[bad]])
+    finding.bad_values = _distinct(values[bad])
     if finding.valid.ignore is None and finding.valid.kind not in MEASURED_KINDS:
         lowest, highest = values.min().item(), values.max().item()
         finding.spread = Spread(lowest if math.isfinite(lowest) else None, highest if math.isfinite(highest) else None)
 
 
-def _distinct(pieces: Iterable[Tensor]) -> list[Value]:
+def _distinct(values: Tensor) -> list[Value]:
     """Returns the lowest distinct values, with NaN last. Non-finite values are always kept: they tell the most."""
-    finite: set[float] = set()
-    non_finite: set[str] = set()
-    for piece in map(widen, pieces):
-        non_finite.update(name for name, test in NON_FINITE.items() if test(piece).any())
-        finite.update(piece[piece.isfinite()].unique()[:MAX_VALUES].tolist())
-    kept = sorted(finite)[: MAX_VALUES - len(non_finite)]
+    non_finite = {name for name, test in NON_FINITE.items() if test(values).any()}
+    kept = widen(values[values.isfinite()]).unique()[: MAX_VALUES - len(non_finite)].tolist()
     return [*non_finite & {"-inf"}, *kept, *sorted(non_finite - {"-inf"})]
 
 
 def _spread(values: Tensor, valid: Valid) -> Spread:
     """Returns the range of the finite values, apart from the ignored one."""
-    span = ValueSpan(0 if values.is_floating_point() else _MAX_DISTINCT)
-    for chunk in map(widen, chunks(values)):
-        if chunk.is_floating_point():
-            chunk = chunk[chunk.isfinite()]
-        elif valid.ignore is not None:
-            chunk = chunk[chunk != valid.ignore]
-        span.add(chunk)
-    if span.low > span.high:
-        return Spread()
-    return Spread(span.low, span.high, None if span.distinct is None else len(span.distinct))
+    values = values.reshape(-1)
+    if values.is_floating_point():
+        values = values[values.isfinite()]
+        return Spread(*ends_of(values)) if len(values) else Spread()
+    distinct = values.unique().long()
+    distinct = distinct if valid.ignore is None else distinct[distinct != valid.ignore]
+    return Spread(*ends_of(distinct), len(distinct)) if len(distinct) else Spread()

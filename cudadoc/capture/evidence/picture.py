@@ -6,7 +6,7 @@ This runs when the CUDA context may be dead and the default device may be the GP
 import base64
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from ...report import MAX_POSITIONS, Finding, Picture, Valid, plain
 from ...report.picture import BAD, BAD_MARK, IGNORED, SHADES, Bar, BarState, PictureKind, Plane, Window
 from ...report.render.words import number as number_text
 from ...support import faults
-from .elements import NON_FINITE, ValueSpan, chunks, first_true, unravel, widen
+from .elements import NON_FINITE, first_true, unravel, widen
+from .verdict import ends_of
 
 _WINDOW_SHAPES = {"strip": (1, 32), "tokens": (4, 12), "mask": (6, 9), "grid": (5, 9)}
 _WINDOW_BYTES = 24_000
@@ -135,50 +136,36 @@ def _shades(sample: Tensor, hidden: Tensor, valid: Valid) -> Tensor:
 
 def _histogram(values: Tensor, bad: Tensor, valid: Valid) -> list[Bar]:
     """Returns the bars. Each stretch of the axis has a scale of its own, or one outlier would hide all else."""
-    spans = below, ignored, inside, above = ValueSpan(_BAD_BARS), ValueSpan(1), ValueSpan(0), ValueSpan(_BAD_BARS)
-    for span, part in _by_stretch(values, bad, valid, spans):
-        span.add(part)
+    minus_inf, inf, nan = (_non_finite_bars(values, bad, name) for name in NON_FINITE)
+    finite = values.isfinite()
+    wrong, right = widen(values[bad & finite]), widen(values[~bad & finite])
+    is_ignored = torch.zeros_like(right, dtype=torch.bool) if valid.ignore is None else right == valid.ignore
+    ignored, right = _bars(right[is_ignored], "ignored"), right[~is_ignored]
+    low, high = ends_of(right) if len(right) else (math.inf, -math.inf)
     if valid.low is not None and valid.high is not None and valid.low <= valid.high:
         whole = float if values.is_floating_point() else int
         # Negative indices are valid, but they would leave half of the histogram empty where nobody uses them.
-        low = 0 if valid.low < 0 <= min(inside.low, valid.high) else valid.low
-        inside.low, inside.high = whole(low), whole(valid.high)
-    valid_bars = min(_VALID_BARS, max(8, len(values) // 4)) if values.is_floating_point() else _VALID_BARS
-    states: dict[ValueSpan, BarState] = {below: "bad", ignored: "ignored", inside: "valid", above: "bad"}
-    bins = {span: _bins(span, valid_bars if span is inside else _BAD_BARS) for span in spans}
-    bars = {
-        span: [Bar(number_text(low), number_text(high), 0, states[span]) for low, high in bins[span]] for span in spans
-    }
-    for span, part in _by_stretch(values, bad, valid, spans):
-        edges = torch.tensor([start for start, _ in bins[span][1:]], dtype=part.dtype, device="cpu")
-        for bar, count in zip(bars[span], torch.bucketize(part, edges, right=True).bincount().tolist(), strict=False):
-            bar.count += count
-    middle = bars[inside] + bars[ignored] if ignored.low > inside.low else bars[ignored] + bars[inside]
-    minus_inf, inf, nan = (_non_finite_bars(values, bad, name) for name in NON_FINITE)
-    return minus_inf + bars[below] + middle + bars[above] + inf + nan
+        low, high = whole(0 if valid.low < 0 <= min(low, valid.high) else valid.low), whole(valid.high)
+    most = min(_VALID_BARS, max(8, len(values) // 4)) if values.is_floating_point() else _VALID_BARS
+    inside = _bars(right, "valid", _bins(low, high, most))
+    middle = inside + ignored if (valid.ignore or 0) > low else ignored + inside
+    is_below = wrong <= (valid.low or 0)
+    return minus_inf + _bars(wrong[is_below], "bad") + middle + _bars(wrong[~is_below], "bad") + inf + nan
 
 
-def _by_stretch(
-    values: Tensor, bad: Tensor, valid: Valid, spans: Sequence[ValueSpan]
-) -> Iterator[tuple[ValueSpan, Tensor]]:
-    """Pairs the four spans with each chunk's finite values: below the range, ignored, valid, and above the range."""
-    for chunk, flags in zip(map(widen, chunks(values)), chunks(bad), strict=True):
-        if chunk.is_floating_point() and not (finite := chunk.isfinite()).all():
-            chunk, flags = chunk.masked_select(finite), flags.masked_select(finite)
-        wrong = chunk.masked_select(flags) if flags.any() else chunk[:0]
-        right = chunk.masked_select(~flags) if len(wrong) else chunk
-        below = wrong <= (valid.low or 0)
-        ignored = right[:0]
-        if valid.ignore is not None and (found := right == valid.ignore).any():
-            ignored, right = right.masked_select(found), right.masked_select(~found)
-        yield from zip(spans, [wrong.masked_select(below), ignored, right, wrong.masked_select(~below)], strict=True)
+def _bars(values: Tensor, state: BarState, bins: list[tuple[float, float]] | None = None) -> list[Bar]:
+    """Counts the values in each bin. Without bins, a few distinct values get a bar each."""
+    if bins is None:
+        distinct = values.unique()
+        is_few = len(distinct) <= _BAD_BARS
+        bins = [(each, each) for each in distinct.tolist()] if is_few else _bins(*ends_of(distinct), _BAD_BARS)
+    edges = torch.tensor([start for start, _ in bins[1:]], dtype=values.dtype, device="cpu")
+    counts = torch.bucketize(values, edges, right=True).bincount(minlength=len(bins)).tolist()
+    return [Bar(number_text(low), number_text(high), n, state) for (low, high), n in zip(bins, counts, strict=True)]
 
 
-def _bins(span: ValueSpan, most: int) -> list[tuple[float, float]]:
-    """Divides a span into bars, and returns the two ends of each. A few distinct values get a bar each."""
-    low, high = span.low, span.high
-    if span.distinct is not None:
-        return [(value, value) for value in span.distinct.tolist()]
+def _bins(low: float, high: float, most: int) -> list[tuple[float, float]]:
+    """Divides a span into bars, and returns the two ends of each."""
     if low >= high:
         return [(low, high)] if low == high else []
     if isinstance(low, int) and isinstance(high, int):

@@ -11,6 +11,7 @@ from .findings import finding_from
 from .verdict import CallSite, CheckFacts, Evidence, compact, ends_of, facts_of, passes, passes_whole, pieces
 
 _PIECE_ELEMENTS = 2**20
+_BYTES_TO_DESCRIBE = 64  # one element. Its copy, its flags and sorting it take about 40
 
 
 def first_violation(checks: list[Check]) -> Check | None:
@@ -57,7 +58,7 @@ def evidence_of(
     geometries: list[verdict.Geometry] | None = None
     with faults.optional("fetching the bad values"):
         unique = compact(check.tensor.detach())
-        if unique.numel() * (unique.itemsize + 4) < memory.available() // 2:  # the copy, and a few flags for each
+        if unique.numel() * _BYTES_TO_DESCRIBE < memory.available():
             parts = [_whole(check)]
         else:
             on_device, geometries = verdict.probe(check)
