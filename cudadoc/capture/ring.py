@@ -22,7 +22,7 @@ from torch import Tensor
 from .callers import unpack
 from .evidence import verdict
 from .evidence.findings import finding_from
-from .evidence.verdict import DTYPE_NAMES, WHOLE_BYTES, CallSite, CheckFacts, Evidence, facts_of, passes
+from .evidence.verdict import DTYPE_NAMES, CallSite, CheckFacts, Evidence, facts_of, passes
 from .evidence.violation import first_violation
 from .rules.check import Check, device_of
 
@@ -67,7 +67,8 @@ class Verdict(NamedTuple):
 def lay_out(call_site: bytes, checks: list[Check]) -> EntryLayout:
     """Decides what is copied for a call, and where each piece lies within its entry."""
     unique = verdict.compact(checks[0].tensor)
-    if len(checks) == 1 and unique.is_cuda and unique.is_contiguous() and 0 < (size := unique.nbytes) <= WHOLE_BYTES:
+    size = unique.nbytes
+    if len(checks) == 1 and unique.is_cuda and unique.is_contiguous() and 0 < size <= verdict.WHOLE_BYTES:
         facts = facts_of(checks[0])  # this is the usual call, whose one small argument can be copied as it lies
         description = marshal.dumps((call_site, [(facts, [0], None)], [(facts[9], (*unique.shape,))]), _MARSHAL_VERSION)
         first = _aligned(ENTRY.size + len(description))
