@@ -54,8 +54,9 @@ class Failure:
         self._shell, self._options, self._state, self._cell = shell, options, state, cell
         self._inputs = ReplayInputs(cell or Cell(""), history, shell.user_ns, state.take_for_scan)
         self._inputs.notes_on_no_finding = [] if report.finding else list(report.notes)
-        on_replay, on_scan = (functools.partial(self._clicked, work) for work in (replay, scan))
-        self._view = ReportView(shell, report, on_replay=cell and on_replay, on_scan=on_scan, on_stop=self.stop)
+        on_replay = functools.partial(self._clicked, replay) if cell else None
+        on_scan = functools.partial(self._clicked, scan)
+        self._view = ReportView(shell, report, on_replay=on_replay, on_scan=on_scan, on_stop=self.stop)
         self.offer: ResumeOffer | None = None  # set once the report has its advice
         self._stale = report.stale  # kept apart, since a replay on a thread goes on from an older report
         self._busy = threading.Lock()

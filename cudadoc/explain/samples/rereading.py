@@ -4,19 +4,17 @@ The second read starts from the random state of the first, so what differs then 
 user's code and sets their generators, so it is only for a fork or the replay's process.
 """
 
-import functools
 import itertools
-import random
 import sys
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ...program.objects.peek import attributes, inherits, is_a
+from ...program.objects.generators import global_generators, is_generator, setter
+from ...program.objects.peek import attributes, is_a
 from ...program.objects.walk import children
 from ...program.source import frames
 from ...support import faults
@@ -47,8 +45,7 @@ class Rereader:
         self.source = source
         self.gave_a_batch = False  # set by whoever has read and collated one
         self._is_unrepeatable = False
-        usual = (random, torch.default_generator, sys.modules.get("numpy.random"))
-        self._generators: dict[int, Any] = {id(generator): generator for generator in usual if generator}
+        self._generators = {id(generator): generator for generator in global_generators()}
 
     def read(self, index: Any) -> SampleRead:
         state = self._random_state()
@@ -119,7 +116,7 @@ class Rereader:
         return {path: changed[path] for path in sums}
 
     def _random_state(self) -> RandomState:
-        return [_setter(generator) for generator in self._generators.values()]
+        return list(map(setter, self._generators.values()))
 
     def _find_randomness(self, index: Any, state: RandomState) -> None:
         """Watches a read for generators that the code can reach, and for seeds taken from the system or the clock."""
@@ -133,7 +130,7 @@ class Rereader:
                 for value in _reached_by(frame):
                     if id(value) not in seen:
                         seen[id(value)] = value
-                        self._generators |= {id(each): each for each in _near(value) if _is_generator(each)}
+                        self._generators |= {id(each): each for each in _generators_near(value)}
 
         sys.setprofile(on_event)
         try:
@@ -151,26 +148,11 @@ def _reached_by(frame: FrameType) -> list[Any]:
     return arguments + found + [vars(owner)[name] for owner in owners for name in names if name in vars(owner)]
 
 
-def _near(value: Any) -> list[Any]:
-    """Lists a value and what it holds, up to two steps away."""
+def _generators_near(value: Any) -> list[Any]:
+    """Lists the CPU's generators among a value and what it holds, up to two steps away."""
     parts = [*attributes(value).values()] if not is_a(value, ModuleType, type) else []
-    return [value, *parts, *(part for holder in (value, *parts) for _, part in children(holder, _MAX_CHILDREN))]
-
-
-def _is_generator(value: Any) -> bool:
-    if is_a(value, torch.Generator):
-        return bool(value.device.type == "cpu")
-    is_pythons = is_a(value, random.Random) and not is_a(value, random.SystemRandom)
-    return is_pythons or inherits(value, "numpy", "RandomState", "Generator")
-
-
-def _setter(generator: Any) -> Callable[[], object]:
-    """Returns a function that sets a generator, or a module with the same methods, back to its present state."""
-    if hasattr(generator, "bit_generator") and not is_a(generator, ModuleType):
-        return functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-    if hasattr(generator, "getstate"):
-        return functools.partial(generator.setstate, generator.getstate())
-    return functools.partial(generator.set_state, generator.get_state())
+    near = [value, *parts, *(part for holder in (value, *parts) for _, part in children(holder, _MAX_CHILDREN))]
+    return [each for each in near if is_generator(each) and str(getattr(each, "device", "cpu")) == "cpu"]
 
 
 def _rewind(state: RandomState) -> None:

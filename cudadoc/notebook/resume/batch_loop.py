@@ -1,35 +1,31 @@
 """Finds the loop whose pass a resume skips."""
 
-import ast
 import itertools
 
 from ...explain.samples import tracking
 from ...program.adapters import adapt
-from ...program.source.document import Statement
 from ...support import torch_internals
 from . import lightning
 from .held import Refusal
 from .places import Place
-from .stopped_pass import LOOPS, StoppedPass, has_no_gradients
+from .stopped_pass import StoppedPass, has_no_gradients
 
 
 def find(places: list[Place]) -> StoppedPass | None:
     """Returns a library's loop of steps, or else the innermost loop over a loader, or else one of the user's."""
-    if step := lightning.find_step(places):
-        outer, inside = places[: step.loop + 1], places[step.loop + 1 :]
-        outer[-1].require_source()
-        return StoppedPass(outer, _loops(outer[-1])[-1], inside, step.skip, step.skipped - len(outer), step.prepare)
+    if stopped := lightning.find_step(places):
+        return stopped
     for number, place in enumerate(places):
         owner = adapt(place.locals.get("self"))
         if place.code.co_name in owner.predict_methods:
             raise Refusal("the predictions would lack a batch, and no longer line up with the data")
         if skip := owner.step_skipper(place.code.co_name):
-            caller = next((n for n in range(number, 0, -1) if _loops(places[n - 1])), 0)
+            caller = next((n for n in range(number, 0, -1) if places[n - 1].loops), 0)
             if caller and not places[caller - 1].is_users:
-                return StoppedPass(places[:caller], _loops(places[caller - 1])[-1], places[caller:], skip)
+                return StoppedPass(places[:caller], places[caller - 1].loops[-1], places[caller:], skip)
     for number, place in reversed(list(enumerate(places, 1))):
-        if (block := place.loader_loop()) is not None:
-            return StoppedPass(places[:number], _statement_of(block, place), places[number:])
+        if loop := place.loader_loop():
+            return StoppedPass(places[:number], loop, places[number:])
     return _without_loader(places)
 
 
@@ -39,7 +35,7 @@ def _without_loader(places: list[Place]) -> StoppedPass | None:
     found = [
         StoppedPass(places[:number], statement, places[number:])
         for number, place in enumerate(outside, 1)
-        for statement in (_loops(place) if place.is_users else ())
+        for statement in (place.loops if place.is_users else ())
     ]
     if not found:
         return None
@@ -50,27 +46,8 @@ def _without_loader(places: list[Place]) -> StoppedPass | None:
         if outer.chooses_inputs and not outer.has_backward:
             raise Refusal(f"it is not known whether a batch is a pass of the loop at {outer.where} or of one within it")
     for place in outside[len(loop.places) :] if tracking.recent() else ():
-        if place.package not in ("", "torch", "cudadoc") and _loops(place):
+        if place.package not in ("", "torch", "cudadoc") and place.loops:
             raise Refusal(f"the batches are drawn inside {place.package}, whose loop cannot be rebuilt")
     if name := loop.stuck_input:
         raise Refusal(f"the loop at {loop.where} sets `{name}` only after the failing line, so the batch would recur")
     return loop
-
-
-def _loops(place: Place) -> list[Statement]:
-    """Lists the loops in whose body the frame was, outermost first."""
-    pairs = zip(place.around, place.around[1:], strict=False)
-    return [outer for outer, inner in pairs if isinstance(outer.node, LOOPS) and inner.node in outer.node.body]
-
-
-def _statement_of(block: int, place: Place) -> Statement:
-    """Returns the `for` statement of one of a frame's open blocks."""
-    loops, openers = _loops(place), []
-    for each in place.around[:-1]:
-        is_open_for = isinstance(each.node, ast.For) and each in loops
-        openers += [each] * (len(each.node.items) if isinstance(each.node, ast.With) else is_open_for)
-    if block >= len(openers) or (place.in_function and place.code.co_name.startswith("<")):
-        raise Refusal(
-            f"at {place.where()}, the batches are drawn in a comprehension, or the stop came as one was drawn"
-        )
-    return openers[block]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -11,20 +11,14 @@ from ...program.adapters import lightning
 from ...program.objects import peek
 from .held import Refusal
 from .places import Place
+from .stopped_pass import StoppedPass
 
 _STEPS = ("training_step", "validation_step", "test_step")
 _HANDLER = "_call_and_handle_interrupt"  # whose `except` tears the run down
 
 
-class Step(NamedTuple):
-    loop: int  # the number of the place that has the loop over batches
-    skipped: int  # and of the place whose call `skip` stands for
-    skip: Callable[[], object]
-    prepare: Callable[[], object]
-
-
-def find_step(places: list[Place]) -> Step | None:
-    """Returns the step to skip. None if the stop came outside a Trainer. Raises Refusal."""
+def find_step(places: list[Place]) -> StoppedPass | None:
+    """Returns the pass whose step is skipped. None if the stop came outside a Trainer. Raises Refusal."""
     own = {number: place for number, place in enumerate(places) if place.package in lightning.PACKAGES}
     if not any(place.code.co_name == _HANDLER for place in own.values()):
         return None
@@ -37,11 +31,13 @@ def find_step(places: list[Place]) -> Step | None:
     skipped = min(number for number, name in calls.items() if name in (*_STEPS, "optimizer_step"))
     loop = max(n for n, it in own.items() if n < skipped and _is_loop(it, "_TrainingEpochLoop", "_EvaluationLoop"))
     skip = _optimizer_step(places[skipped:]) if calls[skipped] == "optimizer_step" else lambda: None
-    return Step(loop, skipped, skip, runs[0].undo_teardown)
+    outer, inside = places[: loop + 1], places[loop + 1 :]
+    outer[-1].require_source()
+    return StoppedPass(outer, outer[-1].loops[-1], inside, skip, skipped - len(outer), runs[0].undo_teardown)
 
 
 def is_undone(place: Place) -> bool:
-    """Says whether `Step.prepare` undoes what the `except` and `finally` blocks of this frame have done."""
+    """Says whether `StoppedPass.prepare` undoes what the `except` and `finally` blocks of this frame have done."""
     is_handler = place.package in lightning.PACKAGES and place.code.co_name == _HANDLER
     return is_handler or _is_loop(place, "_FitLoop", "_TrainingEpochLoop", "_EvaluationLoop")
 

@@ -5,27 +5,40 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ...capture import errors
 from ...capture.stops import Stops
 from ...explain.advice import Advisor
 from ...program.source import history
 from ...program.source.cell import Cell
 from ...program.source.nodes import assignments
 from ...report import Report, Resume
+from ...support import value_stack
+from . import batch_loop
 from .held import Refusal
-from .stopped_cell import StoppedCell, hold, release_frames
-from .tally import TooEarlyToTell
+from .places import places_of
+from .stopped_cell import NOT_SKIPPED, StoppedCell, release_frames
+from .tally import Tally, TooEarlyToTell, require_rare
 
 
 class ResumeOffer:
     """Holds the stopped cell for as long as it may go on. Make it as that cell ends, once its samples are known."""
 
     def __init__(self, stop: BaseException, cell: Cell, advisor: Advisor) -> None:
-        self.cell, self._advisor, self._stop_id = cell, advisor, id(stop)
+        self.cell, self._advisor, self._stop_id, self._tally = cell, advisor, id(stop), Tally()
         self._stopped: StoppedCell | None = None
         self._settled: Resume | None = None  # once nothing is held
         self._change: str | None = None  # by another cell, which one more may undo
         try:
-            self._stopped = hold(stop, cell)
+            if reason := vars(stop).pop(NOT_SKIPPED, None):
+                raise Refusal(reason)
+            if not errors.is_stop(stop):
+                raise Refusal(f"the program or a library turned the stop into another error, {type(stop).__name__}")
+            if isinstance(stop, errors.NonFiniteError):
+                raise Refusal("a step that gives NaN or inf is not skipped, since the code or the weights may cause it")
+            if loop := batch_loop.find(places_of(stop, cell)):
+                if not value_stack.is_supported():
+                    raise Refusal("cudadoc cannot read the state of a loop on this version of Python")
+                self._stopped = StoppedCell(stop, cell, loop, self._tally)
         except Refusal as refusal:
             self._settled = Resume("refused", str(refusal))
 
@@ -34,7 +47,7 @@ class ResumeOffer:
         if (stopped := self._stopped) is None:
             return self._settled
         try:
-            stopped.require_rare(report, self._advisor.prevalence)
+            self._tally.expected_share = require_rare(report, self._advisor.prevalence, stopped.batch)
         except TooEarlyToTell as refusal:
             return Resume("refused", str(refusal))
         except Refusal as refusal:
@@ -64,7 +77,7 @@ class ResumeOffer:
             return
         stopped.state.forget_deleted()
         try:
-            stopped.require_unchanged()
+            stopped.state.check(stopped.gradients.trains and not stopped.gradients.are_cleared_first)
             self._change = None
         except Refusal as refusal:
             self._change = str(refusal)
@@ -85,7 +98,7 @@ class ResumeOffer:
         except BaseException as error:
             cause = error.__context__ if isinstance(error, SystemExit) else error  # Lightning exits at an interrupt
             how = "was interrupted" if isinstance(cause, KeyboardInterrupt) else f"ended in {type(error).__name__}"
-            self._settled = Resume("ended", stopped.why_not_skipped or f"it {how}", stopped.skipped)
+            self._settled = Resume("ended", vars(error).get(NOT_SKIPPED) or f"it {how}", self._tally.skipped)
             raise
-        self._settled = Resume("done", None, stopped.skipped)
+        self._settled = Resume("done", None, self._tally.skipped)
         return value

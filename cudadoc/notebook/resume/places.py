@@ -18,7 +18,7 @@ from ...program.source import document, frames
 from ...program.source.cell import Cell
 from ...program.source.document import Document, SourceFile, Statement
 from ...program.source.nodes import called
-from ...program.source.usage import nodes_in
+from ...program.source.usage import LOOPS, nodes_in
 from ...support import torch_internals, warning_filter
 from . import held
 from .held import AtStop, Refusal
@@ -33,12 +33,14 @@ class Place:
     def __init__(self, frame: FrameType, at: AtStop) -> None:
         self.code, self.globals, self.is_users = frame.f_code, frame.f_globals, frames.is_users(frame)
         self.in_function = bool(self.code.co_flags & inspect.CO_OPTIMIZED)
+        self.is_expression = self.in_function and self.code.co_name.startswith("<")  # a comprehension or a lambda
         self.locals = dict(frame.f_locals) if self.in_function else {}
         self.variables = ChainMap(self.locals, self.globals, vars(builtins))
         self.is_known = at.held is not None
         self.blocks, self.cells = at.held or ([], {})
         self.cell, self.lightning_run = frames.cell_of(self.code), at.lightning_run
-        self._at, self._resumed = at, self.locals.pop(ENTRIES, None)
+        self._line, self._span = at.line, frames.span_at(self.code, at.instruction)
+        self._resumed = self.locals.pop(ENTRIES, None)
 
     @property
     def package(self) -> str:
@@ -46,7 +48,7 @@ class Place:
 
     def where(self, node: ast.stmt | None = None) -> str:
         """Names the line of a statement, or the line that was running."""
-        return frames.site_at(self.code, -1, node.lineno if node else self._at.line).where
+        return frames.site_at(self.code, -1, node.lineno if node else self._line).where
 
     @functools.cached_property
     def source(self) -> Document:
@@ -63,15 +65,9 @@ class Place:
             raise Refusal(f"the source of `{self.code.co_name}` is missing, or is not the code that was running")
 
     @functools.cached_property
-    def _span(self) -> tuple[Any, ...]:
-        """Returns the first and last line and column of what was running. Python 3.10 keeps no columns."""
-        spans = self.code.co_positions() if hasattr(self.code, "co_positions") else iter(())
-        return next(itertools.islice(spans, self._at.instruction // 2, None), (None,) * 4)
-
-    @functools.cached_property
     def _candidates(self) -> list[Statement]:
         """Lists the statements that may have been running. With columns there is one, and the last is the innermost."""
-        line, column = self._at.line, self._span[2]
+        line, column = self._line, self._span[2]
         found = [each for each in self.source.statements if each.line <= line <= (each.node.end_lineno or 0)]
         if column is not None:
             return [each for each in found if (each.line, each.node.col_offset) <= (line, column)][-1:]
@@ -88,16 +84,22 @@ class Place:
         """Lists the running statement and those that hold it within its function, outermost first."""
         return within_function(self.statement) if self._candidates else []
 
+    @property
+    def loops(self) -> list[Statement]:
+        """Lists the loops in whose body the frame was, outermost first."""
+        pairs = itertools.pairwise(self.around)
+        return [outer for outer, inner in pairs if isinstance(outer.node, LOOPS) and inner.node in outer.node.body]
+
     def call_of(self, inner: "Place") -> tuple[Statement, ast.Call]:
         """Returns the call that was running `inner`, and its statement."""
-        calls = [
-            (each, node) for each in self._candidates for node in nodes_in(each.node) if isinstance(node, ast.Call)
-        ]
         end = self._span[1], self._span[3]
         calls = [
-            (each, call) for each, call in calls if end[1] is None or end == (call.end_lineno, call.end_col_offset)
+            (each, node)
+            for each in self._candidates
+            for node in nodes_in(each.node)
+            if isinstance(node, ast.Call) and (end[1] is None or end == (node.end_lineno, node.end_col_offset))
+            if self._is_direct(node, inner)
         ]
-        calls = [(each, call) for each, call in calls if self._is_direct(call, inner)]
         if len(calls) != 1:
             raise Refusal(f"{self.where()} does not reach `{inner.code.co_name}` by a plain call")
         return calls[0]
@@ -113,10 +115,20 @@ class Place:
             callee = _member(callee, "__call__")
         return (callee.__code__.co_name if type(callee) is FunctionType else called(call)) == code.co_name
 
-    def loader_loop(self) -> int | None:
-        """Returns the number of the innermost open block that draws from a DataLoader."""
-        drawing = (n for n, block in enumerate(self.blocks) if any(map(_is_loader_iterator, wrapped(block))))
-        return max(drawing, default=None)
+    def loader_loop(self) -> Statement | None:
+        """Returns the innermost loop that was drawing from a DataLoader. Raises Refusal if that is no statement."""
+        kind = torch_internals.DataLoaderIterator
+        drawing = [n for n, block in enumerate(self.blocks) if any(peek.is_a(each, kind) for each in wrapped(block))]
+        if not drawing:
+            return None
+        openers: list[Statement] = []  # one for each open block
+        for each in self.around[:-1]:
+            is_open_for = isinstance(each.node, ast.For) and each in self.loops
+            openers += [each] * (len(each.node.items) if isinstance(each.node, ast.With) else is_open_for)
+        if drawing[-1] >= len(openers) or self.is_expression:
+            reason = "the batches are drawn in a comprehension, or the stop came as one was drawn"
+            raise Refusal(f"at {self.where()}, {reason}")
+        return openers[drawing[-1]]
 
 
 def places_of(stop: BaseException, cell: Cell) -> list[Place]:
@@ -138,7 +150,7 @@ def wrapped(iterator: object) -> Iterator[Any]:
     while waiting and len(seen) < _MAX_WRAPPED:
         yield (outer := waiting.pop(0))
         parts = [] if is_progress_bar(outer) else [*gc.get_referents(outer), *peek.attributes(outer).values()]
-        for part in parts if not _is_loader_iterator(outer) else ():
+        for part in parts if not peek.is_a(outer, torch_internals.DataLoaderIterator) else ():
             has_next = any("__next__" in members for _, _, members in peek.lineage(type(part)))
             is_link = type(part) is FrameType or (type(part) is tuple and type(outer) in (zip, map))
             if id(part) not in seen and (has_next or is_link or is_progress_bar(part)):
@@ -148,10 +160,6 @@ def wrapped(iterator: object) -> Iterator[Any]:
 
 def is_progress_bar(value: object) -> bool:
     return peek.inherits(value, "tqdm", "tqdm")
-
-
-def _is_loader_iterator(value: object) -> bool:
-    return peek.is_a(value, torch_internals.DataLoaderIterator)
 
 
 def _member(owner: object, name: str) -> Any:

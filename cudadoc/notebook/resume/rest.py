@@ -26,7 +26,7 @@ from ...program.objects import peek
 from ...program.source import history
 from ...program.source.document import Document, Statement
 from ...program.source.nodes import called, copied, parsed_at
-from ...program.source.usage import blocks_of, nodes_in, statements_in
+from ...program.source.usage import COMPREHENSIONS, blocks_of, nodes_in, statements_in
 from ...support import warning_filter
 from . import contexts, lightning
 from .held import Refusal
@@ -34,7 +34,6 @@ from .places import ENTRIES, Place, within_function
 from .stopped_pass import StoppedPass
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_RUN_LATER_OR_OFTEN = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 class Entries(list[Any]):
@@ -62,7 +61,7 @@ class Rest:
         self._prepare = stopped.prepare
         inner, run = (stopped.inside[stopped.step_depth], stopped.skip_step) if stopped.skip_step else (None, None)
         for place in reversed([*stopped.places, *stopped.inside[: stopped.step_depth]]):
-            if place.code.co_flags & _SUSPENDS or (place.in_function and place.code.co_name.startswith("<")):
+            if place.code.co_flags & _SUSPENDS or place.is_expression:
                 raise Refusal(f"{place.where()} is in a generator, a comprehension, a lambda or code with `await`")
             if not place.is_known or (place is not stopped.places[0] and not place.in_function):
                 raise Refusal(f"the state of {place.where()} cannot be read")
@@ -102,10 +101,8 @@ class _Writer:
 
     def cell(self, last: Statement) -> Callable[[], object]:
         path, place = within_function(last), self._place
-        block = place.source.tree.body
-        body = self._block(block[block.index(path[0].node) :], path)
-        is_shown = isinstance(body[-1], ast.Expr) and not "".join(place.source.lines).rstrip().endswith(";")
-        if is_shown:
+        body = self._block(path[0].block[path[0].block.index(path[0].node) :], path)
+        if isinstance(body[-1], ast.Expr) and not "".join(place.source.lines).rstrip().endswith(";"):
             body[-1] = parsed_at(f"{ENTRIES}.result = VALUE", body[-1], VALUE=body[-1].value)
         filename = place.code.co_filename
         if place.cell and filename not in history.by_filename:  # under %%time, which keeps no source
@@ -231,7 +228,7 @@ def _evaluated_before(call: ast.Call, statement: ast.stmt) -> ast.expr | None:
     start = call.lineno, call.col_offset
     for node in nodes_in(statement):
         holds_call = call in ast.walk(node)
-        if holds_call and isinstance(node, _RUN_LATER_OR_OFTEN):
+        if holds_call and isinstance(node, (ast.Lambda, *COMPREHENSIONS)):
             return node
         if holds_call and isinstance(node, ast.IfExp) and call not in ast.walk(node.test):
             return node.test

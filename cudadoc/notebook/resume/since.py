@@ -1,8 +1,6 @@
 """What other cells may do between a stop and its resume: what is put back, and what rules the resume out."""
 
 import ast
-import random
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -14,6 +12,7 @@ from ...explain.samples import tracking
 from ...program.adapters import adapt, lightning
 from ...program.namespace import NamespaceIndex
 from ...program.objects import peek
+from ...program.objects.generators import global_generators, is_generator, setter
 from ...program.objects.walk import contents
 from ...program.source import history
 from ...program.source.cell import Cell
@@ -36,27 +35,31 @@ _MAX_WALKED = 2000
 _MAX_COPIED = 2**16  # elements of a buffer. A forward pass changes only small ones, such as BatchNorm's
 
 
+def objects_in_use(cell: Cell, places: list[Place]) -> tuple[set[str], NamespaceIndex]:
+    """Returns the variables that the rest of a cell can reach, and what they and the stopped frames hold."""
+    namespace, top = places[0].globals, places[0].around[0]
+    to_run = usage(top.block[top.block.index(top.node) :])
+    running = [place for place in places if place.in_function and place.globals is namespace]
+    classes = {peek.class_name(value) for place in places for value in place.locals.values()}  # for their methods
+    seeds = to_run.reads.union(to_run.may_bind, classes, *(globals_of(place.code) for place in running))
+    names = Intent(cell, history.before(cell), namespace).reached(seeds) & namespace.keys()
+    return names, NamespaceIndex({name: namespace[name] for name in sorted(names)}, set(), [it.locals for it in places])
+
+
 class StateAtStop:
     """The objects that a stopped cell uses, as they were when it ended. Make it before any other cell runs."""
 
     def __init__(self, cell: Cell, places: list[Place]) -> None:
         self._namespace = namespace = places[0].globals
-        statements = places[0].source.tree.body
-        to_run = usage(statements[statements.index(places[0].around[0].node) :])
-        running = [place for place in places if place.in_function and place.globals is namespace]
-        classes = {peek.class_name(value) for place in places for value in place.locals.values()}  # for their methods
-        seeds = to_run.reads.union(to_run.may_bind, classes, *(globals_of(place.code) for place in running))
-        names = Intent(cell, history.before(cell), namespace).reached(seeds) & namespace.keys()
+        names, found = objects_in_use(cell, places)
         definitions = Program([*history.before(cell), cell]).definitions
         functions = [definitions[name].node for name in names & definitions.keys()]
         nodes = (node for function in functions for node in ast.walk(function))
         own = cell.usage.may_bind | {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
         self._own = {name: namespace[name] for name in sorted(names & own)}
         self._inputs = {name: id(namespace[name]) for name in sorted(names - own)}
-        used = {name: namespace[name] for name in sorted(names)}
-        found = NamespaceIndex(used, set(), [place.locals for place in places])
         self.objects = [value for _, value in found.others]
-        self.models = [each.module for each in found.models]
+        self.models = found.models
         self._parts: list[tuple[str, Mapping[str, object], Any]] = [
             (path, scope, value)
             for path, value in [*((each.path, each.module) for each in found.models), *found.others]
@@ -73,11 +76,13 @@ class StateAtStop:
         self._draws = [(epoch, epoch.used) for epoch in tracking.recent() if epoch.is_running]
         loaders = [each for each in self.objects if tracking.source_of(each)]
         in_loaders = [part for loader in loaders for part in contents(loader, namespace, _MAX_WALKED)]  # as transforms
-        self._setters = [*self._modes_and_buffers(), *_random_states(self.objects + in_loaders)]
+        generators = [*global_generators(), *torch.cuda.default_generators]
+        generators += filter(is_generator, self.objects + in_loaders)
+        self._setters = [*self._modes_and_buffers(), *map(setter, generators)]
         self._setters += [_plain_attributes(each) for value in self.objects for each in adapt(value).bookkeepers()]
 
     def weights(self) -> list[Tensor]:
-        return [*(each for model in self.models for each in nn.Module.parameters(model)), *self._loose]
+        return [*(each for model in self.models for each in nn.Module.parameters(model.module)), *self._loose]
 
     def needed_variables(self) -> set[str]:
         """Returns the user's variables without which the cell cannot go on."""
@@ -124,14 +129,14 @@ class StateAtStop:
         own = [f"`{name}`" for name, value in self._own.items() if self._namespace.get(name) is not value]
         new = [f"`{name}`" for name, address in self._inputs.items() if id(self._namespace[name]) != address]
         self._namespace.update(self._own)
-        for setter in self._setters:
-            setter()
+        for set_back in self._setters:
+            set_back()
         sentences = [f"The stopped cell goes on with its own {listed(own)}, which another cell had set."] if own else []
         return sentences + ([f"The stopped cell goes on with the new {listed(new)}."] if new else [])
 
     def _modes_and_buffers(self) -> Iterator[Callable[[], object]]:
         yield partial(torch.set_grad_enabled, torch.is_grad_enabled())
-        for module in {id(each): each for model in self.models for each in nn.Module.modules(model)}.values():
+        for module in {id(each): each for model in self.models for each in nn.Module.modules(model.module)}.values():
             yield partial(setattr, module, "training", module.training)
             for name, buffer in nn.Module.named_buffers(module, recurse=False):
                 if type(buffer) is Tensor and buffer.numel() <= _MAX_COPIED and not buffer.is_inference():
@@ -167,19 +172,3 @@ def _mark(tensor: Tensor | None) -> object:
     if tensor is None or tensor.is_inference():
         return id(tensor)
     return id(tensor), tensor.dtype, tensor.device, tensor.requires_grad, torch_internals.version_of(tensor)
-
-
-def _random_states(objects: list[Any]) -> Iterator[Callable[[], object]]:
-    """Yields what sets each global generator, and each among the objects, back to its present state."""
-    numpy = sys.modules.get("numpy.random")
-    generators: list[Any] = [torch.default_generator, *torch.cuda.default_generators, *objects]
-    yield partial(random.setstate, random.getstate())
-    if numpy:
-        yield partial(numpy.set_state, numpy.get_state(legacy=False))
-    for each in generators:
-        if peek.is_a(each, torch.Generator) or (numpy and peek.is_a(each, numpy.RandomState)):
-            yield partial(each.set_state, each.get_state())
-        elif type(each) is random.Random:
-            yield partial(each.setstate, each.getstate())
-        elif numpy and peek.is_a(each, numpy.Generator):
-            yield partial(setattr, each.bit_generator, "state", each.bit_generator.state)

@@ -11,11 +11,9 @@ import torch
 from ...program.source import history
 from ...program.source.document import Statement
 from ...program.source.nodes import called
-from ...program.source.usage import blocks_of, nodes_in, reads_and_binds, statements_in, usage
+from ...program.source.usage import LOOPS, blocks_of, nodes_in, reads_and_binds, statements_in, usage
 from ...support import torch_internals
 from .places import Place
-
-LOOPS = (ast.For, ast.While)
 
 
 class Gradients(NamedTuple):
@@ -82,7 +80,7 @@ class StoppedPass:
     def stuck_input(self) -> str | None:
         """Names what picks the batch, if the pass moves it only after the failing line and draws nothing else."""
         failing = self.places[-1].statement.node
-        carried = (usage(self._body).may_bind - usage([*self._ran, failing]).may_bind) & self._inputs
+        carried = (usage(blocks_of(self.loop.node)[0]).may_bind - usage([*self._ran, failing]).may_bind) & self._inputs
         if not carried or reads_and_binds(self.loop.node)[1] & self._inputs:
             return None
         derived = set(carried)
@@ -93,10 +91,6 @@ class StoppedPass:
             elif binds & self._inputs and _computes(node):
                 return None
         return min(carried)
-
-    @property
-    def _body(self) -> list[ast.stmt]:
-        return blocks_of(self.loop.node)[0]
 
     @cached_property
     def _ran(self) -> list[ast.stmt]:
@@ -121,7 +115,7 @@ class StoppedPass:
 
     @cached_property
     def _calls(self) -> list[_Call]:
-        return list(_gradient_calls(self._body, self._functions))
+        return list(_gradient_calls(blocks_of(self.loop.node)[0], self._functions))
 
 
 def has_no_gradients(places: list[Place]) -> bool:
@@ -143,9 +137,7 @@ def _before(place: Place, loop: Statement | None) -> list[ast.stmt]:
     """Lists the statements of a loop's pass, or of the frame, that may have run before the frame's running one."""
     found: list[ast.stmt] = []
     for each in place.around[place.around.index(loop) + 1 :] if loop else place.around:
-        holder: Any = each.parent.node if each.parent else each.document.tree
-        block = next(it for it in (getattr(holder, "body", []), *blocks_of(holder)) if each.node in it)
-        found += statements_in(block[: block.index(each.node) + isinstance(each.node, LOOPS)])
+        found += statements_in(each.block[: each.block.index(each.node) + isinstance(each.node, LOOPS)])
     return found
 
 

@@ -52,15 +52,11 @@ class TrainerAdapter(Adapter):
         if trainer.training and not is_validated:
             trainer.check_val_every_n_epoch = trainer.val_check_batch = 1
 
-    def show_progress_again(self) -> None:
-        from IPython.display import display
-
+    def show_progress_again(self) -> list[Any]:
         callback = self.value.progress_bar_callback
         if progress := peek.attribute(callback, "progress"):
             progress.live.ipy_widget = None  # Rich then shows a new one
-        for bar in peek.attributes(callback).values():
-            if peek.inherits(bar, "tqdm", "tqdm") and not bar.disable and hasattr(bar, "container"):
-                display(bar.container)
+        return [each for each in peek.attributes(callback).values() if not peek.attribute(each, "disable")]
 
 
 class Run:

@@ -61,5 +61,6 @@ class Adapter:
         """Lists the objects whose flags, counts and lists say where its run is, and that a look at it can change."""
         return []
 
-    def show_progress_again(self) -> None:
-        """Makes its progress bar appear in the running cell, as a resume begins."""
+    def show_progress_again(self) -> list[Any]:
+        """Makes its own display of progress appear in the running cell. Returns objects that may be its tqdm bars."""
+        return []

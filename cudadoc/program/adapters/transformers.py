@@ -54,10 +54,11 @@ class TrainerAdapter(Adapter):
         """Lists what `evaluate` changes. It would count towards early stopping, for one."""
         return [self.value.state, self.value.control, *self.value.callback_handler.callbacks]
 
-    def show_progress_again(self) -> None:
+    def show_progress_again(self) -> list[Any]:
         for callback in self.value.callback_handler.callbacks:
             if tracker := peek.attribute(callback, "training_tracker"):
                 tracker.output = None
+        return []
 
 
 class TokenLookup(NamedTuple):

@@ -8,11 +8,12 @@ import linecache
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ...report import Site
 from ...support import warning_filter
 from .nodes import called
-from .usage import DEFINITIONS, FUNCTIONS, blocks_of, nodes_in, parameters_of, usage
+from .usage import DEFINITIONS, FUNCTIONS, LOOPS, blocks_of, nodes_in, parameters_of, usage
 
 _FILENAME = "<read by cudadoc>"
 
@@ -88,6 +89,12 @@ class Statement:
         """Lists the statement itself, and then those that hold it."""
         return [self, *(self.parent.ancestors if self.parent else ())]
 
+    @property
+    def block(self) -> list[ast.stmt]:
+        """Returns the list of statements that it is one of."""
+        holder: Any = self.parent.node if self.parent else self.document.tree
+        return next(block for block in (getattr(holder, "body", []), *blocks_of(holder)) if self.node in block)
+
     @functools.cached_property
     def definition(self) -> Statement | None:
         """Returns the innermost function or class that holds it."""
@@ -104,7 +111,7 @@ class Statement:
     @property
     def loop(self) -> Statement | None:
         """Returns the innermost loop around it, within its own function."""
-        loops = (each for each in self.ancestors[1:] if isinstance(each.node, (ast.For, ast.While)))
+        loops = (each for each in self.ancestors[1:] if isinstance(each.node, LOOPS))
         return next((each for each in loops if each.definition is self.definition), None)
 
     @property

@@ -5,6 +5,7 @@ import itertools
 import linecache
 import re
 from types import CodeType, FrameType, TracebackType
+from typing import Any
 
 from ...report import Site
 from . import document, history, libraries
@@ -130,10 +131,14 @@ def calls_compiled_graph(code: CodeType, line: int) -> bool:
     return line == code.co_firstlineno and any(name.startswith(graphs) for name in code.co_names)
 
 
+def span_at(code: CodeType, instruction: int) -> tuple[Any, ...]:
+    """Returns an instruction's first and last line, and its first and last column. Python 3.10 keeps none of them."""
+    spans = code.co_positions() if hasattr(code, "co_positions") and instruction >= 0 else iter(())
+    return next(itertools.islice(spans, max(0, instruction // 2), None), (None,) * 4)
+
+
 def _columns(code: CodeType, instruction: int, line: int, typed: str) -> list[int] | None:
-    if not hasattr(code, "co_positions") or instruction < 0:  # Python 3.10 keeps no columns
-        return None
-    first, last, start, end = next(itertools.islice(code.co_positions(), instruction // 2, None), (None,) * 4)
+    first, last, start, end = span_at(code, instruction)
     if first != line or start is None or end is None:
         return None
     encoded, indent, width = typed.encode(errors="replace"), len(typed) - len(typed.lstrip()), len(typed.strip())

@@ -13,7 +13,8 @@ from .nodes import base_name, called
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+LOOPS = (ast.For, ast.While)
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _BY_NAME = {"eval", "exec", "globals", "locals", "vars"}
 # Methods that change their object even when their result is used, and those that never do.
 _CHANGING = re.compile(r".*[a-z]_$|(add|fetch|fit|load|pop|read|resize|send|set|step|train|update)")
@@ -81,7 +82,7 @@ def _scan(node: ast.AST, loads: set[str], stores: set[str]) -> None:
             (loads if isinstance(node.ctx, ast.Load) else stores).add(node.id)
     elif isinstance(node, ast.alias):
         stores.add(node.asname or node.name.partition(".")[0])
-    elif isinstance(node, (*DEFINITIONS, *_COMPREHENSIONS, ast.Lambda)):
+    elif isinstance(node, (*DEFINITIONS, *COMPREHENSIONS, ast.Lambda)):
         loads |= _outer_names(node)
         if isinstance(node, DEFINITIONS):
             stores.add(node.name)
@@ -105,7 +106,7 @@ def _outer_names(scope: ast.AST) -> set[str]:
         local |= parameters_of(scope)
         body = scope.body if isinstance(scope.body, list) else []
         local -= {name for node in statements_in(body) if isinstance(node, ast.Global) for name in node.names}
-    elif isinstance(scope, _COMPREHENSIONS):
+    elif isinstance(scope, COMPREHENSIONS):
         _scan(scope.generators[0].iter, outside, set())
     return (loads - local) | outside
 
