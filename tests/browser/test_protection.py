@@ -99,14 +99,17 @@ for epoch in range(2):
     print(f"epoch {epoch} ended")"""
 
 
-def test_three_loops_fail_late_and_train_on(server, open_tab):
-    pytest.importorskip("transformers")
-    pytest.importorskip("lightning")
+@pytest.mark.parametrize(
+    "loops", [[BY_HAND], pytest.param([TRAINER, LIGHTNING], marks=pytest.mark.thorough)], ids=["by_hand", "libraries"]
+)
+def test_loops_fail_late_and_train_on(server, open_tab, loops):
+    for package in ("transformers", "lightning") if TRAINER in loops else ():
+        pytest.importorskip(package)
     warned = f"scores = torch.randn(8, 1, 5).log_softmax(2).cuda()\n{UNCHECKED}"
     server.write("protected.ipynb", [SET_UP, "", "", PROGRESS, REPAIR, warned])
     tab = open_tab("protected.ipynb")
     tab.run(0)
-    for build, train in (BY_HAND, TRAINER, LIGHTNING):
+    for build, train in loops:
         tab.edit(1, build)
         tab.edit(2, train)
         assert "Error" not in tab.run(1)

@@ -96,10 +96,9 @@ def _rows(array: Any, rows: Sequence[int]) -> Tensor:
 def _origin(argument: Argument, stored: _Stored, match: _Match, variables: Mapping[str, Any]) -> Origin:
     known, size, rows = match.link, len(stored.array), sorted(set(match.rows))[:_MAX_SAMPLES]
     known.is_certain = True
-    origin = Origin(dataset=stored.name, dataset_size=size, arrays=[stored.name], link=known, made_by="data")
-    origin.samples, origin.conversion, origin.unit = rows, link.conversion(known), match.unit
-    origin.from_non_finite = known.test == "non_finite" and not argument.dtype.is_floating_point
-    origin.sample_field = origin.batch_field = link.full_path(known, stored.row.dim())
+    origin = link.origin_by(known, argument, link.full_path(known, stored.row.dim()))
+    origin.dataset, origin.dataset_size, origin.unit = stored.name, size, match.unit
+    origin.made_by, origin.samples, origin.sample_field = "data", rows, origin.batch_field
     if known.offset:
         origin.made_by, origin.samples, origin.came_with = "loop", [], rows
     census = scan.survey(Source(stored.array, None, is_array=True), argument, known)
@@ -128,9 +127,8 @@ class _Search:
         for at, node in [(start.statement, start.node), *uses]:
             for each in self.arrays_behind(at, node) if node else ():
                 is_alike = (each.row.dtype, each.row.shape) == (stored.row.dtype, stored.row.shape)
-                is_used = variable_of(each.name) in names and (
-                    (end := each.way[-1].statement).function or end in in_cell
-                )
+                end = each.way[-1].statement
+                is_used = variable_of(each.name) in names and (end.function or end in in_cell)
                 if is_alike and is_used and each.array is not stored.array and not each.is_batch:
                     yield each.name
 
@@ -200,7 +198,8 @@ class _Search:
     def _holds_data(self, at: Statement, index: ast.expr) -> bool:
         """Says whether an index comes from a loader or repeats itself, as labels do that are looked up in a table."""
         arrays = [each.array for each in self.arrays_behind(at, index)]
-        stored = [_rows(it, range(min(len(it), _MAX_PLACES))) for it in arrays if not _is_mask(it)]
+        numbers = (each for each in arrays if type(each) is not Tensor or each.dtype != torch.bool)  # a mask may repeat
+        stored = [_rows(each, range(min(len(each), _MAX_PLACES))) for each in numbers]
         is_loaded = any(map(self._is_loader, Flow(self.bindings).behind(Hop(at, index))))
         return is_loaded or any(2 * len(values.unique()) <= values.numel() for values in stored)
 
@@ -219,14 +218,13 @@ class _Search:
 
     def _match_rows(self, array: Any, rows: Sequence[int]) -> _Match | None:
         """Says whether these rows give the argument element for element, and which of them give bad values."""
-        batch = _rows(array, rows) if rows and not self.argument.size % len(rows) else None
-        found = None if batch is None else link.best_match(self.argument, {"": batch}, len(rows))
-        if batch is None or not found or found.strength < MatchStrength.DERIVED or found.link.test == "length":
+        if not rows or self.argument.size % len(rows):
             return None
-        marks, width = (
-            self.argument.bad_marks(batch, found.link).reshape(len(rows), -1),
-            self.argument.size // len(rows),
-        )
+        found = link.best_match(self.argument, {"": (batch := _rows(array, rows))}, len(rows))
+        if not found or found.strength < MatchStrength.DERIVED or found.link.test == "length":
+            return None
+        marks = self.argument.bad_marks(batch, found.link).reshape(len(rows), -1)
+        width = self.argument.size // len(rows)
         if marks.shape[1] != width and not _is_shifted(marks.shape[1], width):  # it is only some of these rows
             return None
         return _Match(3, found.link, [rows[place] for place in marks.any(1).nonzero()[:, 0].tolist()])
@@ -292,10 +290,6 @@ class _Search:
         scopes = [*self.bindings.locals.values(), self.bindings.variables] if self.bindings.running else []
         values = (value for scope in scopes for value in list(scope.values()))
         return [value for value in values if peek.is_a(value, Tensor) and as_array(value, self._alive) is not None]
-
-
-def _is_mask(array: Any) -> bool:
-    return type(array) is Tensor and array.dtype == torch.bool
 
 
 def _links(row: Tensor, width: int) -> list[Link]:

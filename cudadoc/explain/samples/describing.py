@@ -8,38 +8,36 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...program.adapters import adapt, pandas, transformers
 from ...program.objects.peek import attributes, inherits, is_a
 from ...report.origin import Offender, Sample
+from ...report.render.words import number
 from ...support import faults
 from .fields import as_tensor, is_image, leaves
 from .likeness import Likeness
 from .source import named
 from .watching import Lookup, Reading
 
-_MAX_PARTS = 8
-_MAX_NAME = 40
 _MAX_TEXT = 160
-_MAX_ID = 64
 _MAX_NUMBERS = 8
-_THUMBNAIL_SIDE = 64
-_THUMBNAIL_COLOURS = 128  # which keeps the PNG under 5 KB
 _MIN_IMAGE_SIDE = 8
 _MIN_SEARCHED_TEXT = 4
 _MIN_COMPARED_LABELS = 4
 _FILE_NAME = re.compile(r"\S{1,200}\.[A-Za-z]\w{1,4}")
 _FILLERS = re.compile("attention_mask|token_type_ids|special_tokens_mask|^__")
 
+_Shown = Sample | Offender
+_Variables = Mapping[str, Any]
 
-def with_files(number: int, dataset: Any, index: Any, reading: Reading, likeness: Likeness) -> Sample:
-    """Returns sample `number` with its files. Its own file is the one that holds the bad value.
+
+def with_files(sample_number: int, dataset: Any, index: Any, reading: Reading, likeness: Likeness) -> Sample:
+    """Returns a sample with its files. Its own file is the one that holds the bad value.
 
     Failing that, a label's or a length's sample is told by its only file, opened or listed. For a mask that misleads.
     """
     holder = likeness.file_with_value(reading.files)
-    sample = Sample(number, file=holder, file_holds_value=holder is not None, files=reading.files)
+    sample = Sample(sample_number, file=holder, file_holds_value=holder is not None, files=reading.files)
     if not holder and not (likeness.is_spatial and likeness.link.test == "range"):
         entries = {} if reading.files else _stored_entries(dataset, index, reading.lookups)
         paths = {str(value) for value in entries.values() if isinstance(value, (str, os.PathLike))}
@@ -68,11 +66,8 @@ def _stored_entries(dataset: Any, index: Any, lookups: list[Lookup]) -> dict[str
 def _parallel_entries(dataset: Any, lookups: list[Lookup]) -> dict[str, Any]:
     """Returns this sample's entry in each of the dataset's lists that has one entry for each sample."""
     keys = {int(each.key) for each in lookups if each.owner is dataset and len(each.container) == len(dataset)}
-    lists = {
-        name: value
-        for name, value in attributes(dataset).items()
-        if (is_a(value, list) or inherits(value, "numpy", "ndarray")) and "class" not in name
-    }
+    own = {name: value for name, value in attributes(dataset).items() if "class" not in name}
+    lists = {name: value for name, value in own.items() if is_a(value, list) or inherits(value, "numpy", "ndarray")}
     return {name: value[min(keys)] for name, value in lists.items() if len(keys) == 1 and len(value) == len(dataset)}
 
 
@@ -80,35 +75,32 @@ def _is_position(key: object) -> bool:
     return type(key) is int or inherits(key, "numpy", "integer")
 
 
-def describe(
-    shown: Sample, dataset: Any, index: Any, reading: Reading, path: str, variables: Mapping[str, Any]
-) -> None:
+def describe(shown: Sample, dataset: Any, index: Any, reading: Reading, path: str, variables: _Variables) -> None:
     """Adds the parts, row and thumbnail of `dataset[index]` to `shown`. `path` is that of the bad field."""
     entries = _stored_entries(dataset, index, reading.lookups)
     own = {_label(at): leaf for at, leaf in leaves(reading.result)}
     with faults.may_fail("finding a sample's row"):
         entries = add_row(shown, dataset, index, reading, variables) | entries
-    if not any(isinstance(value, str) for value in (entries | own).values()):
+    ids = as_tensor(own.get("input_ids"))
+    if ids is not None and not any(isinstance(value, str) for value in (entries | own).values()):
         with faults.may_fail("decoding a sample"):
-            entries = _decoded(own, dataset, variables) | entries
-    shown.parts = _parts(entries, own, _label(path), [*shown.files, shown.file or ""])
+            near = [*attributes(dataset).values(), *variables.values()]
+            entries["input_ids, decoded"] = transformers.decoded_text(ids.reshape(-1)[:_MAX_TEXT].tolist(), near)
+    shown.parts = _parts(entries, own, _label(path), [*shown.files, *filter(None, [shown.file])])
     with faults.may_fail("a thumbnail"):
         shown.thumbnail = _thumbnail(reading, shown.file, path)
 
 
 def _parts(entries: dict[str, Any], own: dict[str, Any], bad_name: str, paths: list[str]) -> dict[str, str]:
     """Returns the parts as short texts, words first. A value known only by its place in a tuple is not given twice."""
-    values = entries | own
+    values, files = entries | own, set(map(os.path.basename, paths))
     parts: dict[str, str] = {}
     for name in sorted(values, key=lambda name: (not isinstance(values[name], str), "[" in name, name != bad_name)):
         text = _text(values[name])
-        if text and not _FILLERS.search(name):
-            is_path = isinstance(values[name], (str, os.PathLike)) and any(
-                os.path.basename(text) == os.path.basename(path) for path in paths
-            )
-            if not is_path and not ("[" in name and text in parts.values()):
-                parts[name[:_MAX_NAME]] = text
-    return dict(list(parts.items())[:_MAX_PARTS])
+        is_repeated = os.path.basename(text or "") in files or ("[" in name and text in parts.values())
+        if text and not is_repeated and not _FILLERS.search(name):
+            parts[name[:40]] = text
+    return dict(list(parts.items())[:8])
 
 
 def _label(path: str) -> str:
@@ -122,14 +114,11 @@ def _text(value: Any) -> str | None:
     tensor = None if is_image(value) else as_tensor(value)
     if tensor is None or not 0 < tensor.numel() <= _MAX_NUMBERS or tensor.squeeze().dim() > 1:
         return None
-    numbers = [
-        f"{number:.4g}" if isinstance(number, float) and not number.is_integer() else str(int(number))
-        for number in tensor.reshape(-1).tolist()
-    ]
+    numbers = [number(int(each) if float(each).is_integer() else each) for each in tensor.reshape(-1).tolist()]
     return f"[{', '.join(numbers)}]" if tensor.dim() else numbers[0]
 
 
-def _tables(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def _tables(variables: _Variables) -> Iterator[tuple[str, Any]]:
     for name, value in list(variables.items()):
         if not name.startswith("_"):
             splits = {f"{name}[{key!r}]": part for key, part in adapt(value).splits().items()}
@@ -138,9 +127,7 @@ def _tables(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
                     yield expression, table
 
 
-def add_row(
-    shown: Sample | Offender, dataset: Any, index: Any, reading: Reading, variables: Mapping[str, Any]
-) -> dict[str, Any]:
+def add_row(shown: _Shown, dataset: Any, index: Any, reading: Reading, variables: _Variables) -> dict[str, Any]:
     """Adds the sample's row and id. Returns its cells in the largest table with its text, the nearest to their file."""
     entries = _stored_entries(dataset, index, reading.lookups)
     known = [*entries.values(), *(leaf for _, leaf in leaves(reading.result))]
@@ -161,24 +148,22 @@ def add_row(
     return {}
 
 
-def _place(shown: Sample | Offender, name: str | None, table: Any, position: int) -> dict[str, Any]:
+def _place(shown: _Shown, name: str | None, table: Any, position: int) -> dict[str, Any]:
     shown.table, (shown.row, cells) = name, adapt(table).row(position)
     _add_id(shown, cells, adapt(table).is_unique)
     return cells
 
 
-def _add_id(shown: Sample | Offender, cells: dict[str, Any], is_unique: Callable[[str], bool]) -> None:
+def _add_id(shown: _Shown, cells: dict[str, Any], is_unique: Callable[[str], bool]) -> None:
     """Takes the first whole number or short text that no other sample has in its column. Words come last."""
     texts = {name: str(cell) for name, cell in cells.items() if isinstance(cell, str) or _is_position(cell)}
     for name, text in sorted(texts.items(), key=lambda pair: " " in pair[1]):
-        if len(text) <= _MAX_ID and not (shown.file or " ").endswith(text) and is_unique(name):
+        if len(text) <= 64 and not (shown.file or " ").endswith(text) and is_unique(name):
             shown.id_name, shown.id = name, text
             return
 
 
-def add_rows_by_labels(
-    shown: Sequence[Sample | Offender], size: int, labels: dict[int, float], variables: Mapping[str, Any]
-) -> None:
+def add_rows_by_labels(shown: Sequence[_Shown], size: int, labels: dict[int, float], variables: _Variables) -> None:
     """Adds the rows of a DataFrame that is as long as the dataset, and has these labels at these positions."""
     if not shown or len(labels) < _MIN_COMPARED_LABELS or len(set(labels.values())) < 2:
         return
@@ -204,15 +189,6 @@ def _in_whole_table(name: str, table: Any, position: int, frames: list[tuple[str
     return name, table, position
 
 
-def _decoded(own: dict[str, Any], dataset: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
-    ids = as_tensor(own.get("input_ids"))
-    if ids is None:
-        return {}
-    candidates = [*attributes(dataset).values(), *variables.values()]
-    text = transformers.decoded_text(ids.reshape(-1)[:_MAX_TEXT].tolist(), candidates)
-    return {"input_ids, decoded": text} if text else {}
-
-
 def _thumbnail(reading: Reading, holder: str | None, path: str) -> str | None:
     """Encodes the sample's picture, not its mask. A file comes first, since a tensor may have been normalised."""
     from PIL import Image
@@ -227,18 +203,14 @@ def _thumbnail(reading: Reading, holder: str | None, path: str) -> str | None:
         if tensor is not None and tensor.dim() == 3:
             pixels = tensor.permute(1, 2, 0) if len(tensor) in (1, 3) else tensor
             if pixels.shape[2] in (1, 3) and min(pixels.shape[:2]) >= _MIN_IMAGE_SIDE:
-                return _png(Image.fromarray(_stretched(pixels).numpy()))
+                pixels = pixels.float().nan_to_num(0, 0, 0)
+                stretched = (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-12) * 255
+                return _png(Image.fromarray(stretched.expand(-1, -1, 3).to(torch.uint8).contiguous().numpy()))
     return None
-
-
-def _stretched(pixels: Tensor) -> Tensor:
-    pixels = pixels.float().nan_to_num(0, 0, 0)
-    pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-12) * 255
-    return pixels.expand(-1, -1, 3).to(torch.uint8).contiguous()
 
 
 def _png(image: Any) -> str:
     small = image.convert("RGB")
-    small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    small.quantize(_THUMBNAIL_COLOURS).save(encoded := io.BytesIO(), "PNG", icc_profile=None)
+    small.thumbnail((64, 64))
+    small.quantize(128).save(encoded := io.BytesIO(), "PNG", icc_profile=None)  # so few colours keep it under 5 KB
     return base64.b64encode(encoded.getvalue()).decode()

@@ -77,14 +77,16 @@ def identify(
     def search(epochs: list[Epoch], in_sandbox: bool) -> Iterator[tuple[Origin, dict[int, list[Any]]]]:
         """Yields each version of the origin, with the failing batch under its epoch's id, which a fork shares."""
         with torch_internals.DisableTorchFunction(), torch_internals.DisableTorchDispatch():
-            argument = Argument(finding, values)
+            argument, newest = Argument(finding, values), readers[epochs[0]]
             if batch := _find_batch(argument, {epoch: readers[epoch] for epoch in epochs}):
                 origins = _BatchAnalysis(argument, batch, variables, in_sandbox).origins()
                 for origin in itertools.islice(origins, 1 if only_numbers else None):
                     yield copy.deepcopy(origin), {id(batch.epoch): batch.indices} if origin.link else {}
-            elif in_sandbox and _changes_a_likely_field(argument, epochs[0], readers[epochs[0]]):
-                yield _origin_in_changing_dataset(readers[epochs[0]].source, variables), {}
-            elif readers[epochs[0]].gave_a_batch:
+                return
+            changed = newest.changes_in_some([]) if in_sandbox and epochs[0].is_current else {}
+            if argument.size / len(epochs[0].batches[-1]) in changed.values():  # that would be why no batch matches
+                yield _origin_in_changing_dataset(newest.source, variables), {}
+            elif newest.gave_a_batch:
                 yield Origin(), {}
 
     here = [epoch for epoch, reader in readers.items() if contained or reader.source.is_read_in_kernel(alive)]
@@ -99,42 +101,29 @@ def identify(
     return None if origin == Origin() else origin
 
 
-def _changes_a_likely_field(argument: Argument, epoch: Epoch, reader: Rereader) -> bool:
-    """Says whether reading changes a field of the argument's size, which would be why no batch matches."""
-    count = len(epoch.batches[-1])
-    return epoch.is_current and any(size * count == argument.size for size in reader.changes_in_some([]).values())
-
-
 def _find_batch(argument: Argument, readers: dict[Epoch, Rereader]) -> _FoundBatch | None:
+    """Returns the batch that matches best. Of several in a row, it is the oldest, which would have failed first."""
     deadline = time.monotonic() + _SEARCH_SECONDS
-    best = None
+    best: _FoundBatch | None = None
     for epoch, reader in readers.items():
-        found = _best_batch_of(argument, epoch, reader, deadline)
-        if found and (best is None or found.match.strength > best.match.strength):
-            best = found
+        previous = None
+        for age, indices in enumerate(reversed(epoch.batches if epoch.is_current else epoch.batches[-1:])):
+            known = best.match.strength if best else 0
+            if time.monotonic() > deadline and (age >= 2 or known >= MatchStrength.DERIVED):
+                break
+            is_latest = epoch.is_current and age < _LATEST
+            may_retry = is_latest and not (best and best.epoch is epoch)
+            batch = _match_batch(argument, epoch, reader, indices, deadline if may_retry else 0)
+            strength = batch.match.strength if batch else 0
+            if not is_latest and strength < MatchStrength.SAME_ELEMENTS:
+                strength = 0
+            if strength > known or (strength == known > MatchStrength.OVERWRITTEN and best is previous):
+                best = batch
+            elif known >= MatchStrength.DERIVED:
+                break
+            previous = batch
         if best and best.match.strength >= MatchStrength.DERIVED:
             break
-    return best
-
-
-def _best_batch_of(argument: Argument, epoch: Epoch, reader: Rereader, deadline: float) -> _FoundBatch | None:
-    """Returns the batch that matches best. Of several in a row, it is the oldest, which would have failed first."""
-    best: _FoundBatch | None = None
-    previous = None
-    for age, indices in enumerate(reversed(epoch.batches if epoch.is_current else epoch.batches[-1:])):
-        known = best.match.strength if best else 0
-        if time.monotonic() > deadline and (age >= 2 or known >= MatchStrength.DERIVED):
-            break
-        is_latest = epoch.is_current and age < _LATEST
-        batch = _match_batch(argument, epoch, reader, indices, deadline if is_latest and not best else 0)
-        strength = batch.match.strength if batch else 0
-        if not is_latest and strength < MatchStrength.SAME_ELEMENTS:
-            strength = 0
-        if strength > known or (strength == known > MatchStrength.OVERWRITTEN and best is previous):
-            best = batch
-        elif known >= MatchStrength.DERIVED:
-            break
-        previous = batch
     return best
 
 
@@ -177,21 +166,14 @@ class _BatchAnalysis:
         is_collated = own is None and not (self._is_overwritten and batch_link.path in fields(batch.samples[0]))
         self._link = dataclasses.replace(own or batch_link, collated=is_collated)
         self._link.is_certain = batch.match.strength >= MatchStrength.DERIVED
-        self._fields = {
-            row: field
-            for row, sample in enumerate(batch.samples)
-            if (field := self._source.field_of(sample, self._link)) is not None
-        }
-        self._origin = Origin(
-            link=self._link,
-            batch_field=link.full_path(batch_link, batch.field.dim()),
-            conversion=link.conversion(batch_link),
-            length_limit=batch_link.length_limit,
-            from_non_finite=batch_link.test == "non_finite" and not argument.dtype.is_floating_point,
-            loader=self._source.loader_name(variables),
-        )
+        by_row = enumerate(self._source.field_of(sample, self._link) for sample in batch.samples)
+        self._fields = {row: field for row, field in by_row if field is not None}
+        self._origin = link.origin_by(self._link, argument, link.full_path(batch_link, batch.field.dim()))
+        self._origin.loader = self._source.loader_name(variables)
         self._origin.made_by, rows = self._stage_and_rows()
-        self._places = self._places_of(rows)
+        # Each row's dataset and index. A ConcatDataset is entered only if the bad rows all lie in one of its parts.
+        parts = {id(beneath(self._source.dataset, batch.indices[row])[0]) for row in rows or range(len(batch.indices))}
+        self._places = [beneath(self._source.dataset, index, len(parts) == 1) for index in batch.indices]
         self._dataset = self._places[rows[0] if rows else 0][0]
         self._origin.dataset, self._named_dataset = named(self._dataset, variables)
         self._changed: dict[str, int] = {}  # the paths that reading changes
@@ -224,12 +206,14 @@ class _BatchAnalysis:
         for place, number in enumerate(numbers[:_MAX_WATCHED]):
             self._inspect(place, number)
             yield origin
-        if self._in_sandbox:
-            self._add_rows_by_labels()
+        if self._in_sandbox and origin.dataset_size:
+            own = {row: field for row, field in self._fields.items() if self._places[row][0] is self._dataset}
+            cells = {self._places[row][1]: link.windowed(field, self._link) for row, field in own.items()}
+            labels = {index: float(cell) for index, cell in cells.items() if cell.numel() == 1}
+            unplaced = [sample for sample in origin.shown_samples if sample.row is None]
+            describing.add_rows_by_labels(unplaced, origin.dataset_size, labels, self._variables)
         if numbers or not self._link.collated:
             self._survey()
-        if origin.affected > max(_MAX_SHOWN, _WIDESPREAD * origin.surveyed):
-            del origin.shown_samples[1:]
         yield origin
 
     def _saw_what_the_loop_saw(self) -> bool:
@@ -266,14 +250,6 @@ class _BatchAnalysis:
         sites = [site for site in (finding.site, *finding.frames) if (site.function or "").endswith("forward")]
         return "loop" if all("torch/nn/" in (site.file or "").replace("\\", "/") for site in sites) else None
 
-    def _places_of(self, rows: list[int]) -> list[tuple[Any, Any]]:
-        """Lists each row's dataset and index. A ConcatDataset is entered only if `rows` all lie in one of its parts."""
-        outer, indices = self._source.dataset, self._batch.indices
-        places = [beneath(outer, index) for index in indices]
-        if len({id(places[row][0]) for row in rows or range(len(places))}) == 1:
-            return places
-        return [beneath(outer, index, concatenations=False) for index in indices]
-
     def _add_trail(self, reading: Reading) -> None:
         origin = self._origin
         first = "made here" if origin.made_by in ("collator", "transform") else "read here"
@@ -284,7 +260,12 @@ class _BatchAnalysis:
         """Watches sample `number` being read, and adds what that shows. It has this `place` in the origin's list."""
         origin, row = self._origin, self._rows[number]
         likeness = Likeness(self._argument, self._fields[row], self._link, self._batch.samples[row])
-        reading = self._read_again(row, likeness)
+        reading = Reading(self._batch.samples[row])
+        with faults.may_fail("reading a sample again"):
+            for _ in range(_RANDOM_READS if self._in_sandbox else 0):
+                reading = watch(lambda: self._source.read(self._batch.indices[row]), likeness)
+                if self._link.test == "length" or self._link.collated or likeness.of(reading.result):
+                    break
         dataset, index = beneath(self._dataset, number)
         dataset = self._named_dataset if dataset is self._dataset else dataset
         shown = describing.with_files(number, dataset, index, reading, likeness)
@@ -304,28 +285,6 @@ class _BatchAnalysis:
                 shown.parts, shown.thumbnail = {}, None
             origin.shown_samples.append(shown)
 
-    def _read_again(self, row: int, likeness: Likeness) -> Reading:
-        """Watches a sample being read. A random transform may need several tries to give the value again."""
-        reading = Reading(self._batch.samples[row])
-        with faults.may_fail("reading a sample again"):
-            for _ in range(_RANDOM_READS if self._in_sandbox else 0):
-                reading = watch(lambda: self._source.read(self._batch.indices[row]), likeness)
-                if self._link.test == "length" or self._link.collated or likeness.of(reading.result):
-                    break
-        return reading
-
-    def _add_rows_by_labels(self) -> None:
-        origin = self._origin
-        unplaced = [sample for sample in origin.shown_samples if sample.row is None]
-        cells = {row: link.windowed(field, self._link) for row, field in self._fields.items()}
-        labels = {
-            self._places[row][1]: float(cell)
-            for row, cell in cells.items()
-            if self._places[row][0] is self._dataset and cell.numel() == 1
-        }
-        if unplaced and origin.dataset_size:
-            describing.add_rows_by_labels(unplaced, origin.dataset_size, labels, self._variables)
-
     def _survey(self) -> None:
         source = self._source.beneath_plain_subsets()
         if is_a(source.dataset, ConcatDataset):
@@ -333,6 +292,8 @@ class _BatchAnalysis:
         with faults.may_fail("surveying a dataset"):
             census = scan.survey(source, self._argument, self._link)
             self._origin.surveyed, self._origin.affected = census.samples, census.bad_samples
+            if census.bad_samples > max(_MAX_SHOWN, _WIDESPREAD * census.samples):
+                del self._origin.shown_samples[1:]
 
 
 def _origin_in_changing_dataset(source: Source, variables: Mapping[str, Any]) -> Origin:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...capture.rules.check import is_bad
 from ...program.adapters import torch_geometric
-from ...report import Finding, Valid
+from ...report import Finding, Origin, Valid
 from ...report.origin import Link
 from .fields import fields, joined
 
@@ -63,6 +63,9 @@ class Argument:
     def cast(self, field: Tensor) -> Tensor:
         return field.to(self.dtype).double() if self.dtype.is_floating_point else field.long()
 
+    def has_bad_values(self, values: Tensor) -> bool:
+        return torch.equal(values.unique(), self.bad.unique())
+
     def bad_rows(self, count: int) -> set[int] | None:
         """Returns the rows of a batch of `count` that hold bad values. None if the first dimension is no batch's."""
         if self.shape[:1] != (count,):
@@ -84,20 +87,18 @@ class Argument:
         return self.converted(field, link) if link.test == "range" else windowed(field, link)
 
     def bad_marks(self, field: Tensor, link: Link) -> Tensor:
-        """Marks the bad ones among the `judged` values of a field that is no graph's, and is not judged by length."""
-        values = self.judged(field, link)
-        return non_finite(values) if link.test == "non_finite" else is_bad(values, self.valid)
+        """Marks the bad ones among the `judged` values of a field that is no graph's."""
+        return self._marks(self.judged(field, link), link, None)
 
     def bad_in(self, field: Tensor, link: Link, sample: Any = None) -> Tensor:
         """Returns the bad values that one sample's field gives, or its length if that is too great."""
-        if link.test == "length":
-            length = windowed_length(field, link)
-            return torch.tensor([length] if length > (link.length_limit or 0) else [], dtype=torch.long)
-        if link.test == "non_finite":
-            return (part := windowed(field, link))[non_finite(part)]
-        nodes = torch_geometric.node_count(sample, link.path)
-        values = self.converted(field, link)
-        return values[is_bad(values, self.valid if nodes is None else Valid("index", 0, nodes - 1))]
+        values = self.judged(field, link)
+        return values[self._marks(values, link, torch_geometric.node_count(sample, link.path))]
+
+    def _marks(self, values: Tensor, link: Link, nodes: int | None) -> Tensor:
+        if link.test == "range":
+            return is_bad(values, self.valid if nodes is None else Valid("index", 0, nodes - 1))
+        return non_finite(values) if link.test == "non_finite" else values > (link.length_limit or 0)
 
 
 def is_cast_of_non_finite(finding: Finding) -> bool:
@@ -139,6 +140,13 @@ def conversion(link: Link) -> str | None:
     return " ".join(scale + offset) or None
 
 
+def origin_by(link: Link, argument: Argument, batch_field: str) -> Origin:
+    """Returns an origin that says how the field became the argument, and as yet nothing of the samples."""
+    origin = Origin(link=link, batch_field=batch_field, conversion=conversion(link), length_limit=link.length_limit)
+    origin.from_non_finite = link.test == "non_finite" and not argument.dtype.is_floating_point
+    return origin
+
+
 def best_match(argument: Argument, batch: dict[str, Tensor], count: int) -> FieldMatch | None:
     """Returns the best match for the argument among the fields of a batch of `count` samples."""
     matches = [match for path, field in batch.items() if (match := _match(argument, path, field, count))]
@@ -159,7 +167,7 @@ def _match(argument: Argument, path: str, field: Tensor, count: int) -> FieldMat
     plain = Link(path, scale=_PIXEL_SCALE if _is_scaled_down(argument, field) else 1)
     is_whole = plain.scale != 1 or _can_be_cast(argument, field)
     values = argument.converted(field, plain) if is_whole or field.numel() == argument.size else field
-    if _has_same_elements(argument, values):
+    if _is_equal(argument, values) or _is_transposed_or_shifted(argument, values):
         return FieldMatch(MatchStrength.SAME_ELEMENTS, plain)
     for link in _windows(argument, path, field):
         if _is_equal(argument, argument.converted(field, link)):
@@ -190,7 +198,7 @@ def _are_columns(argument: Argument, link: Link, field: Tensor, count: int) -> b
     if dim == -field.dim() and len(field) == count:
         return False
     is_shift = stop - start > _MAX_LENGTH_SHIFT >= field.shape[dim] - (stop - start)
-    return not is_shift or not _same_set(argument.bad_in(field, Link(link.path)), argument.bad)
+    return not is_shift or not argument.has_bad_values(argument.bad_in(field, Link(link.path)))
 
 
 def _can_be_cast(argument: Argument, field: Tensor) -> bool:
@@ -209,16 +217,13 @@ def _is_equal(argument: Argument, values: Tensor) -> bool:
     return torch.equal(values.reshape(-1), argument.values)
 
 
-def _has_same_elements(argument: Argument, values: Tensor) -> bool:
-    """Says whether the values are the argument's: in order, transposed, or shifted by one as language labels are."""
-    if _is_equal(argument, values):
-        return True
+def _is_transposed_or_shifted(argument: Argument, values: Tensor) -> bool:
+    """Says whether the values are the argument's when transposed, or when shifted by one as language labels are."""
     if values.numel() != argument.size or argument.values is None or values.dim() < 2:
         return False
-    if _is_equal(argument, values.transpose(0, 1)):
-        return True
     shifted = argument.values.view(values.shape)[..., :-1]
-    return torch.equal(values[..., 1:], shifted) and bool(is_bad(shifted, argument.valid).any())
+    is_shifted = torch.equal(values[..., 1:], shifted) and bool(is_bad(shifted, argument.valid).any())
+    return is_shifted or _is_equal(argument, values.transpose(0, 1))
 
 
 def _windows(argument: Argument, path: str, field: Tensor) -> Iterator[Link]:
@@ -261,11 +266,7 @@ def _has_same_values(argument: Argument, values: Tensor, count: int) -> bool:
         return False
     if known is None:
         return values.numel() == argument.size and bool(bad.any() and torch.isin(argument.bad, values[bad]).all())
-    return argument.size > 1 and _same_set(values[bad], argument.bad) and _covers(values, known, argument.valid)
-
-
-def _same_set(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(first.unique(), second.unique())
+    return argument.size > 1 and argument.has_bad_values(values[bad]) and _covers(values, known, argument.valid)
 
 
 def _covers(whole: Tensor, part: Tensor, valid: Valid) -> bool:
@@ -341,6 +342,6 @@ def _fit(argument: Argument, candidate: Link, parts: list[tuple[Any, Tensor]], l
     values = joined([argument.converted(part, candidate) for _, part in parts])
     collated = argument.converted(field, link)
     shared = float(torch.isin(values.unique(), collated).double().mean())
-    was_cut = _covers(values, collated, argument.valid) and _same_set(bad, argument.bad)
+    was_cut = _covers(values, collated, argument.valid) and argument.has_bad_values(bad)
     is_source = candidate.path == link.path or shared >= _SHARED_VALUES or was_cut
     return score + shared if is_source and torch.isin(bad, collated).any() else 0

@@ -22,7 +22,7 @@ from ...program.objects.peek import is_a
 from ...program.objects.walk import children
 from ...program.source import frames, libraries
 from ...program.source.document import Statement
-from ...program.source.nodes import first_index
+from ...program.source.nodes import called, constant, first_index
 from ...program.source.usage import nodes_in, reads_and_binds
 from ...report import Site
 from ...sandbox.outside import NOTEBOOK_TMPDIR
@@ -42,6 +42,7 @@ _STAND_INS = (
     *("cudadoc.sandbox.files", "cudadoc.sandbox.libraries", "cudadoc.sandbox.patching"),
     *("cudadoc.rerun.worker.cpu_cuda", "cudadoc.program.adapters"),
 )
+_RESULT = "return"  # stands for what a call gives, among the names of its variables
 
 _opened: list[list[str]] = []  # the paths of the read in progress
 
@@ -172,40 +173,38 @@ class _SampleTracer:
 
 
 class _FollowedCall:
-    """Follows one call of a function, a statement at a time."""
+    """Follows one call of a function, a statement at a time. Of a library's, only the lookups and the result count."""
 
     def __init__(self, tracer: _SampleTracer, frame: FrameType) -> None:
         self._tracer, self._is_users = tracer, frames.is_users(frame)
         self._statement: Statement | None = None
-        self._site = frames.site_of(frame)
         self._held: dict[str, int] = {}  # the variables that hold the value, with the id of each
         self._before: set[str] = set()  # those that hold an array without it
         self._touches: list[_Touch] = []
         self.called: list[_TrailLine] = []  # from the functions that the current statement has called
         # An index can equal a bad label by chance, so a whole number counts only once the function has bound it.
         self._ignored = {"self", *(name for name, value in frame.f_locals.items() if type(value) is int)}
-        self._look(frame, set(frame.f_locals))
+        self._look(dict(frame.f_locals) if self._is_users else {})
 
     def on_event(self, frame: FrameType, event: str, result: Any) -> Any:
+        tracer = self._tracer
         with faults.optional("following a sample"), torch_internals.DisableTorchFunction():
-            if event == "line" and self._tracer.budget > 0:
-                site = frames.site_of(frame)
-                if (statement := frames.statement_at(site)) is not self._statement:
+            if event == "line" and tracer.budget > 0:
+                if (statement := frames.statement_at(frames.site_of(frame))) is not self._statement:
                     self._end_statement(frame)
-                    self._tracer.budget -= 1
-                    self._statement, self._site = statement, site
-                    self._tracer.lookups += _lookups_in(statement.node, frame) if statement else ()
+                    tracer.budget -= 1
+                    self._statement = statement
+                    tracer.lookups += _lookups_in(statement.node, frame) if statement else ()
             elif event == "return":
-                self._end_call(frame, result)
+                tracer.calls.remove(self)
+                (tracer.calls[-1].called if tracer.calls else tracer.lines).extend(self._lines_behind(result, frame))
         return self.on_event
 
-    def _look(self, frame: FrameType, names: set[str]) -> dict[str, str]:
+    def _look(self, values: dict[str, Any]) -> dict[str, str]:
         """Returns the variables that have newly got the value, each with the path to it."""
-        likeness, values, new = self._tracer.likeness, dict(frame.f_locals), {}
-        if likeness is None or not self._is_users:
-            return {}
-        for name in (names - self._ignored) & values.keys():
-            scores = likeness.by_path(values[name])
+        likeness, new = self._tracer.likeness, {}
+        for name in values.keys() - self._ignored:
+            scores = likeness.by_path(values[name]) if likeness else {}
             if scores and self._held.get(name) != id(values[name]):
                 new[name], self._held[name] = max(scores, key=scores.__getitem__), id(values[name])
             elif not scores:
@@ -215,49 +214,45 @@ class _FollowedCall:
         return new
 
     def _end_statement(self, frame: FrameType) -> None:
-        if self._statement is None or isinstance(self._statement.node, ast.Return):
+        if not (self._statement and self._is_users) or isinstance(self._statement.node, ast.Return):
             return
-        called, self.called = self.called, []
+        within, self.called = self.called, []
         reads, binds = reads_and_binds(self._statement.node)
         was_held = bool(reads & self._held.keys())
         self._ignored -= binds
-        if new := self._look(frame, (reads | binds) & {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}):
+        if new := self._look({name: value for name, value in frame.f_locals.items() if name in reads | binds}):
             value = getattr(self._statement.node, "value", None)
             is_in_place = not binds & new.keys() or isinstance(self._statement.node, ast.AugAssign)
             node = _node_at(value, next(iter(new.values()))) if value and not is_in_place else None
             is_only_packed = isinstance(node, ast.Name) and was_held
             overwrites = bool(new.keys() & reads & self._before)
             computes = not was_held and (overwrites or _calculates(node))
-            own = [] if is_only_packed else [_TrailLine(self._site_of(node), computes)]
-            self._touches.append(_Touch(set(new), reads, called + own))
+            own = [] if is_only_packed else [_TrailLine(self._site_of(node, frame), computes)]
+            self._touches.append(_Touch(set(new), reads, within + own))
 
-    def _end_call(self, frame: FrameType, result: Any) -> None:
+    def _lines_behind(self, result: Any, frame: FrameType) -> list[_TrailLine]:
+        """Lists the lines through which the value came into the call's result, if it is there."""
         is_lambda = frame.f_code.co_name == "<lambda>"
         if not is_lambda:
             self._end_statement(frame)
-        tracer = self._tracer
-        tracer.calls.remove(self)
-        scores = tracer.likeness.by_path(result) if tracer.likeness else {}
-        if not scores:
-            return
-        lines, wanted = self.called, set(self._held)
-        statement = self._statement and self._statement.node
-        if self._is_users and is_lambda and not self._held:
-            lines = [*lines, _TrailLine(self._site, False)]
+        lines, wanted, statement = self.called, set(self._held), self._statement and self._statement.node
+        if (path := self._look({_RESULT: result}).get(_RESULT)) is None:
+            return []
+        if self._is_users and is_lambda and not wanted:
+            lines = [*lines, _TrailLine(frames.site_of(frame), False)]
         elif self._is_users and isinstance(statement, ast.Return) and statement.value:
-            node = _node_at(statement.value, max(scores, key=scores.__getitem__))
-            wanted = reads_and_binds(ast.Expr(node))[0]
+            wanted = reads_and_binds(ast.Expr(node := _node_at(statement.value, path)))[0]
             if not isinstance(node, ast.Name) and (node is not statement.value or not lines):
                 computes = not lines and not wanted & self._held.keys() and _calculates(node)
-                lines = [*lines, _TrailLine(self._site_of(node), computes)]
+                lines = [*lines, _TrailLine(self._site_of(node, frame), computes)]
         for touch in reversed(self._touches):
             if touch.names & wanted:
                 lines, wanted = touch.lines + lines, wanted | touch.reads
-        (tracer.calls[-1].called if tracer.calls else tracer.lines).extend(lines)
+        return lines
 
-    def _site_of(self, node: ast.expr | None) -> Site:
+    def _site_of(self, node: ast.expr | None, frame: FrameType) -> Site:
         assert self._statement
-        return self._statement.document.site(node.lineno if node else self._statement.line, self._site.function)
+        return self._statement.document.site((node or self._statement.node).lineno, frames.site_of(frame).function)
 
 
 def _node_at(node: ast.expr, path: str) -> ast.expr:
@@ -268,7 +263,7 @@ def _node_at(node: ast.expr, path: str) -> ast.expr:
     elif isinstance(node, ast.Dict):
         pairs = zip(node.keys, node.values, strict=True)
         steps = [(f"[{key.value!r}]", value) for key, value in pairs if isinstance(key, ast.Constant)]
-    elif isinstance(node, ast.Call) and getattr(node.func, "id", None) == "dict":
+    elif isinstance(node, ast.Call) and called(node) == "dict":
         steps = [(f"[{keyword.arg!r}]", keyword.value) for keyword in node.keywords]
     return next((_node_at(part, path[len(step) :]) for step, part in steps if path.startswith(step)), node)
 
@@ -276,10 +271,7 @@ def _node_at(node: ast.expr, path: str) -> ast.expr:
 def _calculates(node: ast.AST | None) -> bool:
     """Says whether there is arithmetic on the value itself, and not only in an index, a file's name or an option."""
     if isinstance(node, ast.BinOp):
-        return not any(
-            isinstance(part, ast.JoinedStr) or type(getattr(part, "value", 0)) is str
-            for part in (node.left, node.right)
-        )
+        return not any(isinstance(it, ast.JoinedStr) or type(constant(it)) is str for it in (node.left, node.right))
     if isinstance(node, ast.Call):
         return _calculates(node.func) or any(map(_calculates, node.args[:1]))
     return isinstance(node, (ast.Attribute, ast.Subscript)) and _calculates(node.value)
@@ -290,13 +282,11 @@ def _lookups_in(statement: ast.stmt, frame: FrameType) -> Iterator[Lookup]:
     done: set[ast.AST] = set()
     for node in nodes_in(statement):
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load) and node not in done:
-            parts, lookup = list(ast.walk(node)), None
-            if not any(isinstance(part, (ast.Call, ast.NamedExpr, ast.Yield, ast.Await)) for part in parts):
-                with faults.may_fail("a lookup"):
-                    lookup = _lookup(node, frame)
-            if lookup:
-                done.update(parts)
-                yield lookup
+            acts = any(isinstance(part, (ast.Call, ast.NamedExpr, ast.Yield, ast.Await)) for part in ast.walk(node))
+            with faults.may_fail("a lookup"):
+                if not acts and (lookup := _lookup(node, frame)):
+                    done.update(ast.walk(node))
+                    yield lookup
 
 
 def _lookup(whole: ast.Subscript, frame: FrameType) -> Lookup | None:

@@ -67,7 +67,7 @@ def sections_html(title: str, sections: list[blocks.Section], accent: str = BLUE
 def _section(section: blocks.Section, stands_out: bool) -> str:
     content = "".join(map(_block, section.blocks))
     if section.title:
-        content = element("div", "margin-bottom:2px", f"<strong>{section.title}</strong>") + content
+        content = element("div", "margin-bottom:2px", f"<strong>{escape(section.title)}</strong>") + content
     style = f"margin-top:{_SPACE_ABOVE.get(section.name, 14)}px"
     if stands_out:
         style += f";padding:8px 12px;border-radius:6px;{tint(BLUE, 0.12)}"

@@ -21,7 +21,7 @@ def to_markdown(report: Report) -> str:
         if section.folded:
             paragraphs += [f"<details><summary>{section.title}</summary>", *blocks, "</details>"]
         else:
-            paragraphs += [f"#### {section.title}", *blocks] if section.title else blocks
+            paragraphs += [f"#### {_escape(section.title)}", *blocks] if section.title else blocks
     if report.faults:
         fences = [_fence(printable(fault), "text") for fault in report.faults]
         paragraphs += ["<details><summary>cudadoc's own faults</summary>", *fences, "</details>"]

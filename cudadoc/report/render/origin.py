@@ -20,34 +20,6 @@ _SCAN = {
 def origin_blocks(finding: Finding) -> Iterator[Block]:
     """Yields what stays in view: the samples, and whether the fault is a NaN."""
     origin = finding.origin or Origin()
-    yield from _sample_blocks(origin)
-    if origin.from_non_finite:
-        yield say("This index was computed from a NaN or inf, so that is the fault to look for.")
-    if names := origin.non_finite_parameters:
-        noun, verb = ("parameter", "holds") if len(names) == 1 else ("parameters", "hold")
-        yield say(f"The {noun} ", *name_list(names), f" already {verb} NaN or inf.")
-        if origin.parameters_changed_at:
-            yield CodeLine(origin.parameters_changed_at, ("the last line that changed the weights (inferred)",))
-
-
-def trail_blocks(finding: Finding) -> Iterator[Block]:
-    """Yields the lines that made the value, oldest first."""
-    origin = finding.origin or Origin()
-    if origin.variable:
-        yield say(Name(origin.variable), " already held the value when the cell began.")
-    first = origin.first_non_finite
-    if first and not any(_is_same_step(step, first) for step in origin.trail):
-        yield _step(first, first)
-    for step in origin.trail[-SHOWN_ITEMS:]:
-        yield _step(step, first)
-    if origin.forward_site:
-        node = Name(finding.backward) if finding.backward else "the failing node"
-        yield CodeLine(origin.forward_site, ("the forward call that made ", node))
-    if origin.index_changed:
-        yield say("The index was changed between the forward call and the backward pass.")
-
-
-def _sample_blocks(origin: Origin) -> Iterator[Block]:
     if statement := _statement(origin):
         yield say(*statement)
     if origin.changes_when_read:
@@ -63,6 +35,29 @@ def _sample_blocks(origin: Origin) -> Iterator[Block]:
     rows: list[list[Phrase]] = [[(str(n),), (Name(file),)] for n, file in files.items() if file and n not in shown]
     if rows:
         yield Table(rows[:SHOWN_NAMES], ["Sample", "File"], obvious=not shown)
+    if origin.from_non_finite:
+        yield say("This index was computed from a NaN or inf, so that is the fault to look for.")
+    if names := origin.non_finite_parameters:
+        noun, verb = ("parameter", "holds") if len(names) == 1 else ("parameters", "hold")
+        yield say(f"The {noun} ", *name_list(names), f" already {verb} NaN or inf.")
+        if origin.parameters_changed_at:
+            yield CodeLine(origin.parameters_changed_at, ("the last line that changed the weights (inferred)",))
+
+
+def trail_blocks(finding: Finding) -> Iterator[Block]:
+    """Yields the lines that made the value, oldest first."""
+    origin = finding.origin or Origin()
+    if origin.variable:
+        yield say(Name(origin.variable), " already held the value when the cell began.")
+    first, trail = origin.first_non_finite, origin.trail[-SHOWN_ITEMS:]
+    steps = [first if first and (it.site.line_key, it.op) == (first.site.line_key, first.op) else it for it in trail]
+    for step in [first, *steps] if first and first not in steps else steps:
+        yield _step(step, is_first_non_finite=step is first)
+    if origin.forward_site:
+        node = Name(finding.backward) if finding.backward else "the failing node"
+        yield CodeLine(origin.forward_site, ("the forward call that made ", node))
+    if origin.index_changed:
+        yield say("The index was changed between the forward call and the backward pass.")
 
 
 def _samples(numbers: list[int], origin: Origin) -> Phrase:
@@ -116,14 +111,9 @@ def _card(sample: Sample) -> Card:
     return Card(title, shown[:SHOWN_ITEMS], sample.thumbnail)
 
 
-def _is_same_step(step: Step, other: Step) -> bool:
-    return step.site.is_same_line(other.site) and step.op == other.op
-
-
-def _step(step: Step, first_non_finite: Step | None) -> CodeLine:
+def _step(step: Step, is_first_non_finite: bool) -> CodeLine:
     note: Phrase = (step.note,) if step.note else ()
-    if first_non_finite and _is_same_step(step, first_non_finite):
-        step = first_non_finite
+    if is_first_non_finite:
         note = (Marked("first NaN or inf"), *((", made by ", Name(step.op.removeprefix("aten::"))) if step.op else ()))
     if step.module:
         note += (" in " if note else "in ", Name(step.module))

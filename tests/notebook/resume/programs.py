@@ -6,6 +6,7 @@ from tests.kernel import LOAD_PROTECTED
 
 TOOLS = f"""{LOAD_PROTECTED}
 %config CudaDoc.snapshot = False
+%config CudaDoc.replay_seconds = 0
 import contextlib, cudadoc, gc, itertools, random, sys, weakref
 import numpy as np, torch, torch.nn.functional as F
 from torch import nn

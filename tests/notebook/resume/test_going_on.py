@@ -24,7 +24,7 @@ WORKERS = "len([each for each in __import__('multiprocessing').active_children()
 
 @pytest.mark.colab
 def test_it_leads_the_report_and_ends_with_an_account_and_a_tried_line(kernel):
-    kernel.ok("%config CudaDoc.snapshot = True")
+    kernel.ok("%config CudaDoc.snapshot = True\n%config CudaDoc.replay_seconds = 600")
     cell = f"{EPOCHS}\n    history.append(validate())\nprint('the end')\nlen(history)"
     stop(kernel, set_up(), VALIDATION, cell)
     report = kernel.value("str(cudadoc.last_report())")

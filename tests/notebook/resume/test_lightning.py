@@ -82,6 +82,7 @@ def outcome():
         torch.rand(1).item(), torch.rand(1, device='cuda').item(), repr(signal.getsignal(signal.SIGTERM)),
     ]
 """
+NO_TRIALS = "%config CudaDoc.replay_seconds = 0"
 FIT = "trainer.fit(model, train, val)\nresult = 'done'"
 WATCHERS = "[L.callbacks.EarlyStopping('val', 9, 2), L.callbacks.ModelCheckpoint(monitor='val', save_top_k=2)]"
 LOOK = "model.cuda().net(next(iter(train))[0].cuda()); model.eval().cpu()"
@@ -94,7 +95,7 @@ result = experiment()"""
 
 @pytest.fixture(scope="module")
 def kernel(living_kernel):
-    living_kernel.ok(LOAD_PROTECTED, PROGRAM)
+    living_kernel.ok(LOAD_PROTECTED, NO_TRIALS, PROGRAM)
     return living_kernel
 
 
@@ -113,7 +114,7 @@ def resumes_exactly(kernel, start, cell=FIT, looks=()):
     kernel.ok(f"catches = True\n{start}", cell)
     expected = kernel.value("outcome()")
     if "scan" in (stop(kernel, start, cell)["detail"] or ""):
-        kernel.ok("%cudadoc scan")
+        kernel.ok("%config CudaDoc.replay_seconds = 600", "%cudadoc scan", NO_TRIALS)
     assert kernel.value("[model.device.type, trainer.interrupted]") == ["cpu", True]
     kernel.ok(*looks, "%cudadoc resume")
     assert status(kernel)["state"] == "done", status(kernel)

@@ -49,6 +49,11 @@ CHANGES = {
     "workers have ended": "for each in loader._iterator._workers: __import__('os').kill(each.pid, 2); each.join()",
 }
 UNTOUCHED = "[[each.tolist() for each in model.state_dict().values()], torch.get_rng_state().tolist()]"
+REPEATS = ("sets `x` only after", "`loader` has been replaced", "weights have been changed", "moved, frozen")
+
+
+def cases(reasons):
+    return [pytest.param(reason, marks=[pytest.mark.thorough] * (reason in REPEATS)) for reason in reasons]
 
 
 def assert_refuses(kernel, reason):
@@ -60,13 +65,13 @@ def assert_refuses(kernel, reason):
     assert "%cudadoc resume" not in kernel.value("str(cudadoc.last_report())")
 
 
-@pytest.mark.parametrize("reason", INEXACT)
+@pytest.mark.parametrize("reason", cases(INEXACT))
 def test_a_cell_that_cannot_go_on(kernel, reason):
     stop(kernel, set_up(), INEXACT[reason])
     assert_refuses(kernel, reason)
 
 
-@pytest.mark.parametrize("reason", CHANGES)
+@pytest.mark.parametrize("reason", cases(CHANGES))
 def test_a_change_since_the_stop(kernel, reason):
     options = "num_workers=1, persistent_workers=True" if "loader'" in reason or "workers" in reason else ""
     assert stop(kernel, set_up(options), EPOCHS)["state"] == "offered"
