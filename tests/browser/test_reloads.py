@@ -56,7 +56,13 @@ def test_results_status_and_marks_outlast_a_reload(server, open_tab):
     expect(tab.marked("origin").filter(has_text=ORIGIN)).to_have_count(1)
     expect(tab.marked("fails")).to_have_count(0)
 
-    # A new kernel has nothing to replay, and no controls.
+
+@pytest.mark.thorough
+def test_a_new_kernel_has_nothing_to_replay_and_no_controls(server, open_tab):
+    server.write("restart.ipynb", [SET_UP, STEP, TRAIN])
+    tab = open_tab("restart.ipynb")
+    tab.run(0, 1, 2)
+    expect(tab.button("Replay on CPU")).to_be_visible()
     tab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     expect(tab.status).to_be_hidden()
     tab.save_and_reload(extension=False)

@@ -19,7 +19,7 @@ def global_generators() -> list[Any]:
 
 def is_generator(value: object) -> bool:
     is_pythons = is_a(value, random.Random) and not is_a(value, random.SystemRandom)
-    return is_pythons or is_a(value, torch.Generator) or inherits(value, "numpy", "RandomState", "Generator")
+    return is_pythons or _is_torchs(value) or inherits(value, "numpy", "RandomState", "Generator")
 
 
 def setter(generator: Any) -> Callable[[], object]:
@@ -28,5 +28,9 @@ def setter(generator: Any) -> Callable[[], object]:
         return functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
     if hasattr(generator, "getstate"):
         return functools.partial(generator.setstate, generator.getstate())
-    options = {} if is_a(generator, torch.Generator) else {"legacy": False}  # NumPy's older form fits only MT19937
+    options = {} if _is_torchs(generator) else {"legacy": False}  # NumPy's older form fits only MT19937
     return functools.partial(generator.set_state, generator.get_state(**options))
+
+
+def _is_torchs(value: object) -> bool:
+    return inherits(value, "torch", "Generator")  # in a replay, `torch.Generator` is only a subclass of it
