@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import __version__
-from .logs import Explanation, explain_stream
+from .logs import explain_stream
 from .script import run, show, store
 
 # `cudadoc enable` writes this into the user's IPython profile. An entry in `InteractiveShellApp.extensions` would have
@@ -70,23 +70,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _explain(arguments: argparse.Namespace) -> int:
     """Prints the explanation. Returns 0 if the log shows a failure, 1 if it shows none, 2 if it cannot be read."""
     try:
-        explanation = _read_log(arguments.log)
+        if arguments.log == "-" and os.isatty(0):
+            store.tell(f"Paste the log, then press {'Ctrl-Z and Enter' if sys.platform == 'win32' else 'Ctrl-D'}.")
+        with open(0 if arguments.log == "-" else arguments.log, "rb") as file:
+            explanation = explain_stream(file)
     except OSError as error:
         store.tell(f"cudadoc: cannot read {arguments.log}: {error.strerror or error}")
         return 2
     print(json.dumps(explanation.to_dict(), indent=1) if arguments.json else explanation.to_text())
     return 0 if explanation.found else 1
-
-
-def _read_log(path: str) -> Explanation:
-    if path != "-":
-        with open(path, "rb") as file:
-            return explain_stream(file)
-    if sys.stdin is None:
-        raise OSError("standard input is closed")
-    if sys.stdin.isatty():
-        store.tell(f"Paste the log, then press {'Ctrl-Z and Enter' if sys.platform == 'win32' else 'Ctrl-D'}.")
-    return explain_stream(sys.stdin.buffer)
 
 
 def _switch(arguments: argparse.Namespace) -> int:

@@ -8,9 +8,8 @@ import os
 import socket
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from types import FrameType
 from typing import Literal
 
 from ..capture import context, errors, pages
@@ -49,14 +48,17 @@ class Diagnosis:
 
 
 def lost(
-    watcher: Watcher,
+    watcher: Watcher | None,
     fatal: BaseException,
     raised: BaseException | None,
-    variables: Mapping[str, object],
-    kernel_text: Callable[[], str | None] = lambda: None,
+    variables: Mapping[str, object] = {},
+    kernel_text: Callable[[], str] = str,
 ) -> Diagnosis:
-    """Diagnoses a context that has died with `fatal`. The user's code `raised` something, or nothing."""
+    """Diagnoses a context that has died with `fatal`, perhaps before there was a watcher."""
     report = _new_report(error_of(raised or fatal), "lost")
+    if watcher is None:
+        report.notes.append("The GPU had already failed when cudadoc was loaded, so nothing was recorded.")
+        return Diagnosis(report)
     if raised is not None and not context.is_fatal(raised):
         report.error.text += f"\n\nWaiting for the GPU then gave: {fatal}"[:_MAX_ERROR_TEXT]
     verdict = watcher.verdict(fatal)
@@ -94,13 +96,6 @@ def lost(
     return Diagnosis(report)
 
 
-def loaded_late(fatal: BaseException, raised: BaseException | None) -> Diagnosis:
-    """Diagnoses a context that had died with `fatal` before cudadoc was loaded."""
-    report = _new_report(error_of(raised or fatal), "lost")
-    report.notes.append("The GPU had already failed when cudadoc was loaded, so nothing was recorded.")
-    return Diagnosis(report)
-
-
 def alive(watcher: Watcher, raised: BaseException | None) -> list[Diagnosis]:
     """Diagnoses a cell that left the GPU usable: a warning, a stop and PyTorch's own range error, if it had them."""
     found, diagnoses = watcher.stops.take(), []
@@ -134,10 +129,6 @@ def stopped(found: Found, raised: BaseException | None) -> Diagnosis | None:
     return Diagnosis(report, evidence, stop)
 
 
-def _frames_of(raised: BaseException | None) -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_tb(raised.__traceback__ if raised else None)]
-
-
 def recovered(key: str) -> Diagnosis | None:
     """Diagnoses the failure that a dead process of this notebook or script could not report."""
     found = pages.sweep(key)
@@ -166,7 +157,7 @@ def additions(
 
     def add_origin(draft: Report, of_draft: Evidence) -> None:
         with faults.optional("the origin"):
-            _add_origin(of_draft, variables, _frames_of(diagnosis.stop), alive=draft.context == "alive")
+            _add_origin(of_draft, variables, diagnosis.stop, alive=draft.context == "alive")
 
     if not report.recovered:  # the batches that this process remembers are not those of a dead one
         # It may read a slow dataset, so it is left out for a user who has asked for the kernel back.
@@ -184,31 +175,28 @@ def with_samples(evidence: Evidence, stop: BaseException, variables: Mapping[str
     """Returns the finding of a stop that gets no report, with the numbers of its samples."""
     tracking.rewind_to(stop)
     with faults.optional("the samples of a skipped batch"), torch_internals.DisableTorchDispatch():
-        _add_samples(evidence, variables, _frames_of(stop), alive=True, only_numbers=True)
+        _add_samples(evidence, variables, stop, alive=True, brief=True)
     return evidence.finding
 
 
 def _add_samples(
-    evidence: Evidence,
-    variables: Mapping[str, object],
-    stack: Sequence[FrameType],
-    alive: bool,
-    only_numbers: bool = False,
+    evidence: Evidence, variables: Mapping[str, object], stop: BaseException | None, alive: bool, brief: bool = False
 ) -> Origin:
     """Gives the finding an origin with the samples of a loader's batch, or else the rows of an array."""
     finding, values = evidence.finding, evidence.values
-    finding.origin = identify(finding, values, variables, alive, only_numbers=only_numbers) or Origin()
+    finding.origin = identify(finding, values, variables, alive, only_numbers=brief) or Origin()
     if finding.origin == Origin() and all(epoch.lacks_value for epoch in tracking.recent()):
+        stack = [frame for frame, _ in traceback.walk_tb(stop.__traceback__ if stop else None)]
         with faults.optional("the rows of an array"):
             finding.origin = identify_in_arrays(finding, values, variables, stack, alive) or Origin()
     return finding.origin
 
 
-def _add_origin(evidence: Evidence, variables: Mapping[str, object], stack: Sequence[FrameType], alive: bool) -> None:
+def _add_origin(evidence: Evidence, variables: Mapping[str, object], stop: BaseException | None, alive: bool) -> None:
     """Gives the finding its origin, unless nothing is known. `alive` says that the GPU can still be read."""
     finding = evidence.finding
     with torch_internals.DisableTorchFunction(), torch_internals.DisableTorchDispatch():
-        origin = _add_samples(evidence, variables, stack, alive)
+        origin = _add_samples(evidence, variables, stop, alive)
         with faults.optional("the weights"):
             weights.add_non_finite(finding, origin, variables, alive)
         with faults.optional("the inferred steps"):

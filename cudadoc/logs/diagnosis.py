@@ -2,11 +2,11 @@
 
 import re
 
-from ..report.render.words import counted
+from ..report.render.words import counted, name_ranks
 from . import errors
 from .errors import CudaErrorKind
 from .evidence import CountedFailure, LogFacts, RaisedError
-from .explanation import Explanation, name_ranks
+from .explanation import Explanation
 from .kernels import KernelFailure
 from .table import COMPILED, by_cpu_error, call_of
 from .tracebacks import PrintedTraceback
@@ -36,15 +36,15 @@ def diagnose(facts: LogFacts) -> Explanation | None:
     first = failures[0] if failures else None
     if first:
         result = _about_kernel(first)
-        if first.failure.kind == "fault" and kind:
-            result.status = kind.status
     elif kind:
         unknown = "" if kind in errors.SURVIVABLE else " The operator cannot be told from this log."
         result = Explanation(kind.status, f"{kind.headline}.{unknown}", notes=[kind.meaning])
     else:
         return facts.on_cpu and _about_cpu_error(*facts.on_cpu)
 
-    raised = _first_error(facts, first)
+    failed_ranks = first.ranks if first else set()
+    telling = (one for one in facts.raised.values() if not (first and one.kind in errors.SURVIVABLE))
+    raised = max(telling, key=lambda one: (one.weight, one.rank in failed_ranks), default=None)
     stack = raised.stack if raised else None
     if raised:
         result.error = raised.message
@@ -60,9 +60,9 @@ def diagnose(facts: LogFacts) -> Explanation | None:
     ranks = [one.rank for one in facts.raised.values() if one.rank is not None and one.kind not in errors.SURVIVABLE]
     if ranks and not first:
         result.notes.append(f"The error was raised on {name_ranks(ranks)}.")
-    result.notes += [_later_failure_note(other) for other in failures[1:4]]
-    if len(failures) > 4:
-        result.notes.append("Still more kernels failed after those.")
+    for other in failures[1:4]:
+        what = _condition(other.failure) or f"`{other.failure.text}`"
+        result.notes.append(f"{_subject(other.failure)} failed too, later in the log: {what}.")
     if facts.aborted and result.status != "other":
         result.notes.append("The process then aborted, as it does when C++ code meets the error while cleaning up.")
     result.next_steps = _next_steps(result, first, kind, stack)
@@ -89,23 +89,16 @@ def _sentence(clause: str) -> str:
 def _distinct_failures(facts: LogFacts) -> list[CountedFailure]:
     """Returns the distinct failures in the log's order, with damaged copies of a line folded into the intact one."""
     kept: list[CountedFailure] = []
-    found = list(facts.failures.values())
-    if not found and errors.ASSERT in facts.error_kinds:  # a kernel did assert, and nothing else names it
-        found = list(facts.abridged.values())
-    for one in sorted(found, key=lambda one: _damage(one.failure)):
-        twin = next((other for other in kept if _is_copy(other.failure, one.failure)), None)
-        if twin:
+    found = [one for one in facts.failures.values() if one.failure.on_device]
+    if not found and errors.ASSERT in facts.error_kinds:  # a kernel did assert, and only an abridged line names it
+        found = list(facts.failures.values())
+    for one in sorted(found, key=lambda one: one.failure.damage):
+        if twin := next((other for other in kept if _is_copy(other.failure, one.failure)), None):
             twin.count += one.count
             twin.ranks |= one.ranks
         elif one.failure.whole or not kept:
             kept.append(one)
-    if not kept and facts.dispatched and facts.error_kinds & {errors.ROCM, errors.MEMORY}:
-        return [facts.dispatched]
     return sorted(kept, key=found.index)
-
-
-def _damage(failure: KernelFailure) -> tuple[bool, ...]:
-    return not failure.whole, not failure.recognised, not failure.file, not failure.kernel
 
 
 def _is_copy(intact: KernelFailure, other: KernelFailure) -> bool:
@@ -115,12 +108,6 @@ def _is_copy(intact: KernelFailure, other: KernelFailure) -> bool:
         return True
     same_name = intact.kernel == other.kernel or not other.kernel or not other.file
     return intact.check is not None and intact.check is other.check and same_name
-
-
-def _first_error(facts: LogFacts, first: CountedFailure | None) -> RaisedError | None:
-    ranks = first.ranks if first else set()
-    raised = max(facts.raised.values(), key=lambda one: (one.weight, one.rank in ranks), default=None)
-    return None if first and raised and raised.kind in errors.SURVIVABLE else raised
 
 
 def _about_kernel(first: CountedFailure) -> Explanation:
@@ -139,7 +126,7 @@ def _about_kernel(first: CountedFailure) -> Explanation:
         result.condition = f"an index is outside 0 to {result.bound - 1:,} in code that torch.compile generated"
 
     if failure.kind != "assert":
-        fact = f"{_subject(failure)} {result.condition or 'was aborted'}"
+        fact = f"{_subject(failure)} {result.condition}"
     elif result.condition:
         fact = f"{_subject(failure)} failed an assertion: {result.condition}"
     else:
@@ -174,9 +161,7 @@ def _condition(failure: KernelFailure) -> str | None:
     if access := re.search(r"(read|write|atomic) of size ([0-9]+)", failure.text):
         verb = {"read": "read", "write": "wrote", "atomic": "updated"}[access[1]]
         return f"{verb} {counted(int(access[2]), 'byte')} at an invalid address"
-    if failure.kind == "memory":
-        return "used an invalid address"
-    return "ran an illegal instruction" if failure.text else None
+    return "used an invalid address" if failure.kind == "memory" else "ran an illegal instruction"
 
 
 def _judge_backward(result: Explanation, first: CountedFailure | None, raised: RaisedError | None) -> None:
@@ -228,13 +213,6 @@ def _judge_traceback(result: Explanation, stack: PrintedTraceback) -> str:
     elif not result.count:
         return f"The traceback's line may well be innocent: {reason}"
     return f"The traceback's line is probably innocent: {reason}"
-
-
-def _later_failure_note(other: CountedFailure) -> str:
-    failure = other.failure
-    what = _condition(failure) or f"`{failure.text}`"
-    ranks = f" on {name_ranks(other.ranks)}" if other.ranks else ""
-    return f"{_subject(failure)} failed too{ranks}, later in the log: {what}."
 
 
 def _next_steps(

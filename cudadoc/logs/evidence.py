@@ -21,7 +21,6 @@ _RANK = re.compile(r"(?:\[rank|\[default|Rank) ?([0-9]{1,6})\]|\[[0-9]{1,6},([0-
 _EXCEPTION_NAME = re.compile(r"[A-Za-z_.]*")
 _OTHER_ERROR = re.compile(r"(?:CUDA|HIP|cuDNN) (?:error: \w|out of memory)|cuda runtime error \([0-9]+\) : \w")
 _AVERTED = re.compile(r"couldendin\W*CUDAerror:$")  # the message of a stopped call quotes the error
-_PYTEST_LISTING = re.compile(r"\n> {3}.*\n(?:[ ^~]+\n)?E {3,}[\w.]*$")
 _BOILERPLATE = re.compile(r"\n|(?:CUDA|HIP) kernel errors|Search for `|Compile with `|frame #0| /\S+:[0-9]+: ")
 
 _ExceptionLine = tuple[str, PrintedTraceback | None]  # the line's start, as "RuntimeError: ", and the traceback above
@@ -51,10 +50,8 @@ class RaisedError:
 
 
 class LogFacts:
-    def __init__(self) -> None:
+    def __init__(self, chunks: Iterable[str]) -> None:
         self.failures: dict[KernelFailure, CountedFailure] = {}
-        self.abridged: dict[KernelFailure, CountedFailure] = {}  # assertions that may be a kernel's or the host's
-        self.dispatched: CountedFailure | None = None  # the kernel that ROCm named
         self.error_kinds: set[CudaErrorKind] = set()
         self.raised: dict[int | None, RaisedError] = {}  # each rank's first error that has a traceback, if any has
         self.on_cpu: _ExceptionLine | None = None  # the last of PyTorch's own range errors, whole
@@ -63,13 +60,13 @@ class LogFacts:
         self._stacks: dict[int | None, PrintedTraceback] = {}  # ranks print their tracebacks through each other
         self._exception: _ExceptionLine | None = None  # set if the previous mark named an exception
         self._launch: CountedFailure | None = None  # the report that the next host frames belong to
-
-    def read(self, chunks: Iterable[str]) -> None:
         for mark in find_marks(clean(chunks)):
             self._add(mark)
 
     def _add(self, mark: Mark) -> None:
-        self._follow_rank(mark.before)
+        _, newline, line = mark.before.rpartition("\n")
+        if (ranks := _RANK.findall(line)) or newline:
+            self._rank = int("".join(ranks[-1])) if ranks else None
         exception, self._exception = self._exception, None
         if mark.kind == "assertion":
             if read := kernels.read_assertion(mark):
@@ -79,9 +76,6 @@ class LogFacts:
             self._launch = counted if counted and counted.count == 1 else None
         elif mark.kind == "host_frame":
             self._read_host_frame(mark)
-        elif mark.kind == "dispatch":
-            if self.dispatched is None and "VGPU=" in mark.after:
-                self.dispatched = CountedFailure(kernels.read_dispatch(mark), "", 1)
         elif mark.kind == "exception":
             self._end_traceback(mark)
         elif mark.kind in errors.BY_PHRASE:
@@ -96,21 +90,12 @@ class LogFacts:
         elif self._rank in self._stacks or len(self._stacks) < _MOST_RANKS:
             self._stacks.setdefault(self._rank, PrintedTraceback()).add(mark)
 
-    def _follow_rank(self, before: str) -> None:
-        _, newline, line = before.rpartition("\n")
-        if found := _RANK.findall(line):
-            self._rank = int("".join(found[-1]))
-        elif newline:
-            self._rank = None
-
     def _count(self, failure: KernelFailure, printed: str) -> CountedFailure | None:
-        known = self.failures if failure.on_device else self.abridged
-        counted = known.get(failure)
-        if counted is None:
+        if (counted := self.failures.get(failure)) is None:
             # Lines garbled by several writers must not use up the room of one that can be read.
-            if len(known) >= _MOST_FAILURES * (2 if failure.recognised and failure.whole else 1):
+            if len(self.failures) >= _MOST_FAILURES * (2 if failure.recognised and failure.whole else 1):
                 return None
-            counted = known[failure] = CountedFailure(failure, printed)
+            counted = self.failures[failure] = CountedFailure(failure, printed)
         counted.count += 1
         if self._rank is not None and len(counted.ranks) < _MOST_RANKS:
             counted.ranks.add(self._rank)
@@ -136,8 +121,6 @@ class LogFacts:
         name = _EXCEPTION_NAME.match(line[::-1])
         heading = (name[0][::-1] if name else "") + mark.text
         stack = self._stacks.pop(self._rank, None)
-        if _PYTEST_LISTING.search(mark.before[-600:]):
-            stack = None  # the innermost frame's place is yet to come, and an outer one must not pass for it
         self._exception = heading, stack
         if by_cpu_error(message := heading + mark.after[:_LONGEST_MESSAGE].partition("\n")[0].strip()):
             self.on_cpu = message, stack

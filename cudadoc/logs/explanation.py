@@ -1,15 +1,15 @@
 """The explanation of a log, as data and as text. Its strings come from the cleaned log, so they are safe to print."""
 
+import re
 import textwrap
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..report import Site
 from ..report.codec import encode
+from ..report.render.words import name_ranks
 
 _WIDTH = 100
-_SHOWN_RANKS = 8
 
 # The last three mean that the log shows no failure.
 Status = Literal[
@@ -50,10 +50,17 @@ class Explanation:
 
     def rows(self) -> list[tuple[str, str]]:
         """Returns what was read from the log, as labels and texts."""
-        place = self.site and _place(self.site)
+        times = f"reported {self.count:,} times" if self.count > 1 else ""
+        name, ranks = (self.kernel or "not named").partition(" in ")[0], self.ranks and f"on {name_ranks(self.ranks)}"
+        place = self.site and self.site.where.replace(", line 0", "")
+        if self.site and self.site.file is None and self.site.cell is None:  # the frame's heading is not in the log
+            place = f"line {self.site.line}" if self.site.line else ""
         rows = [
-            ("Kernel", self._kernel_row()),
-            ("Printed", self.assertion and _from_assertion(self.assertion)),
+            ("Kernel", ", ".join(part for part in (name, self.source, times, ranks) if part) if self.count else ""),
+            (
+                "Printed",
+                self.assertion and re.sub("^.*?(?=Assertion|Device-side assertion)", "", self.assertion, count=1),
+            ),
             ("Reached by", ", ".join(self.calls)),
             ("Error", self.error),
             ("Traceback", place),
@@ -71,33 +78,6 @@ class Explanation:
         return "\n\n".join(filter(None, blocks))
 
     __str__ = to_text
-
-    def _kernel_row(self) -> str | None:
-        if not self.count:
-            return None
-        parts = [(self.kernel or "not named").partition(" in ")[0], self.source]
-        if self.count > 1:
-            parts.append(f"reported {self.count:,} times")
-        if self.ranks:
-            parts.append(f"on {name_ranks(self.ranks)}")
-        return ", ".join(part for part in parts if part)
-
-
-def name_ranks(ranks: Collection[int]) -> str:
-    """Lists ranks, as in "ranks 0, 1"."""
-    noun = "rank" if len(ranks) == 1 else "ranks"
-    more = f" and {len(ranks) - _SHOWN_RANKS:,} more" if len(ranks) > _SHOWN_RANKS else ""
-    return f"{noun} {', '.join(map(str, sorted(ranks)[:_SHOWN_RANKS]))}{more}"
-
-
-def _place(site: Site) -> str:
-    if site.file is None and site.cell is None:  # the frame's heading is not in the log
-        return f"line {site.line}" if site.line else ""
-    return site.where.replace(", line 0", "")
-
-
-def _from_assertion(line: str) -> str:
-    return line[max(line.find("Assertion"), line.find("Device-side assertion"), 0) :]
 
 
 def _wrap(text: str, lead: str) -> str:

@@ -16,9 +16,8 @@ _POSITION = re.compile(
 _SOURCE = re.compile(r"(?:\.(?:cu|cuh|hip|h|hpp|cpp|cc|inl|py)|unknown|>):([0-9]{1,7}):")
 _PATH_BACKWARDS = re.compile(r"[\w.+~\\/-]*", re.ASCII)
 _FAILED = re.compile(rf"(?:[`']\s{{0,2}}{wrappable('failed')}|\s{wrappable('failed')}(?=\.|\s*$|\n))")
-_PRINTF = re.compile(r"\s?failed: `(.{0,500}?)`(?::|$)(.*)", re.MULTILINE)
 _PYTORCH_PATH = re.compile(r"(?i)\b(?:aten|c10|THC|THCUNN|THH|torch/csrc|torch/headeronly)/|torchinductor|^unknown$")
-_PYTORCH_SYMBOL = re.compile(r"\bat::|_ZN2at|THC|cunn_")
+_PYTORCH_SYMBOL = re.compile(r"\bat::|_ZN2at|THC|cunn_|^triton_")
 _SANITIZER_PLACE = re.compile(r"\bat (?:0x[0-9a-f]+ in )?(.+)", re.DOTALL)
 _SANITIZER_SOURCE = re.compile(r"([\w.-]{1,80}\.(?:cu|cuh|h|hpp|cpp|py)):([0-9]{1,7}):?")
 _HOST_SOURCE = re.compile(r"\.(?:c|cc|cpp|cxx):[0-9]")
@@ -35,7 +34,7 @@ _LONGEST_NAME = 160
 _LAUNCHER = re.compile(r"(\w*elementwise_kernel|kernelPointwiseApply[0-9]|reduce_kernel|gpu_kernel\w*)")
 _WORKER = re.compile(r"(?i)kernel|functor")
 
-FailureKind = Literal["assert", "memory", "fault"]  # "fault" when only the kernel's name is known
+FailureKind = Literal["assert", "memory", "fault"]
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,10 @@ class KernelFailure:
     in_pytorch: bool | None  # None when the log does not say where the kernel is from
     whole: bool = True  # False when the line was cut short
     on_device: bool = True  # False when the line has neither a thread's position nor a text of PyTorch's kernels
+
+    @property
+    def damage(self) -> tuple[bool, ...]:
+        return not self.whole, not self.recognised, not self.file, not self.kernel
 
 
 def read_assertion(mark: Mark) -> tuple[KernelFailure, str] | None:
@@ -83,8 +86,6 @@ def _joined(text: str) -> str:
 
 def _asserted_text(after: str) -> tuple[str, str, bool]:
     """Returns the asserted expression, the same as it was printed, and whether its end is in the log."""
-    if printf := _PRINTF.match(after):
-        return printf[1], printf[0][:600], True
     failed = _FAILED.search(after, 0, 600)
     if failed and after.count("\n", 0, failed.start()) <= 3:
         return after[: failed.start()], after[: failed.end()] + ".", True
@@ -143,21 +144,11 @@ def _assertion(head: str, text: str, whole: bool, on_device: bool) -> KernelFail
 
 
 def read_fault(mark: Mark) -> KernelFailure:
-    """Reads a report of cuda-memcheck or compute-sanitizer."""
+    """Reads a report of cuda-memcheck or compute-sanitizer, which names a kernel but no assertion."""
     place = _SANITIZER_PLACE.search(mark.after.partition("by thread")[0].partition("\n==== ")[0])
     signature = re.split(r"\n[^\n=]{0,80}===|===", place[1])[0].replace("\n", "") if place else ""
-    kind: FailureKind = "fault" if "nstruction" in mark.text else "memory"
-    return _named(kind, re.sub(r"\+0x[0-9a-f]+", "", signature), mark.text.lstrip("= "))
-
-
-def read_dispatch(mark: Mark) -> KernelFailure:
-    """Reads the kernel that ROCm names as it aborts a queue."""
-    return _named("fault", mark.after.partition("\n")[0].partition("VGPU=")[0], "")
-
-
-@functools.lru_cache(maxsize=64)
-def _named(kind: FailureKind, signature: str, text: str) -> KernelFailure:
-    """Identifies a failure that printed no assertion from its kernel's signature."""
+    signature, text = re.sub(r"\+0x[0-9a-f]+", "", signature), mark.text.lstrip("= ")
+    kind: FailureKind = "fault" if "nstruction" in text else "memory"
     file = line = None
     if source := _SANITIZER_SOURCE.search(signature):
         file, line = source[1], int(source[2])
@@ -165,8 +156,6 @@ def _named(kind: FailureKind, signature: str, text: str) -> KernelFailure:
         signature = signature[source.end() :].strip() or signature[: source.start()].rpartition(" in ")[0]
     kernel = _kernel_name(signature)
     in_pytorch = bool(_PYTORCH_SYMBOL.search(signature)) or None
-    if (kernel or "").startswith("triton_"):
-        return KernelFailure(kind, kernel, file, line, text, by_kernel("triton_", None), False, True)
     check = by_kernel(" ".join(identifiers(signature)), None) if in_pytorch else None
     return KernelFailure(kind, kernel, file, line, text, check, False, in_pytorch)
 

@@ -14,8 +14,6 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-import webencodings
-
 CHUNK = 1 << 16
 _GZIP, _XZ = b"\x1f\x8b", b"\xfd7zXZ\x00"
 _HOW_TO_SALVAGE = "To explain the part that is whole, pipe it in through zcat or xzcat"
@@ -34,26 +32,11 @@ _BARE_COLOUR = re.compile(r"\[[0-9][0-9;]{0,24}m")
 _PASTED_COLOUR = re.compile(r"(?:[\ufffd\u241b]|\^\[|#033)?" + _BARE_COLOUR.pattern)
 _EDITOR_LINK = re.compile(r"\[([^\[\]\n]{1,300})\]\((?:vscode-|file:|https?:)[^()\s]{0,600}\)")
 _INVISIBLE = re.compile(r"[\0-\t\v-\x1f\x7f-\x9f\xad\u061c\u200b-\u200f\u2029-\u202e\u2060-\u2069\ud800-\udfff\ufeff]")
-_LOOKALIKES = {  # each plain character, and those that editors and keyboards put in its place
-    " ": "\t\xa0\u202f\u3000",
-    "\n": "\u2028\r",  # a progress bar redraws after a bare carriage return, and an error may follow on its line
-    "'": "\u2018\u2019",
-    '"': "\u201c\u201d",
-    "-": "\u2013\u2011",
-    "(": "\uff08",
-    ")": "\uff09",
-    ",": "\uff0c",
-    ":": "\uff1a",
-}
+# Each plain character, and those that editors put in its place. An error may follow a progress bar's carriage return.
+_LOOKALIKES = {" ": "\t\xa0\u202f\u3000", "\n": "\u2028\r", "'": "\u2018\u2019", '"': "\u201c\u201d"}
 
 
-def text_chunks(file: IO[bytes]) -> Iterator[str]:
-    """Returns the file's text in chunks. It is UTF-8, unless a byte order mark says UTF-16, as PowerShell's does."""
-    chunks: Iterator[str] = webencodings.iter_decode(_unpacked_chunks(file), "utf-8", errors="replace")[0]
-    return chunks
-
-
-def _unpacked_chunks(file: IO[bytes]) -> Iterator[bytes]:
+def unpacked_chunks(file: IO[bytes]) -> Iterator[bytes]:
     """Yields the file's bytes, and leaves it open. Raises OSError if it is compressed and damaged."""
     buffered: Any = file if hasattr(file, "peek") else io.BufferedReader(file)  # type: ignore[type-var]
     try:

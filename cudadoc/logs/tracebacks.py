@@ -1,4 +1,4 @@
-"""Follows a traceback as Python, IPython, rich, pytest or TorchScript prints it, keeping the frames that matter."""
+"""Follows a traceback as Python, IPython, rich or TorchScript prints it, keeping the frames that matter."""
 
 import re
 from dataclasses import dataclass
@@ -15,7 +15,6 @@ _AUTOGRAD_FUNCTIONS = ("backward", "grad", "_engine_run_backward")
 _BACKWARD_CALL = re.compile(r"\.backward\(|run_backward\(|autograd\.grad\(")
 _FUNCTION = re.compile(r"(?:, line [0-9]+)?,? ?in (<[^<>\n]{1,40}>|[\w.]{1,120})")
 _DIGITS = re.compile(r"[0-9]")
-_NUMBER = re.compile(r"[0-9]+")
 _LONGEST_CODE = 200
 _ARROW_WIDTH = 5  # IPython pads the dashes and the digits to this: "----> 1", "---> 12"
 _LINES_BELOW_ARROW = 12  # at most, before the next frame or the error
@@ -34,7 +33,8 @@ class PrintedTraceback:
         elif mark.kind == "here":
             self._underline(mark)
         else:
-            self._add_frame(_FRAME_READERS[mark.kind](mark))
+            read = {"python_frame": _python_frame, "cell_frame": _cell_frame, "file_frame": _file_frame}[mark.kind]
+            self._add_frame(read(mark))
 
     def _add_frame(self, site: Site) -> None:
         self.innermost = site
@@ -93,7 +93,7 @@ def _python_frame(mark: Mark) -> Site:
         code = _below(mark.before.rpartition("\n")[2], below)
     elif not newline:
         code = re.sub(r"\s(?:\[rank[0-9]+\]:\s*)?[\w.]*$", "", code)  # the start of whatever comes next
-    return _site(file, int(line), function[1] if function else None, _code(code))
+    return _site(file, int(line), function, _code(code))
 
 
 def _below(prefix: str, below: str) -> str:
@@ -112,31 +112,26 @@ def _below(prefix: str, below: str) -> str:
 def _cell_frame(mark: Mark) -> Site:
     function = _FUNCTION.match(mark.after)
     line = re.match(r", line ([0-9]{1,9})", mark.after)
-    return _site(None, int(line[1]) if line else 0, function[1] if function else None, "", _number(mark.text))
+    return _site(None, int(line[1]) if line else 0, function, "", _number(mark.text))
 
 
 def _file_frame(mark: Mark) -> Site:
     heading = mark.before[-400:].rpartition("\n")[2]
     file = (heading.rpartition("File ")[2] if "File " in heading else heading.rpartition(" ")[2]) + ".py"
     function = _FUNCTION.match("in " + mark.after)
-    code = _below("", mark.after.partition("\n")[2]) if mark.text.endswith(": in ") else ""  # pytest has no arrow
-    return _site(file, _number(mark.text), function[1] if function else None, _code(code))
+    return _site(file, _number(mark.text), function, "")
 
 
-def _site(file: str | None, line: int, function: str | None, code: str, cell: int | None = None) -> Site:
+def _site(file: str | None, line: int, function: re.Match[str] | None, code: str, cell: int | None = None) -> Site:
     if file and (old_cell := re.match(r"<ipython-input-([0-9]{1,9})-", file)):
         file, cell = None, int(old_cell[1])
-    top_level = function is None or function.startswith(("<module", "<cell line"))
-    return Site(code, line, cell, file, None if top_level else function)
+    name = function[1] if function and not function[1].startswith(("<module", "<cell line")) else None
+    return Site(code, line, cell, file, name)
 
 
 def _number(text: str) -> int:
-    found = _NUMBER.search(text)
-    return int(found[0]) if found else 0
+    return int(found[0]) if (found := re.search("[0-9]+", text)) else 0
 
 
 def _code(text: str) -> str:
     return text.strip()[:_LONGEST_CODE].rstrip("^~ ")
-
-
-_FRAME_READERS = {"python_frame": _python_frame, "cell_frame": _cell_frame, "file_frame": _file_frame}

@@ -15,11 +15,11 @@ from wrapt import when_imported
 
 from ..report import latest
 from ..support import faults
+from . import stream_tap
 from .options import CudaDoc
 
 if TYPE_CHECKING:
     from .session import Session
-    from .shell_output import ShellOutput
 
 _USAGE = (
     "Use %cudadoc, %cudadoc replay, %cudadoc scan, %cudadoc resume, "
@@ -37,7 +37,8 @@ class Extension:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self.session: Session | None = None
-        self._shell_output: ShellOutput | None = None  # set while a cell runs a program
+        # The running cell's text. The one that loads cudadoc may go on to run a program.
+        self._cell = shell.history_manager.input_hist_raw[-1] if _cells_running() and shell.history_manager else ""
         self._program_failure: str | None = None  # what `%cudadoc` says of the newest assert in a program's output
         self._hidden = False  # a front end's own request is running, such as VS Code's for a completion
         self._options = CudaDoc(parent=shell)
@@ -55,6 +56,7 @@ class Extension:
         from .session import Session
 
         if self.session is None:
+            stream_tap.listen(afresh=False)
             self.session = Session(self._shell, self._options)
             self.session.look_back(in_a_cell=_cells_running() > 0)
         return self.session
@@ -66,8 +68,7 @@ class Extension:
         for kind, name in (("line", "cudadoc"), ("cell", "cudadoc"), ("cell", "cudadebug")):
             self._shell.magics_manager.magics[kind].pop(name, None)
         self._shell.configurables.remove(self._options)
-        if self._shell_output:
-            self._shell_output.close()
+        stream_tap.stop()
         if self.session:
             self.session.close()
 
@@ -93,6 +94,7 @@ class Extension:
         from ..report.render.safe import printable
 
         __tracebackhide__ = True
+        since = "since cudadoc was loaded" if latest.report else "in this kernel"
         match line.partition("#")[0].split(), cell:
             case ["explain"], str(log):
                 from ..logs import explain_text
@@ -103,7 +105,7 @@ class Extension:
                 print(printable(self.start().restore(names, "--overwrite" in words, "--earlier" in words)))
             case [], None:
                 session = self.start()
-                last = self._program_failure or (None if session.failure else f"Nothing has failed {_since()}.")
+                last = self._program_failure or (None if session.failure else f"Nothing has failed {since}.")
                 print(printable("\n".join(filter(None, [*session.describe(), last]))))
                 if session.failure:
                     session.failure.show()
@@ -114,7 +116,7 @@ class Extension:
                     failure.show()
                     (failure.replay if command == "replay" else failure.scan)()
                 else:
-                    print(f"cudadoc: {self._program_failure or f'nothing has failed {_since()}.'}")
+                    print(f"cudadoc: {self._program_failure or f'nothing has failed {since}.'}")
             case _:
                 raise UsageError(_USAGE)
 
@@ -137,17 +139,6 @@ class Extension:
             case _:
                 raise UsageError("Use %%cudadebug, %%cudadebug --dry-run or %%cudadebug --nan.")
 
-    def watch_programs(self, cell: str) -> None:
-        """Starts to read the cell's output, if the cell runs a program."""
-        with faults.optional("watching a shell line"):
-            if self._shell_output:  # an interrupt kept IPython from saying that the last cell had ended
-                self._shell_output.close()
-            self._shell_output = None
-            if runs_program(cell):
-                from .shell_output import ShellOutput  # it brings the log reader, which few notebooks need
-
-                self._shell_output = ShellOutput(cell)
-
     def _before_cell(self, info: Any) -> None:
         if _cells_running() > 1:  # %%capture, for one, runs its body as a cell
             return
@@ -155,30 +146,30 @@ class Extension:
         guarded = "%%cudadebug" in info.raw_cell or (self.session and self.session.guards_this_cell)
         self._hidden = not (info.store_history or guarded)
         if not self._hidden:
-            self.watch_programs(info.raw_cell)
             if self.session:
                 self.session.before_cell(info)
+            self._cell = info.raw_cell
+            if self.session or runs_program(self._cell):
+                stream_tap.listen(afresh=True)
 
     def _after_cell(self, result: Any = None) -> None:
         if _cells_running():
             return
-        hidden, self._hidden = self._hidden, False
-        output, self._shell_output = self._shell_output, None
-        if output:
-            output.close()
+        hidden, cell, self._hidden, self._cell = self._hidden, self._cell, False, ""
+        output = stream_tap.printed() if runs_program(cell) else ""
         if self.session and not (hidden and getattr(result, "error_in_exec", None) is None):
+            stream_tap.listen(afresh=False)
             self.session.after_cell(result)
         if output and self.status != "lost":  # otherwise the assertion is this kernel's own, which has a full report
             with faults.optional("explaining a shell line's output"):
-                self._program_failure = output.explain(self._shell) or self._program_failure
+                from . import shell_output  # it brings the log reader, which few notebooks need
+
+                self._program_failure = shell_output.explain(self._shell, cell, output) or self._program_failure
 
 
 def load_ipython_extension(shell: Any) -> None:
     global loaded
-    if loaded is None:
-        loaded = Extension(shell)
-        if _cells_running() and shell.history_manager:  # the rest of this cell may run a program
-            loaded.watch_programs(shell.history_manager.input_hist_raw[-1])
+    loaded = loaded or Extension(shell)
     loaded.start()
 
 
@@ -206,10 +197,6 @@ def unload_ipython_extension(shell: Any) -> None:
 def runs_program(cell: str) -> bool:
     """Says whether a cell runs a program whose output may need explaining."""
     return bool(_RUNS_PROGRAM.search(cell)) and not _EXPLAINS_ITSELF.search(cell)
-
-
-def _since() -> str:
-    return "since cudadoc was loaded" if latest.report else "in this kernel"
 
 
 def _cells_running() -> int:

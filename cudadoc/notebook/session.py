@@ -25,12 +25,12 @@ from ..report.render.outline import is_warning
 from ..report.render.safe import one_line
 from ..support import faults, interrupts, torch_internals
 from ..support.interrupts import Deferral
+from . import stream_tap
 from .failure import Failure
 from .history import HistoryFeed
 from .options import CudaDoc
 from .resume import held
 from .state import NotebookState
-from .stream_tap import KernelText
 
 _SAVE_SECONDS, _SAVE_AFTER_INTERRUPT = 120, 1  # how long a cell waits, so that its report can say what was saved
 _NO_LOOP = "It goes on only after the newest stopped call, and only if that ended a cell inside a loop over batches."
@@ -43,15 +43,13 @@ class Session:
         self.state = NotebookState(shell, options)
         self.lost = self.guards_this_cell = False
         self._resumed: Cell | None = None  # the stopped cell whose rest the running one has taken up
-        self._told_fault = False
+        self._told_fault = self._told_unsupported = False
         self._began = 0.0
         self._history = HistoryFeed(shell)
         self._stale = StaleWatch(shell.user_ns)
-        self._kernel_text = KernelText()
         self._watcher = Watcher(self.state.key, self.options.record, self.options.guard)
         tracking.install()
         held.install()
-        self._told_unsupported = False
         self.options.observe(self._switch, ["record", "guard", "protect", "native"])
         self._switch()
 
@@ -59,7 +57,6 @@ class Session:
         self.options.unobserve_all()
         if self.failure:
             self.failure.close()
-        self._kernel_text.close()
         self._history.close()
         self.state.close()
         tracking.remove()
@@ -122,7 +119,7 @@ class Session:
                 earlier = [each for each in history.typed()[:-1] if each.usage.reads]
                 self.lost = True
                 known = latest.report  # from before %reload_ext
-                found = Diagnosis(known) if known and known.context == "lost" else diagnose.loaded_late(fatal, raised)
+                found = Diagnosis(known) if known and known.context == "lost" else diagnose.lost(None, fatal, raised)
                 self._report([found], cell or next(reversed(earlier), None), deferral)
                 return
             if recovered := diagnose.recovered(self.state.key):
@@ -149,7 +146,6 @@ class Session:
                 self._switch()
                 self._watcher.begin()
                 self._watcher.stop_at_nan("--nan" in cell.debug_flags and cell.is_python)
-                self._kernel_text.listen(afresh=True)
                 if self.failure and self.failure.offer:
                     self.failure.offer.before_cell(cell)
                 guarded = self.guards_this_cell or self.options.guard
@@ -186,14 +182,13 @@ class Session:
         with self._harmless():
             self._watcher.stop_at_nan(False)
             self._switch()
-            self._kernel_text.listen(afresh=False)
             if cell:
                 cell.failed, cell.seconds = raised is not None, seconds
                 cell.failed_line = frames.line_in(cell, raised)
             if self.failure and not self.lost:
                 self.failure.review_offer(raised)
             if not self.lost:
-                self._examine(cell, raised, shown, seconds, deferral)
+                self._examine(cell, raised, shown, deferral)
             elif self.failure and _is_from_dead_gpu(raised):
                 print(reminder(self.failure.report), file=sys.stderr)
         with self._harmless():
@@ -202,12 +197,7 @@ class Session:
             self.state.after_cell(self.lost)
 
     def _examine(
-        self,
-        cell: Cell | None,
-        raised: BaseException | None,
-        shown: BaseException | None,
-        seconds: float,
-        deferral: Deferral,
+        self, cell: Cell | None, raised: BaseException | None, shown: BaseException | None, deferral: Deferral
     ) -> None:
         """Reports what failed in the cell. `shown` is an error that a magic such as %run showed and did not raise."""
         error = raised or shown
@@ -215,20 +205,21 @@ class Session:
             error = error.__context__
         if fatal := context.failure():
             self.lost = True
-            diagnoses = [diagnose.lost(self._watcher, fatal, error, self._shell.user_ns, self._kernel_text.get)]
+            diagnoses = [diagnose.lost(self._watcher, fatal, error, self._shell.user_ns, stream_tap.kernel_text)]
         else:
             self._watcher.all_well()
             diagnoses = diagnose.alive(self._watcher, error)
-        if len(diagnoses) == 1 and diagnoses[0].is_pytorchs_own and self._can_resume:
+        offer = self.failure and self.failure.report.resume
+        if len(diagnoses) == 1 and diagnoses[0].is_pytorchs_own and offer and offer.state == "offered":
             self._report_aside(diagnoses[0], deferral)
         elif diagnoses:
             # IPython shows, and then swallows, an interrupt that comes while it draws a traceback.
             deferral.interrupted |= any(isinstance(each, KeyboardInterrupt) for each in (raised, shown))
             ending = raised or (shown if cell and "time" in cell.magics else None)  # IPython 7's %%time only shows it
-            failure = self._report(diagnoses, cell, deferral, ending, seconds)
+            failure = self._report(diagnoses, cell, deferral, ending)
             if cell and ending and not self.lost and not is_warning(failure.report):
                 failure.note_stale(self._stale.note_stop(cell))
-            is_short = cell is not None and seconds <= self.options.auto_replay_seconds
+            is_short = cell is not None and cell.seconds <= self.options.auto_replay_seconds
             finding = failure.report.finding
             was_stopped = finding and finding.evidence in ("protected", "raised") and not finding.unchecked
             ended_the_cell = self.lost or (raised is not None and was_stopped)
@@ -239,10 +230,6 @@ class Session:
         elif raised is not None and self._watcher.forked and (found := diagnose.recovered(self.state.key)):
             self._report([found], None, deferral)  # from a child process, such as accelerate's notebook_launcher's
 
-    @property
-    def _can_resume(self) -> bool:
-        return bool(self.failure and self.failure.report.resume and self.failure.report.resume.state == "offered")
-
     def _report_aside(self, diagnosis: Diagnosis, deferral: Deferral) -> None:
         """Shows a report that has no buttons, so that a slip while looking into a stop does not end its offer."""
         with contextlib.closing(Failure(self._shell, self.options, self.state, diagnosis.report, None, [])) as aside:
@@ -251,12 +238,7 @@ class Session:
             aside.investigate(diagnosis, deferral)
 
     def _report(
-        self,
-        diagnoses: list[Diagnosis],
-        cell: Cell | None,
-        deferral: Deferral,
-        raised: BaseException | None = None,
-        seconds: float = 0,
+        self, diagnoses: list[Diagnosis], cell: Cell | None, deferral: Deferral, raised: BaseException | None = None
     ) -> Failure:
         """Stores the state and shows each bare finding, then adds what takes time. Returns the last failure."""
         earlier, saved = self.failure, None
@@ -274,7 +256,7 @@ class Session:
         self._watcher.reported()
         if earlier:
             earlier.close()
-        failure.keep(saved, seconds)
+        failure.keep(saved, cell.seconds if cell else 0)
         for each, diagnosis in zip(failures, diagnoses, strict=True):
             each.investigate(diagnosis, deferral, raised if each is failure else None)
         for each in failures[:-1]:

@@ -1,21 +1,19 @@
 """Explains a device-side assert in the output of a program that a cell runs, as in `!python train.py`."""
 
 import re
-import sys
-import threading
 from pathlib import PurePath
 from typing import Any
 
-from ..logs import Explanation, LiveLog
+from ..logs import Explanation, explain_text
 from ..logs.diagnosis import RERUN_STEPS
 from ..report.render.blocks import Block, Name, Section, Snippet, Table, say
 from ..report.render.html import sections_html
 from ..report.render.safe import clip, one_line, printable
 from ..report.render.style import AMBER
 from ..report.render.text import sections_text
-from . import stream_tap
 
 _SHOWN_COMMANDS = 3
+_OWN_REPORT = re.compile(r"^(?:\[\w+\]: ?)?cudadoc: ", re.MULTILINE)
 _SHELL_CELL = re.compile(r"%%(?:bash|sh|shell|script\s+(?:\S*/)?(?:ba|z|da)?sh)\b")
 _SHELL_LINE = re.compile(r"\s*(?:!|%shell\s)\s*(.*)", re.DOTALL)
 _LOGICAL_LINE = re.compile(r"(?:.*\\\r?\n)*.+")
@@ -30,33 +28,17 @@ _DIRECT = re.compile(rf"{_BEFORE}(?P<python>{_PYTHON}){_GAP}(?P<options>(?:-[uBO
 _NOT_TRAINING = ("pip", "venv", "cudadoc", "torch.distributed.launch", "torch.distributed.run")
 
 
-class ShellOutput:
-    """Reads the output of one cell that runs a program."""
-
-    def __init__(self, cell: str) -> None:
-        self._cell, self._log = cell, LiveLog()
-        self._lock = threading.RLock()  # %%bash prints from another thread
-        stream_tap.listen(self._take, sys.stdout, sys.stderr)
-
-    def close(self) -> None:
-        stream_tap.stop_listening(self._take)
-
-    def explain(self, shell: Any) -> str | None:
-        """Shows the explanation if the output held an assert, and returns what `%cudadoc` is to say of it."""
-        with self._lock:
-            explanation = self._log.explain()
-        if explanation is None:
-            return None
-        if self._log.has_report:
-            return "A program that a cell ran failed on the GPU. To see its report again: !cudadoc show"
-        title, sections = one_line(explanation.headline), _sections(explanation, self._cell)
-        text = sections_text(title, sections)
-        shell.display_pub.publish({"text/plain": text, "text/html": sections_html(title, sections, AMBER)})
-        return f"The output of a program that a cell ran showed a device-side assert:\n\n{text}"
-
-    def _take(self, text: str) -> None:
-        with self._lock:
-            self._log.write(text)
+def explain(shell: Any, cell: str, output: str) -> str | None:
+    """Shows the explanation if the cell's output holds an assert, and returns what `%cudadoc` is to say of it."""
+    explanation = explain_text(output)
+    if explanation.status != "assert" or not (explanation.count or "error" in (explanation.error or "").lower()):
+        return None
+    if _OWN_REPORT.search(output):
+        return "A program that a cell ran failed on the GPU. To see its report again: !cudadoc show"
+    title, sections = one_line(explanation.headline), _sections(explanation, cell)
+    text = sections_text(title, sections)
+    shell.display_pub.publish({"text/plain": text, "text/html": sections_html(title, sections, AMBER)})
+    return f"The output of a program that a cell ran showed a device-side assert:\n\n{text}"
 
 
 def _sections(explanation: Explanation, cell: str) -> list[Section]:

@@ -1,81 +1,62 @@
-"""Lets cudadoc read what a kernel prints, which includes what ipykernel forwards from native code and from programs.
+"""Keeps what the running cell prints, which includes what ipykernel forwards from native code and from programs.
 
 A stand-in takes the place of a stream's `write`. IPython 9 wraps `write` as each cell begins, and afterwards puts back
-the one that it found. So a stream may have several stand-ins, of which only the current one tells the listeners.
-Reusing them keeps the chain of wrappers from growing with each cell.
+the one that it found. So a stream may have several stand-ins, of which only the current one keeps the text. Reusing
+them keeps the chain of wrappers from growing with each cell.
 """
 
-import os
+import io
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
-from ..support import faults
-
-_KEPT_TEXT = 4000
+_BLOCK, _OVERLAP = 1 << 20, 1 << 16  # the overlap may be a traceback whose error is yet to come
+_SIGNS = ("Assertion", "device-side assert", "cudadoc: ")  # a full block of text with none of these is dropped
 _WAIT_SECONDS = 0.25
 
-_listeners: dict[Callable[[str], None], list[Any]] = {}  # the streams that each listener hears
 _current: "dict[Any, _StandIn]" = {}  # by stream
+_blocks = [io.StringIO()]
 
 
-def listen(listener: Callable[[str], None], *streams: Any) -> bool:
-    """Passes what is written to the streams to `listener`. Call it again whenever IPython may have changed `write`.
-
-    Returns False if no stream is ipykernel's. In a terminal, native code and programs print past Python.
-    """
-    _listeners[listener] = [stream for stream in streams if hasattr(stream, "pub_thread")]
-    for stream in _listeners[listener]:
-        if not isinstance(stream.write, _StandIn):
-            stream.write = _StandIn(stream)
-        _current[stream] = stream.write
-    return bool(_listeners[listener])
+def listen(afresh: bool) -> None:
+    """Listens to ipykernel's streams. Call it whenever IPython may have changed `write`. `afresh` drops the text."""
+    if afresh:
+        _blocks[:] = [io.StringIO()]
+    for stream in (stream for stream in (sys.stdout, sys.stderr) if hasattr(stream, "pub_thread")):
+        vars(stream)["write"] = _current[stream] = stream.write if type(stream.write) is _StandIn else _StandIn(stream)
 
 
-def stop_listening(listener: Callable[[str], None]) -> None:
-    for stream in _listeners.pop(listener, []):
-        if isinstance(stream.write, _StandIn) and not any(stream in heard for heard in _listeners.values()):
+def stop() -> None:
+    for stream in _current:
+        if type(stream.write) is _StandIn:
             stream.write = stream.write.original
+    _current.clear()
+
+
+def printed() -> str:
+    """Returns the text if it shows any sign of a failure, and otherwise nothing."""
+    text = "".join(block.getvalue() for block in _blocks)
+    return text if any(sign in text for sign in _SIGNS) else ""
+
+
+def kernel_text() -> str:
+    """Returns the text after a moment's wait for a GPU kernel's assertion, which comes through a pipe and a thread."""
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while _current and "` failed" not in printed() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return printed()
 
 
 class _StandIn:
     def __init__(self, stream: Any) -> None:
-        self.original, self._stream, self._pid = stream.write, stream, os.getpid()
+        self.original, self._stream = stream.write, stream
 
     def __call__(self, text: str) -> Any:
-        # A fork tells nobody, since it may find a listener's lock held.
-        if isinstance(text, str) and _current.get(self._stream) is self and os.getpid() == self._pid:
-            for listener, streams in _listeners.copy().items():
-                if self._stream in streams:
-                    with faults.optional("reading a cell's output"):
-                        listener(text)
+        if isinstance(text, str) and _current.get(self._stream) is self:
+            (block := _blocks[-1]).write(text)
+            if block.tell() > _BLOCK:
+                whole, following = block.getvalue(), io.StringIO()
+                following.write(whole[-_OVERLAP:])
+                is_kept = any(sign in whole for sign in _SIGNS)
+                _blocks[-1:] = [io.StringIO(whole[:-_OVERLAP]), following] if is_kept else [following]
         return self.original(text)
-
-
-class KernelText:
-    """Keeps the assertion text that a failing GPU kernel prints to standard error."""
-
-    def __init__(self) -> None:
-        self._text, self._stream = "", sys.stderr
-        self._is_heard = listen(self._take, self._stream)
-
-    def listen(self, afresh: bool) -> None:
-        """Listens again, as is needed before and after each cell. `afresh` forgets the text so far."""
-        if afresh:
-            self._text = ""
-        listen(self._take, self._stream)
-
-    def close(self) -> None:
-        stop_listening(self._take)
-
-    def get(self) -> str | None:
-        """Returns the text after a moment's wait, since it comes through a pipe and another thread."""
-        deadline = time.monotonic() + _WAIT_SECONDS
-        while self._is_heard and "failed" not in self._text and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return self._text or None
-
-    def _take(self, text: str) -> None:
-        if (self._text or ("Assertion" in text and "thread: [" in text)) and len(self._text) < _KEPT_TEXT:
-            self._text += text[:_KEPT_TEXT]

@@ -39,14 +39,12 @@ def _recover(process: Process, quiet: bool = False) -> bool:
     """Reports the failure in a dead process's ring, and returns whether there was one."""
     if not any(Path("/dev/shm").glob(f"cudadoc-*-{process.key}-*")):  # importing torch takes seconds
         return False
-    with store.telling_of_faults("reading what was recorded", "could not read what was recorded"):
+    with store.telling_of_faults("could not read what was recorded"):
         from ..explain import diagnose
 
         if diagnosis := diagnose.recovered(process.key):
             with interrupts.deferred() as deferral:
-                report = diagnose.complete(diagnosis, {}, deferral)
-                process.device = report.finding.device if report.finding else None
-                store.publish(process, report, quiet=quiet)
+                store.publish(process, diagnose.complete(diagnosis, {}, deferral), quiet=quiet)
             return True
     return False
 
@@ -154,16 +152,12 @@ def _supervise(process: Process, probe: "_SignalProbe", awaited: set[int]) -> No
         if _recover(process):
             status = status or 1
         elif status and process.rank is not None and not store.has_reported(process):
-            _note_ending(process, status)
+            ending = children.how_it_ended(status)
+            error = Error(ending.rpartition(" by ")[2] if status < 0 else "SystemExit", f"The process {ending}")
+            was_stopped = -status in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+            store.note_ending(process, error, store.STOPPED if was_stopped else store.ERROR)
     children.forbid_core_file()  # or this process's core dump would replace the script's
     children.end_like(status)
-
-
-def _note_ending(process: Process, status: int) -> None:
-    ending = children.how_it_ended(status)
-    error = Error(ending.rpartition(" by ")[2] if status < 0 else "SystemExit", f"The process {ending}")
-    was_stopped = -status in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-    store.note_ending(process, error, store.STOPPED if was_stopped else store.ERROR)
 
 
 class _SignalProbe:

@@ -54,43 +54,38 @@ def stop(watcher: Watcher) -> None:
 def conclude(
     watcher: Watcher, process: Process, raised: BaseException | None, variables: dict[str, object], quiet: bool = False
 ) -> Exception | None:
-    """Reports a GPU failure, and returns an error that stands for it. With `quiet`, the report is only saved."""
+    """Reports a GPU failure or a stop, and returns an error if the run is to fail. `quiet` only saves the report."""
     failure = None
-    with store.telling_of_faults("the report", "could not make its report"):
+    with store.telling_of_faults("could not make its report"):
         failure = _gpu_failure(0 if isinstance(raised, KeyboardInterrupt) else _PATIENCE)
-        passed = is_success(raised)
-        if isinstance(raised, (SystemExit, KeyboardInterrupt)):
-            raised = raised.__context__
-        escaped, found = None if passed else raised, watcher.stops.found
+        passed, found = is_success(raised), watcher.stops.found
+        raised = raised.__context__ if isinstance(raised, (SystemExit, KeyboardInterrupt)) else raised
+        escaped = None if passed else raised
         variables = _reachable(variables, raised) if failure or found.stopped else {}
         diagnosis = diagnose.lost(watcher, failure, raised, variables) if failure else diagnose.stopped(found, raised)
         finding = diagnosis.report.finding if diagnosis else None
-        is_caught = not failure and not found.in_traceback(escaped)
+        ending = escaped if found.in_traceback(escaped) else None
         # On CPU tensors PyTorch raises too, so a program that catches the error is correct.
-        if diagnosis is None or (is_caught and finding and finding.device == "cpu"):
-            if escaped is not None and not quiet:
-                _note_other_failure(_identify(process), escaped)
+        if diagnosis is None or (not (failure or ending) and finding and finding.device == "cpu"):
+            if escaped is not None and not quiet and (process := _identify(process)).rank is not None:
+                lost = any(isinstance(it, RuntimeError) and _LOST_PEER.search(str(it)) for it in faults.chain(escaped))
+                store.note_ending(process, diagnose.error_of(escaped), store.PEER if lost else store.ERROR)
             return None
         process, notes = _identify(process), diagnosis.report.notes
         with interrupts.deferred() as deferral:
             if failure and process.protect:
-                notes.append(
-                    _ONLY_RECORDS if (process.world_size or 1) > 1 else "The GPU died, so nothing was rescued."
-                )
-            elif is_caught and rescue.is_prepared():
-                notes.append(
-                    f"The script went on after {counted(found.stop_count, 'stopped call')}, so nothing was rescued."
-                )
-            elif escaped and not failure and rescue.is_prepared():  # first, as it matters more than the advice
+                notes.append(_ONLY_RECORDS if (process.world_size or 1) > 1 else "The GPU died, so nothing is rescued.")
+            elif ending and not failure and rescue.is_prepared():  # first, as it matters more than the advice
                 places = store.places_for_weights(process, diagnosis.report)
-                with store.telling_of_faults("the rescue", "could not rescue the weights"):
-                    deferral.attempt(lambda: notes.extend(rescue.save_once(escaped, places)))
-            if not failure and finding and finding.evidence == "guarded":
+                with store.telling_of_faults("could not rescue the weights"):
+                    deferral.attempt(lambda: notes.extend(rescue.save_once(ending, places)))
+            elif not failure and rescue.is_prepared():
+                notes.append(f"The script went on after {counted(found.stop_count, 'stop')}, so nothing is rescued.")
+            if finding and finding.evidence == "guarded":
                 failure = BadValueError("The guard stopped a call, and its error was caught")
             report = diagnose.complete(diagnosis, variables, deferral)
             if not hasattr(builtins, "__IPYTHON__"):
                 report.context = "ended"  # there is no kernel to restart
-            process.device = (report.finding and report.finding.device) or process.device
             store.publish(process, report, quiet=quiet)
             if not quiet:
                 latest.report = report
@@ -131,15 +126,6 @@ def _identify(process: Process) -> Process:
     if process.rank is None and _in_a_job():  # started by torch.multiprocessing.spawn
         process.rank, process.world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
     with contextlib.suppress(RuntimeError):
-        if len(devices := context.used_devices()) == 1:
-            process.device = f"cuda:{devices[0]}"
-        elif devices:
-            process.device = f"cuda:{torch.cuda.current_device()}"
+        if devices := context.used_devices():
+            process.device = f"cuda:{torch.cuda.current_device() if devices[1:] else devices[0]}"
     return process
-
-
-def _note_other_failure(process: Process, raised: BaseException) -> None:
-    if process.rank is None:
-        return
-    lost_peer = any(isinstance(one, RuntimeError) and _LOST_PEER.search(str(one)) for one in faults.chain(raised))
-    store.note_ending(process, diagnose.error_of(raised), store.PEER if lost_peer else store.ERROR)

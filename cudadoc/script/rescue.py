@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import threading
 import traceback
 import weakref
@@ -19,13 +20,13 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from ..capture import errors
 from ..capture.intercept import uncompiled
 from ..program.objects import walk
-from ..program.objects.peek import attribute, inherits, is_a, lineage, package_of
+from ..program.objects.peek import attribute, inherits, is_a, item, lineage, package_of
 from ..program.source import frames
 from ..report.render.blocks import name_list
 from ..report.render.words import SHOWN_ITEMS, counted, listed
 from ..support import faults, home, memory, torch_internals
 
-_DEPTH, _MOST_PARTS, _MOST_OBJECTS = 4, 200, 20_000  # Lightning keeps a schedule four steps below its Trainer
+_DEPTH, _MOST_PARTS, _MOST_OBJECTS = 5, 200, 50_000  # Lightning keeps a schedule five steps below its Trainer
 _LOADABLE = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
 _LEFT_OUT = object()
 
@@ -80,7 +81,7 @@ def _save(raised: BaseException, places: Iterable[Path]) -> list[str]:
             problems.append(f"The weights could not be saved in {place.parent}: {reason or faults.summary(error)}.")
         else:
             size = memory.amount(path.stat().st_size)
-            return [*problems, f"Rescued {_names(list(states))} in {path} ({size}).", *_progress(found), *notes]
+            return [*problems, f"Rescued {_names(list(states))} in {path} ({size}).", _progress(found), *notes]
     return [*problems, "Nothing was rescued, and no part of a file was left."]
 
 
@@ -110,6 +111,7 @@ def _find(raised: BaseException) -> dict[str, Any]:
         is_new = id(value := _unwrapped(value)) not in seen
         if (is_new or not depth) and (name, id(value)) not in named and _has_state(value):
             named.add((name, id(value)))
+            name = re.sub(r"\._\w+(?=\.)", "", name)  # a library's private steps on the way
             found[next(it for it in (name, f"{scope}.{name}", f"{name}.{len(found)}") if it not in found)] = value
             seen.update(map(id, nn.Module.modules(value) if is_a(value, nn.Module) else [value]))
         if is_new and depth < _DEPTH and len(seen) < _MOST_OBJECTS and not is_a(value, Optimizer, Tensor):
@@ -122,15 +124,20 @@ def _unwrapped(value: Any) -> Any:
     """Returns the model in a compiled or parallel wrapper, whose keys have no prefix, or the optimizer in another."""
     if inherits(value, "torch", "OptimizedModule", "DataParallel", "DistributedDataParallel"):
         return _unwrapped(next(value.children()))
-    return inner if is_a(value, Optimizer) and is_a(inner := attribute(value, "optimizer"), Optimizer) else value
+    return (is_a(value, Optimizer) and _steered(value)) or value
+
+
+def _steered(value: object) -> Optimizer | None:
+    """Returns the optimizer that a schedule or a wrapper holds."""
+    held = (attribute(value, name) for name in ("optimizer", "_optimizer", "optimizers"))
+    return next((it for each in held for it in (each, item(each, 0)) if is_a(it, Optimizer)), None)
 
 
 def _has_state(value: object) -> bool:
     """Says whether it is a model, an optimizer, a scaler or a schedule. A library's schedule may have no base."""
     if is_a(value, nn.Module, Optimizer, torch.amp.GradScaler):
         return True
-    steers = any(attribute(value, name) is not None for name in ("optimizer", "optimizers"))
-    return steers and any("state_dict" in members for _, _, members in lineage(type(value)))
+    return any("state_dict" in members for _, _, members in lineage(type(value))) and _steered(value) is not None
 
 
 def _loadable(value: Any, path: str, left_out: list[str]) -> Any:
@@ -179,11 +186,12 @@ def _write(states: dict[str, Any], path: Path) -> Path:
     return path
 
 
-def _progress(found: dict[str, Any]) -> list[str]:
+def _progress(found: dict[str, Any]) -> str:
     """Says how many steps each optimizer was seen to take."""
-    names = {value: name for name, value in found.items() if is_a(value, Optimizer)}
-    steps = [f"{counted(_steps.get(optimizer, 0), 'step')} of `{name}`" for optimizer, name in names.items()]
-    return [f"That is the state after {listed(steps)}, counted since protection began."] if steps else []
+    names = {value: name for name, value in found.items() if is_a(value, Optimizer) and value in _steps}
+    if steps := [f"{counted(_steps[optimizer], 'step')} of `{name}`" for optimizer, name in names.items()]:
+        return f"That is the state after {listed(steps)}, counted since protection began."
+    return "No optimizer there was seen to take a step."
 
 
 def _names(names: list[str]) -> str:

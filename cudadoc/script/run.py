@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from ..capture.watcher import Watcher
 
 _run_module_as_main: Any = runpy._run_module_as_main  # type: ignore[attr-defined]  # what `python -m` itself calls
-_replaced: list[ModuleType] = []  # cudadoc's own `__main__`, whose frames are still running
 
 
 def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
@@ -46,7 +45,11 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
 def run(arguments: argparse.Namespace) -> int:
     process = Process.this(arguments.report_dir, arguments.guard, arguments.protect, arguments.target)
     crash_recovery.fork_supervisor(process)
-    watcher, main, pid = ProcessWatcher(process), _new_main(), os.getpid()
+    watcher, main, pid = ProcessWatcher(process), ModuleType("__main__"), os.getpid()
+    vars(main).update(__builtins__=builtins, __loader__=importlib.machinery.BuiltinImporter)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
+    _own, sys.modules["__main__"] = sys.modules["__main__"], main  # cudadoc's own is kept, as its frames still run
     raised: BaseException | None = None
     try:
         _execute(main, arguments.target, arguments.is_module, arguments.arguments)
@@ -65,42 +68,20 @@ def run(arguments: argparse.Namespace) -> int:
     return int(failed)
 
 
-def _new_main() -> ModuleType:
-    """Puts a fresh `__main__` in the place of cudadoc's own, and returns it."""
-    main = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __loader__=importlib.machinery.BuiltinImporter)
-    if sys.version_info < (3, 14):
-        main.__annotations__ = {}
-    _replaced.append(sys.modules["__main__"])
-    sys.modules["__main__"] = main
-    return main
-
-
 def _execute(main: ModuleType, target: str, is_module: bool, arguments: list[str]) -> None:
     """Runs a script, folder, zip file or module in this process, as `python` would."""
-    sys.orig_argv = [*_interpreter(), *(["-m"] if is_module else []), target, *arguments]
     sys.argv = ["-m" if is_module else target, *arguments]
     adds_folder = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
-    if adds_folder:
-        del sys.path[0]  # it was added for cudadoc's own start
     path = os.path.join(os.getcwd(), target)
+    if adds_folder:  # in place of the one that was added for cudadoc's own start
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(path))
     if is_module:
-        if adds_folder:
-            sys.path.insert(0, os.getcwd())
         _run_module_as_main(target)
     elif pkgutil.get_importer(path):
-        sys.path.insert(0, path)
+        sys.path[: int(adds_folder)] = [path]
         _run_module_as_main("__main__", alter_argv=False)
     else:
-        if adds_folder:
-            sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
         _run_file(main, path)
-
-
-def _interpreter() -> list[str]:
-    """Returns the words that started Python, with its own options."""
-    words = sys.orig_argv[: max(len(sys.orig_argv) - len(sys.argv), 1)]
-    return words[:-1] if words[-1:] == ["-m"] else words
 
 
 def _run_file(main: ModuleType, path: str) -> None:
@@ -156,7 +137,7 @@ class ProcessWatcher:
         return inspection.conclude(self._watcher, self._process, raised, variables) is not None
 
     def _start(self, torch: ModuleType) -> None:
-        with store.telling_of_faults("starting", "is not watching"):
+        with store.telling_of_faults("is not watching"):
             from . import inspection
 
             self._watcher = inspection.start(self._process)

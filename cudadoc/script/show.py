@@ -1,14 +1,13 @@
 """`cudadoc show` prints a report, or sums up a job: who had the bad value, and who only went down with them."""
 
 import argparse
-import itertools
 import json
 import time
-from collections.abc import Iterable
 from pathlib import Path
 
 from ..report.render import headline, to_text
 from ..report.render.safe import one_line, printable
+from ..report.render.words import name_ranks
 from . import crash_recovery, store
 from .store import GPU, PEER, STOPPED, Record
 
@@ -21,10 +20,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not path.is_file():
         crash_recovery.recover_abandoned()
     try:
-        if path.is_dir() or not arguments.path:
-            records = _read_folder(path)
-        else:
-            records = [store.load(path.with_suffix(".json") if path.suffix == ".html" else path)]
+        file = path.with_suffix(".json") if path.suffix == ".html" else path
+        records = _read_folder(path) if path.is_dir() or not arguments.path else [store.load(file)]
     except (OSError, ValueError) as error:
         store.tell(f"cudadoc: cannot show {path}: {getattr(error, 'strerror', None) or error}")
         return 2
@@ -55,9 +52,8 @@ def _read_folder(folder: Path) -> list[Record]:
 def _newest_job(records: list[Record]) -> list[Record]:
     """Returns the newest report and those of the ranks that ran beside it. A launcher may give two runs one name."""
     newest = max(records, key=_time)
-    if (last := newest.process) is None:
-        return [newest]
-    job = [one for one in records if one.process and one.process.job == last.job and _time(one) >= last.started]
+    last = newest.process
+    job = [it for it in records if last and it.process and it.process.job == last.job and _time(it) >= last.started]
     if all(one.report.rank is None for one in job):
         return [newest]
     return sorted(job, key=lambda one: (one.report.rank or 0, _time(one)))
@@ -67,8 +63,11 @@ def _describe(job: list[Record]) -> str:
     """Words one report in full, below a line for each kind of ending if there are several."""
     causes = sorted((one for one in job if one.outcome == GPU), key=lambda one: (not one.report.finding, _time(one)))
     first = causes[0] if causes else min(job, key=lambda one: (one.outcome in (PEER, STOPPED), _time(one)))
+    script = one_line(first.process.script, 200) if first.process and first.process.script else "a run"
+    when = time.strftime(", %Y-%m-%d %H:%M:%S", time.localtime(_time(first))) if 0 < _time(first) < 2**33 else ""
+    details = [*([to_text(first.report)] if causes else []), f"  From {script}{when}."]
     if len(job) == 1 and causes and first.report.rank is None:
-        return f"{to_text(first.report)}\n\n  {_origin(first)}"
+        return "\n\n".join(details)
     groups: dict[str, list[Record]] = {}
     for one in sorted(job, key=lambda one: (one is not first, one.outcome != GPU, one.outcome in (PEER, STOPPED))):
         groups.setdefault(_ending(one), []).append(one)
@@ -78,8 +77,7 @@ def _describe(job: list[Record]) -> str:
     size = max((one.process.world_size or 0 for one in job if one.process), default=0)
     if (silent := size - len({one.report.rank for one in job})) > 0:
         lines.append(f"  {silent:,} of {size:,} ranks left no report here.")
-    details = [to_text(first.report)] if causes else []
-    return "\n\n".join([_verdict(causes, first), "\n".join(lines), *details, f"  {_origin(first)}"])
+    return "\n\n".join([_verdict(causes, first), "\n".join(lines), *details])
 
 
 def _verdict(causes: list[Record], first: Record) -> str:
@@ -113,21 +111,9 @@ def _who(group: list[Record]) -> str:
     return _ranks(group) + (f" ({one_line(where, 100)})" if where else "")
 
 
-def _ranks(records: Iterable[Record]) -> str:
-    """Names the records' ranks, as in "ranks 0-2, 5"."""
-    ranks = sorted({one.report.rank for one in records if one.report.rank is not None})
-    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
-    text = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
-    if not ranks:
-        return "a process without a rank"
-    return f"ranks {text}" if len(ranks) > 1 else f"rank {text}"
-
-
-def _origin(record: Record) -> str:
-    script = one_line(record.process.script, 200) if record.process and record.process.script else "a run"
-    if not 0 < _time(record) < 2**33:
-        return f"From {script}."
-    return f"From {script}, {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(_time(record)))}."
+def _ranks(records: list[Record]) -> str:
+    ranks = [one.report.rank for one in records if one.report.rank is not None]
+    return name_ranks(ranks) if ranks else "a process without a rank"
 
 
 def _time(record: Record) -> float:

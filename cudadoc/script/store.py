@@ -82,8 +82,8 @@ def own_folder() -> Path:
 
 def publish(process: Process, report: Report, outcome: str = GPU, quiet: bool = False) -> None:
     """Saves the report. Unless `quiet`, it is printed first, as it must be seen even if the disk is full."""
-    report.rank, report.host = process.rank, process.host
-    report.faults = faults.recent()
+    report.rank, report.host, report.faults = process.rank, process.host, faults.recent()
+    process.device = (report.finding and report.finding.device) or process.device
     if not quiet:
         tell(f"\ncudadoc: {to_text(report)}\n")
     saved = None
@@ -93,7 +93,12 @@ def publish(process: Process, report: Report, outcome: str = GPU, quiet: bool = 
                 (folder := Path(chosen)).mkdir(parents=True, exist_ok=True)
             else:
                 _prune(folder := home.private_folder(own_folder().name))
-            saved = _save(Record(report, outcome, process), folder / _name(process, report.time))
+            with home.replacing(path := folder / _name(process, report.time)) as file:
+                file.write(json.dumps(Record(report, outcome, process).to_dict(), allow_nan=False, indent=1).encode())
+            if outcome == GPU:
+                with home.replacing(path.with_suffix(".html")) as file:
+                    file.write(to_page(report).encode(errors="replace"))
+            saved = path
         except OSError as error:
             if chosen or not (quiet or process.report_dir):
                 tell(f"cudadoc: cannot save a report in {chosen or own_folder()}: {error.strerror or error}")
@@ -113,8 +118,8 @@ def note_ending(process: Process, error: Error, outcome: str) -> None:
 
 
 def has_reported(process: Process) -> bool:
-    folders = [own_folder(), *([Path(process.report_dir)] if process.report_dir else [])]
-    return any(any(folder.glob(f"cudadoc-*{process.key[:6]}-{process.pid}.json")) for folder in folders)
+    name = f"cudadoc-*{process.key[:6]}-{process.pid}.json"
+    return any(any(Path(folder).glob(name)) for folder in (own_folder(), process.report_dir) if folder)
 
 
 def load(path: Path) -> Record:
@@ -140,27 +145,18 @@ def tell(text: str) -> None:
 
 
 @contextlib.contextmanager
-def telling_of_faults(part: str, consequence: str) -> Iterator[None]:
+def telling_of_faults(consequence: str) -> Iterator[None]:
     """Works like `faults.optional`, but also tells the user, for work without which there will be no report."""
     try:
         yield
     except Exception as problem:
-        faults.record(part, problem)
+        faults.record("watching a script", problem)
         tell(f"cudadoc {consequence}: {type(problem).__name__}: {problem}")
 
 
 def _name(process: Process, when: float | None) -> str:
     rank = "" if process.rank is None else f"rank{process.rank}-"
     return f"cudadoc-{time.strftime('%Y%m%d-%H%M%S', time.localtime(when))}-{rank}{process.key[:6]}-{process.pid}.json"
-
-
-def _save(record: Record, path: Path) -> Path:
-    with home.replacing(path) as file:
-        file.write(json.dumps(record.to_dict(), allow_nan=False, indent=1).encode())
-    if record.outcome == GPU:
-        with home.replacing(path.with_suffix(".html")) as file:
-            file.write(to_page(record.report).encode(errors="replace"))
-    return path
 
 
 def _prune(folder: Path) -> None:

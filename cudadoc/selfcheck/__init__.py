@@ -26,6 +26,7 @@ from .. import __version__
 _ROWS_FILE = "CUDADOC_SELFCHECK_ROWS"
 _START = "import json, pkgutil, sys; sys.path.append(sys.argv[1]); pkgutil.resolve_name(sys.argv[2])(*json.loads(sys.argv[3]))"  # noqa: E501
 _NOT_INHERITED = ("CUDA_LAUNCH_BLOCKING", "JPY_SESSION_NAME")
+_RESULTS = {True: "ok", False: "**DIFFERENT**", None: "noted"}
 _NAMES_AN_ERROR = re.compile(r"Error\S*: |what\(\)")
 
 
@@ -95,9 +96,9 @@ def run() -> str:
 def table(found: Iterable[Row], width: int = 160) -> str:
     """Returns the rows as a Markdown table. What was seen is cut to `width` characters."""
     lines = ["| Check | Result | Seen |", "|---|---|---|"]
-    for check, good, seen in found:
-        result = {True: "ok", False: "**DIFFERENT**", None: "noted"}[good]
-        lines.append(f"| {_one_cell(check)} | {result} | {_one_cell(seen)[:width]} |")
+    for each in found:
+        check, seen = (" ".join(text.replace("|", "/").split()) for text in (each.check, each.seen))
+        lines.append(f"| {check} | {_RESULTS[each.good]} | {seen[:width]} |")
     return "\n".join(lines)
 
 
@@ -126,10 +127,6 @@ def rows() -> Iterator[Row]:
 
 def _run(trial: str, *arguments: str) -> GpuTrial:
     return GpuTrial(f"{__name__}.trials:{trial}", arguments).run()
-
-
-def _one_cell(text: str) -> str:
-    return " ".join(text.replace("|", "/").split())
 
 
 def describe_ending(status: int | str, errors: str) -> str:

@@ -62,7 +62,10 @@ def add(fault: str) -> None:
         _logger.error("cudadoc met a fault of its own in %s", fault)
     _recent.append(fault)
     if os.environ.get("CUDADOC_DEBUG") == "1":
-        _tell_developer(f"cudadoc met a fault of its own in {fault}\n")
+        path = os.environ.get("CUDADOC_DEBUG_LOG")  # through which a fault in any process fails a test
+        log = open(path, "a", encoding="utf-8", errors="backslashreplace") if path else None  # noqa: SIM115
+        with log or contextlib.nullcontext():
+            print(f"cudadoc met a fault of its own in {fault}", file=log or sys.stderr)
 
 
 def recent() -> list[str]:
@@ -99,12 +102,3 @@ def summary(error: BaseException) -> str:
 def _describe(part: str, error: BaseException) -> str:
     heading = traceback.format_exception_only(error)[0].partition("\n")[0][:300]  # it survives a broken __str__
     return f"{part}: {heading}\n{''.join(traceback.format_exception(error))[-_MAX_TEXT:]}".rstrip()
-
-
-def _tell_developer(text: str) -> None:
-    """Prints a fault, or appends it to CUDADOC_DEBUG_LOG, through which a fault in any process fails a test."""
-    if path := os.environ.get("CUDADOC_DEBUG_LOG"):
-        with open(path, "a", encoding="utf-8", errors="backslashreplace") as log:
-            log.write(text)
-    else:
-        print(text, file=sys.stderr)

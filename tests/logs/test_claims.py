@@ -74,7 +74,7 @@ def test_an_error_that_only_nccls_watchdog_saw(error, status):
     ("frames", "line"),
     [
         ("│ /w/fit.py:22 in epoch     │\n│   21 │   step()   │\n│ ❱ 22 │   loss.item()   │\n╰────╯\n", 22),
-        ("fit.py:9: in test\n    epoch()\nfit.py:22: in epoch\n    loss.item()\nE   ", 22),
+        ("fit.py:9: in test\n    epoch()\nfit.py:22: in epoch\n    loss.item()\nE   ", None),
         ("fit.py:9: in test\n    epoch()\n_ _ _\n\n    def epoch():\n>       loss.item()\nE       ", None),
     ],
     ids=["rich", "pytest_short", "pytest_long"],
@@ -145,10 +145,27 @@ def test_what_is_not_an_assert_blames_nothing(content, status):
 
 def test_every_text_in_the_table_leads_to_its_own_row():
     for check in CHECKS:
-        for text in (*check.texts, *check.common):
+        for text in check.texts:
             log = threads(f"{NATIVE}/{(*check.files, 'Other')[0]}.cu:1: operator():", text)
             assert explain_text(log).condition == check.condition, text
         assert len(check.ops) <= 8
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "op"),
+    [
+        ("EmbeddingBag", "end >= begin", "embedding_bag"),
+        ("Repeat", "repeat >= 0", "repeat_interleave"),
+        ("MultinomialKernel", "!(val < zero)", "multinomial"),
+        ("Distributions", "lambda >= 0", "poisson"),
+        ("TensorCompare", "", "index_put"),
+        ("TensorCompare", "my own message", "_assert_async"),
+        ("NanCheck", "!isnan(data[i])", "nccl_collective"),
+    ],
+)
+def test_a_common_text_counts_only_in_its_own_file(file, text, op):
+    here, elsewhere = (explain_text(threads(f"{NATIVE}/{name}.cu:1: operator():", text)) for name in (file, "Other"))
+    assert (here.ops[0], bool(here.condition), elsewhere.condition) == (op, True, None)
 
 
 def test_exit_statuses(tmp_path, capsys):

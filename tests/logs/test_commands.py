@@ -1,10 +1,13 @@
 """The `cudadoc run` line for a cell's shell command, and the reader of a running program's output."""
 
+import sys
 import tracemalloc
+from unittest import mock
 
 import pytest
 
-from cudadoc.logs import LiveLog
+from cudadoc.logs import explain_text
+from cudadoc.notebook import shell_output, stream_tap
 from cudadoc.notebook.extension import runs_program
 from cudadoc.notebook.shell_output import lines_with_cudadoc
 from tests.logs.samples import ERROR, LABELS, TRACEBACK
@@ -44,42 +47,47 @@ def test_an_ordinary_cell_runs_no_program():
     assert not runs_program("!cudadoc explain train.log")
 
 
-def explained(text, piece):
-    log = LiveLog()
-    for start in range(0, len(text), piece):
-        log.write(text[start : start + piece])
-    return log.explain()
+class KernelStream:
+    pub_thread = None
+
+    def write(self, text):
+        return len(text)
+
+
+def tapped(pieces):
+    """Returns what the tap has kept of these writes."""
+    with mock.patch("sys.stdout", KernelStream()):
+        stream_tap.listen(afresh=True)
+        for piece in pieces:
+            sys.stdout.write(piece)
+        stream_tap.stop()
+    return stream_tap.printed()
 
 
 @pytest.mark.parametrize("piece", [100, 70_001])
 def test_an_assert_is_found_amid_megabytes_of_output(piece):
     progress = "step 1: loss 0.3\n" * 80_000
-    result = explained(progress + LABELS * 1500 + TRACEBACK + ERROR + progress, piece)
+    text = progress + LABELS * 1500 + TRACEBACK + ERROR + progress
+    result = explain_text(tapped(text[start : start + piece] for start in range(0, len(text), piece)))
     assert (result.count, result.site.line, result.ops[0]) == (7500, 22, "cross_entropy")
 
 
 def test_output_is_not_hoarded():
-    log = LiveLog()
     tracemalloc.start()
-    for step in range(20_000):
-        log.write(f"\r{step:>1000}")
+    kept = tapped(f"\r{step:>1000}" for step in range(20_000))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 4_000_000 and log.explain() is None
+    assert peak < 4_000_000 and not kept
 
 
 @pytest.mark.parametrize(
     "text", ["notes.md: what device-side assert triggered means\n", "RuntimeError: CUDA out of memory\nAssertionError"]
 )
 def test_other_output_is_no_assert(text):
-    assert explained(text, 7) is None
+    assert shell_output.explain(None, "!python a.py", tapped(text)) is None
 
 
 @pytest.mark.parametrize("report", ["cudadoc: embedding got id 9", "step 1\n[rank3]: cudadoc: embedding got id 9"])
 def test_a_programs_own_report_is_noticed_however_the_output_is_split(report):
-    log = LiveLog()
-    for letter in report:
-        log.write(letter)
-    log.write("\n" + "step 1: loss 0.3\n" * 80_000)
-    log.explain()
-    assert log.has_report
+    output = tapped([*report, "\n", "step 1: loss 0.3\n" * 80_000, ERROR])
+    assert "!cudadoc show" in shell_output.explain(None, "!python a.py", output)

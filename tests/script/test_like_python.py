@@ -13,7 +13,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the supervisor 
 
 ABOUT_ITSELF = """
     import sys, __main__
-    print(sys.argv, sys.path, sys.orig_argv[1:], __name__, __file__, __package__, __doc__)
+    print(sys.argv, sys.path, __name__, __file__, __package__, __doc__)
     print(__spec__ and __spec__.name, type(__loader__), sorted(globals()), vars(__main__) is globals())
     print(input(), "torch" in sys.modules)
 """

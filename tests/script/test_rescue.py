@@ -92,7 +92,7 @@ def test_watch_blocks_and_a_full_disk(project, needs_gpu):
     files = list(project.folder.parent.rglob("*rescued*"))
     assert files == [project.folder / "inner/rescued.pt"] and "model" in torch.load(files[0])
     caught, outer, full = (" ".join(project.reports(name)[0]["notes"]) for name in ("caught", "outer", "full"))
-    assert "went on after 1 stopped call" in caught
+    assert "went on after 1 stop," in caught
     assert str(files[0]) in outer
     assert f"could not be saved in {project.folder / 'full'}: File too large" in full and "Rescued" not in full
 

@@ -1,6 +1,7 @@
 """The headline, and the wording of numbers and lists."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
 from .. import MAX_VALUES, Finding, Report, Valid, Value
 from .safe import one_line
@@ -75,6 +76,14 @@ def counted(count: int, noun: str) -> str:
 def listed(items: Sequence[str]) -> str:
     """Joins the items, as in "a, b and c"."""
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Names ranks, as in "ranks 0-2, 5"."""
+    numbered = list(enumerate(sorted(set(ranks))))
+    runs = [[rank for _, rank in run] for _, run in itertools.groupby(numbered, lambda pair: pair[1] - pair[0])]
+    text = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+    return one_line(f"ranks {text}" if len(numbered) > 1 else f"rank {text}", 200)
 
 
 def position(indices: Sequence[int | str]) -> str:
