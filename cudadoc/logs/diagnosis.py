@@ -74,7 +74,7 @@ def _about_cpu_error(message: str, stack: PrintedTraceback | None) -> Explanatio
     assert check
     result = Explanation("cpu", _sentence(check.condition), error=message, condition=check.condition)
     result.ops, result.calls = list(check.ops), [call_of(op) for op in check.ops]
-    result.site = stack and (stack.users or stack.innermost)
+    result.site = (stack.users or stack.innermost) if stack else None
     result.notes.append(
         "PyTorch raised this at the call itself, as it does on the CPU, so the traceback can be trusted."
     )

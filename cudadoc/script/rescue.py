@@ -60,7 +60,7 @@ def save_once(raised: BaseException, places: Iterable[Path]) -> list[str]:
 
 def _save(raised: BaseException, places: Iterable[Path]) -> list[str]:
     """Saves what the frames hold at the first of the places that has room, and returns what to tell the user."""
-    found, states, left_out = _find(raised), {}, []
+    found, states, left_out = _find(raised), {}, list[str]()
     for name, value in found.items():
         state = _LEFT_OUT
         with faults.may_fail("a state dict"):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.kernel import LOAD_PROTECTED, Notebook
 
-pytestmark = [pytest.mark.colab, pytest.mark.kernel]
+pytestmark = pytest.mark.kernel
 
 DATA = """
 import torch, torch.nn.functional as F
@@ -43,6 +43,7 @@ def kernel():
         yield notebook
 
 
+@pytest.mark.colab
 @pytest.mark.parametrize("call", BODIES)
 def test_the_report_names_the_line_and_the_sample(kernel, call):
     result = kernel.run(f"for x, y in loader:\n    {BODIES[call]}")

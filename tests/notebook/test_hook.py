@@ -85,7 +85,7 @@ def assert_that_loading_starts_no_cuda_and_ordinary_errors_get_no_report(noteboo
     assert notebook.value("torch.cuda.is_initialized()") is False
     notebook.ok(SETUP)
 
-    for cell in ["1 / 0", "x[torch.tensor([5])]", "torch.empty(2**50, device='cuda')", "table @ table", "def ("]:
+    for cell in ["1 / 0", "x[5]", "torch.empty(2**50, device='cuda')", "table @ table", "def ("]:
         result = notebook.run(cell)
         assert result.error
         assert (result.reports, "cudadoc" in result.text) == ([], False)

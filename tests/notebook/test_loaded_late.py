@@ -28,6 +28,7 @@ def test_only_the_cells_that_the_failing_one_needs_are_replayed(notebook):
     assert "labels[1] = 9" in [step["site"]["code"] for step in report["finding"]["origin"]["trail"]]
 
 
+@pytest.mark.thorough
 def test_the_bad_call_may_lie_in_the_cell_before_the_error(notebook):
     notebook.ok("import torch", "hot = torch.nn.functional.one_hot(torch.tensor([4]).cuda(), 4)")
     notebook.run("torch.ones(2).cuda().sum().item()")

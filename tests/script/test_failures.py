@@ -72,6 +72,7 @@ def test_a_passing_script_is_unchanged_even_by_the_guard(project):
     assert [path.name for path in project.folder.iterdir()] == ["train.py"]
 
 
+@pytest.mark.thorough
 def test_an_error_swallowed_in_a_late_thread_still_fails_the_run(project):
     ending = """
         import cudadoc, threading
@@ -103,6 +104,7 @@ def test_an_abort_is_reported_before_the_command_returns(project):
 
 
 @linux_only
+@pytest.mark.thorough
 def test_show_recovers_the_report_of_a_killed_run(project):
     script = project.write("train.py", PRELUDE, "swallow()\nprint('failed', flush=True)\ninput()")
     with project.start("-m", "cudadoc", "run", "--report-dir", "out", script) as process:
@@ -158,6 +160,7 @@ def test_an_abort_in_a_watch_block_is_reported_by_its_helper(project):
 
 
 @pytest.mark.simulated
+@pytest.mark.thorough
 def test_a_foreign_kernel_gets_no_finding(project):
     foreign = "import ctypes\nstep(1).item()\nctypes.CDLL(None).simcuda_fail(710, b'custom kernel')"
     assert project.cudadoc("run", project.write("train.py", PRELUDE, foreign)).returncode == 1

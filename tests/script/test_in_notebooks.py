@@ -34,6 +34,7 @@ net = torch.nn.DataParallel(Net().cuda())"""
 
 @pytest.mark.simulated
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+@pytest.mark.thorough
 def test_accelerates_notebook_launcher(start_notebook):
     notebook = start_notebook(SIMCUDA_DEVICES=2, GLOO_SOCKET_IFNAME="lo")
     train = """

@@ -47,6 +47,7 @@ def test_torchrun_with_one_bad_label(project, needs_gpu):
     assert "only lost contact" in peer or "was stopped by SIGTERM" in peer  # torchrun races with gloo
 
 
+@pytest.mark.thorough
 def test_workers_of_multiprocessing_spawn(project, needs_gpu):
     main = """
         def worker(rank):

@@ -122,6 +122,7 @@ def containers(parts):
     return st.one_of(*sequences, *mappings, st.sets(KEYS), st.lists(KEYS).map(collections.Counter))
 
 
+@pytest.mark.filterwarnings("ignore:Validating sparse")
 @given(st.recursive(LEAVES, containers, max_leaves=12))
 def test_any_state_opens_with_the_defaults(value):
     left_out, file = [], io.BytesIO()
