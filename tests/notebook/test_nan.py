@@ -88,6 +88,16 @@ def test_an_accumulated_gradient_is_traced_to_its_own_batch(run):
     assert (finding["call"], finding["origin"]["came_with"]) == ("sqrt", [333])
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(("value", "field"), [("0", "came_with"), ("torch.nan", "samples")])
+def test_a_batch_that_the_program_cuts_itself(run, value, field):
+    cell = "for rows in torch.randperm(400).split(8):\n" + textwrap.indent(
+        f"x, y = X[rows], Y[rows]\n{LOG}\n{STEP}", "    "
+    )
+    origin = run(f"X[333, 2] = {value}", cell).reports[-1]["finding"]["origin"]
+    assert (origin[field], origin["dataset"]) == ([333], "X")
+
+
 LIGHTNING = """import lightning as L
 class Net(L.LightningModule):
     def __init__(self): super().__init__(); self.layer = nn.Linear(4, 1)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...capture.evidence.verdict import CallSite
 from ...capture.evidence.violation import evidence_of
-from ...capture.non_finite import BackwardWatch, finding_of
+from ...capture.non_finite import BackwardWatch
 from ...capture.rules import Check
 from ...explain.samples import tracking
 from ...explain.samples.fields import fields
@@ -37,6 +37,8 @@ class _Met(BaseException):
 
 
 class NonFiniteAttempt(Attempt):
+    _tries = 0  # of the step, so far
+
     def _replay_step(self, target: StepTarget, builder: OriginBuilder, checker: ReplayChecker) -> Outcome:
         """Replays the batch that a library's step was given. A Trainer fetches many ahead, to accumulate them."""
         held = [each for each in fields(self._loaded.get(LOCAL + "args")).values() if each.dim()]
@@ -53,26 +55,29 @@ class NonFiniteAttempt(Attempt):
 
     def _check(self, code: Callable[[], None], checker: ReplayChecker) -> Outcome:
         """Runs the failing step or cell. It returns only if that did not make the NaN or inf again."""
-        expected, is_step = self._job.expected, isinstance(self._job.target, StepTarget)
+        expected, target = self._job.expected, self._job.target
         assert expected and expected.runs is not None
         met: list[tuple[Outcome, Trail]] = []
 
         def on_non_finite(bad: Tensor, name: str, _: object) -> None:
-            if is_step or watch.passes - 1 == expected.runs:
+            if isinstance(target, StepTarget) or watch.passes - 1 == expected.runs:
                 with torch_internals.DisableTorchFunction(), torch_internals.DisableTorchDispatch():
-                    trail, found = history_of(bad).non_finite, finding_of(bad, name, expected.runs or 0)
-                    if _is_explained(trail) and _is_of_loss(found) == _is_of_loss(expected):
+                    trail, is_whole_step = history_of(bad).non_finite, self._tries == 1 or tracking.recent()
+                    is_explained = _begins_at_a_source(trail) or (trail.first_non_finite and is_whole_step)
+                    if is_explained and (name == "loss") == ("loss" in str(expected.message)):
                         met.append((self._outcome(expected, bad, trail), trail))
                 raise _Met
 
+        self._tries += 1
         tracking.release()
         with contextlib.closing(watch := BackwardWatch(on_non_finite)):
             outcome = super()._check(code, checker)
-        if met:
-            outcome, trail = met[0]
-            if outcome.finding and (origin := outcome.finding.origin) and not origin.samples:
-                self._add_samples(origin, trail)
-            self._finish(outcome)
+        for found, trail in met[:1]:
+            origin, first = found.finding and found.finding.origin, trail.first_non_finite
+            if origin and first and not origin.samples and isinstance(target, StepTarget):
+                with faults.optional("the samples of a NaN"):
+                    self._add_samples(origin, first.result, target)
+            self._finish(found)
         return outcome
 
     def _failed(self, error: BaseException) -> Outcome:
@@ -87,6 +92,11 @@ class NonFiniteAttempt(Attempt):
             whole = replace(finding, valid=Valid("weight"), tensors=[TensorInfo("", [], "float32")])
             if found := identify(whole, Tensor([float("nan")]), self._namespace, alive=True, contained=True):
                 origin = replace(found, **{name: getattr(origin, name) for name in _TRACED})
+        elif not trail.first_non_finite and (rows := self._builder.cuts().get(name := origin.variable or "")):
+            origin.samples, origin.dataset = (
+                sorted({n for n in rows if not self._loaded[name][n].isfinite().all()}),
+                name,
+            )
         if (first := origin.first_non_finite) and first.op and trail.first_non_finite:
             seen = trail.first_non_finite
             where = CallSite(first.op, first.op.partition("::")[2].strip("_"), first.site, backward=seen.node)
@@ -96,43 +106,42 @@ class NonFiniteAttempt(Attempt):
         finding.origin = origin
         return Outcome("reproduced", finding=finding, holders=holders, trail_goes_on=goes_on)
 
-    def _add_samples(self, origin: Origin, trail: Trail) -> None:
+    def _add_samples(self, origin: Origin, result: Tensor, target: StepTarget) -> None:
         """Names the samples in whose rows the first bad values lay, if the step passes with others in their place."""
-        seen, epoch, target = trail.first_non_finite, next(iter(tracking.recent()), None), self._job.target
-        source = epoch and epoch.batches and epoch.source(self._namespace)
-        if not (seen and epoch and source and isinstance(target, StepTarget)):
+        epoch, cuts = next(iter(tracking.recent()), None), self._builder.cuts()
+        source = epoch.source(self._namespace) if epoch and epoch.batches else None
+        indices = epoch.batches[-1] if epoch and source else next(iter(cuts.values()), [])
+        if not indices or result.numel() % len(indices):
             return
-        indices = epoch.batches[-1]
-        if seen.result.numel() % len(indices):
-            return
-        is_good = seen.result.isfinite().reshape(len(indices), -1).all(1).tolist()
-        stand_in = next((index for index, good in zip(indices, is_good, strict=True) if good), None)
-        others = [index if good else stand_in for index, good in zip(indices, is_good, strict=True)]
-        places = [beneath(source.dataset, index) for index, good in zip(indices, is_good, strict=True) if not good]
-        dataset, name = places[0][0], named(places[0][0], self._namespace)[0]
-        if len(indices) == 1 or (stand_in is not None and self._passes(replace(target, batches=[others]))):
-            origin.came_with = sorted({index for owner, index in places if owner is dataset and type(index) is int})
-            origin.dataset = name
+        is_good = result.isfinite().reshape(len(indices), -1).all(1).tolist()
+        bad = [index for index, good in zip(indices, is_good, strict=True) if not good]
+        places = [beneath(source.dataset, index) if source else (None, index) for index in bad]
+        name = named(places[0][0], self._namespace)[0] if source else next(iter(cuts))
+        if len(indices) > 1:
+            if (stand_in := next(itertools.compress(indices, is_good), None)) is None:
+                return
+            self._load()
+            for array in [self._loaded[each] for each in cuts if cuts[each] == indices and not source]:
+                array.data[bad] = array.data[stand_in].clone()
+            others = [stand_in if index in bad else index for index in indices]
+            if not self._passes(replace(target, batches=[others]) if source else target):
+                return
+        origin.came_with = sorted({index for owner, index in places if owner is places[0][0] and type(index) is int})
+        origin.dataset = name
 
     def _passes(self, target: StepTarget) -> bool:
-        """Says whether the step, on the variables as they were saved, has a finite loss and gradients."""
-        bad: list[Any] = []
-        self._load()
+        """Says whether the same try of the step, on the variables as now loaded, has a finite loss and gradients."""
+        assert self._checker
         self._namespace.update({name: value for name, value in self._loaded.items() if name.isidentifier()})
         randomness.apply(target.random_state, redirect.generator)
+        run = user_code.step_tries(target, self._namespace)[0 if target.batches else self._tries - 1]
+        bad: list[object] = []
         with contextlib.closing(watch := BackwardWatch(lambda *found: bad.append(found))):
-            assert self._checker
-            super()._check(
-                functools.partial(user_code.step_tries(target, self._namespace)[0], self._loaded), self._checker
-            )
+            super()._check(functools.partial(run, self._loaded), self._checker)
         return bool(watch.passes and not bad)
 
 
-def _is_explained(trail: Trail) -> bool:
+def _begins_at_a_source(trail: Trail) -> bool:
     """Says whether a trail begins at an operator or in stored data, and not in what the stopped step left behind."""
     root = trail.root
     return root is None or root.in_batch or bool(root.variables) or trail.operators[:1] == ("aten::lift_fresh",)
-
-
-def _is_of_loss(finding: Finding) -> bool:
-    return "loss" in (finding.message or "")

@@ -11,6 +11,7 @@ from tests.case import CASES
 from tests.kernel import LOAD_PROTECTED, Notebook
 
 pytestmark = needs_compiler
+IN_CI = ("mask_void_255", "raw_item_ids_in_dict", "pyg_one_based_edges", "regression_head_for_classes")
 
 
 @pytest.mark.colab
@@ -48,7 +49,11 @@ def kernel():
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case",
+    [each if each.name in IN_CI else pytest.param(each, marks=pytest.mark.thorough) for each in CASES],
+    ids=lambda case: case.name,
+)
 def test_cases(kernel, case):
     kernel.ok("%reset -f")
     finding = case.run(kernel).reports[-1]["finding"]

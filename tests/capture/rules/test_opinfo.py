@@ -28,7 +28,6 @@ WITHOUT_SAMPLES |= {
     "fractional_max_pool2d",
     "fractional_max_pool3d",
 }  # unchecked when autograd calls them
-MOST_SAMPLES = 20  # pooling has thousands
 
 
 def outcome(function, sample, after_each_pass):
@@ -86,8 +85,9 @@ class Counting(Watcher):
 
 
 @pytest.mark.colab
+@pytest.mark.parametrize("most_samples", [8, pytest.param(20, marks=pytest.mark.thorough)])  # pooling has thousands
 @on_gpu(CUDADOC_NATIVE="now")
-def test_samples_are_unchanged_and_none_is_accused():
+def test_samples_are_unchanged_and_none_is_accused(most_samples):
     from torch.testing._internal.common_methods_invocations import op_db
 
     warnings.simplefilter("ignore")
@@ -96,7 +96,7 @@ def test_samples_are_unchanged_and_none_is_accused():
     for info in (info for info in op_db if NAMES.search(info.name)):
         dtype = torch.float32 if torch.float32 in info.supported_dtypes("cuda") else torch.int64
         samples = list(info.sample_inputs("cuda", dtype, requires_grad=info.supports_autograd and dtype != torch.int64))
-        for sample in samples[:: len(samples) // MOST_SAMPLES + 1]:
+        for sample in samples[:: len(samples) // most_samples + 1]:
             cases += [(info, each, sample, outcome(each, sample, lambda: None)) for each in variants(info)]
 
     def nobody_is_accused():
@@ -115,7 +115,7 @@ def test_samples_are_unchanged_and_none_is_accused():
             except AssertionError as error:
                 raise AssertionError(f"{info.name} {info.variant_test_name}, {mode}, {sample.summary()}") from error
             watcher.all_well()
-    assert len(cases) > 1000
+    assert len(cases) > 50 * most_samples
     assert watcher.native.counts.checks > 100 or not CAN_BUILD
     unseen = {rule.call for rule in RULES.values()} - watcher.calls - WITHOUT_SAMPLES
     assert unseen <= ({"repeat_interleave"} if torch.__version__ < "2.11" else set())  # no sample gave output_size

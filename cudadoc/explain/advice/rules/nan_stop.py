@@ -1,5 +1,6 @@
 """The advice for a stop of `%%cudadebug --nan`. It names an operator only where a replay saw it make the value."""
 
+import re
 from dataclasses import replace
 
 import torch
@@ -12,6 +13,7 @@ from ..phrases import quoted, some
 from . import non_finite
 
 _DIVERGED = 1e4  # the size of a weight
+_STEEP = re.compile("sqrt|pow|norm|dist|std|acos|asin|atan|log|div|reciprocal")
 
 
 def explain(facts: Facts) -> list[Hypothesis]:
@@ -30,11 +32,15 @@ def explain(facts: Facts) -> list[Hypothesis]:
     if known := [*non_finite.float16_overflow(facts), *non_finite.fully_masked_softmax(facts)][:1]:
         return [replace(each, remedies=[]) for each in known]
     text = f"The first NaN or inf came from `{found.operator}`. {non_finite.requirement_of(found.operator)}"
-    if facts.finding.backward:
+    if facts.finding.backward and _STEEP.search(found.operator):
+        text = f"`{found.operator}` has no finite derivative at some inputs, such as zero. Keep its input away from "
+        text += "them, as with a small epsilon."
+    elif facts.finding.backward:
         text = (
-            f"`{found.operator}` has no finite derivative at this input, as with a root, a power or a spread at zero. "
-            "Keep its input away from that point, as with a small epsilon."
+            f"The gradient probably overflowed in `{found.operator}`. Look at the size of its inputs and of the loss."
         )
+    elif found.operator.startswith("nll_loss"):
+        text = "Probably every label in this batch is ignored, so the mean is 0/0, or a mask hides a label's class."
     return [Hypothesis("nan_from_arithmetic", text, [], "shown")]
 
 

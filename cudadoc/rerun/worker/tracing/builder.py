@@ -39,7 +39,7 @@ class OriginBuilder:
 
     def start_from(self, variables: dict[str, Any]) -> None:
         """Notes which variables hold each storage."""
-        found = []
+        found, self._tracer.cuts = [], {}
         with torch_internals.DisableTorchFunction():
             for name, value in variables.items():
                 parts = enumerate(contents(value, self._namespace, _MAX_WALKED))
@@ -50,6 +50,15 @@ class OriginBuilder:
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self._tracer.stopped else self._tracer
+
+    def cuts(self) -> dict[str, list[int]]:
+        """Returns the rows that the step took from each variable that is a tensor, as for a batch with no loader."""
+        found = {}
+        for name, (run, how) in list(self._tracer.cuts.items()):
+            with faults.may_fail("a cut along another dimension"), torch_internals.DisableTorchDispatch():
+                if type(array := self._namespace[name]) is Tensor:
+                    found[name] = run(torch.arange(len(array)), *how).flatten().tolist()
+        return found
 
     def _watch_batches(self) -> None:
         iterators: Any = torch_internals.DataLoaderIterator

@@ -29,6 +29,7 @@ _MAX_STEPS = 8
 _MAX_OPERATORS = 16
 _MAX_NODES = 100_000
 _COLLATING = ("aten::stack", "aten::cat", "aten::lift_fresh")
+_CUTTING = ("aten::slice", "aten::index", "aten::index_select")
 _MAX_REREAD = 2**22  # bytes of a storage that are read again after a write to part of it
 _FROM_FIRST = """_to_copy _unique _unique2 _unsafe_index amax amin clone constant_pad_nd embedding flip gather index
 index_select masked_select max min repeat repeat_interleave roll sort take topk tril triu unique_consecutive
@@ -199,6 +200,7 @@ class OperatorTracer(TorchDispatchMode):
         self.count = 0  # of the operators so far
         self.stopped = False
         self.nodes: dict[int, tuple[CodePlace, int]] = {}  # an autograd node's number -> its line, and `count` then
+        self.cuts: dict[str, tuple[Any, Any]] = {}  # a variable -> the last operator that picked from it, and how
         self._runs: collections.Counter[CodePlace] = collections.Counter()
 
     def trace(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -211,6 +213,8 @@ class OperatorTracer(TorchDispatchMode):
         with torch_internals.DisableTorchFunction():
             frame, runs = self._caller()
             self._note_node(frame)
+            if operator.name in _CUTTING and is_traceable(args[0]) and _is_whole(args[0]):
+                self.cuts |= dict.fromkeys(root_of(args[0]).variables[:1], (run, args[1:]))
             if operator.is_view or operator.name == "aten::_local_scalar_dense":
                 return run(*args, **kwargs)
             written = [args[n] if n < len(args) else kwargs.get(name) for n, name in operator.writes]
