@@ -100,7 +100,9 @@ class Planner:
             read, in_bounds = nodes.values_read(node), self._in_bounds(call) if call and call.dims else {}
             if call and any(read.count(index) > call.indices.count(index) for index in in_bounds):
                 raise _NotKnownAhead  # as in i[i], it is more than an index
-            given = map_arg((node.args, node.kwargs), lambda it: in_bounds.get(it) or self._operand(it, it in read))
+            given: Any = map_arg(
+                (node.args, node.kwargs), lambda it: in_bounds.get(it) or self._operand(it, it in read)
+            )
             self._steps[node] = (
                 given[0][0] if nodes.is_alias(node) else self._early.create_node(node.op, node.target, *given)
             )
