@@ -51,6 +51,8 @@ class DryRunner:
 
     def _check(self) -> None:
         inputs = self._inputs
+        if not inputs.cell.tree.body:
+            raise Declined("The cell has no code, or is not valid Python.")
         names = {node.id for node in ast.walk(inputs.cell.tree) if isinstance(node, ast.Name)} - {"get_ipython"}
         inputs.keep(inputs.save_for_scan({name: it for name, it in inputs.namespace.items() if name in names}), 0)
         if inputs.before_cell is None:

@@ -131,8 +131,8 @@ def _require_memory(changed_bytes: int, limit: float | None) -> None:
 
 def _gpus() -> list[dict[str, Any]]:
     """Returns each GPU's properties. Some are read from the driver each time, which a dead context refuses."""
-    if not torch.cuda.is_initialized():
-        return []
+    if not torch.cuda.is_initialized():  # asking for them would start CUDA
+        return [_TYPICAL_GPU] * torch.cuda.device_count()
     known = dict(_TYPICAL_GPU)
     with contextlib.suppress(RuntimeError):
         properties = torch.cuda.get_device_properties(0)

@@ -186,6 +186,16 @@ for x, t in DataLoader(TensorDataset(X[: 8 * len(kept)], torch.cat(kept)), 8): {
     assert not report.scan.conclusive and "after a loop had been cut short" in str(report)
 
 
+def test_a_cell_that_is_the_first_to_use_the_gpu_leaves_it_unstarted(notebook):
+    notebook.ok("%load_ext cudadoc\nimport torch\nimport torch.nn.functional as F\nfrom torch import nn")
+    cell = f"model = nn.Linear(4, 3).cuda()\nfor x, t in loader: {STEP}"
+
+    report = dry_run(notebook, TENSORS.replace(".cuda()", ""), cell)
+
+    assert (report.scan.scanned, report.scan.conclusive) == (200, True)
+    assert notebook.value("torch.cuda.is_initialized()") is False
+
+
 TRAINER = """import datasets
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
 ids, labels = np.random.RandomState(0).randint(1, 100, (400, 12)), np.arange(400) % 2

@@ -40,7 +40,7 @@ class _Place:
 
     call: Finding
     uses: list[Use] = field(default_factory=list)
-    unlinked: list[Tensor] = field(default_factory=list)  # the first two values that came from no batch, if they differ
+    unlinked: list[Tensor] = field(default_factory=list)  # its first values that came from no batch, if any
     unjudged: str | None = None
 
 
@@ -76,7 +76,7 @@ class Limits:
             place.uses.append(Use(batch.loader, link, call))
             return link
         elif not is_from_shapes:
-            self._note_unlinked(place, values)
+            self._note_unlinked(place, values.unique() if source == "counted" else values)
         return None
 
     def _note_unlinked(self, place: _Place, values: Tensor) -> None:

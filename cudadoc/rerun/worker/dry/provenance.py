@@ -1,5 +1,6 @@
 """Knows of each tensor whether its values are those of a batch's field, or were computed."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -27,14 +28,16 @@ class Batch:
         self.fields = {path: tensor.clone() for path, tensor in fields(batch).items()}  # the loop may change its own
 
 
-# The kinds of source apart from fields. A later one outranks an earlier one.
+# The sources other than fields. Counted are `arange`, `zeros` and buffers. A later one outranks an earlier.
 Other = Literal["counted", "stored", "from Python", "computed"]
 _RANKS: tuple[Other, ...] = ("counted", "stored", "from Python", "computed")
 
 
 class Provenance(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, models: Iterable[torch.nn.Module]) -> None:
         super().__init__()
+        for buffer in (each for model in models for each in model.buffers(recurse=False) if is_traceable(each)):
+            vars(buffer.untyped_storage())["_cudadoc_source"] = "counted"
         self.latest: Batch | None = None  # the batch that was last used, or handed out
 
     def note_batch(self, loader: MetLoader, batch: Any) -> None:

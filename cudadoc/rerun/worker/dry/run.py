@@ -16,6 +16,7 @@ from ....capture.runs import Runs, key_of
 from ....explain.advice import add_limit
 from ....explain.samples import scan, targets, tracking
 from ....explain.samples.link import Argument
+from ....program.objects.peek import is_a
 from ....program.source import frames
 from ....program.source.nodes import variable_of
 from ....report import DryRun, Limit, Origin, ScanState
@@ -42,11 +43,13 @@ class DryAttempt(Attempt):
     def run(self) -> None:
         target = self._job.target
         assert isinstance(target, DryTarget)
-        self._target, self._limits, self._runs, self._provenance = target, Limits(), Runs(), Provenance()
+        self._target, self._limits, self._runs = target, Limits(), Runs()
         self._found: set[str] = set()
         self._changed: list[tuple[torch.Tensor, torch.Tensor]] = []  # each argument that was made valid, as it was
         self._prepare()
         self._namespace.update(dict.fromkeys(target.cell.usage.deletes) | self._loaded)
+        parts = (part for name in self._loaded for part in self._parts(name))
+        self._provenance = Provenance([part for part in parts if is_a(part, torch.nn.Module)])
         self._steps = FirstSteps(self._namespace, target.fed)
         self._builder = OriginBuilder(self._namespace, traced=True)
         self._builder.start_from(self._loaded)
