@@ -19,7 +19,7 @@ from ..report.render.words import counted, finding_headline
 from ..support import faults
 from . import merge, process
 from .inputs import ReplayInputs
-from .job import DryTarget, Message, Outcome
+from .job import DryFault, DryTarget, Message, Outcome
 from .process import Declined, Request
 from .settings import imports_of
 from .trials import Trials
@@ -131,10 +131,11 @@ class DryRunner:
         for limit, advisor, report in advised:
             self._publisher(limit)(advisor.written(report))
         for limit, advisor, report in advised if sandbox.is_enforced() else ():
-            self._inputs.advisor, faults_left = advisor, [each.finding for each, _, _ in advised if each is not limit]
+            self._inputs.advisor = advisor
+            others = [each.finding for each in self._result.limits if each.finding and each is not limit]
             seconds = self._request.elapsed + _TRIAL_SECONDS
             request = replace(self._request, report=report, seconds=seconds, publish=self._publisher(limit))
-            Trials(self._inputs, list(filter(None, faults_left))).run(self._inputs, request)
+            Trials(self._inputs, DryFault(self._inputs.cell, others)).run(self._inputs, request)
             self._inputs.tidy()
 
     def _advised(self, limit: Limit) -> tuple[Advisor, Report]:

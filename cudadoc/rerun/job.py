@@ -52,6 +52,14 @@ class StepTarget:
 
 
 @dataclass(frozen=True)
+class DryFault:
+    """What a trial must know of a fault that a dry run found."""
+
+    cell: Cell  # it has not run in the kernel
+    others: list[Finding]  # the other faults, which the trial passes over
+
+
+@dataclass(frozen=True)
 class FixTarget:
     """Tries fixes, each on the variables as they were saved."""
 
@@ -60,7 +68,7 @@ class FixTarget:
     counts: list[SplitCount]  # from a scan
     random_state: bytes
     seconds: float  # that are left
-    others: list[Finding] | None  # in a dry run, its other faults, which the trial passes over
+    dry: DryFault | None
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ print("the end")"""
 
     assert (report.finding, report.scan.scanned, report.scan.conclusive) == (None, 200, False)
     stored, computed, unmet, rest = report.dry_run.unjudged
-    assert "line 3" in stored and "no loader" in stored
+    assert "line 3" in stored and "no field" in stored
     assert "`embedding`" in computed and "computes it" in computed
     assert unmet.startswith("`val`") and "could not cut" in rest
     assert all(sentence.replace("`", "")[:30] in str(report).replace("`", "") for sentence in (stored, computed))
@@ -186,13 +186,13 @@ for x, t in DataLoader(TensorDataset(X[: 8 * len(kept)], torch.cat(kept)), 8): {
     assert not report.scan.conclusive and "after a loop had been cut short" in str(report)
 
 
-def test_a_cell_that_is_the_first_to_use_the_gpu_leaves_it_unstarted(notebook):
+def test_a_cell_that_makes_its_own_model_and_loader_gets_a_tried_fix_and_starts_no_gpu(notebook):
     notebook.ok("%load_ext cudadoc\nimport torch\nimport torch.nn.functional as F\nfrom torch import nn")
-    cell = f"model = nn.Linear(4, 3).cuda()\nfor x, t in loader: {STEP}"
+    cell = f"model = nn.Linear(4, 3).cuda()\nbatches = DataLoader(data, 8)\nfor x, t in batches: {STEP}"
 
-    report = dry_run(notebook, TENSORS.replace(".cuda()", ""), cell)
+    report = dry_run(notebook, TENSORS.replace(".cuda()", "") + "\ny[150] = 9; data = loader.dataset; del loader", cell)
 
-    assert (report.scan.scanned, report.scan.conclusive) == (200, True)
+    assert (offenders(report), report.advice[0].trial) == ([("[1]", 150, None)], "passed")
     assert notebook.value("torch.cuda.is_initialized()") is False
 
 

@@ -1,20 +1,25 @@
 """Tries fixes, inside the worker. Each runs in a fork, so that the variables are loaded only once."""
 
+import contextlib
 import functools
 import os
 import re
 from collections.abc import Iterator
 from typing import NoReturn
+from unittest import mock
 
 import torch
 
 from ...explain.fix import Fix, Trial
+from ...explain.samples.targets import splits
 from ...program.source import frames
+from ...program.source.cell import Cell
+from ...program.source.nodes import variable_of
 from ...sandbox import forked
 from ...sandbox.patching import real
 from ...snapshot import randomness
 from ...snapshot.missing import Missing
-from ...support import children, faults
+from ...support import children, faults, torch_internals
 from ..job import SPLITS, STEPPED, FixTarget, Message, Outcome, own_fault
 from . import cpu_cuda, user_code
 from .attempt import Attempt, listed
@@ -38,15 +43,36 @@ class FixAttempt(Attempt):
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         self._prepare()
         torch.set_num_threads(1)  # the notebook's settings may have asked for more
+        self._bind_variables()
+        assert self._loader
+        if zeros := [name for name, _ in self._loader.stand_ins.values() if name in target.names]:
+            return self._send(Message(outcome=Outcome("failed", f"There was no room to copy {listed(zeros)}.")))
+        named = {variable_of(split.name) for split in target.counts if split.name}
+        if target.dry and named & target.dry.cell.usage.may_bind:
+            self._splits = self._splits_made_by(target.dry.cell)
+        else:
+            self._splits = SplitCheck(self._namespace, finding, self._loaded[SPLITS], target.counts)
+        self._models = ModelCheck(self._namespace, finding, self._loaded.get(STEPPED, []))
+        self._try_all()
+        return self._send(Message(outcome=Outcome("not_reproduced")))
+
+    def _bind_variables(self) -> None:
         assert self._loader
         self._loaded = self._loader.variables("others") | self._loaded  # a restore would bring these too
         self._namespace.update(self._loaded)
-        if zeros := [name for name, _ in self._loader.stand_ins.values() if name in target.names]:
-            return self._send(Message(outcome=Outcome("failed", f"There was no room to copy {listed(zeros)}.")))
-        self._models = ModelCheck(self._namespace, finding, self._loaded.get(STEPPED, []))
-        self._splits = SplitCheck(self._namespace, finding, self._loaded[SPLITS], target.counts)
-        self._try_all()
-        return self._send(Message(outcome=Outcome("not_reproduced")))
+
+    def _splits_made_by(self, cell: Cell) -> SplitCheck:
+        """Reads the splits that a dry run's cell has made by its first batch, and then loads the variables afresh."""
+        drawing = mock.patch.object(torch_internals.DataLoaderIterator, "__next__", side_effect=SystemExit)
+        with faults.may_fail("running a cell up to its first batch"), contextlib.suppress(SystemExit), drawing:
+            user_code.run_cell(cell, self._namespace)
+        sources = splits([], self._namespace, self._finding.origin, cell)
+        found = SplitCheck(self._namespace, self._finding, sources, self._target.counts)
+        for name in cell.usage.may_bind:
+            self._namespace.pop(name, None)
+        self._load()
+        self._bind_variables()
+        return found
 
     def _try_all(self) -> None:
         files = set(self._files())
@@ -98,7 +124,7 @@ class FixAttempt(Attempt):
                     if cell is fix.cells[-1]:
                         self._splits.are_drawn_anew = redirect.drew and not fix.keeps_learning
                         step.begin()
-                    if cell is fix.cells[-1] and self._target.others is not None:  # as in the dry run itself
+                    if cell is fix.cells[-1] and self._target.dry:  # as in the dry run itself
                         steps = FirstSteps(self._namespace, {})
                         steps.on_cut, steps.on_idle = step.note_cut, lambda: step.on_end(step.at_end_of_cell())
                     user_code.run_cell(cell, self._namespace)

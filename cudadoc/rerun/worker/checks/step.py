@@ -40,8 +40,8 @@ class StepCheck(TorchFunctionMode):
 
     def __init__(self, finding: Finding, promise: Promise, splits: SplitCheck, target: FixTarget) -> None:
         self._finding, self._promise, self._splits, self._seconds = finding, promise, splits, target.seconds
-        self._other_faults = {(each.op, each.valid.high) for each in target.others or ()}
-        self._is_guarded = finding.evidence in ("guarded", "raised") or target.others is not None
+        self._other_faults = {(each.op, each.valid.high) for each in target.dry.others} if target.dry else ()
+        self._is_guarded = finding.evidence in ("guarded", "raised") or target.dry is not None
         high = finding.valid.high
         self.valid = replace(finding.valid, high=promise.new_size - 1 if promise.new_size and finding.bound else high)
         self._highs = {high, self.valid.high}

@@ -19,7 +19,7 @@ _MAX_COLUMNS = 512
 _DROPPED_TOKENS = 2  # that a loop or a model may cut off a sequence, as for teacher forcing
 _WHY_UNJUDGED = {
     "computed": "the program computes it, or picks or rewrites its values",
-    "stored": "it comes from no loader's batch",
+    "unlinked": "it is no field of a loader's batch",
     "varies": "its limit changes from batch to batch",
     "unclear": "it is not clear which part of the batch gives it",
 }
@@ -40,8 +40,16 @@ class _Place:
 
     call: Finding
     uses: list[Use] = field(default_factory=list)
-    unlinked: list[Tensor] = field(default_factory=list)  # its first values that came from no batch, if any
+    fixed: Tensor | None = None  # its first values that came from no batch
+    ambiguous: list[list[Link]] = field(default_factory=list)  # for each call that no one link explained, all that fit
     unjudged: str | None = None
+
+    def note_fixed(self, values: Tensor) -> None:
+        """Notes values that no field gives. While they stay the same, the call has been checked already."""
+        if self.fixed is None:
+            self.fixed = values.clone()
+        elif not torch.equal(self.fixed, values):
+            self.unjudged = self.unjudged or "unlinked"
 
 
 class Limits:
@@ -57,33 +65,28 @@ class Limits:
         table = id(check.other) if isinstance(check.other, torch.nn.Parameter) else None
         key = repr((where.op, where.site, where.frames, check.name, table))
         place, batch = self._places.setdefault(key, _Place(call)), source.batch if type(source) is Field else latest
-        is_from_shapes = source == "counted" and table is None  # as in `scores[arange(len(y)), y]`
+        links: list[Link] = []
         if source == "computed" or check.kind not in KINDS:
             place.unjudged = place.unjudged or (None if source == "counted" else "computed")
-        elif type(source) is Field or source == "from Python":
-            paths = [source.path] if type(source) is Field else list(batch.fields) if batch else []
-            links = [link for path in paths if batch for link in _links(Argument(call, values), path, batch)]
-            if type(source) is Field and len(links) != 1:
-                links = [Link(source.path)] if _stands_for(batch, source.path, values, valid) else []
-            if batch and len(links) == 1:
-                place.uses.append(Use(batch.loader, links[0], call))
-                return links[0]
-            if links or type(source) is Field:
-                place.unjudged = "unclear"
-            else:
-                self._note_unlinked(place, values)
-        elif table and batch and (link := _length_link(values, valid, batch)):
-            place.uses.append(Use(batch.loader, link, call))
-            return link
-        elif not is_from_shapes:
-            self._note_unlinked(place, values.unique() if source == "counted" else values)
+            return None
+        if batch and type(source) is Field:
+            links = _links(Argument(call, values), source.path, batch)
+            if len(links) != 1 and _stands_for(batch.fields.get(source.path), values, valid):
+                links = [Link(source.path, is_certain=True)]
+        elif batch and source == "from Python":
+            links = [link for path in batch.fields for link in _links(Argument(call, values), path, batch)]
+        elif batch and table:
+            links = _length_links(values, valid, batch)[:1]
+        if batch and len(links) == 1:
+            place.uses.append(Use(batch.loader, links[0], call))
+            return links[0]
+        if links or type(source) is Field:
+            place.ambiguous.append(links)
+        elif source != "counted" and check.kind != "index":  # labels or ids, which sorted data repeats for many steps
+            place.unjudged = place.unjudged or "unlinked"
+        elif source != "counted" or table:  # otherwise it follows from shapes, as in `scores[arange(len(y)), y]`
+            place.note_fixed(values.unique() if source == "counted" else values)
         return None
-
-    def _note_unlinked(self, place: _Place, values: Tensor) -> None:
-        """Notes an argument that no field gives. While it stays the same, the call has been checked already."""
-        if place.unlinked and not torch.equal(place.unlinked[0], values):
-            place.unjudged = place.unjudged or "stored"
-        place.unlinked = place.unlinked or [values.clone()]
 
     def uses(self) -> list[Use]:
         """Lists each field's meeting with a limit once for each loader."""
@@ -110,6 +113,8 @@ def _settled(place: _Place) -> Iterator[Use]:
     for use in place.uses:
         limits[repr((id(use.loader), use.link))].add(use.call.valid.high)
         windows[use.link.path, use.call.valid.high].add(repr(use.link.window))
+    if not all(any(use.link in links for use in place.uses) for links in place.ambiguous):
+        place.unjudged = "unclear"
     for use in place.uses:
         if len(limits[repr((id(use.loader), use.link))]) > 1:
             place.unjudged = "varies"
@@ -119,10 +124,11 @@ def _settled(place: _Place) -> Iterator[Use]:
             yield use
 
 
-def _links(argument: Argument, path: str, batch: Batch) -> Iterator[Link]:
-    """Yields each way in which a field, or some of its columns, gives the argument element for element."""
-    whole, values = batch.fields[path], argument.values
-    assert values is not None
+def _links(argument: Argument, path: str, batch: Batch) -> list[Link]:
+    """Lists each way in which a field, or some of its columns, gives the argument element for element."""
+    whole, values = batch.fields.get(path), argument.values
+    if whole is None or values is None:
+        return []
     windows: list[list[int] | None] = [None] if whole.numel() == argument.size else []
     for dim in range(-1, -whole.dim(), -1):
         size = whole.shape[dim]
@@ -132,34 +138,34 @@ def _links(argument: Argument, path: str, batch: Batch) -> Iterator[Link]:
             windows += [[dim, start, start + width] for start in range(size - width + 1)]
     links = [Link(path, window=window, is_certain=True) for window in windows]
     equal = [link for link in links if torch.equal(argument.converted(whole, link).reshape(-1), values)]
-    for link in () if equal else links:
+    for link in [] if equal else links:
         part = windowed(whole, link).reshape(-1).double()
         spans = [float(each.max() - each.min()) for each in (values, part)]
-        link.scale = round(spans[0] / spans[1], 6) if whole.is_floating_point() and spans[1] else 1
-        link.scale = round(link.scale) if link.scale > 1 else link.scale
+        link.scale = round(spans[0] / spans[1], 6) if spans[1] else 1
+        link.scale = round(link.scale) if link.scale >= 1 else link.scale
         link.offset = round(float(values.min() - link.scale * part.min()))
-        if link.scale and spans[1] and torch.allclose(argument.converted(whole, link).reshape(-1), values):
+        if link.scale and torch.allclose(argument.converted(whole, link).reshape(-1), values):
             equal.append(link)
-    yield from equal
+    return equal
 
 
-def _stands_for(batch: Batch | None, path: str, values: Tensor, valid: Valid) -> bool:
+def _stands_for(whole: Tensor | None, values: Tensor, valid: Valid) -> bool:
     """Says whether a whole field can be judged in place of an argument that was cut, padded or reordered from it."""
-    whole = batch.fields.get(path) if batch else None
     if whole is None or (whole.is_floating_point() and not values.is_floating_point() and whole.frac().any()):
         return False
     is_within = torch.isin(values, whole.to(values.dtype)) | (values == valid.ignore)
     return bool(is_within.all() and torch.isin(whole[is_bad(whole, valid)].to(values.dtype), values).all())
 
 
-def _length_link(values: Tensor, valid: Valid, batch: Batch) -> Link | None:
-    """Returns the field whose positions an argument counts, with the greatest length that fits."""
+def _length_links(values: Tensor, valid: Valid, batch: Batch) -> list[Link]:
+    """Lists the fields whose positions an argument may count, integers first, with the greatest length that fits."""
     length = values.shape[-1] if values.dim() else 0
     if values.is_floating_point() or valid.high is None or length < 2 or (values.diff() != 1).any():
-        return None
-    for path, whole in sorted(batch.fields.items(), key=lambda pair: pair[1].is_floating_point()):
-        for dim in range(1 - whole.dim(), 0):
-            if abs(whole.shape[dim] - length) <= _DROPPED_TOKENS:
-                longest = whole.shape[dim] + int(valid.high) - int(values.max())
-                return Link(path, "length", [dim, 0, 0], length_limit=longest, is_certain=True)
-    return None
+        return []
+    room = int(valid.high) - int(values.max())
+    return [
+        Link(path, "length", [dim, 0, 0], length_limit=whole.shape[dim] + room, is_certain=True)
+        for path, whole in sorted(batch.fields.items(), key=lambda pair: pair[1].is_floating_point())
+        for dim in range(1 - whole.dim(), 0)
+        if abs(whole.shape[dim] - length) <= _DROPPED_TOKENS
+    ]
