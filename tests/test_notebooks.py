@@ -14,6 +14,17 @@ def code_cells(name):
     return [cell for cell in nbformat.read(FOLDER / name, 4).cells if cell.cell_type == "code"]
 
 
+def is_to_fail(cell):
+    return "raises-exception" in cell.metadata.get("tags", [])
+
+
+def gallery_parts():
+    """Returns the gallery's cells that set it up, those of its causes, and those that meet a mistake before a run."""
+    cells = code_cells("gallery.ipynb")
+    last = max(number for number, cell in enumerate(cells) if "cause" in cell.metadata)
+    return cells[:2], cells[2 : last + 1], cells[last + 1 :]
+
+
 def run(notebook, cell):
     """A cell that names a cause must fail and get that advice first. Any other must pass."""
     if "cause" not in cell.metadata:
@@ -41,7 +52,7 @@ def test_notebooks_are_valid_and_stored_without_outputs(name):
     nbformat.validate(nbformat.read(FOLDER / name, 4))
     for cell in code_cells(name):
         assert (cell.outputs, cell.execution_count) == ([], None)
-        assert ("cause" in cell.metadata) == ("raises-exception" in cell.metadata.get("tags", []))
+        assert "cause" not in cell.metadata or is_to_fail(cell)
 
 
 @pytest.mark.colab
@@ -75,7 +86,19 @@ def test_tour(reader, device):
 @pytest.mark.colab
 def test_gallery(reader, device):
     reader.ok(LOAD)  # no replays, which take seconds each
-    results = [run(reader, cell) for cell in code_cells("gallery.ipynb")]
+    setup, causes, _ = gallery_parts()
+    results = [run(reader, cell) for cell in setup + causes]
     findings = [result.reports[-1]["finding"] for result in results if result.reports]
-    assert len(findings) == sum("cause" in cell.metadata for cell in code_cells("gallery.ipynb")) >= 14
+    assert len(findings) == len(causes) >= 14
     assert {(finding["evidence"], finding["device"].partition(":")[0]) for finding in findings} == {("guarded", device)}
+
+
+@pytest.mark.parametrize("device", ["cuda", pytest.param("cpu", marks=pytest.mark.thorough)], indirect=True)
+def test_gallery_before_a_run(reader, device):
+    reader.ok(LOAD)
+    setup, _, early = gallery_parts()
+    for cell in setup + early:
+        result = reader.run(cell.source)
+        assert bool(result.error) == is_to_fail(cell), result.tracebacks
+        assert cell.metadata.get("says", "") in result.shown
+        assert device == "cpu" or cell.metadata.get("says_on_gpu", "") in result.shown

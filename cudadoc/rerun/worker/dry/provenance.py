@@ -34,7 +34,7 @@ _RANKS: tuple[Other, ...] = ("counted", "stored", "from Python", "computed")
 
 
 class Provenance(TorchDispatchMode):
-    def __init__(self, models: Iterable[torch.nn.Module]) -> None:
+    def __init__(self, models: Iterable[Any]) -> None:
         super().__init__()
         for buffer in (each for model in models for each in model.buffers(recurse=False) if is_traceable(each)):
             vars(buffer.untyped_storage())["_cudadoc_source"] = "counted"
