@@ -1,10 +1,9 @@
 """Reads the numbers in the user's tensors, arrays, lists and tables, within a budget."""
 
-import collections
 import itertools
 import math
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
@@ -15,7 +14,7 @@ from torch import Tensor
 from ..program.adapters import adapt, pandas
 from ..program.objects import peek
 from ..program.objects.sizes import CONTAINERS
-from ..program.objects.walk import children
+from ..program.objects.walk import Held, children, nearest_first
 from .census import tally
 
 MAX_LIST = 200_000
@@ -91,14 +90,15 @@ class NumberReader:
 
     def holds(self, value: Any, wanted: Collection[float]) -> bool:
         """Says whether one of the wanted numbers is stored anywhere within a value."""
-        for part in _stored_in(value):
-            if peek.is_number(part):
-                if part in wanted:
-                    return True
-            elif self.is_readable(part) and math.prod(part.shape) <= _MAX_SEARCHED:
+        for _, part, _ in nearest_first([("", value)], _stored_in, MAX_LIST, _MAX_DEPTH):
+            elements = (each for _, each in children(part, MAX_LIST)) if peek.is_a(part, *CONTAINERS) else ()
+            if self.is_readable(part) and math.prod(part.shape) <= _MAX_SEARCHED:
                 marks = (part != part if math.isnan(each) else part == each for each in itertools.islice(wanted, 2))
                 if any(each.any() for each in marks):
                     return True
+            # A number that another object than a container holds directly is a setting.
+            elif any(peek.is_number(each) and each in wanted for each in (part, *elements)):
+                return True
         return False
 
     def _from_list(self, items: Any) -> Numbers | None:
@@ -139,20 +139,10 @@ def is_data(value: object) -> bool:
     return not peek.is_a(value, *_NOT_DATA) and not peek.class_name(value).endswith(("Config", "Arguments"))
 
 
-def _stored_in(value: Any) -> Iterator[Any]:
-    """Yields a value and all the data within it, nearest first."""
-    waiting = collections.deque([(value, 0)])
-    for _ in range(MAX_LIST):
-        if not waiting:
-            return
-        part, depth = waiting.popleft()
-        yield part
-        if pandas.is_table(part):
-            yield from table_columns(part).values()
-        elif depth < _MAX_DEPTH and len(waiting) < MAX_LIST and is_data(part):
-            is_container = peek.is_a(part, *CONTAINERS)  # a number held directly by another object is a setting
-            inner = (each for _, each in children(part, MAX_LIST) if is_container or not peek.is_number(each))
-            waiting.extend((each, depth + 1) for each in inner)
+def _stored_in(value: Any) -> list[Held]:
+    if pandas.is_table(value):
+        return [("", column) for column in table_columns(value).values()]
+    return children(value, MAX_LIST) if is_data(value) else []
 
 
 def _is_integer(kind: type) -> bool:

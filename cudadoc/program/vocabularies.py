@@ -35,16 +35,15 @@ def numbered_names(value: Any) -> dict[int, str]:
         value = value.tolist() if value.size <= _MAX_CLASSES else None  # an encoder's classes_
     if type(value) in (list, tuple) and len(value) <= _MAX_CLASSES and set(map(type, value)) == {str}:
         return dict(enumerate(value)) if len(set(value)) == len(value) else {}
-    if type(value) is not dict or len(value) > _MAX_CLASSES:
-        return {}
-    kinds = set(map(type, value)), set(map(type, value.values()))
-    if kinds == ({str}, {int}):
-        numbered = {number: name for name, number in value.items()}
-    else:
-        numbered = dict(value) if kinds == ({int}, {str}) else {}
-    if numbered and max(numbered) - min(numbered) > 2 * len(numbered):  # these are settings or counts
-        return {}
+    numbered = _numbering(value) if type(value) is dict and len(value) <= _MAX_CLASSES else {}
     return {} if numbered.get(0) == "LABEL_0" else numbered  # the names that a model has when none were given
+
+
+def _numbering(value: Any) -> dict[int, str]:
+    """Reads a dict from names to numbers, or from numbers to names. One of settings or counts gives none."""
+    pairs = [pair[::-1] if type(pair[0]) is str else pair for pair in dict.items(value)]
+    numbered = dict(pairs) if all(type(number) is int and type(name) is str for number, name in pairs) else {}
+    return numbered if numbered and max(numbered) - min(numbered) <= 2 * len(numbered) else {}
 
 
 @dataclass
@@ -71,9 +70,8 @@ def as_vocabulary(path: str, value: Any, is_used: bool) -> Vocabulary | None:
     if not peek.is_a(value, dict) or not 1 < dict.__len__(value) <= _MAX_WORDS:
         is_alphabet = is_used and type(value) is list and len(value) <= _MAX_WORDS and _are_single_words(value)
         return Vocabulary(path, f"len({path})", len(value), value.__getitem__, False) if is_alphabet else None
-    texts = {number: word for word, number in dict.items(value) if type(number) is int and type(word) is str}
-    size_code = f"max({path}.values()) + 1" if texts else f"max({path}) + 1"
-    texts = texts or {number: word for number, word in dict.items(value) if type(number) is int and type(word) is str}
+    texts = _numbering(value)
+    size_code = f"max({path}.values()) + 1" if str in map(type, dict.keys(value)) else f"max({path}) + 1"
     is_numbering = len(texts) == dict.__len__(value) and max(texts) <= 2 * len(texts)
     return Vocabulary(path, size_code, len(texts), texts.get, False) if is_numbering else None
 

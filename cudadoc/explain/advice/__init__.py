@@ -93,9 +93,10 @@ class Advisor:
     def untried(self) -> list[list[Fix]]:
         """Lists the untried fixes, best first, of each reading that has none that passed."""
         offers = [] if self._is_outdated() else self._offers
-        open_offers = (offer for offer in offers if not any(self._state(each) == "passed" for each in offer.options))
-        untried = ([each for each in offer.options if self._state(each) == "not_run"] for offer in open_offers)
-        fixes = ([each.fix for each in options if each.fix] for options in untried)
+        still_open = (each.options for each in offers if "passed" not in map(self._state, each.options))
+        fixes = (
+            [each.fix for each in options if each.fix and self._state(each) == "not_run"] for options in still_open
+        )
         return list(filter(None, fixes))
 
     def record(self, fix: Fix, trial: Trial) -> None:
@@ -121,7 +122,7 @@ class Advisor:
         """Returns the option that passed, or else the best that has not failed, or else the words alone."""
         ranked = sorted(offer.options, key=lambda each: ("passed", "not_run", "failed").index(self._state(each)))
         if not ranked:
-            return replace(offer.words, lines=copy.deepcopy(offer.words.lines))
+            return copy.deepcopy(offer.words)
         trial = self._trial(ranked[0])
         option = offer.words if trial.state == "failed" else ranked[0]
         lines = [replace(line, trial=trial.state) for line in option.lines]
@@ -134,9 +135,7 @@ class Advisor:
     def _trial(self, option: Option) -> Trial:
         if option.fix is None:
             return Trial("not_run", "Only a change to a notebook's cells can be tried.")
-        if option.fix.key in self._trials:
-            return self._trials[option.fix.key]
-        return Trial("not_run", _CHANGED if self._is_outdated() else ASK_TO_TRY)
+        return self._trials.get(option.fix.key) or Trial("not_run", _CHANGED if self._is_outdated() else ASK_TO_TRY)
 
 
 def add_limit(finding: Finding, evidence: Evidence, variables: Mapping[str, object]) -> None:

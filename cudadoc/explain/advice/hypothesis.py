@@ -2,11 +2,25 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from ...program.source.document import Statement
 from ...program.source.edits import Edit
 from ...report.advice import Certainty
-from .fixes.remedies import Remedy
+from ..fix import Promise
+
+
+class Remedy(NamedTuple):
+    """Edits that together mend the whole fault."""
+
+    edits: list[Edit]
+    promise: Promise
+    note: str = ""  # a sentence on what they cover
+
+
+def remedy(edits: list[Edit], note: str = "", **promise: Any) -> list[Remedy]:
+    """Returns the one remedy that these edits are, or none if there are no edits. The keywords are a `Promise`'s."""
+    return [Remedy(edits, Promise(**promise), note)] if edits else []
 
 
 @dataclass

@@ -21,11 +21,7 @@ def disagreement(facts: Facts) -> str:
     elif finding.bound is not None:
         text = f"{holds}, but {the_size(facts)}."
     else:
-        low, high = finding.valid.low, finding.valid.high
-        ends = [f"{name} {number(end)}" for name, end in (("at least", low), ("at most", high)) if end is not None]
-        is_own_value = facts.kind in ("offset", "nonnegative", "probability", "weight")
-        measured = "it" if is_own_value else "what it adds up or steps to"
-        text = f"{subject} gives {some(map(number, finding.bad_values))}, but {measured} must be {' and '.join(ends)}."
+        text = f"The fault is in how {facts.subject('that argument')} is computed."
     text += route(facts)
     if facts.prevalence.complete and facts.prevalence.amount == "many":
         text += f" {how_many(facts)} are affected, which is too many to be mistakes."

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from torch.optim import SGD, Optimizer
 
-from ...program.objects import peek
+from ...program.objects import holdings, peek
 from ...program.source.actions import Action
 from ...program.source.cell import Cell
 from ...program.source.document import Statement
@@ -17,8 +17,8 @@ from ...report.advice import Purpose
 from ...report.render.words import listed
 from ..fix import Fix, Promise
 from .facts import Facts
-from .fixes.remedies import Remedy, pasteable
-from .hypothesis import Hypothesis
+from .fixes.pasting import pasteable
+from .hypothesis import Hypothesis, Remedy
 from .phrases import capitalised
 
 _MAX_OPTIONS = 5
@@ -49,9 +49,8 @@ class OfferWriter:
     def __init__(self, facts: Facts, cell: Cell | None, history: list[Cell]) -> None:
         self._facts, self._cell, self._history = facts, cell, history
         parts = {id(layer.module) for layer in facts.namespace.layers if layer.parent}
-        names = (
-            variable_of(each.path) for each in facts.near_models if id(each.module) not in parts and each.has_weights
-        )
+        models = (each for each in facts.near_models if id(each.module) not in parts)
+        names = (variable_of(each.path) for each in models if holdings.has_weights(each.module))
         self._trained = [name for name in dict.fromkeys(names) if self._has_learnt(name)]
 
     def offer(self, hypothesis: Hypothesis, leader: Hypothesis) -> Offer:
@@ -64,9 +63,10 @@ class OfferWriter:
         ways: list[tuple[Remedy, list[Cell]]] = [(each, []) for each in hypothesis.remedies]
         # Cells that deal the splits anew fail a trial, unless the model starts afresh, as a mistaught one should.
         ways += [(each, [*self._mistaught(each.promise).values()]) for each in hypothesis.remedies[:1]]
-        options = [option for way in ways if (option := self._option(words, *way))]
-        distinct = {repr((each.lines, each.rerun)): each for each in reversed(options)}
-        options = sorted((each for each in options if each in distinct.values()), key=lambda each: each.loses_training)
+        distinct: dict[str, Option] = {}
+        for option in filter(None, (self._option(words, *way) for way in ways)):
+            distinct.setdefault(repr((option.lines, option.rerun)), option)
+        options = sorted(distinct.values(), key=lambda each: each.loses_training)
         by_hand = Option(_placed(words, pasteable(self._facts, hypothesis.check)) or [words])
         if hypothesis.by_hand and isinstance(changed := hypothesis.by_hand.document, Cell) and self._cell:
             by_hand = self._with_rerun(by_hand.lines, self._rerun([], [changed]), Promise())
@@ -140,26 +140,19 @@ def _places(counts: list[int]) -> str:
 
 def _placed(words: Advice, edits: list[Edit], note: str = "") -> list[Advice]:
     """Makes one item for each place to paste at. The first has the reading's words."""
-    lines = []
-    for number, edit in enumerate(sorted(edits, key=_position)):
-        place = _place(edit)
-        text = f"And {place}" if number else " ".join(filter(None, [words.text, note, capitalised(place)]))
-        site = edit.statement.site if edit.statement else None
-        line = replace(words, text=text, fix=edit.code, placement=edit.placement, site=site, last_line=edit.last_line)
-        lines.append(line)
+    lines: list[Advice] = []
+    for edit in sorted(edits, key=lambda each: (each.statement.site.cell or 0, each.statement.line)):
+        site, cell, first, last = (
+            edit.statement.site,
+            edit.statement.document.place,
+            edit.statement.line,
+            edit.last_line,
+        )
+        place = {
+            "before": f"before {cell}, line {first}, add:",
+            "after": f"after {cell}, line {last}, add:",
+            "replace": f"in place of {cell}, {f'line {first}' if first == last else f'lines {first} to {last}'}:",
+        }[edit.placement]
+        text = f"And {place}" if lines else " ".join(filter(None, [words.text, note, capitalised(place)]))
+        lines.append(replace(words, text=text, fix=edit.code, placement=edit.placement, site=site, last_line=last))
     return lines
-
-
-def _position(edit: Edit) -> tuple[int, int]:
-    return (edit.statement.site.cell or 0, edit.statement.line) if edit.statement else (0, 0)
-
-
-def _place(edit: Edit) -> str:
-    if edit.statement is None:
-        return "run:"
-    place, first, last = edit.statement.document.place, edit.statement.line, edit.last_line
-    if edit.placement == "after":
-        return f"after {place}, line {last}, add:"
-    if edit.placement == "before":
-        return f"before {place}, line {first}, add:"
-    return f"in place of {place}, {f'line {first}' if first == last else f'lines {first} to {last}'}:"

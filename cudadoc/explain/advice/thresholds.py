@@ -30,7 +30,6 @@ MIN_FLAT_MASK = 256  # elements, for a loss that flattens its mask
 
 ROUNDING = 0.01  # a probability that strays less than this is a sum or an added epsilon, and not a logit
 ROUNDING_STEPS = 16  # a sum of probabilities ends no more than this many of its type's smallest steps past 1
-UNSCALED = 100  # a model's inputs that reach this were probably never normalised
 TINY_TEMPERATURE = 0.01
 HIGH_LEARNING_RATE = 0.1
 EXACT_IN_FLOAT16 = 2048

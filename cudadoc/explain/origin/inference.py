@@ -16,7 +16,7 @@ from ...program.source.bindings import Bindings
 from ...program.source.cell import Cell
 from ...program.source.document import Statement
 from ...program.source.flow import MAPPING_METHODS, Flow, Hop, ItemKey
-from ...program.source.nodes import constant, item_name, last_name, variable_of
+from ...program.source.nodes import constant, item_name, last_name, variable_of, written_target
 from ...program.source.usage import changed_by, nodes_in
 from ...report import Finding, Origin, Step
 from ...support import torch_internals
@@ -47,12 +47,9 @@ def add_inferred_steps(finding: Finding, origin: Origin, holder: str | None, bin
         return
     known = {finding.site.line_key, *(step.site.line_key for step in origin.trail)}
     found = {step.site.line_key: step for step in _Search(finding, origin, bindings).steps(holder)}
-    steps, seen = [step for line, step in found.items() if line not in known], origin.trail
-    if len(steps) + len(seen) > _MAX_STEPS:  # the ends tell the most
-        seen = seen if len(seen) <= 3 else [*seen[:2], seen[-1]]
-        room = _MAX_STEPS - len(seen)
-        steps = steps if len(steps) <= room else [*steps[: room // 2], *steps[room // 2 - room :]]
-    origin.trail = [*reversed(steps), *seen]
+    trail = [*(step for line, step in reversed(found.items()) if line not in known), *origin.trail]
+    half = _MAX_STEPS // 2
+    origin.trail = trail if len(trail) <= _MAX_STEPS else [*trail[:half], *trail[-half:]]  # the ends tell the most
 
 
 class _Search:
@@ -87,11 +84,8 @@ class _Search:
 
     def _start_from(self, holder: str) -> tuple[Statement, deque[_GlobalRead]]:
         failing, last = self._program.statement_at(self._finding.site), self._program.documents[-1]
-        at = (
-            failing
-            if failing and not failing.definition
-            else (self._program.before(None) or self._program.top_level)[-1]
-        )
+        newest = (self._program.before(None) or self._program.top_level)[-1]
+        at = failing if failing and not failing.definition else newest
         if isinstance(last, Cell) and holder not in last.usage.may_bind - last.usage.reads and not self._origin.samples:
             at = next(iter(last.statements), at)  # the variable held the value when that cell began
         field = self._origin.sample_field if holder == variable_of(self._origin.dataset or "") else None
@@ -130,8 +124,7 @@ class _Search:
 
     def _writes_elsewhere(self, statement: Statement, name: str, keys: _ItemPath) -> bool:
         """Says whether a statement writes another column or key of the variable, or spells out another number."""
-        node = statement.node
-        target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
+        node, target = statement.node, written_target(statement.node)
         if not isinstance(target, (ast.Subscript, ast.Attribute)):
             return False
         is_number = isinstance(node, ast.Assign) and peek.is_number(peek.evaluate(node.value, {}))
@@ -222,18 +215,10 @@ class _Holders:
 
     def sharing_storage(self, name: str) -> set[str]:
         """Returns the variables that share memory with this one, or with a part of it that holds the value."""
-        spans = {other: span for other, value in list(self._variables.items()) if (span := _memory_of(value))}
         value = self._variables.get(name)
-        parts = [value, *(each for each in contents(value, {}, _MAX_PARTS) if self._reader.is_readable(each))]
-        own = [
-            span
-            for each in parts
-            if (span := _memory_of(each)) and (each is value or self._reader.holds(each, self.bad))
-        ]
-        shared = (
-            other for other, span in spans.items() if any(span[0] < end and start < span[1] for start, end in own)
-        )
-        return {other for other in shared if other[0] != "_"}
+        parts = (each for each in contents(value, {}, _MAX_PARTS) if _memory_of(each))
+        own = {_memory_of(each) for each in parts if each is value or self._reader.holds(each, self.bad)}
+        return {other for other, each in list(self._variables.items()) if _memory_of(each) in own and other[0] != "_"}
 
 
 def _is_opaque(value: Any) -> bool:
@@ -241,10 +226,8 @@ def _is_opaque(value: Any) -> bool:
     return bool(value.is_cuda) if type(value) is torch.Tensor else datasets.is_dataset_or_splits(value)
 
 
-def _memory_of(value: Any) -> tuple[int, int] | None:
+def _memory_of(value: Any) -> int | None:
+    """Returns the address at which the whole storage behind a tensor or an array starts."""
     if type(value) is torch.Tensor and torch_internals.has_storage(value) and not value.is_meta:
-        storage = value.untyped_storage()
-        return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-    if is_array(value):
-        return (start := value.__array_interface__["data"][0]), start + value.nbytes
-    return None
+        return value.untyped_storage().data_ptr()
+    return (_memory_of(value.base) or value.ctypes.data) if is_array(value) else None

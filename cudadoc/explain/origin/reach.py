@@ -2,23 +2,20 @@
 
 import ast
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 from ...program.adapters import pandas
 from ...program.objects import peek
-from ...program.objects.walk import children
 from ...program.source.bindings import Bindings
 from ...program.source.document import Statement
-from ...program.source.nodes import first_index, item_name
+from ...program.source.nodes import first_index, item_name, written_target
 from ...report import Origin
-from ..samples.targets import denoted
 from ..stored_numbers import NumberReader, table_columns
 
 _MAX_ELEMENTS = 20_000_000
 _MAX_LIST = 20_000
-_MAX_PARTS = 20  # of a dataset, and of each of those
-_MAX_COMPARED = 100  # samples, and rows for each
+_RARE = 0.05  # of all rows; where fewer hold a bad value, they do not lie at the samples' numbers by chance
 
 
 def could_reach(statement: Statement, rows: Collection[int], bindings: Bindings) -> bool:
@@ -29,22 +26,23 @@ def could_reach(statement: Statement, rows: Collection[int], bindings: Bindings)
 
 def reaches(statement: Statement, origin: Origin, bad: list[float], bindings: Bindings) -> bool | None:
     """Says whether a statement ran and wrote into the row of a bad sample. None if that cannot be told."""
-    branches = zip(statement.ancestors, statement.ancestors[1:], strict=False)
-    tests = [
-        (_known(up.node.test, up, bindings), each.node in up.node.body)
-        for each, up in branches
-        if isinstance(up.node, ast.If)
-    ]
+    branches = [(each, up) for each in statement.ancestors if (up := each.parent) and isinstance(up.node, ast.If)]
+    tests = [(_known(up.node.test, up, bindings), each.node in up.node.body) for each, up in branches]  # type: ignore[attr-defined]
     if any(type(test) in (bool, int) and bool(test) != is_taken for test, is_taken in tests):
         return False
     stored, written = _written(statement, bindings)
     if written is None:
         return None
-    choices = _rows_of_samples(stored, origin, bad, bindings)
-    if not any(row in written for rows in choices for row in rows):
-        return False
-    has_run = all(type(test) in (bool, int) for test, _ in tests)
-    return (has_run and any(all(row in written for row in rows) for rows in choices)) or None
+    holding, size = _rows_holding(stored, bad), origin.dataset_size or 0
+    # The dataset may be all of the variable, its start or its end.
+    starts = {0, len(stored) - size} if len(stored) == size or len(holding) <= _RARE * len(stored) else set()
+    placings = [rows for n in starts if (rows := {n + each for each in origin.samples}) and rows <= holding]
+    if placings:
+        is_sure = is_possible = all(any(row in written for row in rows) for rows in placings)
+    else:
+        is_reached = [row in written for row in holding or range(len(stored))]
+        is_sure, is_possible = all(is_reached), any(is_reached)
+    return True if is_sure and all(type(test) in (bool, int) for test, _ in tests) else None if is_possible else False
 
 
 def _known(node: ast.expr | None, at: Statement, bindings: Bindings) -> Any:
@@ -65,10 +63,7 @@ def _known(node: ast.expr | None, at: Statement, bindings: Bindings) -> Any:
 
 def _written(statement: Statement, bindings: Bindings) -> tuple[Any, Collection[int] | None]:
     """Returns the array, list or column that a statement writes into, and the rows if they are known."""
-    node = statement.node
-    target = (
-        node.targets[0] if isinstance(node, ast.Assign) and len(node.targets) == 1 else getattr(node, "target", None)
-    )
+    target = written_target(statement.node)
     found: tuple[Any, Any] = (None, None)
     while isinstance(target, (ast.Subscript, ast.Attribute)):  # `records[99]["label"]` writes into row 99
         if isinstance(target, ast.Subscript):
@@ -98,33 +93,12 @@ def _stored(target: ast.Subscript, at: Statement, bindings: Bindings) -> Any:
     return value if is_array or type(value) is list else None
 
 
-def _rows_of_samples(stored: Any, origin: Origin, bad: list[float], bindings: Bindings) -> list[Sequence[int]]:
-    """Lists, for each bad sample, the rows of a variable that it may have come from, judging by their values."""
-    sums, holding = _summary(stored, bad)
-    parts = [part for _, part in children(denoted(origin.dataset, bindings.variables), _MAX_PARTS)]
-    parts += [inner for part in parts if type(part) in (tuple, dict) for _, inner in children(part, _MAX_PARTS)]
-    for part in (each for each in parts if holding and peek.length(each) == origin.dataset_size):
-        own_sums, own_holding = _summary(part, bad)
-        if own_sums and origin.samples and set(origin.samples) <= set(own_holding):
-            return [_rows_like(sample, own_sums, sums, holding) for sample in origin.samples[:_MAX_COMPARED]]
-    return [holding or range(len(stored))]
-
-
-def _rows_like(sample: int, own_sums: list[float], sums: list[float], holding: list[int]) -> list[int]:
-    """Keeps the rows that equal a sample. If the dataset is a slice of the variable, their neighbours agree too."""
-    equal = [row for row in holding if sums[row : row + 1] == [own_sums[sample]]]
-    starts = (row - sample for row in equal if row >= sample and len(equal) <= _MAX_COMPARED)
-    return [start + sample for start in starts if sums[start : start + len(own_sums)] == own_sums] or equal or holding
-
-
-def _summary(value: Any, bad: Sequence[float]) -> tuple[list[float], list[int]]:
-    """Returns the sum of each row, where rows are numbers, and the rows that hold a bad value."""
+def _rows_holding(value: Any, bad: list[float]) -> set[int]:
     reader = NumberReader(gpu_alive=False)
     if type(value) is list and len(value) <= _MAX_LIST:
-        sums = value if all(map(peek.is_number, value)) else []
-        return sums, [n for n, row in enumerate(value) if reader.holds(row, bad)]
-    if not bad or not reader.is_readable(value) or not peek.length(value) or math.prod(value.shape) > _MAX_ELEMENTS:
-        return [], []
+        return {n for n, row in enumerate(value) if reader.holds(row, bad)}
+    if not bad or not reader.is_readable(value) or math.prod(value.shape) > _MAX_ELEMENTS:
+        return set()
     rows = value.reshape(len(value), -1)
     marks = sum((rows != rows if math.isnan(each) else rows == each).any(1) for each in bad)
-    return rows.sum(1).tolist(), [n for n, count in enumerate(marks.tolist()) if count]  # type: ignore[union-attr]
+    return {n for n, count in enumerate(marks.tolist()) if count}  # type: ignore[union-attr]

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...program.objects.peek import is_a, lineage
-from ...program.objects.walk import children, contents
+from ...program.objects.walk import Held, children, contents, nearest_first
 from ...program.source.bindings import Bindings, documents_around
 from ...program.source.document import Statement
 from ...program.source.nodes import last_name, receiver, variable_of
@@ -20,6 +20,7 @@ from ..samples.link import is_cast_of_non_finite
 from ..stored_numbers import NumberReader
 
 _MAX_NAMED = 8
+_MAX_PARTS = 400
 _MAX_WALKED = 20_000
 _LEAVES_VALUES = r"zero_grad|eval|to|cuda|cpu|requires_grad_|register_\w+|backward|freeze|unfreeze|clip_grad\w*"
 
@@ -40,10 +41,14 @@ def non_finite_in(names: Iterable[str], variables: Mapping[str, Any], alive: boo
     return non_finite_among(parameters_of((name, variables[name]) for name in names), NumberReader(alive))
 
 
-def parameters_of(holders: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
+def parameters_of(holders: Iterable[Held]) -> dict[str, Tensor]:
     """Returns the parameters of these models, or of agents and trainers that hold models, by their paths."""
-    seen: set[int] = set()
-    return dict(found for path, value in holders for found in _parameters(path, value, seen, may_hold_models=True))
+    found = nearest_first(holders, _layers_and_parameters, _MAX_WALKED)
+    return {path: value for path, value, _ in found if is_a(value, nn.Parameter)}
+
+
+def _layers_and_parameters(value: Any) -> list[Held]:
+    return [each for each in children(value, _MAX_PARTS) if is_a(each[1], nn.Module, nn.Parameter)]
 
 
 def non_finite_among(parameters: dict[str, Tensor], reader: NumberReader) -> list[str]:
@@ -52,29 +57,12 @@ def non_finite_among(parameters: dict[str, Tensor], reader: NumberReader) -> lis
     return list(itertools.islice(paths, _MAX_NAMED))
 
 
-def _parameters(path: str, value: Any, seen: set[int], may_hold_models: bool) -> Iterator[tuple[str, Tensor]]:
-    is_module = is_a(value, nn.Module)
-    if id(value) in seen or len(seen) > _MAX_WALKED:
-        return
-    if is_a(value, nn.Parameter):
-        seen.add(id(value))
-        yield path, value
-    elif is_module or (may_hold_models and not is_a(value, Tensor)):
-        seen.update([id(value)] if is_module else [])
-        for step, part in children(value, _MAX_WALKED if is_module else 200):
-            yield from _parameters(path + step, part, seen, may_hold_models=False)
-
-
 def add_last_change(finding: Finding, origin: Origin, bindings: Bindings) -> None:
-    if origin.non_finite_parameters and not origin.parameters_changed_at:
-        model = variable_of(origin.non_finite_parameters[0])
-        statement = last_change(finding, model, parameters_of([(model, bindings.variables.get(model))]), bindings)
-        origin.parameters_changed_at = statement.site if statement else None
-
-
-def last_change(finding: Finding, model: str, parameters: dict[str, Tensor], bindings: Bindings) -> Statement | None:
-    """Returns the last statement that could have changed a model's parameters, or else the one that built it."""
-    own = {id(parameter) for path, parameter in parameters.items() if variable_of(path) == model}
+    """Notes the last statement that could have changed the bad parameters, or else the one that built their model."""
+    if not origin.non_finite_parameters or origin.parameters_changed_at:
+        return
+    model = variable_of(origin.non_finite_parameters[0])
+    own = set(map(id, parameters_of([(model, bindings.variables.get(model))]).values()))
 
     def holds_weights(name: str, at: Statement) -> bool:
         value = bindings.value(ast.Name(name), at)
@@ -87,8 +75,8 @@ def last_change(finding: Finding, model: str, parameters: dict[str, Tensor], bin
         effects = bindings.program.effects(statement)
         builds_model = not statement.definition and model in effects.may_bind - effects.reads
         if builds_model or any(holds_weights(name, statement) for name in _may_change(statement)):
-            return statement
-    return None
+            origin.parameters_changed_at = statement.site
+            return
 
 
 def _statements_run(finding: Finding, bindings: Bindings) -> Iterator[Statement]:
@@ -116,10 +104,8 @@ def _with_callees(statements: list[Statement], bindings: Bindings, entered: set[
 
 def _may_change(statement: Statement) -> set[str]:
     """Returns the names whose tensors a statement may write: none for `model.eval()`, both for `scaler.step(opt)`."""
-    switches_mode = any(
-        not call.keywords and "trainer" not in last_name(receiver(call)).lower() for call in statement.calls("train")
-    )
-    if switches_mode or statement.calls(_LEAVES_VALUES):
+    plain = (call for call in statement.calls("train") if not call.keywords)
+    if statement.calls(_LEAVES_VALUES) or any("trainer" not in last_name(receiver(call)).lower() for call in plain):
         return set()
     given = (each for call in statement.calls("step|fit") for each in call.args)
     return changed_by(statement.node) | {each.id for each in given if isinstance(each, ast.Name)}

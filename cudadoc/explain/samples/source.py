@@ -1,7 +1,6 @@
 """Reads samples as a DataLoader does, and says where they lie beneath Subset and ConcatDataset."""
 
 import bisect
-import collections
 import copy
 import itertools
 import math
@@ -22,7 +21,7 @@ from torch.utils.data import (
 
 from ...program.adapters import adapt, datasets, fastai
 from ...program.objects.peek import attributes, is_a
-from ...program.objects.walk import UNWRITABLE, children
+from ...program.objects.walk import UNWRITABLE, children, nearest_first
 from ...report.origin import Link
 from ...sandbox import forked
 from ...support import faults, torch_internals
@@ -170,17 +169,14 @@ def outermost_beneath_subsets(dataset: Any) -> Any:
 
 def reachable(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yields each object that the variables hold with the shortest expression for it, nearest first."""
-    waiting = collections.deque((name, value, 1) for name, value in list(variables.items()) if _is_users_name(name))
-    seen: set[int] = set()
-    while waiting and len(seen) < _MAX_NAMED:
-        name, value, depth = waiting.popleft()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        yield name, value
-        if depth < _MAX_DEPTH and not is_a(value, Tensor, torch.optim.Optimizer) and not adapt(value).is_table:
-            parts = children(value, _MAX_CHILDREN)
-            waiting += [(name + step, part, depth + 1) for step, part in parts if _is_public(step)]
+    roots = [each for each in list(variables.items()) if _is_users_name(each[0])]
+    return (each[:2] for each in nearest_first(roots, _public_parts, _MAX_NAMED, _MAX_DEPTH - 1))
+
+
+def _public_parts(value: Any) -> list[tuple[str, Any]]:
+    is_closed = is_a(value, Tensor, torch.optim.Optimizer) or adapt(value).is_table
+    parts = [] if is_closed else children(value, _MAX_CHILDREN)
+    return [(step, part) for step, part in parts if _is_public(step)]
 
 
 def named(target: object, variables: Mapping[str, Any]) -> tuple[str | None, Any]:

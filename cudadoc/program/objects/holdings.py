@@ -1,6 +1,5 @@
 """What a loader, a Trainer, an optimizer or a schedule holds, read without running any of its code."""
 
-from collections import deque
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -19,8 +18,8 @@ _TRAINED_WITH = {".model", ".model_wrapped", ".optimizer", ".lr_scheduler", ".tr
 
 
 class Part(NamedTuple):
-    value: Any
     path: str  # from the variable, such as `loader.dataset`
+    value: Any
     holders: tuple[Any, ...]  # from the variable's own value down
 
     @property
@@ -59,14 +58,7 @@ def identity(value: Any) -> object:
 
 def parts(name: str, value: object) -> list[Part]:
     """Lists a variable's value and what it holds, nearest first."""
-    found: dict[int, Part] = {}
-    waiting = deque([Part(value, name, ())])
-    while waiting and len(found) < _MAX_PARTS:
-        if id((part := waiting.popleft()).value) not in found:
-            found[id(part.value)] = part
-            held = (each for each in children(part.value) if not peek.is_a(each[1], int, float, str, type(None)))
-            waiting += [Part(each, part.path + step, (*part.holders, part.value)) for step, each in held]
-    return list(found.values())
+    return [Part(*each) for each in walk.nearest_first([(name, value)], children, _MAX_PARTS)]
 
 
 def children(value: Any) -> list[tuple[str, Any]]:
@@ -80,6 +72,17 @@ def children(value: Any) -> list[tuple[str, Any]]:
         return [(step, each) for step, each in walk.children(value) if step in _TRAINED_WITH - remade]
     is_open = peek.package_of(type(value)) == "__main__" or _classes(value) & (_FEEDERS | _WRAPPERS)
     return walk.children(value, _MAX_PARTS) if is_open and kind(value) != "model" else []
+
+
+def has_weights(value: object) -> bool:
+    """Says whether a value is a module with parameters, or a list or dict with one."""
+    inner = (each for _, each in walk.children(value, _MAX_PARTS)) if peek.is_a(value, list, dict, nn.Module) else ()
+    is_own = peek.is_a(value, nn.Module) and bool(peek.attributes(value).get("_parameters"))
+    return is_own or any(peek.is_a(each, nn.Module) and has_weights(each) for each in inner)
+
+
+def has_state(value: object) -> bool:
+    return has_weights(value) or peek.is_a(value, Optimizer, LRScheduler)
 
 
 def weights_in(optimizer: object) -> set[int]:

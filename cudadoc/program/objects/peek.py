@@ -5,7 +5,7 @@ import contextlib
 import operator
 from collections.abc import Callable, Mapping
 from types import GetSetDescriptorType, MemberDescriptorType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -114,11 +114,7 @@ def length(value: Any) -> int | None:
     return sizes[0] if sizes else None
 
 
-class NameLookup(Protocol):
-    def get(self, name: str, /) -> Any: ...
-
-
-def evaluate(node: ast.AST | None, variables: NameLookup, read: Callable[[Any, str], Any] = attribute) -> Any:
+def evaluate(node: ast.AST | None, variables: Any, read: Callable[[Any, str], Any] = attribute) -> Any:
     """Works out constants, names, attributes, items, sizes and sums. Returns None for what would take code."""
 
     def value_of(part: ast.AST) -> Any:

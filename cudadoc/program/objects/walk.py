@@ -6,7 +6,7 @@ import itertools
 import keyword
 import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,12 +15,15 @@ from ...support import torch_internals
 from .peek import MODULE_STORES, attributes, is_a, package_of, slots
 
 _LEAVES = (str, bytes, int, float, types.ModuleType, types.CodeType, types.FrameType, types.BuiltinFunctionType)
+_SCALARS = {int, float, bool, str, bytes, type(None)}
 _COLLECTIONS: tuple[Any, ...] = (list, tuple, collections.deque, set, frozenset)
 _MODULE_MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"}
 UNWRITABLE = "[...]"  # the step to a child that no plain expression reaches
 
+Held = tuple[str, Any]  # a path or a step, and the value that it leads to
 
-def children(value: object, limit: int = sys.maxsize) -> list[tuple[str, Any]]:
+
+def children(value: object, limit: int = sys.maxsize) -> list[Held]:
     """Lists the first `limit` things that `value` holds directly, each with its step: `.name`, `[0]` or `['key']`.
 
     Elements come first, then a module's children, parameters and buffers, then attributes and slots. Classes,
@@ -31,7 +34,22 @@ def children(value: object, limit: int = sys.maxsize) -> list[tuple[str, Any]]:
     return list(itertools.islice(itertools.chain(_elements(value, limit), _named(value)), limit))
 
 
-def _elements(value: Any, limit: int) -> list[tuple[str, Any]]:
+def nearest_first(
+    roots: Iterable[Held], parts_of: Callable[[Any], Iterable[Held]], limit: int, depth: int = sys.maxsize
+) -> Iterator[tuple[str, Any, tuple[Any, ...]]]:
+    """Yields the roots and the objects within them, each once, with its shortest path and its holders along that."""
+    waiting: collections.deque[tuple[str, Any, tuple[Any, ...]]] = collections.deque((*each, ()) for each in roots)
+    seen: dict[int, Any] = {}  # an object that was freed would give its id to another
+    while waiting and len(seen) < limit:
+        path, value, holders = found = waiting.popleft()
+        if id(value) not in seen:
+            seen[id(value)] = value
+            yield found
+            parts = parts_of(value) if len(holders) < depth and len(waiting) < limit else ()
+            waiting += [(path + step, part, (*holders, value)) for step, part in parts if type(part) not in _SCALARS]
+
+
+def _elements(value: Any, limit: int) -> list[Held]:
     if is_a(value, dict):
         kind = collections.OrderedDict if is_a(value, collections.OrderedDict) and _has_plain_keys(value) else dict
         return [(_key_step(key), part) for key, part in list(itertools.islice(kind.items(value), limit))]
@@ -47,7 +65,7 @@ def _has_plain_keys(mapping: Any) -> bool:
     return set(map(type, dict.keys(mapping))) <= {str, int}
 
 
-def _named(value: object) -> Iterator[tuple[str, Any]]:
+def _named(value: object) -> Iterator[Held]:
     own = attributes(value) | slots(value)
     if is_a(value, torch.nn.Module):
         indexed = is_a(value, torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ParameterList)

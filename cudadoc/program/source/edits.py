@@ -6,22 +6,19 @@ from typing import Any, NamedTuple
 
 from ...report.advice import Placement
 from .document import Statement
-from .usage import nodes_in
 
 _PLAIN_OPERANDS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant)
 
 
 class Edit(NamedTuple):
     code: str
-    placement: Placement = "cell"
-    statement: Statement | None = None
+    placement: Placement
+    statement: Statement
 
     @property
-    def last_line(self) -> int | None:
+    def last_line(self) -> int:
         """Returns the last line that the edit replaces or follows. Of a loop or branch, only the header is replaced."""
-        if self.statement is None:
-            return None
-        return self.statement.node.end_lineno if self.placement == "after" else _header_end(self.statement)
+        return (self.statement.node.end_lineno or 0) if self.placement == "after" else _header_end(self.statement)
 
 
 def before(statement: Statement, code: str) -> Edit:
@@ -58,17 +55,14 @@ def merged(edits: Sequence[tuple[Statement, Mapping[Any, str]]]) -> list[Edit]:
 
 def with_keywords(statement: Statement, call: ast.Call, **changes: object) -> Edit:
     """Sets these keywords of one call to the given code, or removes them where that is None."""
-    given = {keyword.arg: keyword for keyword in call.keywords}
+    given, parts = {each.arg: each for each in call.keywords}, list[Any]([*call.args, *call.keywords])
+    codes = {part: statement.code(part) for part in parts}
+    codes |= {given[name]: "" if code is None else f"{name}={code}" for name, code in changes.items() if name in given}
     added = [f"{name}={code}" for name, code in changes.items() if code is not None and name not in given]
-    parts: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
-    is_removing = any(code is None and name in given for name, code in changes.items())
-    if is_removing or not parts or isinstance(parts[-1], ast.GeneratorExp):
-        kept = [part for part in parts if changes.get(getattr(part, "arg", None) or "", "") is not None]
-        codes = [_changed(statement, part, changes) for part in kept]
-        return replace(statement, {call: f"{operand(statement, call.func)}({', '.join([*codes, *added])})"})
-    edited: dict[ast.AST, str] = {part: _changed(statement, part, changes) for part in parts}
-    edited[parts[-1]] = ", ".join([edited[parts[-1]], *added])
-    return replace(statement, edited)
+    if not parts or not all(codes.values()) or isinstance(parts[-1], ast.GeneratorExp):
+        arguments = ", ".join(filter(None, [*codes.values(), *added]))
+        return replace(statement, {call: f"{operand(statement, call.func)}({arguments})"})
+    return replace(statement, codes | {parts[-1]: ", ".join([codes[parts[-1]], *added])})
 
 
 def operand(statement: Statement, node: ast.expr) -> str:
@@ -79,18 +73,11 @@ def operand(statement: Statement, node: ast.expr) -> str:
 def put_through(statement: Statement, node: ast.expr, template: str) -> Edit:
     """Puts one expression through a template such as "{x} - 1"."""
     code = template.replace("{x}", operand(statement, node))
-    parents = (each for each in nodes_in(statement.node) if node in ast.iter_child_nodes(each))
-    parent = next(parents, None)
-    binds_tighter = isinstance(parent, (ast.Attribute, ast.BinOp, ast.UnaryOp)) or (
-        isinstance(parent, ast.Subscript) and parent.value is node
-    )
+    parent = next((each for each in ast.walk(statement.node) if node in ast.iter_child_nodes(each)), None)
+    is_indexed = isinstance(parent, ast.Subscript) and parent.value is node
+    binds_tighter = is_indexed or isinstance(parent, (ast.Attribute, ast.BinOp, ast.UnaryOp))
     is_plain = isinstance(ast.parse(f"({code})", mode="eval").body, _PLAIN_OPERANDS)
     return replace(statement, {node: f"({code})" if binds_tighter and not is_plain else code})
-
-
-def _changed(statement: Statement, part: ast.expr | ast.keyword, changes: Mapping[str, object]) -> str:
-    name = part.arg if isinstance(part, ast.keyword) else None
-    return f"{name}={changes[name]}" if name and name in changes else statement.code(part)
 
 
 def _header_end(statement: Statement) -> int:

@@ -27,6 +27,7 @@ _SIZES = {"len", "size", "numel", "nunique", "shape", "device", "dtype", "ndim"}
 _FRESH = re.compile(r"(zeros|ones|full|empty|rand|randn|randint)(_like)?|new_\w+|arange|randperm|range|linspace")
 _DATA_KEYWORDS = ("dataset", "train_dataset", "eval_dataset", "train_dataloaders", "data", "tensors", "input")
 _COLLATE_KEYWORDS = ("collate_fn", "data_collator")
+_PAIRINGS = {"TensorDataset": 1, "zip": 1, "train_test_split": 2}  # how many items they give for each argument
 _ADDS_VALUES = ("append", "extend", "insert", "update", "copy_", "push", "add")
 
 FlowStage = Literal["loop", "collator", "transform", "data"]
@@ -194,10 +195,8 @@ class Flow:
             if constructor := own_class.method("__init__"):
                 self._entered_from.setdefault(constructor, (at, call))
             yield from self._returned(function, hop._replace(stage="transform"))
-        elif name in ("TensorDataset", "zip") and position is not None and 0 <= position < len(call.args):
-            yield hop._replace(node=call.args[position], keys=keys[1:])
-        elif name == "train_test_split" and position is not None and position // 2 < len(call.args):
-            yield hop._replace(node=call.args[position // 2], keys=keys[1:])
+        elif name in _PAIRINGS and position is not None and 0 <= position // _PAIRINGS[name] < len(call.args):
+            yield hop._replace(node=call.args[position // _PAIRINGS[name]], keys=keys[1:])
         elif name in ("random_split", "enumerate") and call.args:
             yield hop._replace(node=call.args[0], keys=keys[1:])
         elif name == "items" and owner and position is not None:

@@ -83,6 +83,11 @@ def assignments(node: ast.stmt) -> list[tuple[ast.expr, ast.expr]]:
     return []
 
 
+def written_target(node: ast.stmt) -> ast.expr | None:
+    """Returns the `a[i]` of `a[i] = b` and of `a[i] += b`."""
+    return node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
+
+
 def only_moves(node: ast.stmt, name: str) -> bool:
     """Says whether a statement gives a variable its own values again, as `y = y.to(device)` does."""
     return any(ast.unparse(target) == name == ast.unparse(bare(value)) for target, value in assignments(node))

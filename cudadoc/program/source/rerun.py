@@ -8,11 +8,8 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
-
 from ...report import Advice
 from ..objects import holdings, peek
-from ..objects.walk import children
 from .actions import Action
 from .cell import Cell
 from .document import Statement
@@ -25,11 +22,10 @@ from .usage import usage
 _PLOTS = re.compile(r".*(plot|show|hist|display).*")
 _HOLDS_ARGUMENTS = re.compile(r"|[A-Z].*|from_numpy|as_tensor|random_split")
 _KEPT = ("Dataset", "DataLoader", "Module", "Optimizer")  # never made only to be looked at
-_MAX_PARTS = 50
 
 
 class Rerun(NamedTuple):
-    cells: list[Cell]  # in order, ending with the failing one. An edited one is a copy, and a new one has no count
+    cells: list[Cell]  # in order, ending with the failing one. An edited one is a copy
     rebuilt: dict[str, int]  # the variables with a model that these cells build anew, and the count of that cell
     retrains: list[int]  # the counts of those that train, other than the failing one
     is_repeatable: bool  # False if the cells cannot give a right state
@@ -38,7 +34,7 @@ class Rerun(NamedTuple):
 
 def pasted(cell: Cell, lines: Sequence[Advice]) -> Cell:
     """Returns a copy of a cell with the lines that belong in it, or the cell itself if none does."""
-    own = [(each.site.line, each) for each in lines if each.site and each.site.cell == cell.count and _is_edit(each)]
+    own = [(each.site.line, each) for each in lines if each.site and each.site.cell == cell.count]
     text = list(cell.lines)
     for number, line in sorted(own, key=lambda pair: (-pair[0], pair[1].placement == "before")):
         first, last = number - 1, line.last_line or number
@@ -48,16 +44,11 @@ def pasted(cell: Cell, lines: Sequence[Advice]) -> Cell:
     return dataclasses.replace(cell, text="\n".join(text), failed_line=None) if own else cell
 
 
-def _is_edit(line: Advice) -> bool:
-    return bool(line.fix and line.site and line.placement != "cell")
-
-
 def cells_after_fix(
     lines: list[Advice], history: list[Cell], failing: Cell, variables: Mapping[str, object], also: Sequence[Cell] = ()
 ) -> Rerun:
     """Returns the cells to run once the lines are pasted. All statements of the cells in `also` count as edited."""
-    new = [Cell(line.fix) for line in lines if line.fix and not _is_edit(line)]
-    edited, by_hand = {line.site.cell for line in lines if line.site and _is_edit(line)}, {(c.id, c.text) for c in also}
+    edited, by_hand = {line.site.cell for line in lines if line.site}, {(c.id, c.text) for c in also}
     old = [cell for cell in distinct([*history, failing]) if cell is not failing]
     old = [*(cell for cell in old if not cell.failed or cell.count in edited or cell in also), failing]
     cells, plan = [pasted(cell, lines) for cell in old], _Plan(variables)
@@ -67,13 +58,13 @@ def cells_after_fix(
     for makers in map(plan.makers, schedules.values()):
         bound_too = (variables.get(name) for n in makers - plan.chosen for name in cells[n].usage.may_bind)
         plan.chosen |= set() if any(map(holdings.is_costly, bound_too)) else makers
-    is_repeatable = plan.complete(new) and edited <= {cell.count for cell in old}
+    is_repeatable = plan.complete() and edited <= {cell.count for cell in old}
     again = [(count, each) for n in sorted(plan.chosen) if (count := cells[n].count) for each in plan.cells[n]]
     bound = [(name, count) for count, each in again if not each.is_a_look for name in sorted(each.binds - each.uses)]
-    rebuilt = {name: count for name, count in bound if _holds_model(variables.get(name))}
+    rebuilt = {name: count for name, count in bound if holdings.has_weights(variables.get(name))}
     retrains = list({count: None for count, each in again if each.trains and count != failing.count})
     run_on = [name for name, names in schedules.items() if not plan.makers(names) <= plan.chosen]
-    return Rerun([*new, *(cells[n] for n in sorted(plan.chosen))], rebuilt, retrains, is_repeatable, run_on)
+    return Rerun([cells[n] for n in sorted(plan.chosen)], rebuilt, retrains, is_repeatable, run_on)
 
 
 def _schedules(failing: Intent, variables: Mapping[str, object]) -> dict[str, set[str]]:
@@ -96,9 +87,7 @@ class _Plan:
         self._views: dict[str, set[str]] = {}
         self._makers: dict[str, list[Action]] = {}  # of each variable so far, back to one that surely binds it
         self._makers_for: dict[Action, dict[str, list[Action]]] = {}
-        self._readers: dict[
-            str, list[tuple[Action, str | None]]
-        ] = {}  # of each variable, while they could read it again
+        self._readers: dict[str, list[tuple[Action, str | None]]] = {}  # while they could read the variable again
         self._holders: dict[str, set[str]] = {}  # after `b = Wrapper(a)`, a change of `a` shows through `b`
         self._holders_for: dict[Action, set[str]] = {}
         self._spoiled: dict[Action, set[str]] = {}
@@ -151,11 +140,8 @@ class _Plan:
     def makers(self, names: set[str]) -> set[int]:
         return {self._place[maker] for name in names for maker in self._makers.get(name, ())}
 
-    def complete(self, new: list[Cell]) -> bool:
-        """Chooses the cells to run after these new ones, and says whether they give a right state."""
-        statements = (each for cell in new for each in cell.statements if not each.parent)
-        actions = [Action(each, self._program, self._views, self._variables) for each in statements]
-        set_first = {name: self._makers.get(name, [])[:1] for each in actions for name in each.binds | each.changes}
+    def complete(self) -> bool:
+        """Chooses the cells to run, and says whether they give a right state."""
         lasting, waiting, is_known = self._lasting(), {*self.chosen, len(self.cells) - 1}, True
         self.chosen = set()
         while waiting:
@@ -163,8 +149,8 @@ class _Plan:
             needs = [self._makers_for[action][name] for action in self.cells[n] for name in self._spoiled[action]]
             is_known &= all(needs)
             waiting |= {self._place[maker] for makers in needs for maker in makers} - self.chosen
-            waiting = waiting or set(self._reached(lasting, set_first)) - self.chosen
-        return is_known and not any(self._place[maker] in self.chosen for each in set_first.values() for maker in each)
+            waiting = waiting or set(self._reached(lasting)) - self.chosen
+        return is_known
 
     def _lasting(self) -> dict[Action, set[str]]:
         """Finds what each action writes, without the names that it sets only to print or plot them."""
@@ -184,9 +170,9 @@ class _Plan:
             lasting[action] |= wanted
         return lasting
 
-    def _reached(self, lasting: dict[Action, set[str]], set_first: dict[str, list[Action]]) -> Iterator[int]:
+    def _reached(self, lasting: dict[Action, set[str]]) -> Iterator[int]:
         """Goes through the notebook as if the chosen cells ran, and yields those that must run too."""
-        different = {name for name, makers in set_first.items() if not makers}  # in their value or their identity
+        different: set[str] = set()  # in their value or their identity
         renewed: dict[str, set[str]] = {}  # the parts that are written again, and lack what later cells did to them
         rebound: dict[str, str] = {}  # and the statement that wrote each of them last
         for n, cell in enumerate(self.cells):
@@ -195,7 +181,7 @@ class _Plan:
             for action in cell:
                 is_reached, holders = bool(action.uses & given), self._holders_for[action]
                 surely_bound = action.binds - action.may_miss
-                is_run |= is_reached and bool(action.trains or lasting[action] - (set_first.keys() - action.binds))
+                is_run |= is_reached and bool(action.trains or lasting[action])
                 written = action.spoils or {(name, "") for name in lasting[action]}
                 if action.is_constant and all(rebound.get(name) == action.text for name in action.binds):
                     written = set()  # `device = "cuda"` once more
@@ -207,9 +193,7 @@ class _Plan:
                     names = names | action.may_miss
                 else:
                     after -= surely_bound
-                    after |= {name for name in action.binds if _has_state(self._variables.get(name))}
-                for each in (given, after, different):
-                    each.update(name for name, makers in set_first.items() if action in makers)
+                    after |= {name for name in action.binds if holdings.has_state(self._variables.get(name))}
                 needed += [self._place[maker] for name in names for maker in self._makers_for[action][name]]
             if is_run:
                 yield from (n, *needed)
@@ -231,15 +215,3 @@ def _overlap(key: str, *others: str) -> bool:
 
 def _target(node: ast.stmt) -> str:
     return ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else ""
-
-
-def _has_state(value: object) -> bool:
-    return _holds_model(value) or peek.inherits(value, "torch", "Optimizer", "LRScheduler")
-
-
-def _holds_model(value: object) -> bool:
-    """Says whether a value is a module with parameters, or a list or dict with one."""
-    parts = [part for _, part in children(value, _MAX_PARTS)] if peek.is_a(value, list, dict, torch.nn.Module) else []
-    if peek.is_a(value, torch.nn.Module) and peek.attributes(value).get("_parameters"):
-        return True
-    return any(peek.is_a(part, torch.nn.Module) and _holds_model(part) for part in parts)

@@ -78,8 +78,7 @@ class Example:
         assert bool(fixes) == bool(self.outcome), report["advice"]
         if fixes:
             cells, places = self.pasted(fixes), [count - self.first_count for count in report["rerun"]]
-            new = [each["fix"] for each in fixes if not each["site"]]
-            for cell in [*new, *(cells[place] for place in places), *cells[places[-1] + 1 :], self.outcome]:
+            for cell in [*(cells[place] for place in places), *cells[places[-1] + 1 :], self.outcome]:
                 assert not notebook.ok(cell).reports
 
     def pasted(self, fixes):

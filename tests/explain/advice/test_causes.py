@@ -7,9 +7,16 @@ import pytest
 
 from tests.explain.advice.example import EXAMPLES
 
+# Two examples of each cause, with a fix and without, run in CI.
+KINDS = {}
+for each in EXAMPLES.values():
+    KINDS.setdefault((*each.causes, bool(each.outcome)), []).append(each)
+REPEATS = [each for examples in KINDS.values() for each in examples[2:]]
+CASES = [pytest.param(each, marks=[pytest.mark.thorough] * (each in REPEATS)) for each in EXAMPLES.values()]
+
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("example", EXAMPLES.values(), ids=str)
+@pytest.mark.parametrize("example", CASES, ids=str)
 def test_advice_fits_and_its_fix_gives_the_right_outcome(protected, example):
     report = example.fail(protected)
     example.check(report)

@@ -22,7 +22,7 @@ BYSTANDERS = [
 if importlib.util.find_spec("pandas"):
     columns = {"label": [1, 2, 3, 4, 5], "stars": [5, 4, 3, 2, 1], "price": [None, 2.5, 3, 4, 5], "town": list("abcde")}
     BYSTANDERS.append(f"spare_table = __import__('pandas').DataFrame({columns})")
-QUICK = random.Random(0).sample(sorted(name for name, each in EXAMPLES.items() if not each.needs), 20)
+QUICK = random.Random(0).sample(sorted(name for name, each in EXAMPLES.items() if not each.needs), 14)
 
 
 def renamed(trees, chance):

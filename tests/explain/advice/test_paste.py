@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cudadoc.explain.advice.facts import Facts
-from cudadoc.explain.advice.fixes.remedies import missing_names, pasteable
+from cudadoc.explain.advice.fixes.pasting import missing_names, pasteable
 from cudadoc.program.source import document
 from cudadoc.program.source.edits import Edit, with_keywords
 from cudadoc.report import Error, Finding, Report, TensorInfo
@@ -38,20 +38,22 @@ def program(tmp_path):
         ("after", 2, {"late", "batch", "inside", "below"}),
         ("before", 4, {"inside", "below"}),
         ("before", 5, {"below"}),
-        ("cell", None, {"batch", "inside", "below"}),
     ],
 )
 def test_a_name_exists_only_in_its_scope_and_after_it_is_set(program, placement, line, missing):
     facts, source = program
     code = "print(torch, from_elsewhere, early, late, batch, inside, below, [n for n in range(3)])"
-    assert missing_names(facts, Edit(code, placement, line and source.statement_at(line))) == missing
+    assert missing_names(facts, Edit(code, placement, source.statement_at(line))) == missing
 
 
 def test_a_missing_import_is_added_and_any_other_name_withholds_the_whole_fix(program):
-    facts, _ = program
-    assert pasteable(facts, [Edit("np.sort(early)")])[0].code == "import numpy as np\nnp.sort(early)"
-    assert pasteable(facts, [Edit("early - 1"), Edit("labels - 1")]) == []
-    assert pasteable(facts, [Edit("early -")]) == []
+    facts, source = program
+    sort, lower, unknown, broken = (
+        Edit(code, "before", source.statement_at(7))
+        for code in ("np.sort(early)", "early - 1", "labels - 1", "early -")
+    )
+    assert pasteable(facts, [sort])[0].code == "import numpy as np\nnp.sort(early)"
+    assert pasteable(facts, [lower, unknown]) == pasteable(facts, [broken]) == []
 
 
 @given(

@@ -71,7 +71,7 @@ for x, y in loader:
     ("label", "cause"),
     [
         ("max(i % 3, 3 * (i in (3, 2001)))", "stray_samples"),
-        ("i % 4", "too_few_outputs"),
+        pytest.param("i % 4", "too_few_outputs", marks=pytest.mark.thorough),
         ("i % 3 + 1", "labels_one_based"),
     ],
 )

@@ -28,7 +28,7 @@ def lines(origin):
     return [step["site"]["code"] for step in origin["trail"]]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.thorough), 2])
 def test_the_sample_is_exact_through_shuffling_and_subsets(guarded, workers):
     subset = "Subset(Subset(photos, range(1, 90, 2)), range(44, 0, -1))"
     guarded.ok(PHOTOS, f"loader = DataLoader({subset}, 4, shuffle=True, num_workers={workers})")

@@ -160,14 +160,6 @@ def test_an_unknown_first_cell_cannot_be_repeated():
     assert not plan("y -= 1|use(y)", 1, "y -= 2", "replace").is_repeatable
 
 
-def test_a_new_cell_comes_first_and_must_not_be_undone():
-    apart = plan(f"{BUILD}|print(model)|{TRAIN}", 1, "model.head = Linear()", "cell")
-    together = plan(f"{BUILD.replace('|', ';')}|{TRAIN}", 1, "model.head = Linear()", "cell")
-
-    assert (counts(apart), apart.rebuilt, apart.is_repeatable) == ([None, 2, 4], {}, True)
-    assert not together.is_repeatable
-
-
 def test_a_cell_that_ran_twice_is_named_once_after_the_one_that_made_its_variable():
     cells = notebook("y = read()|y -= 1|z = f(y)|y -= 1|use(z)")
 

@@ -14,7 +14,8 @@ from ...fix import Promise
 from ..facts import Facts
 from ..facts.columns import Column
 from ..facts.suspects import Suspect
-from .remedies import Remedy, unused_name
+from ..hypothesis import Remedy
+from .pasting import unused_name
 from .samples import last_change
 
 _MAX_SPELLED_OUT = 24

@@ -9,7 +9,7 @@ from ....program.objects import peek
 from ....program.source.edits import Edit, after, replace, with_keywords
 from ....program.source.nodes import argument, called, variable_of
 from ..facts import Facts
-from .remedies import Remedy, remedy
+from ..hypothesis import Remedy, remedy
 
 _EMBEDDING_OPTIONS = ("padding_idx", "max_norm", "sparse")
 

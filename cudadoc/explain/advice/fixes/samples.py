@@ -16,7 +16,8 @@ from ....report import SplitCount
 from ...samples.source import outermost_beneath_subsets
 from ..facts import Facts
 from ..facts.columns import Column
-from .remedies import Remedy, atop_failing_cell, pasteable, remedy, unused_name
+from ..hypothesis import Remedy, remedy
+from .pasting import atop_failing_cell, unused_name
 
 _MAX_LISTED = 50
 
@@ -152,7 +153,7 @@ def _from_loaders(facts: Facts, splits: list[SplitCount]) -> list[list[Edit]]:
             restated.append(f"{split.name} = {statement.code(call).replace(statement.code(given), smaller, 1)}")
     in_place = []
     for edit in merged(changes):
-        first = [line for statement, line in setups if statement.site == edit.statement.site]  # type: ignore[union-attr]
+        first = [line for statement, line in setups if statement.site == edit.statement.site]
         in_place.append(edit._replace(code="\n".join([*first, edit.code])))
     again = "\n".join([*(line for _, line in setups), *restated])
     return [in_place, atop_failing_cell(facts, again) if splits and len(restated) == len(splits) else []]
@@ -174,13 +175,8 @@ def _maker_of(facts: Facts, split: SplitCount) -> tuple[CallAt, ast.expr] | None
 
 
 def count_values(facts: Facts) -> list[Edit]:
-    """Prints how often each value occurs: in the whole loader if it can be named, and otherwise in each batch."""
-    origin, options = facts.origin, []
-    if origin.loader and origin.batch_field is not None and facts.report.context == "alive":
-        values = f"torch.cat([batch{origin.batch_field}.flatten() for batch in {origin.loader}])"
-        options.append([Edit(f"print({values}.unique(return_counts=True))")])
-    if hop := facts.passed:
-        item = f'["{hop.keys[0]}"]' if hop.keys else ""
-        values = operand(hop.statement, bare(hop.node)) + item
-        options.append([before(hop.statement, f"print({values}.unique(return_counts=True))")])
-    return next((edits for edits in options if pasteable(facts, edits)), [])
+    """Prints how often each value occurs in each batch."""
+    if not (hop := facts.passed):
+        return []
+    values = operand(hop.statement, bare(hop.node)) + (f'["{hop.keys[0]}"]' if hop.keys else "")
+    return [before(hop.statement, f"print({values}.unique(return_counts=True))")]

@@ -5,8 +5,7 @@ import itertools
 from ....program.source.edits import after
 from ....program.source.nodes import called, outline, variable_of
 from ..facts import Facts
-from ..fixes.remedies import Remedy, remedy
-from ..hypothesis import Hypothesis, Readings
+from ..hypothesis import Hypothesis, Readings, Remedy, remedy
 from ..phrases import at, how_many, noun, quoted, some, the_size
 
 

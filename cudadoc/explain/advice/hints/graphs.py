@@ -6,8 +6,7 @@ from ....program.source.nodes import variable_of
 from ..facts import Facts
 from ..facts.role import edge_list
 from ..fixes import recode
-from ..fixes.remedies import Remedy, remedy
-from ..hypothesis import Hypothesis, Readings
+from ..hypothesis import Hypothesis, Readings, Remedy, remedy
 from ..phrases import the_size
 
 

@@ -10,8 +10,7 @@ from ....program.source.nodes import argument, called, receiver
 from .. import thresholds
 from ..facts import Facts
 from ..fixes import marks, recode
-from ..fixes.remedies import Remedy, remedy
-from ..hypothesis import Hypothesis, Readings
+from ..hypothesis import Hypothesis, Readings, Remedy, remedy
 from ..phrases import at, quoted, some, the_size
 
 # A function that resizes, the keyword and position by which it takes its method, and its name for "nearest".

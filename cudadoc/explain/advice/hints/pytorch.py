@@ -6,8 +6,7 @@ from ....program.objects import peek
 from ....program.source.edits import after
 from ....program.source.nodes import argument, called
 from ..facts import Facts
-from ..fixes.remedies import remedy
-from ..hypothesis import Hypothesis, Readings
+from ..hypothesis import Hypothesis, Readings, remedy
 from ..phrases import some
 
 

@@ -17,9 +17,8 @@ from ....program.vocabularies import Vocabulary
 from .. import thresholds
 from ..facts import Facts
 from ..fixes import samples
-from ..fixes.remedies import Remedy, remedy
 from ..fixes.resize import resized
-from ..hypothesis import Hypothesis, Readings
+from ..hypothesis import Hypothesis, Readings, Remedy, remedy
 from ..phrases import numbered, quoted, some, the_size
 
 _DEFAULT_NEW_TOKENS = 20
@@ -46,7 +45,7 @@ def outside_vocabulary(facts: Facts) -> Readings:
     elif model and not is_ordinary:
         text += "Tokens were probably added without resizing the model. Do that before you create the optimizer."
         edits, is_frozen = _resized_embeddings(facts, model, vocabulary), _has_frozen_rows(facts, model)
-        edits += _trainable_embeddings(facts, model) if is_frozen else []
+        edits += _trainable_embeddings(facts, model) if is_frozen and edits else []
         remedies = remedy(edits, new_size=_rows_for(facts, vocabulary), keeps_rows=True)
         yield Hypothesis("tokens_added", text + _FROZEN * is_frozen, remedies, "shown")
     else:
@@ -84,7 +83,7 @@ def _resized_embeddings(facts: Facts, model: Layer, vocabulary: Vocabulary) -> l
         if call.args and statement in order and all(order.index(each) < order.index(statement) for each in added):
             return [before(statement, statement.code(call.args[0]) + resize)]
     places = [*added, *filter(None, [bindings.definition(variable_of(model.path))])]
-    return [after(max(places, key=order.index), model.path + resize) if places else Edit(model.path + resize)]
+    return [after(each, model.path + resize) for each in sorted(places, key=order.index)[-1:]]
 
 
 def _pretrained_model(facts: Facts) -> Layer | None:

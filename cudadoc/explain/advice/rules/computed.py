@@ -16,9 +16,8 @@ from ..facts import Facts
 from ..facts.non_finite import float16_autocast
 from ..facts.suspects import WRITING, OperationKind, Suspect
 from ..fixes import recode
-from ..fixes.remedies import remedy
 from ..fixes.resize import resized
-from ..hypothesis import Hypothesis, Readings
+from ..hypothesis import Hypothesis, Readings, remedy
 from ..phrases import at, noun, route, some, spot, the_size
 from . import marks
 

@@ -4,9 +4,8 @@ from .. import thresholds
 from ..facts import Facts
 from ..facts.declared import marker_declaration
 from ..fixes import marks, recode
-from ..fixes.remedies import remedy
 from ..fixes.resize import resized
-from ..hypothesis import Hypothesis
+from ..hypothesis import Hypothesis, remedy
 from ..phrases import the_size
 from .counts import USUAL_MARKS, Case
 

@@ -14,8 +14,7 @@ from ....report.render.words import number
 from .. import thresholds
 from ..facts import Facts
 from ..facts.non_finite import float16_autocast, risky_among
-from ..fixes.remedies import remedy
-from ..hypothesis import Hypothesis, Readings
+from ..hypothesis import Hypothesis, Readings, remedy
 from ..phrases import at, quoted, some, spot
 
 _HOLDS_A_SOFTMAX = re.compile(r"attention|transformer_encoder|^sub .*(Categorical|logsumexp)")  # operator and line

@@ -14,8 +14,7 @@ from ....report.render.words import number
 from .. import thresholds
 from ..facts import Facts
 from ..fixes import recode
-from ..fixes.remedies import Remedy, remedy
-from ..hypothesis import Hypothesis, Readings
+from ..hypothesis import Hypothesis, Readings, Remedy, remedy
 from ..phrases import at, spot
 
 

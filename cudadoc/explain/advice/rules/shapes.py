@@ -8,9 +8,8 @@ from ....program.source.edits import replace
 from ....program.source.nodes import argument, bare, base_name, called, first_index, receiver, variable_of
 from ..facts import Facts
 from ..facts.limit import last_layer, output_size
-from ..fixes.remedies import remedy
 from ..fixes.resize import resized
-from ..hypothesis import Hypothesis, Readings
+from ..hypothesis import Hypothesis, Readings, remedy
 from ..phrases import at, noun, quoted, spot, the_size
 
 _SIZE_SETTINGS = ("out_features", "num_embeddings", "num_labels", "num_classes", "vocab_size", "out_channels")

@@ -1,12 +1,10 @@
-"""Edits that together mend a fault, and whether each name that they read exists where they go."""
+"""Where a line can be pasted, and whether each name that it reads exists there."""
 
 import builtins
-from typing import Any, NamedTuple
 
 from ....program.source.document import parse
 from ....program.source.edits import Edit, before
 from ....program.source.usage import parameters_of, reads_and_binds, usage
-from ...fix import Promise
 from ..facts import Facts
 
 _IMPORTS = {
@@ -17,19 +15,6 @@ _IMPORTS = {
     "torchvision": "import torchvision",
     "AutoTokenizer": "from transformers import AutoTokenizer",
 }
-
-
-class Remedy(NamedTuple):
-    """Edits that together mend the whole fault."""
-
-    edits: list[Edit]
-    promise: Promise
-    note: str = ""  # a sentence on what they cover
-
-
-def remedy(edits: list[Edit], note: str = "", **promise: Any) -> list[Remedy]:
-    """Returns the one remedy that these edits are, or none if there are no edits. The keywords are a `Promise`'s."""
-    return [Remedy(edits, Promise(**promise), note)] if edits else []
 
 
 def atop_failing_cell(facts: Facts, code: str) -> list[Edit]:
@@ -65,19 +50,17 @@ def missing_names(facts: Facts, edit: Edit) -> set[str] | None:
     if tree is None:
         return None
     reads = usage(tree.body).reads - set(vars(builtins))
-    if edit.placement == "replace" and edit.statement:
+    if edit.placement == "replace":
         reads -= reads_and_binds(edit.statement.node)[0]
     return {name for name in reads if not _exists(facts, name, edit)}
 
 
 def _exists(facts: Facts, name: str, edit: Edit) -> bool:
     bindings, at = facts.bindings, edit.statement
-    if at is None:
-        return name in facts.variables
-    inside = (each for each in at.document.statements if at.line <= each.line <= (edit.last_line or 0))
-    if edit.placement == "after" and any(bindings.rebinds(each, name) for each in inside):
-        return True
-    if bindings.definition(name, at):
+    inside = (each for each in at.document.statements if at.line <= each.line <= edit.last_line)
+    if bindings.definition(name, at) or (
+        edit.placement == "after" and any(bindings.rebinds(it, name) for it in inside)
+    ):
         return True
     if owner := at.function_owning(name):
         return owner is not at.function or name in parameters_of(owner.node)
