@@ -32,7 +32,8 @@ class NotEnforced(RuntimeError):
 def install(scratch: Path, allow: Collection[str] = ()) -> Sandbox:
     """Contains this process for good. Call it once, before any thread starts. Like `confine`, it may fork."""
     os.environ.update(environment(scratch, allow))
-    folder, tempfile.tempdir, sys.dont_write_bytecode = str(scratch.resolve()), os.environ["TMPDIR"], True
+    tempfile.tempdir, sys.dont_write_bytecode = os.environ["TMPDIR"], True
+    folder = str(scratch.resolve())
     if enforced := confine(scratch):
         seccomp.forbid_outside(allow)
         landlock.forbid_outside(folder, "network" in allow)

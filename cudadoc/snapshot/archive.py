@@ -143,9 +143,6 @@ class Archive:
         if self.index["format"] > FORMAT:
             raise StateError(f"The saved state has format {self.index['format']}, which needs a newer cudadoc.")
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.index["blobs"]
-
     def blob(self, name: str, verify: bool) -> memoryview:
         offset, length, crc = self.index["blobs"][name]
         data = memoryview(self._map)[offset : offset + length]

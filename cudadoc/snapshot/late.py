@@ -70,6 +70,8 @@ class LateWriter:
                     self.writer.tables = IndexTables()
                     self.added.tensors = self.writer.tables.tensors
 
+        if not (items or extra):
+            return
         writer.file.flush()
         size, terms = writer.size, forked.Terms(self.deadline + _GRACE_SECONDS, writer.stop, (), [writer.file.fileno()])
         try:

@@ -27,9 +27,9 @@ from .plan import RestorePlan
 from .state_files import NotebookIdentity, States
 
 _CONTAINERS = (list, dict, set)
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _MAX_WALKED = 10**6
-_MAX_NAMES = 12
-_MAX_REASONS = 6
+_MAX_NAMES, _MAX_REASONS = 12, 6
 
 
 @dataclass
@@ -175,7 +175,7 @@ def _account(
     if kept := [name for name in plan.kept if _differs(plan.values[name], namespace[name])]:
         yield f"  Left as you have them: {_listed(kept)}. To replace them: %cudadoc restore --overwrite"
     imported = index["streams"]["others"].get("imports", ())
-    data = [name for name, value in plan.restored.items() if not _is_code(value) and name not in imported]
+    data = [name for name, value in plan.restored.items() if not is_a(value, *_CODE) and name not in imported]
     data.sort(key=lambda name: not plan.contents[name].weights and not plan.contents[name].trained)
     code = len(plan.restored) - len(data)
     also = f"; also {code:,} imports and definitions" if code > 1 else "; also 1 import or definition" if code else ""
@@ -239,10 +239,6 @@ def _ways_on(index: dict[str, Any], older: States, namespace: Collection[str]) -
 def _listed(names: Collection[str], most: int = _MAX_NAMES) -> str:
     shown = ", ".join(one_line(name, 200) for name in list(names)[:most])
     return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
-
-
-def _is_code(value: object) -> bool:
-    return is_a(value, type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 
 
 def _differs(saved: object, present: object) -> bool:

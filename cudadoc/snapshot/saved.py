@@ -107,7 +107,10 @@ class SavedState:
         return self._not_kept or self._not_written
 
     def archives(self, deadline: float, stop: threading.Event, extra: Mapping[str, object]) -> list[str]:
-        """Gives the files for a replay, with the values in `extra` as they are now. Raises StateError or Stopped."""
+        """Gives a replay's files: the state, and the late data that it lacks, with `extra` as it is now.
+
+        Raises StateError or Stopped.
+        """
         if self._keeping and not self._keeping.facts["is failing cell"]:
             raise StateError("The variables were not copied before the cell.")
         while not self.wait(0.05):
@@ -117,26 +120,21 @@ class SavedState:
                 raise StateError("The snapshot is still being written to disk.")
         if self._not_written:
             raise StateError("The snapshot could not be written to disk.")
-        first, self._rest = Archive(self._path, read_only=True), self._scratch.folder / "rest"
+        written, self._rest = Archive(self._path, read_only=True).index["blobs"], self._scratch.folder / "rest"
+        lacking = [each for each in self._snapshot.late_data() if each.reached and each.blob not in written]
+        room = state_files.room(self._rest.parent)
+        if (needed := sum(each.size for each in lacking if isinstance(each, Stored))) > room:
+            raise StateError(f"It needs {memory.amount(needed)} of disk, and {memory.amount(room)} is free.")
         try:
             with home.replacing(self._rest) as file:
-                writer = Writer(file, state_files.room(self._rest.parent), stop)
-                self._write_rest(writer, first, extra, deadline)
+                writer, unsaved = Writer(file, room, stop), dict.fromkeys(extra, "something that cannot be saved")
+                writer.tables.streams["extra"] = {"names": [], "skipped": unsaved}  # unless the late writer lists them
+                late = LateWriter(self._snapshot, self._variables(), _FIRST_KEY_OF_REST, deadline, written)
+                late.write(writer, lacking, extra)
+                writer.finish({})
         except OSError as error:
             raise StateError(f"The data for it could not be written to disk: {error.strerror or error}.") from None
         return [str(self._path), str(self._rest)]
-
-    def _write_rest(self, writer: Writer, first: Archive, extra: Mapping[str, object], deadline: float) -> None:
-        """Writes a replay's second file: the reached late data that the `first` lacks, and `extra` as it is now."""
-        lacking = [each for each in self._snapshot.late_data() if each.reached and each.blob not in first]
-        if (needed := sum(each.size for each in lacking if isinstance(each, Stored))) > writer.limit:
-            raise StateError(f"It needs {memory.amount(needed)} of disk, and {memory.amount(writer.limit)} is free.")
-        unsaved = dict.fromkeys(extra, "something that cannot be saved")  # unless the late writer lists them anew
-        writer.tables.streams["extra"] = {"names": [], "skipped": unsaved}
-        if lacking or extra:
-            late = LateWriter(self._snapshot, self._variables(), _FIRST_KEY_OF_REST, deadline, first.index["blobs"])
-            late.write(writer, lacking, extra)
-        writer.finish({})
 
     def remove_rest(self) -> None:
         """Deletes what `archives` wrote. Call it when the replay or the scan has ended."""
@@ -220,8 +218,8 @@ def write_copies(snapshot: Snapshot, writer: Writer, limit: float) -> None:
 def finish(snapshot: Snapshot, variables: Mapping[str, Any], writer: Writer, facts: dict[str, Any]) -> None:
     """Follows `write_copies` with the late data, and with the index, which also gets `facts`."""
     writer.limit = min(writer.limit, writer.size + _LATE_BYTES)
-    if items := snapshot.late_data():
-        LateWriter(snapshot, variables, _FIRST_LATE_KEY, time.monotonic() + _LATE_SECONDS, ()).write(writer, items, {})
+    late = LateWriter(snapshot, variables, _FIRST_LATE_KEY, time.monotonic() + _LATE_SECONDS, ())
+    late.write(writer, snapshot.late_data(), {})
     writer.tables.streams.update(snapshot.streams)
     writer.tables.add_storages(snapshot.storages.values())
     writer.tables.tensors.update(snapshot.tensors)
@@ -229,7 +227,6 @@ def finish(snapshot: Snapshot, variables: Mapping[str, Any], writer: Writer, fac
         "python": sys.implementation.cache_tag,
         "cells": {name: [cell.text, cell.count, cell.id] for name, cell in list(history.by_filename.items())},
         "modules": imports.locations(),
-        "late": {late.key: late.variable for late in snapshot.late.values()},
         "within": _within(snapshot.storages.values()),
         "next hook": torch.utils.hooks.RemovableHandle.next_id,
     }

@@ -28,7 +28,7 @@ for x, y in loader:
 """
 
 
-@pytest.fixture(params=["win32", "darwin"])
+@pytest.fixture(params=["win32", pytest.param("darwin", marks=pytest.mark.thorough)])
 def pretence(request, needs_gpu):
     folders = [str(Path(__file__).with_name("site")), gpu.environment().get("PYTHONPATH")]
     return {"PRETENDED_PLATFORM": request.param, "PYTHONPATH": os.pathsep.join(filter(None, folders))}

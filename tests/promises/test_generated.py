@@ -58,9 +58,10 @@ def test_a_healthy_notebook_runs_the_same_with_and_without_cudadoc(start):
         assert outputs[1] == outputs[0], "\n".join(cells)
 
 
-def test_each_restored_variable_is_as_it_was_at_the_stated_moment(start):
+@pytest.mark.parametrize("rounds", [1, pytest.param(3, marks=pytest.mark.thorough)])
+def test_each_restored_variable_is_as_it_was_at_the_stated_moment(start, rounds):
     dice, counts = random.Random(SEED), {"before": 0, "late": 0, "not restored": 0}
-    for things in hands(dice, size=8, rounds=2):
+    for things in hands(dice, size=8, rounds=rounds):
         notebook = generate(dice, things)
         source = "\n".join(notebook.cells)
         names = sorted(

@@ -181,7 +181,10 @@ def test_lmdb_is_read_in_place_and_written_in_a_copy(sandbox):
     assert sandbox.run("import lmdb\n" + show + put.format("b") + show) == "1\n2\n"
 
 
-@pytest.mark.parametrize("library", OPTIONAL)
+THROUGH_PYTHON = {name: pytest.param(name, marks=pytest.mark.thorough) for name in ("matplotlib", "tensorboard")}
+
+
+@pytest.mark.parametrize("library", [THROUGH_PYTHON.get(name, name) for name in OPTIONAL])
 def test_other_libraries(sandbox, library):
     require(library)
     sandbox.write("file", "the user's own")
