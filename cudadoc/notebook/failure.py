@@ -227,10 +227,9 @@ class Failure:
             if self.offer and (resume := self.offer.status(report)) != report.resume:  # a replay began with an old one
                 report = replace(report, resume=resume)
             report = report if report.stale == self._stale else replace(report, stale=self._stale)
-            is_new = report != self.report
             if latest.report is self.report:
                 latest.report = report
-            self.report = report
-            if is_new:
+            self.report, earlier = report, self.report
+            if report != earlier:
                 with faults.optional("updating the report"):
                     self._view.update(report, redraw)

@@ -23,14 +23,13 @@ from ..program.objects.peek import attribute, is_a
 from ..program.objects.walk import contents
 from ..program.source import frames
 from ..program.source.cell import Cell
-from ..program.source.document import Document, Statement
+from ..program.source.document import Statement
 from ..program.source.nodes import copied, parsed_at
 from ..program.source.slicing import Program
-from ..program.source.usage import DEFINITIONS, blocks_of, reads_and_binds, statements_in, usage
+from ..program.source.usage import LOOPS, blocks_of, reads_and_binds, statements_in, usage
 from ..support import torch_internals
 from .job import LOCAL, READER, LoopBody
 
-_LOOPS = (ast.For, ast.While)
 _MODES = re.compile(r"\b(no_grad|enable_grad|set_grad_enabled|inference_mode|autocast)\b")
 _TRAINS = re.compile(r"\.fit\w*\(|(?i:trainer)\.\w+\(")
 _MAX_WALKED = 500
@@ -105,7 +104,7 @@ def _users_step(
         (place, outer, part)
         for place in reversed(places)
         for outer, part in place.enclosing()
-        if isinstance(outer.node, _LOOPS) and part in outer.node.body
+        if isinstance(outer.node, LOOPS) and part in outer.node.body
     ]
     over_batches = [each for each in loops if reader and _iterates_over(each[1].node, each[0], reader, namespace)]
     if loops:
@@ -114,7 +113,7 @@ def _users_step(
     else:
         place, loop, failing = places[-1], None, places[-1].statement.node
         around = [outer.node for outer, _ in place.enclosing()]
-    body = _block_that_holds(failing, loop or place.statement.parent, place.statement.document)
+    body = blocks_of(loop.node)[0] if loop else place.statement.block
     same_line = [each for each in body[body.index(failing) + 1 :] if each.lineno == failing.end_lineno]  # after a `;`
     body, header = body[: body.index(failing) + 1], loop.node if loop and over_batches else None
     if header is None:
@@ -153,13 +152,6 @@ def _packed(
     return FailingStep(LoopBody(code, filename, cell, module, name, iterators), roots)
 
 
-def _block_that_holds(node: ast.stmt, parent: Statement | None, document: Document) -> list[ast.stmt]:
-    if parent is None:
-        return document.tree.body
-    blocks = [parent.node.body] if isinstance(parent.node, DEFINITIONS) else blocks_of(parent.node)
-    return next(block for block in blocks if node in block)
-
-
 def _iterates_over(loop: ast.stmt, place: _UserFrame, reader: Source, namespace: dict[str, Any]) -> bool:
     """Says whether the loop's header makes a loader, or names the batch's loader or a progress bar around it."""
     if not isinstance(loop, ast.For) or (header := ast.unparse(loop.iter)).startswith("range("):
@@ -178,7 +170,7 @@ def _after_long_work(body: list[ast.stmt], program: Program) -> list[ast.stmt]:
         functions = [node for name in called if isinstance(node := program.definitions[name].node, ast.FunctionDef)]
         nodes = statements_in([statement, *(each for function in functions for each in function.body)])
         return any(
-            isinstance(node, _LOOPS) or (not blocks_of(node) and _TRAINS.search(ast.unparse(node))) for node in nodes
+            isinstance(node, LOOPS) or (not blocks_of(node) and _TRAINS.search(ast.unparse(node))) for node in nodes
         )
 
     last_long = max((n for n, statement in enumerate(body[:-1]) if is_long(statement)), default=-1)

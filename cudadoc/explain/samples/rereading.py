@@ -7,7 +7,7 @@ user's code and sets their generators, so it is only for a fork or the replay's 
 import itertools
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -55,19 +55,15 @@ class Rereader:
         """Returns the `changes` of these reads, and then of other samples, for as long as a moment allows."""
         deadline = time.monotonic() + _CHECK_SECONDS
         changed: dict[str, int] = {}
-        for read in itertools.chain(first_reads[:_MAX_CHECKED], self._other_reads()):
-            with faults.may_fail("looking into a sample"):  # it may be on the GPU
-                changed |= self.changes(read)
+        others: list[int] = []  # from all over it, since a change that happens once shows only in a sample not yet read
+        with faults.may_fail("a dataset's length"):
+            others += itertools.islice(spread(len(self.source.dataset)), _MAX_CHECKED)
+        for each in (*first_reads[:_MAX_CHECKED], *others):
+            with faults.may_fail("looking into a sample"):  # it may be on the GPU, or the loop may have used it up
+                changed |= self.changes(each if isinstance(each, SampleRead) else self.read(each))
             if time.monotonic() > deadline:
                 break
         return changed
-
-    def _other_reads(self) -> Iterator[SampleRead]:
-        """Yields samples from all over the dataset. A change that happens once shows only in one not yet read."""
-        with faults.may_fail("a dataset's length"):
-            for index in itertools.islice(spread(len(self.source.dataset)), _MAX_CHECKED):
-                with faults.may_fail("reading a sample"):  # the loop's own read may have used it up
-                    yield self.read(index)
 
     def changes(self, read: SampleRead) -> dict[str, int]:
         """Returns the paths whose values the next read changes, with their sizes, in the sample or a batch of it."""
