@@ -52,8 +52,8 @@ class Vocabulary:
     size_code: str  # an expression for the number of rows that its ids need
     base_size: int  # before any tokens were added
     lookup: Callable[[int], object]
-    is_tokenizer: bool = True
-    is_used: bool = False  # the ids or the size are made from it
+    is_used: bool  # the ids or the size are made from it
+    is_tokenizer: bool = False
 
     def text(self, number: int) -> str | None:
         found = None
@@ -66,14 +66,14 @@ class Vocabulary:
 def as_vocabulary(path: str, value: Any, is_used: bool) -> Vocabulary | None:
     """Reads a tokenizer, or a dict that numbers words. A list of words counts only if the ids are made from it."""
     if found := transformers.token_lookup(value):
-        return Vocabulary(path, found.size_code.format(path), found.base_size, found.text)
+        return Vocabulary(path, found.size_code.format(path), found.base_size, found.text, is_used, is_tokenizer=True)
     if not peek.is_a(value, dict) or not 1 < dict.__len__(value) <= _MAX_WORDS:
         is_alphabet = is_used and type(value) is list and len(value) <= _MAX_WORDS and _are_single_words(value)
-        return Vocabulary(path, f"len({path})", len(value), value.__getitem__, False) if is_alphabet else None
+        return Vocabulary(path, f"len({path})", len(value), value.__getitem__, is_used) if is_alphabet else None
     texts = _numbering(value)
     size_code = f"max({path}.values()) + 1" if str in map(type, dict.keys(value)) else f"max({path}) + 1"
     is_numbering = len(texts) == dict.__len__(value) and max(texts) <= 2 * len(texts)
-    return Vocabulary(path, size_code, len(texts), texts.get, False) if is_numbering else None
+    return Vocabulary(path, size_code, len(texts), texts.get, is_used) if is_numbering else None
 
 
 def _are_single_words(items: list[Any]) -> bool:

@@ -139,9 +139,7 @@ class Bindings:
         """Returns the user's own function that calling this expression would run. A class has none."""
         if isinstance(callee, ast.Name):
             local = self.definition(callee.id, at) if at.function_owning(callee.id) else None
-            if local and local.is_function:
-                return local
-            if found := self.program.definitions.get(callee.id):
+            if found := local if local and local.is_function else self.program.definitions.get(callee.id):
                 return found if found.is_function else None
         if owner := self._class_behind(callee, at):
             return owner.method("forward") or owner.method("__call__")

@@ -255,11 +255,6 @@ class BasicFacts:
         """Lists everything that the bad argument is computed from."""
         return self.inputs_of(*self._on_failing_line, *self._traced())
 
-    def objects_among(self, hops: list[Hop]) -> set[int]:
-        """Returns the id() of each object that the hops name or call."""
-        nodes = ((getattr(hop.node, "func", hop.node), hop.statement) for hop in hops)
-        return {id(self.bindings.value(node, statement)) for node, statement in nodes}
-
     @cached_property
     def is_filtered(self) -> bool:
         """Says whether some rows may have been chosen by their values on the way."""

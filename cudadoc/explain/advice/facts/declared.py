@@ -1,6 +1,7 @@
 """What the user has declared: the classes, the values that mean "no label", and the tokenizers and word lists."""
 
 import ast
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -48,7 +49,7 @@ def marker_declaration(facts: BasicFacts, value: int, classes: list[Classes]) ->
 def _used_objects(facts: BasicFacts, size: Size | None) -> set[int]:
     """Returns the id() of each object that the bad values or the size are computed from."""
     named = [Hop(size.statement, node) for node in ast.walk(size.node) if isinstance(node, ast.expr)] if size else []
-    return facts.objects_among([*facts.inputs, *named])
+    return {id(facts.bindings.value(getattr(it.node, "func", it.node), it.statement)) for it in [*facts.inputs, *named]}
 
 
 def _class_lists(facts: BasicFacts, size: Size | None) -> Iterator[Classes]:
@@ -59,24 +60,16 @@ def _class_lists(facts: BasicFacts, size: Size | None) -> Iterator[Classes]:
             for column, names in datasets.class_label_names(value).items():
                 yield Classes(f"{path}.features[{column!r}]", dict(enumerate(names)))
         elif (numbers := numbered_names(value)) and not columns.issuperset(numbers.values()):
-            yield Classes(path, numbers, id(value) in used or _is_a_librarys_list(facts, path))
-
-
-def _is_a_librarys_list(facts: BasicFacts, path: str) -> bool:
-    if not path.endswith(_LIBRARY_CLASS_LISTS):
-        return False
-    return libraries.owns(peek.module_of(type(facts.stored_at(path.rpartition(".")[0]))))
+            owner = facts.stored_at(path.rpartition(".")[0]) if path.endswith(_LIBRARY_CLASS_LISTS) else None
+            is_declared = owner is not None and libraries.owns(peek.module_of(type(owner)))
+            yield Classes(path, numbers, id(value) in used or is_declared)
 
 
 def find_vocabularies(facts: BasicFacts, size: Size | None) -> list[Vocabulary]:
     """Lists the tokenizers, the dicts that number words, and the lists of words that the ids or the size come from."""
     used = _used_objects(facts, size)
-    found: list[Vocabulary] = []
-    for path, value in facts.namespace.others:
-        if len(found) < _MAX_VOCABULARIES and (vocabulary := as_vocabulary(path, value, id(value) in used)):
-            vocabulary.is_used = id(value) in used
-            found.append(vocabulary)
-    return found
+    found = (as_vocabulary(path, value, id(value) in used) for path, value in facts.namespace.others)
+    return list(itertools.islice(filter(None, found), _MAX_VOCABULARIES))
 
 
 def vocabulary_of(facts: BasicFacts, vocabularies: list[Vocabulary]) -> Vocabulary | None:

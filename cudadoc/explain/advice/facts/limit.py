@@ -27,9 +27,7 @@ _MAX_DEPTH = 5
 
 def find_limit(facts: BasicFacts, address: int | None) -> Limit | None:
     finding = facts.finding
-    if finding.bound is None:
-        return None
-    if finding.call == "one_hot":
+    if finding.bound is None or finding.call == "one_hot":
         count = _class_count(facts)
         return Limit(LimitSource(setting=ast.unparse(count))) if count and last_name(count) else None
     if facts.kind == "label":
@@ -88,7 +86,7 @@ def _size_name(module: object) -> str:
 
 
 def _table(facts: BasicFacts, bound: int, address: int | None) -> Limit | None:
-    shape = facts.finding.tensors[1].shape
+    shape = facts.indexed.shape
     tables = [each for each in facts.namespace.embeddings if peek.shape(peek.attribute(each.module, "weight")) == shape]
     same = [layer for layer in tables if address and peek.address(peek.attribute(layer.module, "weight")) == address]
     if not (layer := _choose(facts, same or tables)):
@@ -146,7 +144,7 @@ def _owner(layer: Layer) -> tuple[str, str | None]:
 
 def _tensor(facts: BasicFacts, address: int | None) -> Limit | None:
     """Finds the indexed tensor. Addresses are reused, so only a name on the failing line or a weight is certain."""
-    info, call = facts.finding.tensors[1], facts.call
+    info, call = facts.indexed, facts.call
 
     def fits(tensor: object) -> bool:
         return peek.shape(tensor) == info.shape and address in (None, peek.address(tensor))
@@ -241,10 +239,8 @@ def _model_makers(facts: BasicFacts, variable: str) -> list[CallAt]:
 
 def _furthest_back(facts: BasicFacts, place: Located, constructor: ast.Call) -> Located:
     for _ in range(_MAX_DEPTH):
-        node = place.node
-        if not isinstance(node, ast.Name) or _sizes_something_else(facts, place, constructor):
-            break
-        source = facts.bindings.only_source(node.id, place.statement)
+        is_own = isinstance(place.node, ast.Name) and not _sizes_something_else(facts, place, constructor)
+        source = facts.bindings.only_source(last_name(place.node), place.statement) if is_own else None
         if not source or not hasattr(source.node, "lineno"):
             break
         place = source

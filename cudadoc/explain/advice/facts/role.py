@@ -59,17 +59,13 @@ def edge_list(facts: BasicFacts) -> Hop | None:
 def _indexes_by_class(facts: BasicFacts) -> bool:
     """Says whether an index is a class: it picks from a model's scores, or a loss gets it too, or it is a mask."""
     call, finding = facts.call, facts.finding
-    if facts.table is not None or finding.bad_values == [-100] or _LIBRARY_LABELS.search(facts.library_code):
-        return True
-    if any(called(hop.node) in ("softmax", "log_softmax") for hop in facts.flow_of_table):
-        return True
-    if _is_mask(facts) and (len(finding.tensors[-1].shape) == 1 or finding.call.startswith("scatter")):
-        return True
-    if not call.bad:
-        return False
+    is_label = finding.bad_values == [-100] or _LIBRARY_LABELS.search(facts.library_code)
+    picks_scores = facts.table is not None or any(called(hop.node).endswith("softmax") for hop in facts.flow_of_table)
+    is_pixel = (len(finding.tensors[-1].shape) == 1 or finding.call.startswith("scatter")) and _is_mask(facts)
     losses = facts.bindings.calls_to("cross_entropy|nll_loss")
     targets = (argument(loss, 1, "target") for each, loss in losses if each.function is call.statement.function)
-    return ast.unparse(bare(call.bad)) in {ast.unparse(bare(target)) for target in targets if target}
+    is_target = call.bad and ast.unparse(bare(call.bad)) in {ast.unparse(bare(each)) for each in targets if each}
+    return bool(is_label or picks_scores or is_pixel or is_target)
 
 
 def _is_mask(facts: BasicFacts) -> bool:

@@ -114,15 +114,13 @@ class Splits:
             found = self._ancestors[variable] = {(variable, definition)}
             pairs = assignments(definition.node) if definition else []
             own = [pair for pair in pairs if ast.unparse(pair[0]) == variable] or pairs
-            for hop in facts.inputs_of(*(Hop(definition, value) for _, value in own if definition)):
+            for hop in facts.inputs_of(*(Hop(definition, node) for _, node in own if definition)):
                 name = hop.node.id if isinstance(hop.node, ast.Name) else ""
-                if _holds_samples(facts.variables.get(name)) and not hop.statement.function_owning(name):
+                value = facts.variables.get(name)
+                is_random = peek.inherits(value, "numpy", "Generator", "RandomState")
+                if is_data(value) and not is_random and not hop.statement.function_owning(name):
                     found.add((name, facts.bindings.last_new_values(name, hop.statement)))
         return self._ancestors[variable]
-
-
-def _holds_samples(value: object) -> bool:
-    return is_data(value) and not peek.inherits(value, "numpy", "Generator", "RandomState")
 
 
 def _are_alike(first: Any, second: Any) -> bool:

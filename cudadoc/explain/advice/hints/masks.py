@@ -35,7 +35,8 @@ def blended(facts: Facts) -> Readings:
     text = f"Values such as {some(bad[:: len(bad) // 3 + 1])} in {facts.subject('the mask')} are no classes: "
     cure = "Resize masks with nearest-neighbour sampling"
     stored = next((each.file for each in facts.origin.shown_samples if each.file_holds_value), None)
-    resize = None if stored else _blending_resize(facts)
+    seen = [(facts.made_at, call) for call in facts.made_at.calls()] if facts.made_at else []
+    resize = next(filter(None, (_nearest(*each) for each in [*seen, *calls_among(facts.flow)] if not stored)), None)
     if stored and stored.lower().endswith((".jpg", ".jpeg")):
         text += (
             f"{quoted(stored)} is a JPEG, whose lossy compression scatters values around each real one. Export the "
@@ -60,12 +61,6 @@ def _without_blending(facts: Facts, resize: Edit) -> list[Remedy]:
     else:
         note, edits = "That leaves 255, which probably marks unlabelled pixels.", marks.with_ignore_index(facts, 255)
     return remedy([resize, *edits] if edits else [], note, remakes_values=True, skipped=[255])
-
-
-def _blending_resize(facts: Facts) -> Edit | None:
-    """Returns the change that keeps a resize on the mask's way from blending."""
-    seen = [(facts.made_at, call) for call in facts.made_at.calls()] if facts.made_at else []
-    return next(filter(None, (_nearest(*each) for each in [*seen, *calls_among(facts.flow)])), None)
 
 
 def grey_levels(facts: Facts, values: list[int], renumbering: list[Remedy]) -> Hypothesis | None:
