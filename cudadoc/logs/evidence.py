@@ -21,6 +21,7 @@ _RANK = re.compile(r"(?:\[rank|\[default|Rank) ?([0-9]{1,6})\]|\[[0-9]{1,6},([0-
 _EXCEPTION_NAME = re.compile(r"[A-Za-z_.]*")
 _OTHER_ERROR = re.compile(r"(?:CUDA|HIP|cuDNN) (?:error: \w|out of memory)|cuda runtime error \([0-9]+\) : \w")
 _AVERTED = re.compile(r"couldendin\W*CUDAerror:$")  # the message of a stopped call quotes the error
+_PYTEST_LISTING = re.compile(r"\n> {3}.*\n(?:[ ^~]+\n)?E {3,}[\w.]*$")
 _BOILERPLATE = re.compile(r"\n|(?:CUDA|HIP) kernel errors|Search for `|Compile with `|frame #0| /\S+:[0-9]+: ")
 
 _ExceptionLine = tuple[str, PrintedTraceback | None]  # the line's start, as "RuntimeError: ", and the traceback above
@@ -121,6 +122,8 @@ class LogFacts:
         name = _EXCEPTION_NAME.match(line[::-1])
         heading = (name[0][::-1] if name else "") + mark.text
         stack = self._stacks.pop(self._rank, None)
+        if _PYTEST_LISTING.search(mark.before[-600:]):
+            stack = None  # the innermost frame's place is yet to come, and an outer one must not pass for it
         self._exception = heading, stack
         if by_cpu_error(message := heading + mark.after[:_LONGEST_MESSAGE].partition("\n")[0].strip()):
             self.on_cpu = message, stack

@@ -41,7 +41,7 @@ _PATTERNS = [
     ("cell_frame", r"Cell In ?\[[0-9]{1,9}\]"),
     ("cell_frame", r"Input In \[[0-9]{1,9}\]"),
     ("cell_frame", r"<ipython-input-[0-9]{1,9}-\w{1,20}>"),
-    ("file_frame", r"\.py(?::[0-9]{1,9},?)? in (?=[\w<])"),
+    ("file_frame", r"\.py(?::[0-9]{1,9}[,:]?)? in (?=[\w<])"),
     ("arrow", r"-> {1,5}[0-9]{1,9} "),
     ("arrow", r"❱ {1,5}[0-9]{1,9} "),
     ("here", r"<--- HERE"),  # TorchScript's

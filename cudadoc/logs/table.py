@@ -206,6 +206,19 @@ CHECKS = (
         "for 2d-2d grouped gemm", files="GroupMMCommon grouped_common", kernels="grouped_gemm",
     ),
     KnownAssertion(
+        "index_select", "an index into a sparse tensor is outside -n to n - 1", _COMPARE,
+        "index_select(): index out of bounds",
+    ),
+    KnownAssertion(
+        "segment_reduce", "a segment's length is negative", "Check that lengths are at least 0 and offsets never fall.",
+        "lengths_data[", files="SegmentReduce", kernels="segment_reduce",
+    ),
+    KnownAssertion(
+        "sparse_compressed_tensor", "the indices of a CSR, CSC, BSR or BSC tensor break the format's rules",
+        "Build the tensor on the CPU with check_invariants=True, which names the rule.",
+        common=".", files="ValidateCompressedIndicesCommon",
+    ),
+    KnownAssertion(
         "nccl_collective", "the input of an NCCL collective holds NaN",
         "Find where NaN first appears on this rank, for example with torch.autograd.detect_anomaly().",
         common="!isnan", files="NanCheck Utils", kernels="checkForNaN",
@@ -263,6 +276,7 @@ _CALLS = {
     "nccl_collective": "a torch.distributed collective with TORCH_NCCL_NAN_CHECK=1",
     "nll_loss": "nn.NLLLoss or F.nll_loss",
     "one_hot": "F.one_hot",
+    "sparse_compressed_tensor": "torch.sparse_csr_tensor and its kin",
     "put": "Tensor.put_",
     "scaled_grouped_mm": "torch._scaled_grouped_mm",
 }

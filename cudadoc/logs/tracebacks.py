@@ -1,4 +1,4 @@
-"""Follows a traceback as Python, IPython, rich or TorchScript prints it, keeping the frames that matter."""
+"""Follows a traceback as Python, IPython, rich, pytest or TorchScript prints it, keeping the frames that matter."""
 
 import re
 from dataclasses import dataclass
@@ -119,7 +119,8 @@ def _file_frame(mark: Mark) -> Site:
     heading = mark.before[-400:].rpartition("\n")[2]
     file = (heading.rpartition("File ")[2] if "File " in heading else heading.rpartition(" ")[2]) + ".py"
     function = _FUNCTION.match("in " + mark.after)
-    return _site(file, _number(mark.text), function, "")
+    code = _below("", mark.after.partition("\n")[2]) if mark.text.endswith(": in ") else ""  # pytest has no arrow
+    return _site(file, _number(mark.text), function, _code(code))
 
 
 def _site(file: str | None, line: int, function: re.Match[str] | None, code: str, cell: int | None = None) -> Site:

@@ -74,7 +74,7 @@ def test_an_error_that_only_nccls_watchdog_saw(error, status):
     ("frames", "line"),
     [
         ("│ /w/fit.py:22 in epoch     │\n│   21 │   step()   │\n│ ❱ 22 │   loss.item()   │\n╰────╯\n", 22),
-        ("fit.py:9: in test\n    epoch()\nfit.py:22: in epoch\n    loss.item()\nE   ", None),
+        ("fit.py:9: in test\n    epoch()\nfit.py:22: in epoch\n    loss.item()\nE   ", 22),
         ("fit.py:9: in test\n    epoch()\n_ _ _\n\n    def epoch():\n>       loss.item()\nE       ", None),
     ],
     ids=["rich", "pytest_short", "pytest_long"],
