@@ -12,6 +12,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 
 from cudadoc.report import Offender, Report, Scan
 from cudadoc.report.render import headline, reminder, to_html, to_markdown, to_page, to_text
+from cudadoc.report.render.blocks import Section, say
+from cudadoc.report.render.html import sections_html
 from cudadoc.report.render.pictures import explored
 from tests.report.render import samples
 from tests.report.render.hostile import REPORTS, TEXT, Page
@@ -100,3 +102,7 @@ def test_a_stored_unit_stays_out_of_a_tables_header():
     report = samples.labels()
     report.scan = Scan("done", offender_count=1, offenders=[Offender(3, {"7": 1})], unit="<blink>")
     assert_inert(to_html(report))
+
+
+def test_a_sections_title_stays_text():
+    assert_inert(sections_html("", [Section("failure", "1. <blink> got label 3", [say("A dry run's.")])]))
