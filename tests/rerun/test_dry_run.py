@@ -148,6 +148,16 @@ loader = DataLoader(rows, {chance.choice([4, 7, 16])}{options})"""
     assert guarded.run(cell).error.startswith("BadValueError")
 
 
+@pytest.mark.thorough
+def test_the_count_is_exact_beyond_the_samples_that_are_listed(guarded):
+    setup = f"{TENSORS}\nloader = DataLoader(TensorDataset(torch.randn(9000, 4), torch.arange(9000) % 3 + 1), 8)"
+
+    (limit,) = dry_run(guarded, setup, f"for x, t in loader: {STEP}").dry_run.limits
+
+    assert (limit.scan.offender_count, limit.scan.value_counts) == (3000, {"3": 3000})
+    assert [each.index for each in limit.scan.offenders] == list(range(2, 3000, 3))
+
+
 def test_an_interrupt_keeps_what_was_read(guarded):
     slow = """class Slow(Dataset):
     def __len__(self): return 10**9

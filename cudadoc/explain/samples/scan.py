@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from ...capture.rules.check import is_bad
 from ...program.objects.peek import attributes
 from ...report import Finding, Offender, Origin, Scan, SplitCount, Value
 from ...report.origin import Link, ScanState
 from ...support import faults, torch_internals
 from ..census import MAX_BAD_ROWS, Census, tally
 from . import describing, link
-from .fields import fields
+from .fields import fields, joined
 from .likeness import Likeness
 from .link import Argument
 from .rereading import Rereader, SampleRead
@@ -27,6 +28,7 @@ from .tracking import Epoch
 from .watching import Reading, watch
 
 _PROGRESS_SECONDS = 0.25
+_TOGETHER, _HELD_SECONDS = 256, 0.02  # the most samples that wait to be judged at once, and for how long
 _SURVEY_SECONDS = 0.3
 _MAX_SURVEYED = 2000
 _MAX_COUNTED = 200  # distinct bad values, and as many valid ones, over all splits
@@ -92,18 +94,27 @@ def scan(
 
 def read_once(scanners: "list[Scanner]", stream_seconds: float) -> Iterator[None]:
     """Shows each sample of one loader to all of its scanners, and yields now and then."""
-    first, began = scanners[0], time.monotonic()
-    drawn, told = first.target.source.drawn, began
-    for read in first.reads(None if drawn is None else sorted(set(map(int, drawn)))):
+    first, began, waiting = scanners[0], time.monotonic(), list[SampleRead]()
+    drawn, told, judged = first.target.source.drawn, began, began
+
+    def judge_waiting() -> None:
         with torch_internals.DisableTorchFunction():
-            for scanner in scanners:
-                scanner.judge(read)
-        if (now := time.monotonic()) > told + _PROGRESS_SECONDS:
+            for scanner in scanners if waiting else ():
+                scanner.judge_together(waiting)
+        waiting.clear()
+
+    for read in first.reads(None if drawn is None else sorted(set(map(int, drawn))), repeatable_every=_TOGETHER):
+        waiting.append(read)
+        if (now := time.monotonic()) > judged + _HELD_SECONDS or read.random_state or len(waiting) == _TOGETHER:
+            judge_waiting()
+            judged = time.monotonic()
+            first.is_cut = first.total is None and now > began + stream_seconds
+            if first.is_cut or any(scanner.is_changing for scanner in scanners):
+                break
+        if now > told + _PROGRESS_SECONDS:
             yield None
             told = time.monotonic()
-        first.is_cut = first.total is None and now > began + stream_seconds
-        if first.is_cut or any(scanner.is_changing for scanner in scanners):
-            break
+    judge_waiting()
     for scanner in scanners:
         scanner.unread = first.unread
         scanner.finish()
@@ -212,15 +223,19 @@ class Scanner:
             positions[beneath(split.dataset, position, False, self._source.dataset)[1]].append(position)
         return self._new_census(), positions
 
-    def reads(self, indices: Iterable[int] | None) -> Iterator[SampleRead]:
-        """Yields the samples at these indices that can be read. For None, or of a stream, it yields all."""
+    def reads(self, indices: Iterable[int] | None, repeatable_every: int = 1) -> Iterator[SampleRead]:
+        """Yields the samples at these indices that can be read. For None, or of a stream, it yields all.
+
+        Noting the random state takes longer than many a read, so after the first samples only some need have it.
+        """
         if self.total is None:
             with torch_internals.DisableTorchFunction():
                 self.is_changing = bool(self._reader.changes(self._reader.read(None)))
             yield from () if self.is_changing else (SampleRead(*pair, []) for pair in enumerate(self._source.dataset))
         for place, index in enumerate(range(self.total or 0) if indices is None else indices, 1):
             try:
-                yield self._reader.read(index)
+                is_repeatable = place <= _MAX_PLACED or not place % repeatable_every
+                yield self._reader.read(index) if is_repeatable else SampleRead(index, self._source.read(index), [])
             except Exception as error:
                 faults.note("reading a sample", error)
                 self.unread.append(index)
@@ -260,6 +275,22 @@ class Scanner:
             self._check_for_changes(read, bool(offender) and len(self.offenders) <= _CHECKED_OFFENDERS)
         if offender and self.target.splits:
             self._locate(offender, read, field)
+
+    def judge_together(self, reads: list[SampleRead]) -> None:
+        """Judges the last of some samples alone, and the others at once unless one of them has to be listed."""
+        *others, last = reads
+        found = [self._source.field_of(read.sample, self.link) for read in others if self.link.test == "range"]
+        parts = [link.windowed(field, self.link) for field in found if field is not None]
+        if others and len(parts) == len(others):
+            values = self.argument.converted(joined(parts), replace(self.link, window=None))
+            marks = is_bad(values, self.argument.valid)
+            if len(self.offenders) == MAX_BAD_ROWS or not marks.any():
+                each = zip(others, marks.split([part.numel() for part in parts]), strict=True) if marks.any() else ()
+                self.census.add(values, len(others), [read.index for read, own in each if own.any()])
+                self._count_bad(values[marks])
+                others = []
+        for read in (*others, last):
+            self.judge(read)
 
     def _count_bad(self, bad: Tensor) -> None:
         for value, count in tally(bad).items() if self.link.test != "length" else ():
@@ -335,7 +366,7 @@ class Scanner:
 class _ArrayScanner(Scanner):
     """A pass over the rows of an array, many at a time."""
 
-    def reads(self, indices: Iterable[int] | None) -> Iterator[SampleRead]:
+    def reads(self, indices: Iterable[int] | None, repeatable_every: int = 1) -> Iterator[SampleRead]:
         """Yields runs of rows, each under the number of its first. Asked for some indices, it spreads them evenly."""
         return (SampleRead(*each, []) for each in chunks(self._source.dataset, in_order=indices is None))
 

@@ -33,6 +33,7 @@ _TOO_HIGH: _Rules = {
     shapes.indexed_twice: _ANY,
     shapes.wrong_dimension: _ANY,
     shapes.swapped_coordinates: ("index",),
+    shapes.sized_for_a_subset: ("index", "category"),
     shapes.length_as_position: ("index",),
     shapes.set_without_effect: _ANY,
     shapes.head_not_used: ("label", "mask"),

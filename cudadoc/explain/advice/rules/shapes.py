@@ -3,6 +3,8 @@
 import ast
 import re
 
+from torch.utils.data import Subset
+
 from ....program.objects import peek
 from ....program.source.edits import replace
 from ....program.source.nodes import argument, bare, base_name, called, first_index, receiver, variable_of
@@ -72,6 +74,19 @@ def swapped_coordinates(facts: Facts) -> Readings:
             )
             swapped = replace(call.statement, {call.bad: second, part: first})
             yield Hypothesis("wrong_dimension", text, remedy([swapped]))
+
+
+def sized_for_a_subset(facts: Facts) -> Readings:
+    """Recognises a table with a row for each sample of a Subset, whose samples keep their old numbers."""
+    for path, value in facts.namespace.others:
+        indices = peek.attribute(value, "indices") if peek.is_a(value, Subset) else None
+        if type(indices) is list and len(indices) == facts.bound and set(facts.numbers) <= set(indices):
+            text = (
+                f"`{path}` is a subset of {facts.bound:,} samples, and {the_size(facts)}. But its samples keep their "
+                f"numbers in the whole dataset, which reach {facts.largest:,}. Size it by `len({path}.dataset)`."
+            )
+            yield Hypothesis("indexed_twice", text)
+            return
 
 
 def length_as_position(facts: Facts) -> Readings:
