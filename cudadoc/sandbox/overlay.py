@@ -1,15 +1,19 @@
 """A file tree made of the user's disk with scratch laid over it. All changes to the tree are made in scratch.
 
 The words are overlayfs's: *upper* is in scratch and may be changed, *lower* is the user's and may only be read. A
-*path* is what the replay sees, and a *place* is where that lies on disk. A name that an upper folder lacks is looked
-for in the lower folder that its LOWER file names, unless the upper one has a *whiteout* for it. So renaming a folder
-copies nothing. All of this is on disk, so DataLoader workers and the process that forked them see each other's changes.
+*path* is what the replay sees, and a *place* is where that lies on disk. A name in a folder is looked for in:
+
+1. the upper folder;
+2. else a note in the upper folder's NOTES, which is empty if the name was deleted, and otherwise holds the lower place
+   that was renamed to it (so renaming a data set copies nothing);
+3. else the lower folder named in the upper folder's LOWER file. A folder that the replay made has none.
+
+All of this is on disk, so DataLoader workers and the process that forked them see each other's changes.
 """
 
 import contextlib
 import errno
 import functools
-import hashlib
 import mmap
 import os
 import shutil
@@ -24,7 +28,7 @@ from .refusals import SPACE, WRITE, refuse
 HARMLESS_DEVICES = (os.devnull, "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 MAX_LINKS = 40
 _HIDDEN = ".cudadoc-overlay-"
-_LOWER = _HIDDEN + "lower"
+_LOWER, _NOTES = _HIDDEN + "lower", _HIDDEN + "notes"
 
 
 class Node(NamedTuple):
@@ -52,7 +56,7 @@ class Overlay:
         real.mkdir(self._roots)
         if not self.in_scratch(notebook_temporary):
             # What earlier cells left in the temporary folder is still found under `tempfile.gettempdir()`.
-            _write(join(scratch, "tmp", _LOWER), notebook_temporary)
+            _write_note(join(scratch, "tmp", _LOWER), notebook_temporary)
 
     def in_scratch(self, place: str) -> bool:
         return (place + os.sep).startswith(self.scratch + os.sep)
@@ -70,12 +74,14 @@ class Overlay:
 
     def names(self, folder: Node) -> list[str]:
         """Lists a folder. The user's entries come in the disk's order, on which a data set's numbering may depend."""
-        lower = real.listdir(folder.lower) if _require_folder(folder).lower else []
-        if upper := dict.fromkeys(real.listdir(folder.upper) if folder.upper else ()):
-            lower = [name for name in lower if _whiteout(name) not in upper]
+        names = dict.fromkeys(real.listdir(folder.lower) if _require_folder(folder).lower else (), True)
         if folder.lower == os.path.dirname(self.scratch):  # or a cell that copies or clears it would do so to scratch
-            lower = [name for name in lower if name != os.path.basename(self.scratch)]
-        return [name for name in dict.fromkeys(lower) | upper if not name.startswith(_HIDDEN)]
+            names[os.path.basename(self.scratch)] = False
+        if folder.upper:
+            if mode_of(notes := join(folder.upper, _NOTES)):
+                names |= {name: real.stat(join(notes, name)).st_size > 0 for name in real.listdir(notes)}
+            names |= dict.fromkeys(real.listdir(folder.upper), True)
+        return [name for name, is_present in names.items() if is_present and not name.startswith(_HIDDEN)]
 
     def readable(self, node: Node) -> str:
         """Returns the place to open for reading, and to stat. For a folder, `find` gets from there back to it."""
@@ -120,7 +126,7 @@ class Overlay:
         name = os.path.basename(node.path)
         upper = join(self.own(self._parent(node)), name) if name else self._upper_root(node.path)
         # Another worker may be doing the same, so the copy appears whole, and only the first one counts.
-        _copy_entry(node.place, draft := join(os.path.dirname(upper), _HIDDEN + os.urandom(8).hex()), keep)
+        _copy_entry(node.place, draft := _draft_beside(upper), keep)
         if not mode_of(upper):
             with contextlib.suppress(OSError):  # the other's folder has just come, and holds its LOWER file
                 real.replace(draft, upper)
@@ -146,11 +152,15 @@ class Overlay:
             raise os_error(errno.ENOTDIR if S_ISDIR(source.mode) else errno.EISDIR)
         if S_ISDIR(target.mode) and self.names(target):
             raise os_error(errno.ENOTEMPTY)
-        upper, slot = self.own(source), self._slot(target)
+        self._slot(source)  # fails before anything has changed if the folder is read-only
+        slot = self._slot(target)
+        if not source.upper:
+            self._note(target, source.place)
+        if target.upper and (S_ISDIR(target.mode) or not source.upper):
+            _remove_tree(target.upper)
+        if source.upper:
+            real.replace(source.upper, slot)
         self._hide(source)
-        if S_ISDIR(target.mode):
-            self.remove(target)
-        real.replace(upper, slot)
         self._note_change(source, target)
 
     def _find(self, path: str, follow: bool, links: int) -> Node:
@@ -196,8 +206,10 @@ class Overlay:
         if folder.path == self._roots:  # an upper place, from getcwd or a descriptor, means the path it stands for
             return self._root(os.fsdecode(bytes.fromhex(name)))
         if folder.upper and (mode := mode_of(upper := join(folder.upper, name))):
-            return Node(path, upper, _lower_of(upper) if S_ISDIR(mode) else None, mode)
-        mode = mode_of(lower) if lower and not (folder.upper and mode_of(join(folder.upper, _whiteout(name)))) else 0
+            return Node(path, upper, _read_note(join(upper, _LOWER)) if S_ISDIR(mode) else None, mode)
+        if folder.upper and (note := _read_note(join(folder.upper, _NOTES, name))) is not None:
+            lower = note
+        mode = mode_of(lower) if lower else 0
         return Node(path, None, lower if mode else None, mode)
 
     def _upper_root(self, root: str) -> str:
@@ -216,8 +228,17 @@ class Overlay:
     def _hide(self, node: Node) -> None:
         """Keeps anything lower from showing under the node's name."""
         upper, name = os.path.split(self._slot(node))
-        if (lower := self._parent(node).lower) and mode_of(join(lower, name)):
-            _write(join(upper, _whiteout(name)), "")
+        lower = self._parent(node).lower
+        if (lower and mode_of(join(lower, name))) or mode_of(join(upper, _NOTES, name)):
+            self._note(node, "")
+
+    def _note(self, node: Node, lower: str) -> None:
+        upper, name = os.path.split(self._slot(node))
+        try:
+            real.mkdir(join(upper, _NOTES))
+        except FileExistsError:
+            real.utime(upper)  # the import system lists a folder again only when its time changes
+        _write_note(join(upper, _NOTES, name), lower)
 
 
 def os_error(number: int) -> OSError:
@@ -248,19 +269,22 @@ def _require_folder(node: Node) -> Node:
     return node
 
 
-def _whiteout(name: str) -> str:
-    return _HIDDEN + hashlib.blake2s(os.fsencode(name)).hexdigest()  # the name itself may be as long as any can be
+def _draft_beside(place: str) -> str:
+    return join(os.path.dirname(place), _HIDDEN + os.urandom(8).hex())
 
 
-def _lower_of(upper: str) -> str | None:
-    with contextlib.suppress(FileNotFoundError), real.open_file(join(upper, _LOWER), "rb") as file:
-        return os.fsdecode(file.read())
-    return None  # the replay made this folder
+def _read_note(place: str) -> str | None:
+    if not real.access(place, os.F_OK):
+        return None
+    with real.open_file(place, "rb", buffering=0) as note:
+        return os.fsdecode(note.read())
 
 
-def _write(place: str, text: str) -> None:
-    with real.open_file(place, "wb") as file:
-        file.write(os.fsencode(text))
+def _write_note(place: str, lower: str) -> None:
+    draft = _draft_beside(place)
+    with real.open_file(draft, "wb") as note:
+        note.write(os.fsencode(lower))
+    real.replace(draft, place)
 
 
 def _copy_entry(source: str, target: str, keep: bool) -> None:
@@ -271,7 +295,7 @@ def _copy_entry(source: str, target: str, keep: bool) -> None:
         return
     if S_ISDIR(status.st_mode):
         real.mkdir(target)
-        _write(join(target, _LOWER), source)
+        _write_note(join(target, _LOWER), source)
     else:
         with real.open_file(target, "wb") as copy, real.open_file(source if keep else os.devnull, "rb") as original:
             shutil.copyfileobj(original, copy, 1 << 20)

@@ -156,7 +156,9 @@ def test_a_fork_shares_the_changes_and_the_refusals(sandbox):
 
 def test_renaming_a_data_set_copies_nothing(sandbox):
     sandbox.write("data/large", "x" * 1_000_000)
-    assert sandbox.run("os.rename('data', 'old'); print(os.path.getsize('old/large'))") == "1000000\n"
+    assert (
+        sandbox.run("os.rename('data', 'old'); os.rename('old/large', 'l'); print(os.path.getsize('l'))") == "1000000\n"
+    )
     assert sum(path.stat().st_size for path in sandbox.scratch.rglob("*") if path.is_file()) < 10_000
 
 
