@@ -99,7 +99,7 @@ class NotebookState:
         snapshot = snapshotter.take_roots(roots, options.snapshot_mb, options.snapshot_seconds)
         held = dict(roots)
         try:
-            saved = SavedState(snapshot, lambda: snapshotter.variables() | held, snapshotter.mirror, None)
+            saved = SavedState(snapshot, lambda: snapshotter.variables() | held, snapshotter.mirror, lender=self._saved)
             saved.catch_up()
         finally:
             held.clear()

@@ -56,3 +56,14 @@ def found_at(saved: Mapping[str, list[str]]) -> Iterator[None]:
         yield
     finally:
         sys.meta_path[:] = [each for each in sys.meta_path if each is not finder]
+
+
+@contextlib.contextmanager
+def working_in(folder: str | None) -> Iterator[None]:
+    """Changes the working folder for a moment, since a module may read a file by a relative path as it is imported."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # it is gone
+            if folder and folder != (own := os.getcwd()):
+                stack.callback(os.chdir, own)
+                os.chdir(folder)
+        yield

@@ -31,7 +31,9 @@ _SEARCHED = 2_000_000  # references, in each variable
 _SHARED_BELOW = 200_000  # objects: of a larger pickle, the containers are not shared with later ones
 _OWN_BLOB_FROM = 2**16
 _GRACE_SECONDS = 10  # for the last object, before the child that writes it is ended
+_ATTEMPTS, _KEYS_FOR_EACH = 10, 10**8  # a hook that crashes the child costs one attempt
 _SHAREABLE = (list, dict, set)
+_Item = Stored | Deferred
 
 
 class LateWriter:
@@ -54,38 +56,51 @@ class LateWriter:
         self._unchanged: set[int] = set()  # id() of objects that are as the early pickle has them
         self._alive: list[Pickler] = []
 
-    def write(self, writer: Writer, items: Sequence[Stored | Deferred], extra: Mapping[str, object]) -> None:
-        """Writes the stream `extra` and the `items`, until the time is up, the disk is full or a hook crashes.
+    def write(self, writer: Writer, items: Sequence[_Item], extra: Mapping[str, object]) -> None:
+        """Writes the stream `extra` and the `items`, until the time is up or the disk is full. Raises Stopped.
 
-        What the child adds counts only once it is reported. Raises Stopped.
+        When a hook crashes the child, another child goes on without that object.
         """
+        for _ in range(_ATTEMPTS):
+            if not (items or extra):
+                return
+            items, extra = self._attempt(writer, items, extra), {}
+            self._written.update(writer.tables.blobs)
+            self.added.count += _KEYS_FOR_EACH
+
+    def _attempt(self, writer: Writer, items: Sequence[_Item], extra: Mapping[str, object]) -> Sequence[_Item]:
+        """Writes in a child, whose work counts only once it is reported. Returns the items after one that ended it."""
 
         def work(_: object) -> Generator[tuple[int, IndexTables], None, None]:
             self.writer = copy.copy(writer)  # of the same file, but its tables hold only what is not yet reported
             self.writer.tables = IndexTables(tensors=self.added.tensors)
-            with quiet.unnoticed(uses_gpu=False), warning_filter.ignoring(), contextlib.suppress(OSError, OverLimit):
-                for _ in self._steps(items, extra):
-                    self.writer.file.flush()
-                    yield self.writer.size, self.writer.tables
-                    self.writer.tables = IndexTables()
-                    self.added.tensors = self.writer.tables.tensors
+            try:
+                with quiet.unnoticed(uses_gpu=False), warning_filter.ignoring():
+                    for _ in self._steps(items, extra):
+                        self.writer.file.flush()
+                        yield self.writer.size, self.writer.tables
+                        self.writer.tables = IndexTables()
+                        self.added.tensors = self.writer.tables.tensors
+            except (OSError, OverLimit) as error:
+                faults.note("writing late data", error)
 
-        if not (items or extra):
-            return
         writer.file.flush()
         size, terms = writer.size, forked.Terms(self.deadline + _GRACE_SECONDS, writer.stop, (), [writer.file.fileno()])
+        reported, has_crashed = 0, False
         try:
             with contextlib.closing(forked.stream(work, terms) if self.runs_hooks else work(None)) as steps:
-                for size, tables in steps:  # noqa: B007
+                for reported, (size, tables) in enumerate(steps, 1):  # noqa: B007
                     writer.tables.update(tables)
         except forked.CutShort as ending:
             if ending.state == "cancelled":
                 raise Stopped from None
             faults.note("writing late data", ending)
+            has_crashed = time.monotonic() < self.deadline
         writer.file.seek(0, os.SEEK_END)  # the child has moved the position, which a buffered file must learn
         writer.cut(size)
+        return items[reported:] if has_crashed and reported else ()  # the first report comes before any item
 
-    def _steps(self, items: Sequence[Stored | Deferred], extra: Mapping[str, object]) -> Iterator[None]:
+    def _steps(self, items: Sequence[_Item], extra: Mapping[str, object]) -> Iterator[None]:
         """Compares with the digests before any hook runs, and then writes. It pauses whenever a part is whole."""
         self._find_late_data()
         kept = (name for name, value in self._variables.items() if self.snapshot.identities.get(name) == id(value))
@@ -155,7 +170,7 @@ class LateWriter:
         pickler = _LatePickler(self, value, proven, in_band)
         try:
             with writer.blob(late.blob), bounded_recursion():
-                pickler.add(late.variable, value, late.reached)
+                pickler.add(late.variable, value, late.reached, named=False)  # so that equal data gives an equal blob
             for number, buffer in enumerate(buffers):
                 writer.add(f"{late.blob} buffer {number}", buffer.raw())
         except (OSError, Stopped):
@@ -292,6 +307,8 @@ class _LatePickler(Pickler):
     def _by_hooks(self, value: Any) -> Recipe | str:
         if not self._owner.runs_hooks:
             return reducers.lacking(f"an object of type {type(value).__qualname__}, which only its own code can save")
+        if is_a(value, Tensor) and not reducers.is_wrapper(value):
+            return reducers.of_rare_tensor(value)
         return reducers.own_recipe(value)
 
     def _if_large(self, value: object, size: int) -> None:

@@ -68,10 +68,10 @@ class Pickler(cloudpickle.Pickler):
         self._layer_classes: set[type] = set()
         self._temporary: set[int] = set()  # made for a recipe, so they could not be found again later
 
-    def add(self, name: str, value: object, reached: bool) -> None:
+    def add(self, name: str, value: object, reached: bool, named: bool = True) -> None:
         """Pickles one variable. Raises OverLimit or whatever pickling raises, after which the output is of no use."""
         self._variable, self._reached, self.objects = name, reached, 0
-        self.dump((name, value))
+        self.dump((name if named else "", value))
 
     def has_met(self, value: object) -> bool:
         """Says whether a variable's value is part of what has been pickled."""
@@ -306,7 +306,7 @@ class Pickler(cloudpickle.Pickler):
             return self._by_hooks(tensor)
         plain = reducers.plain_view(tensor)
         if plain.is_quantized or plain.is_nested:
-            return reducers.lacking("a quantized or nested tensor, which cannot be saved")
+            return self._by_hooks(tensor) if plain.is_cpu else reducers.unpicklable(tensor)
         requires_grad, is_leaf, gradient, hooks = reducers.autograd_state(tensor)
         if gradient is not None:
             self._priorities[id(gradient)] = CopyPriority.GRADIENT

@@ -238,3 +238,12 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return tensor.crow_indices(), tensor.col_indices(), tensor.values()
     return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
+
+def of_rare_tensor(tensor: Tensor) -> Recipe:
+    """Gives the recipe of a quantized or nested tensor, which only torch.save can take apart. That runs hooks."""
+    if not tensor.is_cpu:
+        return unpicklable(tensor)
+    saved = io.BytesIO()
+    torch.save(tensor, saved)
+    return Recipe(rebuild.saved_tensor, (saved,))

@@ -137,9 +137,10 @@ class Snapshot:
         return self.late[id(value)].key
 
     def late_data(self) -> list[Stored | Deferred]:
-        """Lists the late memory, the smallest first, and then the late objects."""
-        blocks = (stored for stored in self.storages.values() if stored.late)
-        return [*sorted(blocks, key=lambda stored: (not stored.reached, stored.size)), *self.late.values()]
+        """Lists the late memory, the smallest first, and then the late objects. What the cell reaches leads."""
+        blocks = sorted((stored for stored in self.storages.values() if stored.late), key=lambda stored: stored.size)
+        data: list[Stored | Deferred] = [*blocks, *self.late.values()]
+        return sorted(data, key=lambda each: not each.reached)
 
     def left_out(self) -> set[object]:
         """Returns what an outline leaves out: the id() of each late object, and the address and size of late memory."""

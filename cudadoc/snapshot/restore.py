@@ -19,7 +19,7 @@ from ..program.objects.peek import is_a
 from ..program.objects.walk import contents
 from ..report.render.safe import one_line
 from ..report.render.words import counted
-from . import quiet
+from . import imports, quiet
 from .archive import Archive, StateError
 from .digest import ATOMS
 from .loading import Loader
@@ -73,28 +73,34 @@ class Restorer:
             self._notebook.wait_for_writers()
             own, similar = self._notebook.states()
             older = {path: index for path, index in list(own.items())[1:] if index}
-            if not (path := self._next_earlier(older | similar, only, overwrite) if earlier else next(iter(own), None)):
+            if not (paths := self._earlier(older | similar, only, overwrite) if earlier else list(own)):
                 return _nothing_saved(earlier, next(iter(similar.values()), None))
-            archive = Archive(path, read_only=True)
+            archive = Archive(paths[0], read_only=True)
         except (OSError, StateError) as error:
             return f"cudadoc: {error} Nothing was changed."
         with quiet.unnoticed():
             told = self._restore(archive, only, overwrite, older)
+        if earlier:
+            told = told.replace("restore --overwrite", "restore --earlier --overwrite")
+            before = (index for index in older.values() if index["time"] < archive.index["time"])
+            if any(self._can_give(index, only, overwrite) for index in before):
+                told += "\nThe same command again goes further back."
         del archive
         gc.collect()  # frees what was loaded and not handed over, and the mapping of the file
-        return told.replace("restore --overwrite", "restore --earlier --overwrite") if earlier else told
+        return told
 
-    def _next_earlier(self, states: States, only: Collection[str], overwrite: bool) -> Path | None:
-        """Chooses the next earlier state that has something to give. A new command may take the last one again."""
+    def _earlier(self, states: States, only: Collection[str], overwrite: bool) -> list[Path]:
+        """Lists the earlier states that have something to give, in turn. A new command may take the last one again."""
         (last, last_command), command, paths = self._last_earlier, (set(only), overwrite), list(states)
         start = paths.index(last) + (command == last_command) if last and last in paths else 0
-        for path in paths[start:] + paths[:start]:
-            names = (name for stream in states[path]["streams"].values() for name in stream["names"])
-            wanted = (name for name in names if (name in only if only else not name.startswith("_")))
-            if any(overwrite or name not in self._namespace for name in wanted):
-                self._last_earlier = path, command
-                return path
-        return None
+        if paths := [path for path in paths[start:] + paths[:start] if self._can_give(states[path], only, overwrite)]:
+            self._last_earlier = paths[0], command
+        return paths
+
+    def _can_give(self, index: dict[str, Any], only: Collection[str], overwrite: bool) -> bool:
+        names = (name for stream in index["streams"].values() for name in stream["names"])
+        wanted = (name for name in names if (name in only if only else not name.startswith("_")))
+        return any(overwrite or name not in self._namespace for name in wanted)
 
     def _restore(self, archive: Archive, only: Collection[str], overwrite: bool, older: States) -> str:
         namespace = self._namespace
@@ -115,7 +121,8 @@ class Restorer:
             for name, (key, length) in given.containers.items()
             if type(live.get(key)) in _CONTAINERS and (name in tied or len(live[key]) == length)
         }
-        plan = RestorePlan(loader, existing, only, tied, containers)
+        with imports.working_in(None if quiet.threads_at_work() else archive.index.get("folder")):
+            plan = RestorePlan(loader, existing, only, tied, containers)
         salvaged = {name: pair for name, pair in plan.salvage().items() if name not in existing}
         stranded = self._stranded(plan)
         namespace.update(plan.restored | {name: value for name, (_, value) in salvaged.items()})

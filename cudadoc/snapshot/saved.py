@@ -47,12 +47,19 @@ class SavedState:
 
     Where there is a fork, it does the writing, from the kernel's memory as it is now, and outlives a restart.
     Elsewhere `catch_up` or the first `wait` does it, and nothing may change the variables until then.
+    `keeping` says how it is kept for a restore. Otherwise it lies in scratch, and borrows what the `lender` has too.
     """
 
     def __init__(
-        self, snapshot: Snapshot, variables: Callable[[], dict[str, Any]], mirror: Mirror, keeping: Keeping | None
+        self,
+        snapshot: Snapshot,
+        variables: Callable[[], dict[str, Any]],
+        mirror: Mirror,
+        keeping: Keeping | None = None,
+        lender: "SavedState | None" = None,
     ) -> None:
         self._snapshot, self._variables, self._keeping = snapshot, variables, keeping
+        self._lender: Path | None = lender._path if lender and not lender._not_kept else None
         self.folder, self.switches = snapshot.folder, snapshot.switches
         reached = [each for each in snapshot.storages.values() if each.reached]
         # Weights that are only read stay in the file, but Windows counts all of a copy-on-write mapping as memory.
@@ -120,14 +127,16 @@ class SavedState:
                 raise StateError("The snapshot is still being written to disk.")
         if self._not_written:
             raise StateError("The snapshot could not be written to disk.")
-        written, self._rest = Archive(self._path, read_only=True).index["blobs"], self._scratch.folder / "rest"
+        first, self._rest = Archive(self._path, read_only=True), self._scratch.folder / "rest"
+        written = first.index["blobs"]
         lacking = [each for each in self._snapshot.late_data() if each.reached and each.blob not in written]
         room = state_files.room(self._rest.parent)
         if (needed := sum(each.size for each in lacking if isinstance(each, Stored))) > room:
             raise StateError(f"It needs {memory.amount(needed)} of disk, and {memory.amount(room)} is free.")
         try:
             with home.replacing(self._rest) as file:
-                writer, unsaved = Writer(file, room, stop), dict.fromkeys(extra, "something that cannot be saved")
+                writer = Writer(file, room, stop, [first, *self._lenders()])
+                unsaved = dict.fromkeys(extra, "something that cannot be saved")
                 writer.tables.streams["extra"] = {"names": [], "skipped": unsaved}  # unless the late writer lists them
                 late = LateWriter(self._snapshot, self._variables(), _FIRST_KEY_OF_REST, deadline, written)
                 late.write(writer, lacking, extra)
@@ -163,7 +172,10 @@ class SavedState:
             mirror.clear()  # the writer has its own view of the copies, and a replay can use the memory
 
     def _be_writer(self, mirror: Mirror, gpu_is_lost: bool, sender: Connection, reading: Connection) -> NoReturn:
-        """Leaves the kernel's process group and its sockets, forks again so that nobody need wait, and writes."""
+        """Leaves the kernel's process group and its sockets, forks again so that nobody need wait, and writes.
+
+        Nothing confines this process, so it must leave all of the user's code to children that are contained.
+        """
 
         def let_go() -> None:
             mirror.discard_pages()
@@ -185,12 +197,20 @@ class SavedState:
         finally:
             os._exit(0)
 
+    def _lenders(self) -> list[Archive]:
+        """Opens the lender's file, if there is one, once it is written."""
+        if self._lender:
+            state_files.wait_for(self._lender)
+            with contextlib.suppress(StateError):  # it could not be written, or has been pruned
+                return [Archive(self._lender, read_only=True)]
+        return []
+
     def _write(self, let_go: Callable[[], None]) -> None:
         """Writes the file. It calls `let_go` after it has read the mirror's copies."""
         keeping = None if self._not_kept else self._keeping
         limit = min(state_files.room(self._path.parent), keeping.limit if keeping else math.inf)
         try:
-            write_copies(self._snapshot, writer := Writer(self._file), limit)
+            write_copies(self._snapshot, writer := Writer(self._file, lenders=self._lenders()), limit)
             let_go()
             finish(self._snapshot, self._variables(), writer, keeping.facts if keeping else {})
             state_files.complete(self._file, self._path)
@@ -227,6 +247,7 @@ def finish(snapshot: Snapshot, variables: Mapping[str, Any], writer: Writer, fac
         "python": sys.implementation.cache_tag,
         "cells": {name: [cell.text, cell.count, cell.id] for name, cell in list(history.by_filename.items())},
         "modules": imports.locations(),
+        "late": {late.key: late.variable for late in snapshot.late.values()},
         "within": _within(snapshot.storages.values()),
         "next hook": torch.utils.hooks.RemovableHandle.next_id,
     }

@@ -50,9 +50,7 @@ class NotebookIdentity:
     def wait_for_writers(self) -> None:
         """Waits for this kernel's writers. One may be left from before a restart that came right after a failure."""
         for path in state_folder().glob(f"{self._prefix}*.partial"):
-            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-                while path.exists() and not _try_lock(file):
-                    time.sleep(0.02)
+            wait_for(path)
 
     def states(self) -> tuple[States, States]:
         """Finds this notebook's own states, and those that may be its own: this kernel's first, and the newest first.
@@ -129,6 +127,13 @@ def abandon(file: BinaryIO) -> None:
         file.close()
     with contextlib.suppress(OSError):
         os.unlink(file.name)
+
+
+def wait_for(path: Path) -> None:
+    """Waits until the writer of this state has ended."""
+    with contextlib.suppress(FileNotFoundError), open(partial := path.with_suffix(".partial"), "rb") as file:
+        while partial.exists() and not _try_lock(file):
+            time.sleep(0.02)
 
 
 def _try_lock(file: BinaryIO) -> bool:

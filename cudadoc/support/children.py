@@ -15,11 +15,15 @@ _PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 def detach_fork() -> None:
     """Takes a new fork out of its parent's process group and event loop, and keeps it from leaving a core file.
 
-    It also stops the garbage collector, which would finalise the parent's objects.
+    It also stops the garbage collector, which would finalise the parent's objects, and drops the program's signal
+    handlers, which may save a checkpoint.
     """
     gc.disable()
     os.setsid()
     signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
     forbid_core_file()
     faulthandler.disable()
 

@@ -135,6 +135,7 @@ def test_each_earlier_run_can_be_reached_past_those_that_have_nothing(tmp_path):
     kernel = Kernel(tmp_path)
 
     assert [owner_for(kernel, earlier=earlier, overwrite=True) for earlier in (False, True, True, True)] == [*"cbab"]
+    assert ["further back" in kernel.restore(earlier=True, overwrite=True) for _ in "ab"] == [False, True]
 
 
 def test_the_sweep_spares_other_machines_and_the_users_own_folders(tmp_path):

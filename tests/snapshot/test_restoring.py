@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 import threading
 import warnings
@@ -12,7 +13,7 @@ import pytest
 
 from cudadoc.program.source.cell import Cell
 from cudadoc.sandbox import forked
-from cudadoc.snapshot import Stopped, restore
+from cudadoc.snapshot import Stopped, quiet, restore
 from cudadoc.snapshot.archive import Archive
 from cudadoc.snapshot.loading import Loader
 from cudadoc.support import home
@@ -70,8 +71,10 @@ def test_an_optimizer_is_held_back_from_a_model_that_was_built_anew(restarted):
 @pytest.mark.colab
 def test_a_class_is_imported_from_where_it_was(restarted, tmp_path, monkeypatch, way):
     (tmp_path / "src/space").mkdir(parents=True)
+    (tmp_path / "src/width.txt").write_text("4")
     (tmp_path / "src/nets.py").write_text(source := "import torch\nclass Net(torch.nn.Linear): pass\n")
-    (tmp_path / "src/space/nets.py").write_text(source)
+    (tmp_path / "src/space/nets.py").write_text(source + "open('width.txt').close()")
+    monkeypatch.setattr(quiet, "threads_at_work", lambda: False)  # pytest-xdist has a thread of its own
     path = list(sys.path)
     monkeypatch.setattr(sys, "path", list(path))
     kernel = restarted(f"import os, sys\n{way}", TRAINED.replace("nn.Linear", "nets.Net"), "model.eval()")
@@ -132,18 +135,18 @@ def test_no_later_stop_costs_the_weights_that_a_stopped_cell_trained(tmp_path):
 
 
 @pytest.mark.colab
-def test_the_state_at_a_stop_has_only_what_a_step_reads(tmp_path):
+def test_the_state_at_a_stop_has_only_what_has_changed_and_a_step_reads(tmp_path):
     cell = "import numpy\nrows, array = [str(n) for n in range(10**5)], numpy.random.rand(10**6)"
     kernel = Kernel(tmp_path).run(TRAINED.replace("4", "100_000"), cell)
-    kernel.stop("opt.step(); opt.zero_grad()")
+    kernel.stop("opt.step()")
 
-    saved = kernel.state.take_at_stop({"mine": kernel.value("model, opt, rows")})
+    saved = kernel.state.take_at_stop({"mine": kernel.value("model, opt, rows, array")})
 
     files = [Path(path) for path in saved.archives(float("inf"), threading.Event(), {})]
-    model, opt, rows = Loader(list(map(Archive, files)), {}).variables("reached")["mine"]
+    model, opt, *data = Loader(list(map(Archive, files)), {}).variables("reached")["mine"]
     assert model.weight.equal(kernel.value("model.weight")) and not opt.state
-    assert rows == kernel.value("rows")
-    assert 1_500_000 < sum(path.stat().st_size for path in files) < 1_700_000  # the weights and the rows
+    assert data[0] == kernel.value("rows") and (data[1] == kernel.value("array")).all()
+    assert 800_000 < sum(path.stat().st_size for path in files) < 900_000
     saved.close()
     kernel.state.close()
     assert not files[0].parent.exists()
@@ -228,16 +231,23 @@ rude = Hooked(None, lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 @pytest.mark.skipif(not forked.AVAILABLE, reason="hooks run only in a fork")
 @pytest.mark.colab
-def test_hooks_run_where_they_can_change_nothing_and_a_crash_costs_nothing_that_was_written(tmp_path, monkeypatch):
+def test_hooks_run_where_they_can_change_nothing_and_a_crash_costs_only_their_object(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     kernel = Kernel(tmp_path).run(TRAINED, HOOKS, "import numpy\nlarge = numpy.ones(10**6)")
 
-    kernel.fail("polite, rude").archives(float("inf"), threading.Event(), {})
+    kernel.run("""
+first, last = Hooked(None, rude.act), Hooked(open("data.txt"), int)
+signal.signal(signal.SIGCHLD, lambda *_, kernel=os.getpid(): os.getpid() == kernel or open("handled", "w"))""")
+
+    try:
+        kernel.fail("first, polite, rude, last").archives(float("inf"), threading.Event(), {})
+    finally:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     assert (kernel.value("calls, polite.file.read()"), os.listdir(tmp_path)) == (([], "abc"), ["data.txt"])
     restarted = Kernel(tmp_path)
-    assert "Not restored: rude" in restarted.restore()
-    assert restarted.value(f"polite.text, {TIED}, large.sum()") == ("abc", True, 10**6)
+    assert "Not restored: rude, first" in restarted.restore()
+    assert restarted.value(f"polite.text, last.text, {TIED}, large.sum()") == ("abc", "abc", True, 10**6)
 
 
 def test_where_nothing_contains_them_no_hook_runs_and_a_plain_model_comes_back(tmp_path, monkeypatch):

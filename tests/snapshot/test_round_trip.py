@@ -101,8 +101,7 @@ schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
 
     coo, csr, quantized, meta = loaded["odd"]
     assert (type(loaded["tagged"]).__name__, loaded["tagged"].tag, meta.is_meta) == ("Tagged", "mine", True)
-    assert all(torch.equal(each, torch.eye(2)) for each in (coo.to_dense(), csr.to_dense()))
-    assert type(quantized) is Missing
+    assert all(torch.equal(each, torch.eye(2)) for each in (coo.to_dense(), csr.to_dense(), quantized.dequantize()))
     assert loaded["lazy"](torch.ones(3)).shape == (2,)
     assert torch.equal(loaded["normed"](torch.eye(2)), namespace["normed"](torch.eye(2)))
     assert torch.equal(loaded["lstm"](torch.eye(2))[0], namespace["lstm"](torch.eye(2))[0])
