@@ -65,14 +65,39 @@ class Verdict(NamedTuple):
 
 
 def lay_out(call_site: bytes, checks: list[Check]) -> EntryLayout:
-    """Decides what is copied for a call, and where each piece lies within its entry."""
-    unique = verdict.compact(checks[0].tensor)
-    size = unique.nbytes
-    if len(checks) == 1 and unique.is_cuda and unique.is_contiguous() and 0 < size <= verdict.WHOLE_BYTES:
-        facts = facts_of(checks[0])  # this is the usual call, whose one small argument can be copied as it lies
-        description = marshal.dumps((call_site, [(facts, [0], None)], [(facts[9], (*unique.shape,))]), _MARSHAL_VERSION)
-        first = _aligned(ENTRY.size + len(description))
-        return description, first + _aligned(size), [(unique, size, first)]
+    """Decides what is copied for a call, and where each piece lies within its entry.
+
+    The usual call has one small argument that can be copied as it lies. That takes no operator, and little else.
+    """
+    check, last = checks[0], checks[-1]
+    tensor = check[0]
+    if (last is check or (len(checks) == 2 and last[0] is tensor)) and tensor.is_cuda:
+        facts = facts_of(check)
+        shape, dtype = facts[8], facts[9]
+        if tensor.is_contiguous():
+            size = tensor.nbytes
+        else:
+            shape, size = _unexpanded(shape, tensor)
+        if 0 < size <= verdict.WHOLE_BYTES:
+            described = [(facts, [0], None)] if last is check else [(facts, [0], None), (facts_of(last), [0], None)]
+            description = marshal.dumps((call_site, described, [(dtype, shape)]), _MARSHAL_VERSION)
+            first = (ENTRY.size + len(description) + 15) & ~15
+            return description, first + ((size + 15) & ~15), [(tensor, size, first)]
+    return _lay_out_probes(call_site, checks)
+
+
+def _unexpanded(shape: tuple[int, ...], tensor: Tensor) -> tuple[tuple[int, ...], int]:
+    """Returns the shape and bytes of the contiguous tensor that this one was expanded from: 0 bytes if none."""
+    sizes, count = [], 1
+    for size, stride in zip(shape[::-1], tensor.stride()[::-1], strict=True):
+        if stride and size > 1 and stride != count:
+            return shape, 0
+        sizes.append(size if stride else 1)
+        count *= sizes[-1]
+    return tuple(sizes[::-1]), count * tensor.itemsize
+
+
+def _lay_out_probes(call_site: bytes, checks: list[Check]) -> EntryLayout:
     parts: list[Tensor] = []
     described: list[DescribedCheck] = []
     whole, numbers = None, [0]

@@ -35,5 +35,5 @@ def test_the_copied_bytes_expand_to_the_argument():
         flat = part.as_strided((copied // part.itemsize,), (1,)).cpu()
         assert torch.equal(flat.view(shape).expand(view.shape), view.cpu()), (view.shape, view.stride())
         assert offset >= len(description) and offset + copied <= size and size % 16 == offset % 16 == 0
-        in_place += part.data_ptr() == view.data_ptr() and not view.is_contiguous()
+        in_place += part is view and not view.is_contiguous()
     assert in_place > 50
