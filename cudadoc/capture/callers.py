@@ -119,7 +119,7 @@ def _describe(operator: str, rule: Rule, node: str | None, start: FrameType, use
     blamed = user or next(iter(between), None)  # a library's own thread, as in DataParallel, has no frame of the user's
     site = frames.site_of(blamed) if blamed else Site("", 0)
     if user and frames.calls_compiled_graph(user.f_code, user.f_lineno):
-        site = _caller_of_graph(start) or site
+        site = _site_in_graph(start) or site
     call, depth = rule.call, None
     functional = list(itertools.takewhile(lambda outer: outer.f_code.co_filename == _FUNCTIONAL, between))
     if functional:
@@ -206,11 +206,39 @@ def call_from(stack: GraphStack, function: Callable[..., Any], *arguments: Any) 
     return proceed()
 
 
-def _caller_of_graph(start: FrameType) -> Site | None:
-    """Returns the line that called a compiled function, given a frame within it. Its own lines have no frames."""
+def _users_site(stack: GraphStack) -> Site | None:
+    """Returns the innermost of these lines that is the user's."""
+    frame = call_from(stack, sys._getframe)
+    for _ in stack:
+        if frames.is_users(frame):
+            return frames.site_of(frame)
+        frame = frame.f_back
+    return None
+
+
+def _site_in_graph(start: FrameType) -> Site | None:
+    """Returns the user's line for an operator that a compiled graph has called, given the call's innermost frame.
+
+    A graph that runs as FX's own code tells which node made the call. For any other, the nearest known line is the
+    one that called the compiled function.
+    """
     resumes = False  # such a frame stands at a graph break, and the call comes after it
     for frame, _ in walk_stack(start):
         if frames.is_users(frame) and not resumes and not frames.calls_compiled_graph(frame.f_code, frame.f_lineno):
             return frames.site_of(frame)
+        if (node := _running_node(frame)) and (site := _users_site(stack_of(node))):
+            return site
         resumes = frame.f_code.co_name.startswith("torch_dynamo_resume_in_")
     return None
+
+
+def _running_node(frame: FrameType) -> torch.fx.Node | None:
+    if frame.f_code is torch.fx.Interpreter.run_node.__code__ and type(frame.f_locals["self"]) is torch.fx.Interpreter:
+        return frame.f_locals["n"]  # type: ignore[no-any-return]  # `aot_eager` runs a graph so in torch 2.6
+    if not frame.f_code.co_filename.startswith(("<eval_with_key>", "fx_")):
+        return None
+    module = frame.f_locals.get("self")
+    if not isinstance(module, torch.fx.GraphModule):
+        return None
+    index = (torch_internals.node_numbers_by_line(module) or {}).get(frame.f_lineno - frame.f_code.co_firstlineno)
+    return None if index is None else list(module.graph.nodes)[index]

@@ -82,7 +82,7 @@ def conclude(
             elif not failure and rescue.is_prepared():
                 notes.append(f"The script went on after {counted(found.stop_count, 'stop')}, so nothing is rescued.")
             if finding and finding.evidence == "guarded":
-                failure = BadValueError("The guard stopped a call, and its error was caught")
+                failure = failure or BadValueError("The guard stopped a call, and its error was caught")
             report = diagnose.complete(diagnosis, variables, deferral)
             if not hasattr(builtins, "__IPYTHON__"):
                 report.context = "ended"  # there is no kernel to restart

@@ -124,19 +124,28 @@ def _check(plan: Plan, inputs: Sequence[Any], checker: Checker) -> None:
 
 
 def _to_judge(plan: Plan, inputs: Sequence[Any], checker: Checker) -> list[tuple[GraphLookup, list[Check]]]:
-    """Returns the graph's calls, to be judged or recorded one by one, unless one wait shows that all are good."""
+    """Returns the calls to judge or record one by one, unless one wait shows that all are good.
+
+    A call whose rows may be cut is left out unless a wait shows that the graph would read a bad one.
+    """
     try:
         began = perf_counter()
         pairs = zip(plan.lookups, plan.steps(inputs), strict=True) if plan.holds_for(inputs) else ()
-        calls = [(it, checks) for it, given in pairs if it.device in checker.devices and (checks := it.checks(given))]
-        every = [check for _, checks in calls for check in checks]
+        watched = (pair for pair in pairs if pair[0].device in checker.devices)
+        calls = [(it, checks, operands) for it, (arguments, operands) in watched if (checks := it.checks(arguments))]
+        every = [check for _, checks, _ in calls for check in checks]
         gpus = {each.get_device() for check in every for each in check[:2] if each is not None and each.is_cuda}
-        are_good = all(map(checker.waits, gpus)) and _all_pass(every, checker)
+        waits = all(map(checker.waits, gpus))
+        are_good = waits and _all_pass(every, checker)
         checker.cost.seconds += perf_counter() - began
         if not are_good:
-            return calls
+            return [
+                (it, checks)
+                for it, checks, operands in calls
+                if not it.is_read or (waits and not _all_pass(checks, checker) and it.is_read(checks, operands))
+            ]
         checker.cost.checks += len(calls)
-        for lookup, checks in calls:
+        for lookup, checks, _ in calls:
             checker.runs.count(key_of(lookup.operator, checks[0]))
     except Exception as problem:
         context.log_failure_to_check("compiled code", problem)

@@ -9,10 +9,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from . import nodes
-from .nodes import example
+from .nodes import example, storages
 
 _LOOKUPS_WRAP = torch.__version__ < "2.13"  # Inductor counted a negative index from the end, unlike eager code
 _ONE_HOT_ASSERTS = torch.__version__ >= "2.12"  # before, Inductor gave a row of zeros
+_FILLS = {"fill", "zero"}
+_UNIFORM = {form.format(name) for name in ("full", "ones", "zeros") for form in ("{}", "{}_like", "new_{}")}
+# The calls that keep a tensor uniform, beside those that torch tags as pointwise.
+_CASTS = {"bfloat16", "bool", "double", "float", "half", "int", "long", "type", "type_as"}
+_KEEP_UNIFORM = nodes.VIEWS - {"repeat"} | _CASTS | {"truediv", "floordiv"}
 
 
 class RiskyCall(NamedTuple):
@@ -132,8 +137,6 @@ def call_of(node: Node) -> RiskyCall | None:
         return None
     if call is None or not nodes.is_plain(example(call.arguments[0])):
         return None
-    if call.operator == "scatter" and _may_become_comparison(call):
-        return None
     if call.operator == "gather" and node.meta["example_value"].requires_grad:  # its backward, a scatter, never wraps
         call = call._replace(wraps=False)
     return call if all(_is_index(example(each)) for each in call.indices) else None
@@ -147,12 +150,47 @@ def is_empty(value: object) -> bool:
     return isinstance(value, Tensor) and any(type(size) is int and size == 0 for size in value.shape)
 
 
-def _may_become_comparison(call: RiskyCall) -> bool:
-    """Says whether a scatter writes one number into each row of what may be a constant, as label smoothing does.
+def scatters_made_comparisons(writes: dict[Node, set[int]]) -> set[Node]:
+    """Finds the scatters that Inductor turns into comparisons, which check nothing. Label smoothing is written so.
 
-    Inductor's `scatter_upon_const_tensor` turns that into a comparison, which checks nothing.
+    As `scatter_upon_const_tensor` requires, they write a number once into each row of a uniform tensor: one whose
+    elements are all the same. `writes` has each node of the graph, in order, with the storages that it may write.
     """
-    table, dim, index, source = call.arguments
-    if table.op == "placeholder" or example(table).requires_grad or isinstance(example(source), Tensor):
+    uniform: set[int] = set()  # storages
+    found = set()
+    for node, written in writes.items():
+        name, first = nodes.name_of(node), next(iter(node.all_input_nodes), None)
+        if name == "scatter" and storages(first) <= uniform and _writes_once_a_row(*node.args, **node.kwargs):
+            found.add(node)
+        changed = written or storages(node) - storages(node.all_input_nodes)
+        is_part = written and any(it._is_view() for it in nodes.tensors_in(example(first)))
+        uniform = uniform | changed if _gives_uniform(node, uniform) and not is_part else uniform - changed
+    return found
+
+
+def _gives_uniform(node: Node, uniform: set[int]) -> bool:
+    name = nodes.name_of(node)
+    if not uniform.issuperset(read := storages(nodes.values_read(node)[name in _FILLS :])):
         return False
-    return type(dim) is not int or all(str(size) == "1" for size in example(index).shape[dim:][:1])
+    if name in ("tensor", "as_tensor", "scalar_tensor") and not read:
+        return not example(node).shape
+    return name in _FILLS | _UNIFORM or (bool(read) and (name in _KEEP_UNIFORM or _is_pointwise(name)))
+
+
+def _is_pointwise(name: str) -> bool:
+    packet: Any = getattr(torch.ops.aten, name, None) if name else None
+    overloads = packet.overloads() if hasattr(packet, "overloads") else []
+    return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
+
+
+def _writes_once_a_row(input: Any = None, dim: Any = None, index: Any = None, *rest: Any, **named: Any) -> bool:
+    from torch._inductor import config
+
+    values = [*rest, *named.values()]  # there are two with `reduce`
+    if type(dim) is not int or len(values) != 1 or isinstance(example(values[0]), Tensor):
+        return False
+    # Inductor guards on these sizes itself, so today's values settle it.
+    table, selector = ([getattr(getattr(n, "node", n), "hint", n) for n in example(t).shape] for t in (input, index))
+    if table:
+        table[dim] = 1
+    return selector == table and config.optimize_scatter_upon_const_tensor

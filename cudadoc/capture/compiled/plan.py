@@ -16,9 +16,10 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from ..callers import GraphStack, stack_of
 from ..rules import RULES, Check, Rule, gpu
 from . import nodes
-from .calls import RiskyCall, call_of, is_empty
+from .calls import RiskyCall, call_of, is_empty, scatters_made_comparisons
+from .marks import Follower, Route
 from .nodes import example, storages
-from .reach import sure_to_be_read
+from .reach import Reach
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -35,6 +36,7 @@ class GraphLookup(NamedTuple):
     wraps: bool
     device: str
     stack: GraphStack
+    is_read: Follower | None = None  # if its rows may be cut, says whether the bad ones are read
 
     def checks(self, arguments: Sequence[Any]) -> list[Check]:
         checks = self.rule.checks(*arguments)
@@ -47,7 +49,7 @@ class Plan(NamedTuple):
     """What to compute and check before a graph runs."""
 
     lookups: list[GraphLookup]  # in the graph's order
-    steps: Callable[[Sequence[Any]], list[Any]]  # gives the arguments of each. No step can wait or fail
+    steps: Callable[[Sequence[Any]], list[Any]]  # gives each one's arguments and operands. None can wait or fail
     read: list[int]  # the inputs that the steps read
     written: list[int]  # the inputs of the same dtypes that the graph writes
 
@@ -72,13 +74,18 @@ class Planner:
         self._writers: dict[int, list[Node]] = {}  # the steps that have written each storage so far
         self._unknown: set[int] = set()  # storages whose contents are no longer known
         self._lookups: dict[str, tuple[GraphLookup, Any]] = {}  # with their arguments
+        self._routes: dict[str, Route] = {}  # of those whose rows may be cut
         calls = {node: call for node in graph.nodes if (call := call_of(node))}
         self._writes = {node: nodes.written_by(node) for node in graph.nodes} if calls else {}
         self._last_writer = {storage: node for node, found in self._writes.items() for storage in found}
         # Dynamo keeps one stand-in for such a tensor, which has only its last shape.
         self._reshaped = {each for node in self._writes if nodes.reshapes_in_place(node) for each in self._writes[node]}
-        fallible = sure_to_be_read(calls, self._writes)
+        self._reach = Reach(calls, self._writes)
+        fallible = self._reach.used - scatters_made_comparisons(self._writes)
         for node in self._writes:
+            for route in self._routes.values():
+                with contextlib.suppress(_NotKnownAhead):  # then the node counts as reading nothing
+                    route.add(node, calls.get(node), self._in_bounds)
             with contextlib.suppress(_NotKnownAhead):
                 self._visit(node, calls.get(node), node in fallible)
             for storage in self._writes[node]:
@@ -129,7 +136,11 @@ class Planner:
         lookup = GraphLookup(
             name, RULES[call.operator]._replace(call=call.name), call.wraps, call.device, stack_of(node)
         )
-        self._lookups.setdefault(repr((name, call.wraps, shapes)), (lookup, arguments))
+        key = repr((name, call.wraps, shapes))
+        if key not in self._lookups and not self._reach.is_read_whole(node):
+            key = node.name
+            self._routes[key] = Route(node, call, self._reach, self._size)
+        self._lookups.setdefault(key, (lookup, arguments))
 
     def _in_bounds(self, call: RiskyCall) -> dict[Node, Node]:
         """Returns a step for each index of a lookup, with which that lookup cannot fail."""
@@ -181,8 +192,12 @@ class Planner:
 
     def _finish(self) -> Plan:
         """Keeps the steps that the lookups need. An input that one of them writes is copied first."""
-        lookups, arguments = zip(*self._lookups.values(), strict=True)
-        self._early.output(list(arguments))
+        lookups, results = [], []
+        for key, (lookup, arguments) in self._lookups.items():
+            route = self._routes.get(key)
+            lookups.append(lookup._replace(is_read=route.finish()) if route else lookup)
+            results.append((arguments, route.operands if route else []))
+        self._early.output(results)
         self._early.eliminate_dead_code(lambda step: step.op in ("placeholder", "output"))
         kept = set(self._early.nodes)
         read = {node: at for node, at in self._inputs.items() if self._steps.get(node) in kept}
@@ -195,7 +210,7 @@ class Planner:
             for node, at in self._inputs.items()
             if storages(node) & self._last_writer.keys() and example(node).dtype in dtypes
         ]
-        return Plan(list(lookups), GraphModule({}, self._early).forward, list(read.values()), written)
+        return Plan(lookups, GraphModule({}, self._early).forward, list(read.values()), written)
 
 
 def _takes_indices(node: Node) -> bool:

@@ -1,7 +1,7 @@
-"""Finds the risky calls of a graph whose bad index is sure to be read, as that of `table(ids)[:n]` is not.
+"""Finds the risky calls of a graph whose bad index is sure to be read. That of `table(ids)[:n]` is left to `marks`.
 
 Inductor makes no tensor for a lookup, a view or a pointwise operator: it computes an element when something reads it.
-So a lookup can be judged ahead only if all its rows get to an operator that reads them, or into an output's memory.
+So a lookup is sure to fail only if all its rows get to an operator that reads them, or into an output's memory.
 A view that is returned has all of its base behind it.
 """
 
@@ -19,53 +19,48 @@ _READS_ALL = re.compile("norm|linear|matmul|mm$|conv|softmax|attention|lstm|gru|
 _ONE_FOR_EACH_INDEX = ("take", "cross_entropy", "nll_loss")
 
 
-def sure_to_be_read(calls: dict[Node, RiskyCall], writes: dict[Node, set[int]]) -> set[Node]:
-    """Picks those among the calls. `writes` has the graph's nodes in order, with the storages that it may write."""
-    used: set[Node] = set()  # a compiler drops the rest
-    for node in reversed(writes):
-        if node in used or node.op == "output" or writes[node]:
-            used.update([node, *nodes.values_read(node)])
-    outside = storages(
-        [node for node in writes if node.op == "placeholder" or any(it.op == "output" for it in node.users)]
-    )
+class Reach:
+    """What a graph reads. `writes` has its nodes in order, with the storages that each may write."""
 
-    def is_read_whole(lookup: Node, call: RiskyCall) -> bool:
-        whole, gives_rows = [lookup], call.dims == (0,) and example(call.arguments[0]).dim() > 1
+    def __init__(self, calls: dict[Node, RiskyCall], writes: dict[Node, set[int]]) -> None:
+        self._calls, self.writes = calls, writes
+        self.used: set[Node] = set()  # a compiler drops the rest
+        for node in reversed(writes):
+            if node in self.used or node.op == "output" or writes[node]:
+                self.used.update([node, *nodes.values_read(node)])
+        self.outside = storages(  # the memory of its inputs and outputs
+            [node for node in writes if node.op == "placeholder" or any(it.op == "output" for it in node.users)]
+        )
+
+    def is_read_whole(self, lookup: Node) -> bool:
+        calls, call, whole = self._calls, self._calls[lookup], [lookup]
+        gives_each = call.name in _ONE_FOR_EACH_INDEX and example(lookup).dim() == example(call.indices[0]).dim()
+        if self.writes[lookup] or not (call.dims or gives_each):
+            return True
         for rows in whole:
-            if storages(rows) & outside:
+            if (storages(rows) | self.writes[rows]) & self.outside:
                 return True
-            for user in (each for each in rows.users if each in used and rows in nodes.values_read(each)):
+            for user in (each for each in rows.users if each in self.used and rows in nodes.values_read(each)):
                 is_index = user in calls and rows in calls[user].indices
-                if user in whole or (not is_index and _cuts(user, rows, lookup if gives_rows else None)):
+                if user in whole or (not is_index and _cuts(user, rows)):
                     continue
-                is_torchs = nodes.spelling(user) or user.target is getattr or nodes.is_alias(user)
-                if not is_torchs or (is_index and not calls[user].dims) or _READS_ALL.search(nodes.name_of(user)):
+                if reads_all(user) or (is_index and not calls[user].dims):
                     return True
                 whole.append(user)
         return False
 
-    return {
-        node
-        for node, call in calls.items()
-        if node in used
-        and (not (call.dims or call.name in _ONE_FOR_EACH_INDEX) or writes[node] or is_read_whole(node, call))
-    }
+
+def reads_all(node: Node) -> bool:
+    """Says whether a node is known to read every element that it is given, or is unknown to torch."""
+    name, is_torchs = nodes.name_of(node), nodes.spelling(node) or node.target is getattr or nodes.is_alias(node)
+    devices = {each.device for each in tensors_in([node, *node.all_input_nodes[:1]])}
+    return not is_torchs or bool(_READS_ALL.search(name)) or (name in ("cpu", "cuda", "to") and len(devices) > 1)
 
 
-def _cuts(user: Node, rows: Node, by_rows: Node | None) -> bool:
-    """Says whether a node may leave some of the rows out. A part of each row of the lookup `by_rows` leaves none."""
+def _cuts(user: Node, rows: Node) -> bool:
+    """Says whether a node may leave some of the rows out. Sizes are compared as text, which adds no guard."""
     whole = example(rows)
     if not isinstance(whole, Tensor) or not _CUTS.search(nodes.name_of(user)):
         return False
-    if not storages(user) & storages(rows):  # it is no view
-        return True
-    shape, parts = _shape(whole), tensors_in(example(user))
-    has_rows = by_rows and shape == _shape(example(by_rows))
-    return not all(
-        str(part.numel()) == str(whole.numel()) or (has_rows and _shape(part)[:-1] == shape[:-1]) for part in parts
-    )
-
-
-def _shape(tensor: Tensor) -> list[str]:
-    """Returns the sizes as text, since comparing dynamic ones would add a guard."""
-    return list(map(str, tensor.shape))
+    is_view = storages(user) & storages(rows)
+    return not is_view or any(str(part.numel()) != str(whole.numel()) for part in tensors_in(example(user)))

@@ -73,7 +73,7 @@ CALLS = {
     "a float column": (lambda x, i: F.embedding(x[:, 0].long()[i], x), (0, 1), (0, 2), "embedding", 8, 6),
     "bags": (lambda x, i: F.embedding_bag(i[None], x), (0, 5), (0, 6), "embedding_bag", 6, 6),
     "offsets": (lambda x, i: F.embedding_bag(i * 0, x, i, mode="sum"), (0, 2), (0, 3), "embedding_bag", 3, None),
-    "some columns": (lambda x, i: F.embedding(i, x).narrow(1, 1, 1) * 2, (0, 5), (0, 6), "embedding", 6, 6),
+    "the kept rows": (lambda x, i: F.embedding(i, x).narrow(0, 1, 1) * 2, (0, 5), (0, 6), "embedding", 6, 6),
     "grad": (lambda x, i: torch.func.grad(lambda x: x[i + 1].sum())(x), (0, 4), (0, 5), "index", 6, 6),
     "vjp": (_pulled_back, (0, 3), (0, 4), "cross_entropy", 4, 4),
     "masked labels": (_masked_labels, (5, 3), (5, 6), "cross_entropy", 6, 4),
@@ -316,6 +316,41 @@ def test_graphs_guards_results_and_random_numbers_are_as_without_it(watcher, opa
     )
 
 
+def _assigned(x, rows):
+    out = x.new_zeros(3, *rows.shape)
+    out[1] = rows
+    return out
+
+
+# With the places in a batch of 2 by 4 at which a bad id is read. The table has as many columns as the batch.
+CUTS = {
+    "table(i)[1:]": {4, 5, 6, 7},
+    "table(i)[:, :-1]": {0, 1, 2, 4, 5, 6},
+    "F.dropout(table(i) + x[:4]).relu_()[:, 0]": {0, 4},
+    "table(i).mT[..., : i.shape[0]]": {0, 1, 4, 5},
+    "F.embedding(i, x, padding_idx=3)[:, -1] @ x.T": {3, 7},
+    "table(i)[torch.arange(2), torch.arange(2) + 1]": {1, 6},
+    "x[(torch.arange(6) // 2)[i]][0]": {0, 1, 2, 3},
+    "torch.cat([x[None, :4], table(i)])[:2, 1:].flatten().cumsum(0)[:1]": {1, 2, 3},
+    "_assigned(x, table(i))[1, :, 2]": {2, 6},
+    "F.cross_entropy(x.T.repeat(2, 1), i.flatten(), reduction='none')[2:4]": {2, 3},
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("cut", CUTS)
+def test_a_bad_id_is_stopped_just_where_its_row_is_kept(watcher, cut, dynamic):
+    function = eval(f"lambda x, i: ({cut.replace('table(i)', 'F.embedding(i, x)')}) * 2")
+    run = torch.compile(function, backend=lambda *_: lambda *_: [TABLE], fullgraph=True, dynamic=dynamic)
+    stopped = set()
+    for place in range(8):
+        try:
+            run(TABLE, torch.eye(8, dtype=torch.int64)[place].view(2, 4) * 9)
+        except BadValueError:
+            stopped.add(place)
+    assert stopped == CUTS[cut]
+
+
 def test_it_keeps_no_input_alive(watcher, opaque):
     run = torch.compile(lambda x, i: x[i + 1], backend=opaque)
     inputs = [TABLE.clone(), ids(0, 1)]
@@ -326,7 +361,7 @@ def test_it_keeps_no_input_alive(watcher, opaque):
     assert [each() for each in references] == [None, None]
 
 
-def test_a_call_that_reaches_the_dispatcher_gets_the_line_that_called_the_graph(watcher):
+def test_a_call_that_reaches_the_dispatcher_gets_its_own_line(watcher):
     def function(x):
         print(end="")  # a graph break
         first = x[(x[0] * 0.5).long()]
@@ -334,7 +369,7 @@ def test_a_call_that_reaches_the_dispatcher_gets_the_line_that_called_the_graph(
 
     with pytest.raises(BadValueError):
         torch.compile(function, backend="aot_eager")(TABLE)
-    assert watcher.stops.found.stopped.finding.site.code.startswith("torch.compile(function")
+    assert watcher.stops.found.stopped.finding.site.code.startswith("return first")
 
 
 def test_the_guard_runs_compiled_code_eagerly_but_not_the_branches_of_cond(watcher, opaque):
@@ -365,6 +400,7 @@ IN_INDUCTOR = {
     "take_along_dim": lambda x, i: x.take_along_dim(i[None], 1),
     "index": lambda x, i: torch.where((i < 4)[:, None], x[i], 0),
     "narrow": lambda x, i: F.embedding(i, x).narrow(0, 0, 1) * 2,
+    "the kept part": lambda x, i: torch.tensor_split(x[i], 2)[1] * 2,
     "a new dimension": lambda x, i: x[i][None] * 2,
     "columns": lambda x, i: x[i].chunk(2, -1)[0] * 2,
     "behind arithmetic": lambda x, i: (x.index_select(0, i).T + 1).half().unbind(1)[0] * 2,
@@ -373,10 +409,12 @@ IN_INDUCTOR = {
     "picked": lambda x, i: x[i].index_select(0, i[:1]) * 2,
     "shifted": lambda x, i: F.pad(x[i], (0, 0, 1, -1)) * 2,
     "a returned view": lambda x, i: x[i][:1],
-    "one of two alike": lambda x, i: x[i][:1] + (x * 2)[i],
+    "one of two alike": lambda x, i: x[i][:1] + (x * 2)[i][1:],
     "smoothing": lambda x, i: torch.full_like(x[:2], 0.25).scatter_(1, i[:, None], 0.5),
     "filled": lambda x, i: (x[:2].clone().fill_(1) / 8).scatter(-1, i[:, None], value=1),
+    "not a constant": lambda x, i: (x[:2] * 2).scatter(1, i[:, None], 0.5),
     "not a number": lambda x, i: x.new_zeros(2, 4).scatter(1, i[:, None], src=x[:2, :1]),
+    "not each row": lambda x, i: x.new_zeros(3, 4).scatter(1, i[:, None], 0.5),
 }
 if torch.__version__ < "2.11":
     del IN_INDUCTOR["take_along_dim"]  # it is not checked, and did not always take the index modulo the size
@@ -410,7 +448,7 @@ def test_it_stops_just_what_real_inductor_fails_on(watcher, monkeypatch):
     checked = _outcomes(run, "cpu", BadValueError)
     compiled.watch(None)
     assert checked == _outcomes(run, "cpu", (RuntimeError, IndexError))
-    assert checked["embedding", 4] == checked["columns", 4] == "fails" != checked["index_select", -1]
+    assert checked["embedding", 4] == checked["the kept part", 4] == "fails" != checked["index_select", -1]
     assert checked["narrow", 4] != "fails" != checked["smoothing", 4]
 
 
@@ -419,4 +457,4 @@ def test_the_gpu_survives_what_is_let_through():
     Watcher("compiled", protect=True)
     outcomes = _outcomes(torch.compile(_all_of_them, fullgraph=True), "cuda", RuntimeError)
     assert torch.ones(2).cuda().sum().item() == 2
-    assert outcomes["columns", 4] == "fails" != outcomes["narrow", 4] and outcomes["smoothing", 4] != "fails"
+    assert outcomes["the kept part", 4] == "fails" != outcomes["narrow", 4] and outcomes["smoothing", 4] != "fails"
