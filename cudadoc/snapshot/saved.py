@@ -72,7 +72,7 @@ class SavedState:
             self._file = state_files.begin(keeping.notebook.new_path() if keeping else self._scratch.folder / "state")
         except OSError as error:  # a replay can still be had
             self._file, self._not_kept = state_files.begin(self._scratch.folder / "state"), _not_saved(error)
-        self._path = Path(self._file.name).with_suffix(".state")
+        self._path: Path = Path(self._file.name).with_suffix(".state")
         self._rest: Path | None = None
         self._not_written: str | None = _not_saved("the process that wrote them was ended")  # until it says otherwise
         self.restorable: list[str] = []  # if the GPU is lost, the models and optimizers that a restore brings back
