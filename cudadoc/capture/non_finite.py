@@ -6,6 +6,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -144,7 +145,7 @@ class NonFiniteTrigger:
         stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
         if any(frame.f_globals.get("__name__") == Optimizer.__module__ for frame in stack):  # this is a closure
             return False
-        if not any("step" in frame.f_code.co_names and frames.is_users(frame) for frame in stack):
+        if not any(map(_names_step, filter(frames.is_users, stack))):
             return False
         own = set(map(id, leaves))
 
@@ -154,6 +155,13 @@ class NonFiniteTrigger:
         if not is_held():
             self._optimizers.update(each for each in gc.get_objects() if issubclass(type(each), Optimizer))
         return is_held()
+
+
+def _names_step(frame: FrameType) -> bool:
+    """Says whether a frame's code names `step`, or a function or one of its own methods that does."""
+    names, known = frame.f_code.co_names, frame.f_globals | dict(vars(type(frame.f_locals.get("self"))))
+    helpers = (each for each in map(known.get, names) if type(each) is FunctionType)
+    return "step" in names or any("step" in each.__code__.co_names for each in helpers)
 
 
 def finding_of(bad: Tensor, name: str, runs: int) -> Finding:

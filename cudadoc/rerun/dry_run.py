@@ -203,8 +203,11 @@ def _total(result: DryRun, state: ScanState) -> Scan:
         total.offenders += [replace(offender, field_name=each.field_name) for offender in each.offenders]
         total.offender_count += each.offender_count
         total.conclusive &= each.conclusive
-        for split in each.splits:
-            own = splits.setdefault((split.name, split.dataset), SplitCount(split.name, split.dataset, split.samples))
+        keys = [(split.name, split.dataset) for split in each.splits]  # loaders with no name have the same
+        for number, (split, key) in enumerate(zip(each.splits, keys, strict=True)):
+            own = splits.setdefault(
+                (key, keys[:number].count(key)), SplitCount(split.name, split.dataset, split.samples)
+            )
             own.bad_samples += split.bad_samples
     total.splits, total.detail = list(splits.values()), " ".join(result.unjudged) or None
     total.scanned = max([sum(split.samples for split in total.splits), *(each.scanned for each in scans)])

@@ -91,3 +91,11 @@ def test_a_slip_on_the_cpu_keeps_the_offer_to_resume(notebook):
     [aside] = notebook.run("F.one_hot(y, 3)").reports
     assert aside["finding"]["evidence"] == "raised"
     assert notebook.ok("%cudadoc resume") and notebook.report()["resume"]["state"] == "done"
+
+
+def test_labels_that_a_dataset_reads_are_not_filtered_without_its_inputs(kernel):
+    kernel.ok(
+        DATA, "class Rows:\n    __len__ = X.__len__\n    def __getitem__(self, n): return X[n], F.one_hot(Y[n], 3)"
+    )
+    kernel.run("for x, y in DataLoader(Rows(), 8): pass")
+    assert kernel.report()["advice"] and "keep" not in str([each["fix"] for each in kernel.report()["advice"]])

@@ -98,6 +98,14 @@ def test_a_batch_that_the_program_cuts_itself(run, value, field):
     assert (origin[field], origin["dataset"]) == ([333], "X")
 
 
+@pytest.mark.thorough
+def test_weights_that_the_cell_spoiled_are_not_said_to_be_older(living_kernel):
+    living_kernel.ok("%load_ext cudadoc", SETUP, "opt = torch.optim.Adam(model.parameters(), eps=0); X[:, 1] = 0")
+    result = living_kernel.run(f"%%cudadebug --nan\n{loop(MSE, STEP)}")
+    origin = result.reports[-1]["finding"]["origin"]
+    assert origin["non_finite_parameters"] and origin["variable"] is None
+
+
 LIGHTNING = """import lightning as L
 class Net(L.LightningModule):
     def __init__(self): super().__init__(); self.layer = nn.Linear(4, 1)
@@ -150,6 +158,10 @@ HEALTHY = {
         loop(
             ROOT, "opt.zero_grad(); loss.backward()", "for p in model.parameters(): p.grad.nan_to_num_()", "opt.step()"
         ),
+    ),
+    "gradient replaced in a function": (
+        "def update():\n    for p in model.parameters(): p.grad.nan_to_num_()\n    opt.step()",
+        loop(ROOT, "opt.zero_grad(); loss.backward(); update()"),
     ),
     "scaler": ("", loop(AMP, SCALED) + "\nassert scaler.get_scale() < 2**20"),
     "fused scaler": (FUSED, loop(AMP, SCALED)),

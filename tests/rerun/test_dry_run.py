@@ -115,12 +115,105 @@ def test_a_value_that_the_program_copes_with_is_no_fault(guarded, coping):
     assert len(report.dry_run.unjudged) == 1
 
 
+LATE = f"for epoch in range(25):\n    for x, t in loader: {STEP}\n    if epoch % 10 == 9:\n        "
+PARTS = "y[130] = 3; parts = [TensorDataset(X[n : n + 40], y[n : n + 40]) for n in range(0, 200, 40)]"
+ROWS = "rows = [torch.ones(4 + n // 50).long() for n in range(200)]; pad = nn.utils.rnn.pad_sequence\n"
+MAIN = f"""def main(step=0):
+    while step < 10**9:
+        for x, t in loader: {STEP}; step += 1
+    table(y.cuda() + 1)"""
+# The real run of each stops, at a value that the first steps do not show.
+UNSEEN = {
+    "a dataset for validation": (PARTS + "; held = parts[3]", f"{LATE}for x, t in DataLoader(held): {STEP}", "`held`"),
+    "a tensor for validation": ("held = y + 1", f"{LATE}table(held.cuda())", "`held`"),
+    "a loader that was only looked at": (
+        PARTS + "; val = DataLoader(parts[3])",
+        f"shown = next(iter(val))\n{LATE}for x, t in val: {STEP}",
+        "`val`",
+    ),
+    "many loaders": (
+        "y[199] = 3",
+        f"for n in range(200):\n    for x, t in DataLoader(Subset(loader.dataset, [n])): {STEP}",
+        "rest",
+    ),
+    "code after an endless loop": (MAIN, "main()", "rest"),
+    "padding": (
+        ROWS + "loader = DataLoader(rows, 8, collate_fn=lambda batch: pad(batch, True, -1))",
+        "for ids in loader: table(ids.cuda())",
+        "collator",
+    ),
+    "a scale of sorted values": ("y[:100] = 0", "for x, t in loader: table(t.cuda() * 2)", "not clear"),
+    "sorted names": (
+        "loader = DataLoader([('abcd'[n // 50], 0) for n in range(200)], 8)",
+        "for names, _ in loader: table(torch.tensor(['abcd'.index(name) for name in names]).cuda())",
+        "not clear",
+    ),
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("setup", "cell", "reason"), UNSEEN.values(), ids=UNSEEN)
+def test_what_the_first_steps_cannot_show_is_not_cleared(guarded, setup, cell, reason):
+    report = dry_run(guarded, f"{TENSORS}\n{setup}", cell)
+
+    assert not report.scan.conclusive and reason in report.dry_run.unjudged[-1]
+
+
+FOLDS = f"""for fold in range(4):
+    for rows in ([n for n in range(200) if n % 4 != fold], range(fold, 200, 4)):
+        for x, t in DataLoader(Subset(data, rows), 8): {STEP}"""
+FOUND = {
+    "a loader for each pass": (PARTS, f"for n in range(5):\n    for x, t in DataLoader(parts[n], 8): {STEP}", 10),
+    "folds": ("y[130] = 3; data = loader.dataset", FOLDS, 130),
+    "next": (
+        "y[130] = 3",
+        f"for _ in range(99):\n    it = iter(loader)\n    for _ in range(len(loader)): x, t = next(it); {STEP}",
+        130,
+    ),
+    "a cache of positions": (
+        ROWS + "rows[130] = torch.ones(40).long(); cos = torch.ones(32).cuda(); loader = DataLoader(rows)",
+        "for ids in loader: cos[torch.arange(ids.shape[1]).cuda()]",
+        130,
+    ),
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("setup", "cell", "index"), FOUND.values(), ids=FOUND)
+def test_each_sample_is_read_once_however_the_loop_draws_it(guarded, setup, cell, index):
+    report = dry_run(guarded, f"{TENSORS}\n{setup}", cell)
+
+    assert [each.index for each in report.scan.offenders] == [index]
+    assert (report.scan.scanned, report.scan.conclusive) == (200, True)
+
+
+@pytest.mark.thorough
+def test_a_sample_that_the_users_sampler_leaves_out_is_no_fault(guarded):
+    setup = f"""{TENSORS}
+class Labelled:
+    def __iter__(self): return (n for n in range(200) if y[n] >= 0)
+y[150] = -1; loader = DataLoader(loader.dataset, 8, sampler=Labelled())"""
+
+    report = dry_run(guarded, setup, f"for x, t in loader: {STEP}")
+
+    assert (report.scan.offenders, report.scan.scanned) == ([], 199) and "did not draw" in str(report)
+
+
+@pytest.mark.thorough
+def test_an_error_after_a_cut_is_not_laid_on_the_program(guarded):
+    report = dry_run(guarded, TENSORS, "torch.cat([t for _, t in loader]) == y")
+
+    assert "cut short" in report.dry_run.unjudged[-1]
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "loader",
     [
         "DataLoader(Subset(TensorDataset(X, y), range(150)), 8)",
         "DataLoader(TensorDataset(X, y), 8, sampler=SubsetRandomSampler(range(150)))",
+        "DataLoader(TensorDataset(X, y), 8, sampler=np.arange(150))",
+        "DataLoader(TensorDataset(X, y), 8, sampler=torch.utils.data.WeightedRandomSampler([1] * 150 + [0] * 50, 99))",
     ],
 )
 def test_a_sample_that_no_loader_draws_is_no_fault(guarded, loader):
@@ -217,6 +310,7 @@ steps = dict(eval_strategy='steps', eval_steps=5000, gradient_accumulation_steps
 args = TrainingArguments('out', num_train_epochs=10**5, report_to=[], **steps)
 first, last = data.select(range(350)), data.select(range(350, 400))
 trainer = Trainer(model, args, train_dataset=first, eval_dataset=last)"""
+MADE_IN_CELL = TRAINER[: TRAINER.index("sizes =")], TRAINER[TRAINER.index("sizes =") :] + "\ntrainer.train()\ndone = 1"
 LIGHTNING = f"""{TENSORS}
 import lightning
 class Net(lightning.LightningModule):
@@ -234,6 +328,7 @@ FIT = "lightning.Trainer(max_epochs=10**5, num_sanity_val_steps=0, check_val_eve
     ("setup", "cell", "plant", "samples"),
     [
         pytest.param(TRAINER, "trainer.train()", "", 400, id="healthy Trainer"),
+        pytest.param(*MADE_IN_CELL, "", 400, id="a Trainer made in the cell", marks=pytest.mark.thorough),
         pytest.param(LIGHTNING, FIT, "", 250, id="healthy Lightning"),
         pytest.param(TRAINER, "trainer.train()", "labels[390] = 3", 400, id="Trainer", marks=pytest.mark.thorough),
         pytest.param(LIGHTNING, FIT, "labels[40] = 3", 250, id="Lightning", marks=pytest.mark.thorough),

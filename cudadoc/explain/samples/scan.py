@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import operator
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from ...capture.rules.check import is_bad
-from ...program.objects.peek import attributes
+from ...program.objects.peek import attributes, package_of
 from ...report import Finding, Offender, Origin, Scan, SplitCount, Value
 from ...report.origin import Link, ScanState
 from ...support import faults, torch_internals
@@ -38,6 +39,8 @@ _COMPARED_SAMPLES = 8  # that show a dataset's structure
 _LEARNING_SAMPLES = 200  # that are read after the first with the GPU's bad value, to tell its field from a counter
 # Samples are read twice for this long and this share of the time, and so are the first offenders.
 _CHECK_SECONDS, _CHECK_SHARE, _CHECKED_OFFENDERS = 1, 0.1, 16
+_LIBRARIES = {"builtins", "torch", "accelerate", "transformers"}  # whose samplers leave nothing out on purpose
+_SAMPLED_EPOCHS = 5
 _CHANGING = (
     "The dataset changes as it is read: loading a sample again gives other values. So a scan can neither clear it nor "
     "name samples. Look for a change in place, a `pop` or a counter in `__getitem__`, the transforms and the collator."
@@ -96,6 +99,8 @@ def read_once(scanners: "list[Scanner]", stream_seconds: float) -> Iterator[None
     """Shows each sample of one loader to all of its scanners, and yields now and then."""
     first, began, waiting = scanners[0], time.monotonic(), list[SampleRead]()
     drawn, told, judged = first.target.source.drawn, began, began
+    if drawn is None and first.total and (drawn := _drawn_by_own_sampler(first.target.source, first.total)):
+        first.undrawn = first.total - len(drawn)
 
     def judge_waiting() -> None:
         with torch_internals.DisableTorchFunction():
@@ -103,7 +108,7 @@ def read_once(scanners: "list[Scanner]", stream_seconds: float) -> Iterator[None
                 scanner.judge_together(waiting)
         waiting.clear()
 
-    for read in first.reads(None if drawn is None else sorted(set(map(int, drawn))), repeatable_every=_TOGETHER):
+    for read in first.reads(drawn, repeatable_every=_TOGETHER):
         waiting.append(read)
         if (now := time.monotonic()) > judged + _HELD_SECONDS or read.random_state or len(waiting) == _TOGETHER:
             judge_waiting()
@@ -118,6 +123,26 @@ def read_once(scanners: "list[Scanner]", stream_seconds: float) -> Iterator[None
     for scanner in scanners:
         scanner.unread = first.unread
         scanner.finish()
+
+
+def _drawn_by_own_sampler(source: Source, total: int) -> list[int] | None:
+    """Returns the positions that a sampler of the user's draws in a few epochs. It may leave out the bad samples."""
+    own = attributes(source.loader)
+    if {package_of(type(own.get(name))) for name in ("sampler", "batch_sampler")} <= _LIBRARIES or not source.batched:
+        return None
+    with faults.may_fail("running a sampler"):
+        epochs = (itertools.islice(own["batch_sampler"], total) for _ in range(_SAMPLED_EPOCHS))
+        return sorted({operator.index(index) for epoch in epochs for batch in epoch for index in batch}) or None
+    return None
+
+
+def is_bad_once_collated(source: Source, argument: Argument, in_batch: Link, in_sample: Link) -> bool:
+    """Says whether a few samples that are valid alone make a bad batch, as with a wrong value for padding."""
+    with faults.may_fail("collating samples"):
+        samples = _some_samples(source) if source.has_own_collator and source.batched else []
+        good = [each for each in samples if not len(argument.bad_in(source.field_of(each, in_sample), in_sample))]  # type: ignore[arg-type]
+        return bool(good and len(argument.bad_in(fields(source.batch(good))[in_batch.path], in_batch)))
+    return False
 
 
 def within_sample(source: Source, known: Link) -> Link:
@@ -202,6 +227,7 @@ class Scanner:
         self.offenders: list[Offender] = []
         self.splits: list[SplitCount] = []  # once it has finished
         self.unread: list[int] = []
+        self.undrawn = 0  # samples that the user's own sampler left out
         self.is_changing = False  # reading changes the field
         self.is_cut = False  # the time for a stream ran out
         name = target.name or next((split.name for split in target.splits if split.name), None)
@@ -219,7 +245,7 @@ class Scanner:
         if split.dataset is self._source.dataset and split.drawn is None:
             return self.census, None
         positions = collections.defaultdict(list)
-        for position in range(len(split.dataset)) if split.drawn is None else sorted(set(map(int, split.drawn))):
+        for position in range(len(split.dataset)) if split.drawn is None else split.drawn:
             positions[beneath(split.dataset, position, False, self._source.dataset)[1]].append(position)
         return self._new_census(), positions
 
@@ -357,6 +383,8 @@ class Scanner:
             numbers = (beneath(self._source.dataset, n, False)[1] for n in self.unread[:_MAX_FIRST_FAILURES])
             unread, first = f"{len(self.unread):,} of {self.called}", ", ".join(map(str, numbers))
             yield f"{unread} could not be read, and may be bad too, starting with {first}."
+        if self.undrawn:
+            yield f"{self.undrawn:,} of {self.called}, which its sampler did not draw in {_SAMPLED_EPOCHS} epochs."
         if self.is_changing:
             yield _CHANGING
         if self.is_cut:

@@ -15,12 +15,13 @@ from torch.utils.data import (
     Subset,
     SubsetRandomSampler,
     TensorDataset,
+    WeightedRandomSampler,
     default_collate,
     default_convert,
 )
 
 from ...program.adapters import adapt, datasets, fastai
-from ...program.objects.peek import attributes, is_a
+from ...program.objects.peek import attributes, inherits, is_a
 from ...program.objects.walk import UNWRITABLE, children, nearest_first
 from ...report.origin import Link
 from ...sandbox import forked
@@ -49,15 +50,22 @@ class Source(NamedTuple):
         return is_a(self.dataset, IterableDataset)
 
     @property
-    def drawn(self) -> Any:
-        """Returns the positions that the loader's sampler draws, or None if it may draw any."""
-        sampler = attributes(self.loader).get("sampler")
-        return sampler.indices if type(sampler) is SubsetRandomSampler else sampler if type(sampler) is list else None
+    def drawn(self) -> list[int] | None:
+        """Returns the positions that the loader's sampler draws, in order, or None if it may draw any."""
+        sampler: Any = attributes(self.loader).get("sampler")
+        with faults.may_fail("reading a sampler"):
+            if type(sampler) is WeightedRandomSampler:
+                return None if sampler.weights.all() else sampler.weights.nonzero()[:, 0].tolist()
+            if type(sampler) is SubsetRandomSampler:
+                return sorted(set(map(int, sampler.indices)))
+            if type(sampler) in (list, tuple, range, Tensor) or inherits(sampler, "numpy", "ndarray"):
+                return sorted(set(map(int, sampler)))
+        return None
 
     def is_like(self, other: "Source") -> bool:
         """Says whether two loaders read the same samples."""
         is_same = self.dataset is other.dataset or datasets.has_same_rows(self.dataset, other.dataset)
-        return is_same and self.drawn is other.drawn
+        return is_same and (self.loader is other.loader or self.drawn == other.drawn)
 
     def read(self, index: Any) -> Any:
         """Reads one sample. A stream has no indices, and gives a list of its first few."""

@@ -45,7 +45,7 @@ class StrategyAdapter(Adapter):
 
 
 class TrainerAdapter(Adapter):
-    def hurry(self, is_validated: bool) -> None:
+    def hurry(self, is_validated: bool, is_repeating: bool) -> None:
         trainer = self.value
         if trainer.training:
             trainer.fit_loop.max_epochs = trainer.current_epoch + 1

@@ -54,7 +54,7 @@ class Adapter:
         """Returns what stands for a call of this method whose batch is skipped, if its loop must go on counting."""
         return None
 
-    def hurry(self, is_validated: bool) -> None:
+    def hurry(self, is_validated: bool, is_repeating: bool) -> None:
         """Makes its running training loop validate at once unless it has, and end soon. It is for a dry run."""
 
     def bookkeepers(self) -> list[object]:

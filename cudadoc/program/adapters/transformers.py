@@ -46,9 +46,11 @@ class TrainerAdapter(Adapter):
         is_replaced = args.logging_nan_inf_filter and args.gradient_accumulation_steps == 1
         return torch.full((), torch.nan if is_replaced else 0.0, device=args.device)
 
-    def hurry(self, is_validated: bool) -> None:
-        if self.value.is_in_train and self.value.eval_dataset is not None and not is_validated:
+    def hurry(self, is_validated: bool, is_repeating: bool) -> None:
+        if self.value.is_in_train and self.value.eval_dataset is not None and (is_repeating or not is_validated):
             self.value.control.should_evaluate = True
+        if self.value.is_in_train and is_repeating:  # its progress bar fails at an end with no step taken
+            self.value.control.should_training_stop, self.value.state.global_step = True, self.value.state.max_steps
 
     def bookkeepers(self) -> list[object]:
         """Lists what `evaluate` changes. It would count towards early stopping, for one."""

@@ -195,9 +195,10 @@ class Attempt:
             if any(type(each) is not Inert for each in Missing.used):
                 notes.append(f"It went on without {listed(self._lacked())}, which could not be saved.")
             notes += self._earlier_errors
-        refused = [each.what for each in self._containment.refusals[:_MAX_REFUSALS]]
+        # accelerate asks for the GPU's name, on which no data depends.
+        refused = [each.what for each in self._containment.refusals if not each.what.startswith("nvidia-smi")]
         if refused and outcome.state == "not_reproduced":
-            notes.append(f"It went on without {listed(refused)}, which a replay may not use.")
+            notes.append(f"It went on without {listed(refused[:_MAX_REFUSALS])}, which a replay may not use.")
         self._send(Message(outcome=outcome))
 
     def _tell_progress(self) -> None:

@@ -88,6 +88,8 @@ class NonFiniteAttempt(Attempt):
         finding = replace(expected)
         holders, goes_on = self._builder.add_origin(finding, bad, None)
         origin = finding.origin or Origin()
+        if origin.non_finite_parameters:  # an optimizer may have spoiled them in this very cell
+            origin.variable = None
         if trail.root and trail.root.in_batch:  # any field with a NaN accounts for a result that is all NaN
             whole = replace(finding, valid=Valid("weight"), tensors=[TensorInfo("", [], "float32")])
             if found := identify(whole, Tensor([float("nan")]), self._namespace, alive=True, contained=True):

@@ -109,6 +109,8 @@ def _from_tables(facts: Facts, columns: list[Column]) -> list[Edit]:
 
 def _from_arrays(facts: Facts, columns: list[Column]) -> list[Edit]:
     """Filters labels that no loader reads, together with the arrays that have a row for each of them."""
+    if facts.finding.site.function == "__getitem__":  # a dataset reads them, with arrays that the call never sees
+        return []
     lines, keep = [], unused_name(facts, "keep")
     for column in columns:
         is_plain = column.container in ("tensor", "array") and column.path == column.variable

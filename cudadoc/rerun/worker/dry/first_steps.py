@@ -1,10 +1,11 @@
 """Cuts the program's loops to their first steps, wherever they are written, and without changing their code.
 
-A loader ends after a few batches. A loop over a `range` that meets no new loader in a pass jumps to its last pass, in
-which programs often validate. Any other loop ends the whole run once it has long met nothing new.
+A loader ends after a few batches. A loop over a `range` that has met no new loader in a whole pass jumps to its last,
+in which programs often validate. Any other loop ends the whole run once it has long met nothing new.
 """
 
 import collections
+import dis
 import gc
 import itertools
 import sys
@@ -23,8 +24,8 @@ from ....program.source import frames
 from ....support import faults, torch_internals, value_stack
 
 _BATCHES = 3  # of a loader's first epoch. Each later one has one
-_IDLE_STEPS = 30
-_MAX_LOADERS = 24
+_IDLE_STEPS, _IDLE_STEPS_PER_LOADER = 20, 10
+MAX_LOADERS = 24
 _MAX_SKIPPED = 10**8
 _RANGE_ITERATOR = type(iter(range(0)))
 
@@ -34,6 +35,7 @@ class MetLoader:
     source: Source
     may_lack_samples: bool  # its dataset was made after a loop had been cut
     fed: list[int] = field(default_factory=list)  # positions to put into its next batches, one in each
+    draws: int = 0
     has_ended: bool = False
 
 
@@ -48,8 +50,9 @@ class FirstSteps:
         self.loaders: list[MetLoader] = []
         self.is_loading = False
         self._namespace, self._fed, self._idle = namespace, fed, 0
-        self._at_first_cut: dict[str, Any] | None = None
-        self._left_at_first: dict[Any, int] = {}  # of each range that has been met, how many passes it had left
+        self.at_first_cut: dict[str, Any] | None = None  # the variables
+        self._left_at_news: dict[Any, int] = {}  # of each range, the passes that it had left when it last met something
+        self._is_repeating = False  # the latest draw was from a later epoch
         self._drawing: MetLoader | None = None
         self._kept: list[object] = []  # an iterator does not keep its loader alive
         iterators, backward, iterate = torch_internals.DataLoaderIterator, torch.autograd.backward, DataLoader.__iter__
@@ -74,8 +77,10 @@ class FirstSteps:
             return advance(iterator)
         count = len(self.loaders)
         loader = self._drawing = self._met(source)
-        self._note_step(is_new=len(self.loaders) > count or bool(loader.fed))
-        if not loader.fed and torch_internals.batches_yielded_by(iterator) >= (1 if loader.has_ended else _BATCHES):
+        loader.draws, self._is_repeating = loader.draws + 1, loader.has_ended
+        self._note_step(is_new=(len(self.loaders) > count and not loader.may_lack_samples) or bool(loader.fed))
+        may_end = not (loader.fed or _is_drawn_by_next())  # such a caller may count on the loader's length
+        if may_end and torch_internals.batches_yielded_by(iterator) >= (1 if loader.has_ended else _BATCHES):
             loader.has_ended = True
             self._note_cut()
             raise StopIteration
@@ -96,10 +101,10 @@ class FirstSteps:
         """Returns the record of a loader. One that is made anew for the same data has the earlier one's."""
         if known := next((each for each in self.loaders if each.source.is_like(source)), None):
             return known
-        if len(self.loaders) == _MAX_LOADERS:
+        if len(self.loaders) == MAX_LOADERS:
             self.on_idle()
         whole = outermost_beneath_subsets(source.dataset)
-        is_late = self._at_first_cut is not None and not named(whole, self._at_first_cut)[0]
+        is_late = self.at_first_cut is not None and not named(whole, self.at_first_cut)[0]
         self.loaders.append(MetLoader(source, is_late, sorted(self._fed.get(len(self.loaders), ()))))
         return self.loaders[-1]
 
@@ -113,26 +118,34 @@ class FirstSteps:
     def _note_step(self, is_new: bool) -> None:
         """Notes a draw or a backward pass, and cuts the loops around it that have nothing more to show."""
         self._idle = 0 if is_new else self._idle + 1
-        if self._idle > _IDLE_STEPS:
+        if self._idle > _IDLE_STEPS + _IDLE_STEPS_PER_LOADER * len(self.loaders):
             self.on_idle()
-        has_all_fed = not any(each.fed for each in self.loaders)
+        is_validated = len(self.loaders) > 1 and not any(each.fed for each in self.loaders)
         for frame, _ in traceback.walk_stack(sys._getframe()):
             if frames.is_own(frame.f_code):
                 continue
             if frame.f_code.co_varnames[:1] == ("self",):
                 with faults.optional("hurrying a trainer"):
-                    adapt(frame.f_locals.get("self")).hurry(is_validated=len(self.loaders) > 1 and has_all_fed)
+                    adapt(frame.f_locals.get("self")).hurry(is_validated, self._is_repeating)
             held = value_stack.read(frame)
             for counter in filter(None, map(_range_within, held.blocks if held else ())):
                 left = counter.__length_hint__()
-                if left < self._left_at_first.setdefault(counter, left) and not is_new and 1 < left < _MAX_SKIPPED:
+                if is_new or counter not in self._left_at_news:
+                    self._left_at_news[counter] = left
+                elif 1 < left < min(self._left_at_news[counter] - 1, _MAX_SKIPPED):
                     collections.deque(itertools.islice(counter, left - 1), maxlen=0)
                     self._note_cut()
 
     def _note_cut(self) -> None:
-        self._at_first_cut = self._at_first_cut or dict(self._namespace)
+        self.at_first_cut = self.at_first_cut or dict(self._namespace)
         if self.on_cut:
             self.on_cut()
+
+
+def _is_drawn_by_next() -> bool:
+    frame = next(frame for frame, _ in traceback.walk_stack(sys._getframe()) if not frames.is_own(frame.f_code))
+    is_call = "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return is_call and frames.is_users(frame) and not {"next", "__next__"}.isdisjoint(frame.f_code.co_names)
 
 
 def _range_within(iterator: Any, depth: int = 3) -> Any:

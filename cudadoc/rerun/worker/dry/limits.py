@@ -42,6 +42,7 @@ class _Place:
     uses: list[Use] = field(default_factory=list)
     fixed: Tensor | None = None  # its first values that came from no batch
     ambiguous: list[list[Link]] = field(default_factory=list)  # for each call that no one link explained, all that fit
+    was_constant: bool = False  # it got one value throughout, which fits any scale and any constant field
     unjudged: str | None = None
 
     def note_fixed(self, values: Tensor) -> None:
@@ -66,8 +67,14 @@ class Limits:
         key = repr((where.op, where.site, where.frames, check.name, table))
         place, batch = self._places.setdefault(key, _Place(call)), source.batch if type(source) is Field else latest
         links: list[Link] = []
+        is_kept = check.other is not None and source_of(check.other) in ("counted", "stored")
+        is_table = table or (is_kept and check.high != values.numel() - 1)  # as a cache of rotary positions is
         if source == "computed" or check.kind not in KINDS:
             place.unjudged = place.unjudged or (None if source == "counted" else "computed")
+            return None
+        is_loose = source.is_scaled if type(source) is Field else source == "from Python" and check.kind != "index"
+        if is_loose and values.min() == values.max():
+            place.was_constant = True
             return None
         if batch and type(source) is Field:
             links = _links(Argument(call, values), source.path, batch)
@@ -75,7 +82,7 @@ class Limits:
                 links = [Link(source.path, is_certain=True)]
         elif batch and source == "from Python":
             links = [link for path in batch.fields for link in _links(Argument(call, values), path, batch)]
-        elif batch and table:
+        elif batch and is_table:
             links = _length_links(values, valid, batch)[:1]
         if batch and len(links) == 1:
             place.uses.append(Use(batch.loader, links[0], call))
@@ -84,7 +91,7 @@ class Limits:
             place.ambiguous.append(links)
         elif source != "counted" and check.kind != "index":  # labels or ids, which sorted data repeats for many steps
             place.unjudged = place.unjudged or "unlinked"
-        elif source != "counted" or table:  # otherwise it follows from shapes, as in `scores[arange(len(y)), y]`
+        elif source != "counted" or is_table:  # otherwise it follows from shapes, as in `scores[arange(len(y)), y]`
             place.note_fixed(values.unique() if source == "counted" else values)
         return None
 
@@ -114,6 +121,8 @@ def _settled(place: _Place) -> Iterator[Use]:
         limits[repr((id(use.loader), use.link))].add(use.call.valid.high)
         windows[use.link.path, use.call.valid.high].add(repr(use.link.window))
     if not all(any(use.link in links for use in place.uses) for links in place.ambiguous):
+        place.unjudged = "unclear"
+    if place.was_constant and not place.uses:
         place.unjudged = "unclear"
     for use in place.uses:
         if len(limits[repr((id(use.loader), use.link))]) > 1:
@@ -163,9 +172,10 @@ def _length_links(values: Tensor, valid: Valid, batch: Batch) -> list[Link]:
     if values.is_floating_point() or valid.high is None or length < 2 or (values.diff() != 1).any():
         return []
     room = int(valid.high) - int(values.max())
-    return [
+    links = [
         Link(path, "length", [dim, 0, 0], length_limit=whole.shape[dim] + room, is_certain=True)
-        for path, whole in sorted(batch.fields.items(), key=lambda pair: pair[1].is_floating_point())
+        for path, whole in batch.fields.items()
         for dim in range(1 - whole.dim(), 0)
         if abs(whole.shape[dim] - length) <= _DROPPED_TOKENS
     ]
+    return sorted(links, key=lambda it: (batch.fields[it.path].is_floating_point(), it.length_limit != length + room))

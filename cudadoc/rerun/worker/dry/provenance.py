@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ....capture.rules.check import is_integer
 from ....explain.samples.fields import fields, leaves
 from ....support import torch_internals
 from ....support.torch_internals import TorchDispatchMode
@@ -13,13 +14,15 @@ from ..tracing.tracer import is_traceable
 from .first_steps import MetLoader
 
 # These hand every value on, or shift or scale all alike. One that picks or overwrites values may leave a bad one out.
-_MOVING = "_to_copy _unsafe_view add cat clone constant_pad_nd copy div flip index_select mul repeat rsub stack sub"
+_MOVING = "_to_copy _unsafe_view add cat clone constant_pad_nd copy flip index_select repeat stack sub"
 _MOVES = frozenset(_MOVING.split())
+_SCALES = ("div", "mul", "rsub")
 
 
 class Field(NamedTuple):
     batch: "Batch"
     path: str
+    is_scaled: bool = False
 
 
 class Batch:
@@ -52,9 +55,11 @@ class Provenance(TorchDispatchMode):
         if not isinstance(func, torch_internals.OpOverload):
             return result
         name = torch_internals.schema_of(func).name.partition("::")[2].removesuffix("_")
-        if func.is_view and name != "lift_fresh":
-            return result
         with torch_internals.DisableTorchFunction():
+            for tensor in _tensors(args):
+                vars(tensor.untyped_storage())["_cudadoc_is_used"] = True
+            if func.is_view and name != "lift_fresh":
+                return result
             inputs = [] if name.endswith("_like") or name.startswith("new_") else _tensors([*args, kwargs])
             source = self._joined(func, name, [source_of(each) for each in inputs])
             for tensor in _tensors(result):
@@ -69,7 +74,9 @@ class Provenance(TorchDispatchMode):
         if not (found := {each for each in sources if isinstance(each, Field)}):
             return _RANKS[max(map(_RANKS.index, sources), default=0)]  # type: ignore[arg-type]
         self.latest = (field := found.pop()).batch
-        return field if name in _MOVES and not found and "computed" not in sources else "computed"
+        if found or "computed" in sources:
+            return "computed"
+        return field if name in _MOVES else field._replace(is_scaled=True) if name in _SCALES else "computed"
 
 
 # Set here, since a method of this name in the class body would be wrapped by code that imports all of Dynamo.
@@ -81,6 +88,12 @@ def source_of(tensor: Tensor) -> Field | Other:
         return "computed"
     source: Field | Other = vars(tensor.untyped_storage()).get("_cudadoc_source", "stored")
     return source
+
+
+def is_unused_index(value: Any) -> bool:
+    """Says whether a value is a tensor of labels or ids that no operator has read."""
+    is_index = is_traceable(value) and is_integer(value) and value.dim() > 0
+    return is_index and "_cudadoc_is_used" not in vars(value.untyped_storage())
 
 
 def _tensors(value: Any) -> list[Tensor]:

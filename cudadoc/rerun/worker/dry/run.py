@@ -1,5 +1,8 @@
 """Does a dry run's job: runs the first steps under a checker that lets them go on, and then reads all the data."""
 
+import ast
+import collections
+import itertools
 import sys
 import traceback
 from collections.abc import Iterator
@@ -16,10 +19,11 @@ from ....capture.runs import Runs, key_of
 from ....explain.advice import add_limit
 from ....explain.samples import scan, targets, tracking
 from ....explain.samples.link import Argument
+from ....explain.samples.source import beneath
 from ....program.objects.peek import is_a
 from ....program.source import frames
 from ....program.source.nodes import variable_of
-from ....report import DryRun, Limit, Origin, ScanState
+from ....report import DryRun, Limit, Origin, ScanState, Site
 from ....support import faults, torch_internals
 from ...job import DryTarget, Message, Outcome
 from .. import cpu_cuda, user_code
@@ -27,11 +31,12 @@ from ..attempt import Attempt
 from ..checks.step import make_valid
 from ..cpu_cuda import redirect
 from ..tracing.builder import OriginBuilder
-from .first_steps import FirstSteps
-from .limits import Limits
-from .provenance import Provenance
+from .first_steps import MAX_LOADERS, FirstSteps, MetLoader
+from .limits import Limits, Use
+from .provenance import Provenance, is_unused_index
 
 _MAX_FINDINGS = 32
+_USUAL_LOADERS = 3
 _MAX_VALUES_SENT = 2**16
 
 
@@ -62,6 +67,8 @@ class DryAttempt(Attempt):
         except BaseException as error:
             faults.note("the dry run's cell", error)
             outcome = self._failed(error)
+            if outcome.unexplained and self._steps.at_first_cut:
+                outcome.detail = f"{outcome.detail} That may come only of the loops being cut short."
         self._end(outcome)
 
     def before(self, operator: str, rule: Rule, checks: list[Check]) -> None:
@@ -91,10 +98,9 @@ class DryAttempt(Attempt):
 
     def _end_within_loop(self) -> None:
         """Ends the run in a loop that cannot be cut."""
-        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frames.is_users(frame)]
-        site = frames.site_of(stack[-1]) if stack else None
-        is_last = site is not None and site.line >= self._target.cell.tree.body[-1].lineno
-        detail = f"It ended{f' at {site.where}' if site else ''}, in a loop that it could not cut short."
+        sites = [frames.site_of(frame) for frame, _ in traceback.walk_stack(sys._getframe()) if frames.is_users(frame)]
+        is_last = len(self._steps.loaders) < MAX_LOADERS and _is_last_loop(sites[::-1])
+        detail = f"It ended{f' at {sites[-1].where}' if sites else ''}, in a loop that it could not cut short."
         self._end(Outcome("not_reproduced") if is_last else Outcome("failed", detail))
 
     def _end(self, outcome: Outcome) -> None:
@@ -114,17 +120,21 @@ class DryAttempt(Attempt):
     def _read_all(self) -> Iterator[Message]:
         """Reads each loader once, for all the limits that its fields meet, and yields the result so far."""
         names = targets.splits(tracking.recent(), self._namespace, cell=self._target.cell)
-        uses, unjudged = self._limits.uses(), [*self._limits.unjudged(), *self._unmet(names)]
+        uses = self._limits.uses()
+        unjudged = [*self._limits.unjudged(), *self._unmet(names, uses)]
         passes: list[list[scan.Scanner]] = []
         limits: dict[str, tuple[Limit, dict[int, scan.Scanner]]] = {}  # with a scanner by the number of each loader
+        repeats = _repeats(self._steps.loaders, uses)
         for number, loader in enumerate(self._steps.loaders):
             name = next((name for name, source in names.items() if source.is_like(loader.source)), None) or None
             target = targets.of_loader(loader.source, name, self._namespace)
             passes.append([])
-            for use in (use for use in uses if use.loader is loader):
+            for use in (use for use in uses if use.loader is loader and loader not in repeats):
                 call, link = use.call, scan.within_sample(loader.source, use.link)
                 argument = Argument(replace(call, origin=Origin(link=link)), None)
                 passes[-1].append(scanner := scan.Scanner(target, argument, link, self._namespace, in_sandbox=True))
+                if scan.is_bad_once_collated(loader.source, argument, use.link, link):
+                    unjudged.append(f"The padding of {scanner.called}: its collator adds what `{call.call}` refuses.")
                 limit = Limit(call.call, call.site, call.valid, use.link)
                 limits.setdefault(repr((use.link, call.valid)), (limit, {}))[1][number] = scanner
             if passes[-1] and loader.may_lack_samples:
@@ -140,13 +150,45 @@ class DryAttempt(Attempt):
         examples = [_first_bad_sample(scanners) for _, scanners in limits.values()]
         yield Message(dry_run=result("done"), examples=examples)
 
-    def _unmet(self, names: dict[str, Any]) -> Iterator[str]:
-        """Names each loader in the cell's own text that it never drew from."""
+    def _unmet(self, names: dict[str, Any], uses: list[Use]) -> Iterator[str]:
+        """Names each loader, dataset and tensor of labels or ids in the cell's own text that it never used."""
+        met = [each for each in self._steps.loaders if each.draws > 1 or any(use.loader is each for use in uses)]
         used = targets.named_by(self._target.cell, self._namespace)
-        for name, source in names.items():
-            is_met = any(source.is_like(each.source) for each in self._steps.loaders)
-            if not is_met and source.loader is not None and variable_of(name) in used:
-                yield f"`{name}`: the first steps never drew from it. Give it a dry run in a cell that uses it at once."
+        unmet = [name for name, source in names.items() if not any(source.is_like(each.source) for each in met)]
+        unmet += [name for name, value in used.items() if value is self._loaded.get(name) and is_unused_index(value)]
+        for name in filter(lambda name: name and variable_of(name) in used, unmet):
+            yield f"`{name}`: the first steps never used it. Give it a dry run in a cell that uses it at once."
+
+
+def _repeats(loaders: list[MetLoader], uses: list[Use]) -> list[MetLoader]:
+    """Lists the loaders whose samples later ones give to the same limits, as the folds of a cross-validation do."""
+    covered: dict[object, set[int]] = collections.defaultdict(set)
+    repeats = []
+    for loader in reversed(loaders) if len(loaders) > _USUAL_LOADERS else ():
+        source, whole = loader.source, loader.source.beneath_plain_subsets().dataset
+        if whole is not source.dataset or source.drawn:
+            own = {beneath(source.dataset, n, False, whole)[1] for n in source.drawn or range(len(source.dataset))}
+            met = frozenset(repr((use.link, use.call.valid)) for use in uses if use.loader is loader)
+            seen = covered[id(whole), id(source.collate), met]
+            repeats += [loader] if own <= seen else []
+            seen |= own
+    return repeats
+
+
+def _is_last_loop(sites: list[Site]) -> bool:
+    """Says whether the cell has nothing left to do but repeat the loop that runs at these sites, outermost first."""
+    running: list[tuple[ast.stmt, list[ast.stmt]]] = []  # each with its block
+    for statement in filter(None, map(frames.statement_at, sites)):
+        own = itertools.takewhile(lambda each: not each.is_function, statement.ancestors)
+        running += [(each.node, getattr(each.parent, "node", each.document.tree).body) for each in own][::-1]
+    for number, (node, block) in enumerate(running):
+        if any(later.lineno > node.lineno and not isinstance(later, ast.Return) for later in block):
+            return False
+        if isinstance(node, ast.For):  # its later passes may have other data, if an inner loop has held it up
+            return not any(isinstance(inner, ast.While) for inner, _ in running[number:])
+        if isinstance(node, ast.While):
+            return True
+    return bool(running)
 
 
 def _first_bad_sample(scanners: dict[int, scan.Scanner]) -> list[int]:
