@@ -125,7 +125,7 @@ MAIN = f"""def main(step=0):
 # The real run of each stops, at a value that the first steps do not show.
 UNSEEN = {
     "a dataset for validation": (PARTS + "; held = parts[3]", f"{LATE}for x, t in DataLoader(held): {STEP}", "`held`"),
-    "a tensor for validation": ("held = y + 1", f"{LATE}table(held.cuda())", "`held`"),
+    "a tensor for validation": ("held = y.cuda() + 1", f"{LATE}table(held)", "`held`"),
     "a loader that was only looked at": (
         PARTS + "; val = DataLoader(parts[3])",
         f"shown = next(iter(val))\n{LATE}for x, t in val: {STEP}",

@@ -39,8 +39,9 @@ _RANKS: tuple[Other, ...] = ("counted", "stored", "from Python", "computed")
 class Provenance(TorchDispatchMode):
     def __init__(self, models: Iterable[Any]) -> None:
         super().__init__()
-        for buffer in (each for model in models for each in model.buffers(recurse=False) if is_traceable(each)):
-            vars(buffer.untyped_storage())["_cudadoc_source"] = "counted"
+        with torch_internals.DisableTorchFunction():  # or one that stands for the GPU's is not on the CPU
+            for buffer in (each for model in models for each in model.buffers(recurse=False) if is_traceable(each)):
+                vars(buffer.untyped_storage())["_cudadoc_source"] = "counted"
         self.latest: Batch | None = None  # the batch that was last used, or handed out
 
     def note_batch(self, loader: MetLoader, batch: Any) -> None:
@@ -92,7 +93,8 @@ def source_of(tensor: Tensor) -> Field | Other:
 
 def is_unused_index(value: Any) -> bool:
     """Says whether a value is a tensor of labels or ids that no operator has read."""
-    is_index = is_traceable(value) and is_integer(value) and value.dim() > 0
+    with torch_internals.DisableTorchFunction():
+        is_index = is_traceable(value) and is_integer(value) and value.dim() > 0
     return is_index and "_cudadoc_is_used" not in vars(value.untyped_storage())
 
 
