@@ -6,7 +6,7 @@ import torch
 from tests.case import CASES
 from tests.kernel import LOAD
 
-ON_COLAB_TOO = {"bce_target_255_magics", "generator_and_closure", "hf_trainer_num_labels", "late_batch_workers_amp"}
+ON_COLAB_TOO = {"bce_target_255_magics", "generator_and_closure", "late_batch_workers_amp"}
 ALWAYS_REPLAYED = ON_COLAB_TOO | {
     "autocast_overflow_mining",
     "index_put_backward",

@@ -8,6 +8,9 @@ import pytest
 from tests.kernel import LOAD
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
+ON_THE_CPU_ONLY_IF_THOROUGH = pytest.mark.parametrize(
+    "device", ["cuda", pytest.param("cpu", marks=pytest.mark.thorough)], indirect=True
+)
 
 
 def code_cells(name):
@@ -84,6 +87,7 @@ def test_tour(reader, device):
 
 
 @pytest.mark.colab
+@ON_THE_CPU_ONLY_IF_THOROUGH
 def test_gallery(reader, device):
     reader.ok(LOAD)  # no replays, which take seconds each
     setup, causes, _ = gallery_parts()
@@ -93,7 +97,7 @@ def test_gallery(reader, device):
     assert {(finding["evidence"], finding["device"].partition(":")[0]) for finding in findings} == {("guarded", device)}
 
 
-@pytest.mark.parametrize("device", ["cuda", pytest.param("cpu", marks=pytest.mark.thorough)], indirect=True)
+@ON_THE_CPU_ONLY_IF_THOROUGH
 def test_gallery_before_a_run(reader, device):
     reader.ok(LOAD)
     setup, _, early = gallery_parts()

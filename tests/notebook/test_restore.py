@@ -107,6 +107,7 @@ trainer = InOrder(model, TrainingArguments("out", gradient_checkpointing=True, *
 """
 
 
+@pytest.mark.thorough
 def test_lora_under_a_limit_smaller_than_the_frozen_weights(notebook):
     notebook.ok(LOAD, LORA)
     name, adapter = notebook.value("next([k, v.tolist()] for k, v in model.named_parameters() if 'lora_A' in k)")

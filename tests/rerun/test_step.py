@@ -146,6 +146,7 @@ def test_only_the_failing_step_runs(protected, cell, line):
     assert line in lines(replayed(protected, "step"))
 
 
+@pytest.mark.thorough
 def test_a_librarys_step_with_none_of_the_users_code_in_it(protected):
     assert "got id 99" in protected.run(NOT_FROM_THE_TOP + LIBRARY_ALONE).error
 
@@ -212,6 +213,7 @@ def test_a_short_cell_that_draws_from_a_generator_is_traced_into_it(protected):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("fastai"), reason="needs fastai")
+@pytest.mark.thorough
 def test_a_fastai_step(protected):
     """It is last, since importing fastai patches torch."""
     assert protected.run(NOT_FROM_THE_TOP + FASTAI).reports

@@ -125,6 +125,7 @@ def test_earlier_cells_are_followed_through_shared_storage(guarded):
     assert all(step["inferred"] for step in origin["trail"])
 
 
+@pytest.mark.thorough
 def test_the_scan_reaches_the_loader_inside_a_trainer(guarded):
     guarded.ok("""
 from transformers import Trainer, TrainingArguments

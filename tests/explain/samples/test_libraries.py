@@ -46,6 +46,7 @@ loader = Accelerator().prepare(DataLoader(TensorDataset(torch.tensor([1] * 8 + [
 
 
 @needs("lightning")
+@pytest.mark.thorough
 def test_a_lightning_data_module_is_named_and_scanned(origin_of, scan_of):
     data = """
 import lightning
