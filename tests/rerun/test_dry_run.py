@@ -251,6 +251,16 @@ def test_the_count_is_exact_beyond_the_samples_that_are_listed(guarded):
     assert [each.index for each in limit.scan.offenders] == list(range(2, 3000, 3))
 
 
+@pytest.mark.thorough
+def test_one_dataset_is_read_with_each_of_its_collators(guarded):
+    scaled = "lambda rows: (torch.stack([x for x, _ in rows]), torch.stack([t * 2 for _, t in rows]))"
+    setup = f"{TENSORS}\ny %= 2; y[150] = 2\nother = DataLoader(loader.dataset, 8, collate_fn={scaled})"
+
+    report = dry_run(guarded, setup, f"for each in (loader, other):\n    for x, t in each: {STEP}")
+
+    assert ([each.index for each in report.scan.offenders], report.finding.bad_values) == ([150], [4])
+
+
 def test_an_interrupt_keeps_what_was_read(guarded):
     slow = """class Slow(Dataset):
     def __len__(self): return 10**9

@@ -99,8 +99,9 @@ class FirstSteps:
 
     def _met(self, source: Source) -> MetLoader:
         """Returns the record of a loader. One that is made anew for the same data has the earlier one's."""
-        if known := next((each for each in self.loaders if each.source.is_like(source)), None):
-            return known
+        for each in self.loaders:
+            if each.source.is_like(source) and _code_of(each.source.collate) is _code_of(source.collate):
+                return each
         if len(self.loaders) == MAX_LOADERS:
             self.on_idle()
         whole = outermost_beneath_subsets(source.dataset)
@@ -140,6 +141,10 @@ class FirstSteps:
         self.at_first_cut = self.at_first_cut or dict(self._namespace)
         if self.on_cut:
             self.on_cut()
+
+
+def _code_of(collate: object) -> object:
+    return getattr(collate, "__code__", type(collate))
 
 
 def _is_drawn_by_next() -> bool:
