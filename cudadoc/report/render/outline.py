@@ -80,7 +80,7 @@ def _of_dry_run(report: Report, dry_run: DryRun) -> Iterator[Section]:
         alone = Report(report.error, context="alive", scan=limit.scan, **own)
         for section in (each for each in outline(alone) if each.name not in ("status", "error", "picture", "frames")):
             if section.folded and broken[1:]:
-                section.title = f"{place}. {section.title}"
+                section.title += f" for fault {place}"
             if section.name == "failure" and headline(alone) not in headline(report):
                 section.title = f"{place}. {headline(alone)}"
             yield replace(section, name=f"{section.name}-{place}")
