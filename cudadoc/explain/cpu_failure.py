@@ -72,9 +72,8 @@ def _statement(entry: TracebackType) -> CodeType:
         raise LookupError(f"the source of {site.where} is gone")
     typed = document.lines[site.line - 1]
     column = len(typed[: typed.index(site.code) + site.columns[0]].encode()) if site.columns else len(typed)
-    node: Any = [each.node for each in document.statements if (each.line, each.node.col_offset) <= (site.line, column)][
-        -1
-    ]
+    begun = [each.node for each in document.statements if (each.line, each.node.col_offset) <= (site.line, column)]
+    node: Any = begun[-1]
     if isinstance(node, ast.Return | ast.If | ast.While | ast.For):
         part = next(getattr(node, name) for name in ("value", "test", "iter") if hasattr(node, name))
         node = ast.copy_location(ast.Expr(part), part)
