@@ -10,7 +10,9 @@ from torch.testing._internal.common_methods_invocations import op_db
 from cudadoc.selfcheck import row
 from cudadoc.selfcheck.trials import Shell
 from cudadoc.support import faults
-from tests.capture.rules.test_opinfo import MOST_SAMPLES, NAMES, outcome
+from tests.capture.rules.test_opinfo import NAMES, outcome
+
+MOST_SAMPLES = 20  # pooling has thousands
 
 
 def never_stopped(options: dict[str, bool], deterministic: bool, every: int) -> None:
