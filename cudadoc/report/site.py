@@ -17,7 +17,8 @@ class Site:
 
     @property
     def where(self) -> str:
-        place = self.file or ("a cell" if self.cell is None else f"In [{self.cell}]")
+        unnumbered = "a cell from before the restart" if self.cell_id else "a cell"  # a restore keeps only the id
+        place = self.file or (unnumbered if self.cell is None else f"In [{self.cell}]")
         return f"{place}, line {self.line}" + (f", in {self.function}" if self.function else "")
 
     @property

@@ -58,7 +58,7 @@ def scan(inputs: ReplayInputs, request: Request) -> None:
             elif not alive:
                 note(_with_detail(found, _AS_SAVED))
 
-    request.publish(replace(before, scan=Scan("running")))
+    request.publish(replace(before, scan=replace(before.scan or Scan(), state="running", detail=None)))
     if ending := request.attempt(run):
         found = _cut_short(found, ending)
     report = merge.with_scan(before, _with_detail(found, process.MORE_TIME) if found.state == "timed_out" else found)

@@ -73,17 +73,21 @@ class Restorer:
             self._notebook.wait_for_writers()
             own, similar = self._notebook.states()
             older = {path: index for path, index in list(own.items())[1:] if index}
-            if not (paths := self._earlier(older | similar, only, overwrite) if earlier else list(own)):
+            states = older | similar
+            if not (paths := self._earlier(states, only, overwrite) if earlier else list(own)):
                 return _nothing_saved(earlier, next(iter(similar.values()), None))
+            if earlier:
+                self._last_earlier = paths[0], (set(only), overwrite)
             archive = Archive(paths[0], read_only=True)
         except (OSError, StateError) as error:
             return f"cudadoc: {error} Nothing was changed."
         with quiet.unnoticed():
-            told = self._restore(archive, only, overwrite, older)
+            told = self._restore(archive, only, overwrite)
+        told = "\n".join([told, *_ways_on(archive.index, self._next_earlier(states, archive.index["time"]))])
         if earlier:
             told = told.replace("restore --overwrite", "restore --earlier --overwrite")
             before = (index for index in older.values() if index["time"] < archive.index["time"])
-            if any(self._can_give(index, only, overwrite) for index in before):
+            if any(self._to_give(index, only, overwrite) for index in before):
                 told += "\nThe same command again goes further back."
         del archive
         gc.collect()  # frees what was loaded and not handed over, and the mapping of the file
@@ -93,16 +97,21 @@ class Restorer:
         """Lists the earlier states that have something to give, in turn. A new command may take the last one again."""
         (last, last_command), command, paths = self._last_earlier, (set(only), overwrite), list(states)
         start = paths.index(last) + (command == last_command) if last and last in paths else 0
-        if paths := [path for path in paths[start:] + paths[:start] if self._can_give(states[path], only, overwrite)]:
-            self._last_earlier = paths[0], command
-        return paths
+        return [path for path in paths[start:] + paths[:start] if self._to_give(states[path], only, overwrite)]
 
-    def _can_give(self, index: dict[str, Any], only: Collection[str], overwrite: bool) -> bool:
+    def _next_earlier(self, states: States, before: float) -> list[str]:
+        """Names what `--earlier` would bring back next, if it leads to variables on the GPU that are still missing."""
+        ahead = [states[path] for path in self._earlier(states, (), overwrite=False)]
+        rows = (row for index in ahead if index["time"] < before for row in index["storages"].values())
+        on_gpu = {name for _, device, name, _ in rows if device != "cpu" and name not in self._namespace}
+        return sorted(self._to_give(ahead[0], (), False), key=lambda name: name not in on_gpu) if on_gpu else []
+
+    def _to_give(self, index: dict[str, Any], only: Collection[str], overwrite: bool) -> list[str]:
         names = (name for stream in index["streams"].values() for name in stream["names"])
         wanted = (name for name in names if (name in only if only else not name.startswith("_")))
-        return any(overwrite or name not in self._namespace for name in wanted)
+        return [name for name in dict.fromkeys(wanted) if overwrite or name not in self._namespace]
 
-    def _restore(self, archive: Archive, only: Collection[str], overwrite: bool, older: States) -> str:
+    def _restore(self, archive: Archive, only: Collection[str], overwrite: bool) -> str:
         namespace = self._namespace
         given = self._given.setdefault(archive.index["time"], _Given())
         existing = {name for name in namespace if not overwrite or (only and name not in only)}
@@ -128,7 +137,7 @@ class Restorer:
         namespace.update(plan.restored | {name: value for name, (_, value) in salvaged.items()})
         self.restored = {*plan.restored, *salvaged}
         given.add(plan, self._parts(list(plan.restored.values())))
-        return "\n".join([*_account(plan, salvaged, stranded, namespace), *_ways_on(archive.index, older, namespace)])
+        return "\n".join(_account(plan, salvaged, stranded, namespace))
 
     def _parts(self, values: list[Any]) -> dict[int, Any]:
         return {id(part): part for part in contents(values, self._namespace, _MAX_WALKED)}
@@ -232,13 +241,12 @@ def _differences(plan: RestorePlan) -> Iterator[str]:
         yield "  This kernel has no GPU, so the tensors are on the CPU."
 
 
-def _ways_on(index: dict[str, Any], older: States, namespace: Collection[str]) -> Iterator[str]:
-    """Yields hints for after a restore. `older` has the notebook's earlier states."""
+def _ways_on(index: dict[str, Any], earlier: list[str]) -> Iterator[str]:
+    """Yields hints for after a restore. `earlier` names what `--earlier` would bring back."""
     if os.path.isdir(folder := index.get("folder", "")) and not os.path.samefile(folder, os.curdir):
         yield f"The working folder was another one, and relative paths may need it: {one_line(folder, 300)}"
-    rows = (row for each in older.values() if each["time"] < index["time"] for row in each["storages"].values())
-    if names := {name: None for _, device, name, _ in rows if device != "cpu" and name not in namespace}:
-        yield f"An earlier state has {_listed(names, 6)}. For those: %cudadoc restore --earlier"
+    if earlier:
+        yield f"An earlier state has {_listed(earlier, 6)}. For those: %cudadoc restore --earlier"
     if index.get("unprotected", True):
         yield "To lose nothing next time, keep CudaDoc.protect on, or start the cell with %%cudadebug."
 

@@ -181,3 +181,16 @@ def test_a_restart_right_after_a_stop_and_then_a_failure_that_uses_nothing(noteb
         assert "when the cell failed" not in told or failing != EVALUATION
     while any((notebook.home / "scratch").iterdir()):
         time.sleep(0.05)
+
+
+def test_the_hint_names_what_earlier_brings_back(notebook):
+    for name in ("oldest", "older", "newest"):
+        notebook.ok(LOAD_PROTECTED, f"import torch\n{name} = torch.ones(2).cuda()")
+        notebook.run(f"{name}[torch.tensor([2]).cuda()].item()")
+        notebook.ok(f"del {name}")
+    told = notebook.ok("%cudadoc restore").text
+    for name in ("older", "oldest"):
+        assert f"An earlier state has {name}. For those: %cudadoc restore --earlier" in told
+        told = notebook.ok("%cudadoc restore --earlier").text
+        assert f"Restored: {name}." in told
+    assert "An earlier state" not in told
