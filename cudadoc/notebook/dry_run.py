@@ -33,7 +33,7 @@ def dry_run(shell: Any, options: CudaDoc, state: NotebookState, body: str) -> No
 
     with interrupts.deferred() as deferral, torch_internals.DisableTorchFunction(), contextlib.ExitStack() as stack:
         view.show()
-        stack.callback(view.idle)
+        stack.callback(view.busy)
         # The advice reads the cell as if it had run. Afterwards it is again one that made nothing.
         stack.callback(history.runs.__setitem__, slice(None), list(history.runs))
         history.runs[:] = [*(each for each in history.runs if each is not typed), cell]
@@ -41,5 +41,5 @@ def dry_run(shell: Any, options: CudaDoc, state: NotebookState, body: str) -> No
         stack.callback(inputs.close)
         most_bytes = None if options.replay_mb is None else options.replay_mb * memory.MB
         terms = math.inf, most_bytes, list(options.replay_allow), False, stop, deferral
-        request = Request(summary(DryRun(), "running"), *terms, publish, lambda text: view.busy(text, False))
+        request = Request(summary(DryRun(), "running"), *terms, publish, view.busy)
         DryRunner(inputs, request, options.replay_seconds).run()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import no_var_expand
+from IPython.display import JSON
 from wrapt import when_imported
 
 from ..report import latest
@@ -29,6 +30,7 @@ _RUNS_PROGRAM = re.compile(
     r"^\s*(?:!|%%?(?:bash|sh|shell|script|system|python[23]?)\b)|\bos\.system\(|\bsubprocess\.|\.system\(", re.MULTILINE
 )
 _EXPLAINS_ITSELF = re.compile(r"\bcudadoc\s+(?:explain|show)\b")
+_DESCRIBED_REPORTS = 3  # the last failure, and dry runs
 
 loaded: Extension | None = None
 
@@ -58,7 +60,8 @@ class Extension:
         if self.session is None:
             stream_tap.listen(afresh=False)
             self.session = Session(self._shell, self._options)
-            self.session.look_back(in_a_cell=_cells_running() > 0)
+            request = getattr(self._shell, "parent_header", None) or {}
+            self.session.look_back(in_a_cell=_cells_running() > 0 and not request.get("content", {}).get("silent"))
         return self.session
 
     def close(self) -> None:
@@ -77,6 +80,14 @@ class Extension:
         if self.session and self.session.lost:
             return "lost"
         return "guarding" if self._options.guard else "watching"
+
+    def answer(self) -> JSON:
+        """Tells the JupyterLab extension, which calls it by name, what only the living kernel can vouch for."""
+        from . import view
+
+        failure = self.session and self.session.failure
+        reports = [each.describe() for each in view.live[-_DESCRIBED_REPORTS:]]
+        return JSON({"kernel": view.KERNEL, "saved": bool(failure and failure.is_saved), "reports": reports})
 
     @no_var_expand
     def cudadoc(self, line: str, cell: str | None = None) -> None:

@@ -33,7 +33,6 @@ from ..rerun.trials import Trials, are_short
 from ..snapshot import SavedState
 from ..support import faults, interrupts, memory, torch_internals
 from ..support.interrupts import Deferral
-from . import stop_requests
 from .options import CudaDoc
 from .resume.offer import ResumeOffer
 from .state import NotebookState, in_colab
@@ -61,7 +60,6 @@ class Failure:
         self._stale = report.stale  # kept apart, since a replay on a thread goes on from an older report
         self._busy = threading.Lock()
         self._stop = threading.Event()  # for the work that has been asked for since the last Stop
-        self._listening = contextlib.ExitStack()  # for Stop, from the first work on a thread
 
     def show(self) -> None:
         """Shows the report in the running cell, and moves its buttons there."""
@@ -85,7 +83,7 @@ class Failure:
                 self._inputs.loaders = tracking.recent()
                 status = Replay(detail=sandbox.warning()) if self.report.replay == Replay() else self.report.replay
                 self._publish(replace(self._inputs.offer_scan(self.report), replay=status))
-            self._view.idle()
+            self._view.busy()
 
     def keep_step(self, raised: BaseException | None) -> None:
         """Saves the failing step for a replay. Call it after `investigate`, which learns the step's batch."""
@@ -100,6 +98,11 @@ class Failure:
             note = saved.problem or (None if sandbox.is_enforced() else _SAVED)  # no trial load says what comes back
             notes = [*self.report.notes, *filter(None, [note])]
             self._publish(replace(self.report, restorable=saved.restorable, notes=notes))
+
+    @property
+    def is_saved(self) -> bool:
+        """Says whether the variables from before the cell are on disk, for a restore."""
+        return bool((saved := self._inputs.before_cell) and saved.wait(0) and not saved.problem)
 
     def work_unasked(self) -> None:
         """Replays if the value's origin is still open, and tries short fixes, if the system guards the user's files."""
@@ -176,7 +179,6 @@ class Failure:
             self.offer.withdraw("another failure has followed, or cudadoc was unloaded")
         with self._busy:
             self._view.close()
-            self._listening.close()
             self._inputs.close()
 
     def _is_stop(self, raised: BaseException) -> bool:
@@ -188,14 +190,12 @@ class Failure:
 
     def _start(self, works: list[_Work], unasked: bool = False) -> None:
         """Runs the works and then trials, on a thread under a Jupyter server. Others may not draw what that sends."""
-        stop, view, trials = self._stop, self._view, Trials(self._inputs)
+        stop, trials = self._stop, Trials(self._inputs)
         if "JPY_SESSION_NAME" not in os.environ or in_colab():
             return self._run([*works, trials.run], stop, unasked)
         with faults.optional("saving the variables for a trial"), torch_internals.DisableTorchFunction():
             trials.prepare(self.report)
-        self._listening.close()
-        self._listening.enter_context(stop_requests.listening(self._shell.kernel, view.is_stop_button, self.stop))
-        view.busy("Preparing", stoppable=True)
+        self._view.busy("Preparing", stoppable=True)
         run = functools.partial(self._run, [*works, trials.run], stop, unasked, on_thread=True)
         threading.Thread(target=run, name="cudadoc-replay", daemon=True).start()
 
@@ -219,7 +219,7 @@ class Failure:
                     work(self._inputs, Request(self.report, *terms, self._publish, progress))
             finally:
                 self._inputs.tidy()
-                self._view.idle()
+                self._view.busy()
 
     def _publish(self, report: Report, redraw: bool = True) -> None:
         """Makes this the failure's report: on the page, and for `cudadoc.last_report()`."""

@@ -33,6 +33,7 @@ from .resume import held
 from .state import NotebookState
 
 _SAVE_SECONDS, _SAVE_AFTER_INTERRUPT = 120, 1  # how long a cell waits, so that its report can say what was saved
+STOP_MESSAGE = "cudadoc_stop_request"  # on the control channel, since a click can wait behind a running cell
 _NO_LOOP = "It goes on only after the newest stopped call, and only if that ended a cell inside a loop over batches."
 
 
@@ -50,11 +51,14 @@ class Session:
         self._watcher = Watcher(self.state.key, self.options.record, self.options.guard)
         tracking.install()
         held.install()
+        self._control_handlers = getattr(getattr(shell, "kernel", None), "control_handlers", {})
+        self._control_handlers[STOP_MESSAGE] = lambda *_: self.failure and self.failure.stop()
         self.options.observe(self._switch, ["record", "guard", "protect", "native"])
         self._switch()
 
     def close(self) -> None:
         self.options.unobserve_all()
+        self._control_handlers.pop(STOP_MESSAGE, None)
         if self.failure:
             self.failure.close()
         self._history.close()
@@ -116,7 +120,7 @@ class Session:
                 raised, cell = self._history.last_error()
                 if not _is_from_dead_gpu(raised):
                     raised, cell = None, None
-                earlier = [each for each in history.typed()[:-1] if each.usage.reads]
+                earlier = [each for each in history.typed()[: -1 if in_a_cell else None] if each.usage.reads]
                 self.lost = True
                 known = latest.report  # from before %reload_ext
                 found = Diagnosis(known) if known and known.context == "lost" else diagnose.lost(None, fatal, raised)

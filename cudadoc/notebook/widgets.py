@@ -8,34 +8,39 @@ import dataclasses
 import itertools
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from typing import Any
 
 import ipywidgets as widgets
 
 from ..report import Finding, Picture, Report
 from ..report.render import to_markdown
-from ..report.render.neighbours import plane_at, slice_name
+from ..report.render.neighbours import bad_elements, plane_at, slice_name
+from ..report.render.outline import verdicts
 from ..report.render.pictures import explored
 from ..report.render.safe import escape, one_line
 from ..report.render.style import NO_MATH
-from ..report.render.words import number, position
+from ..report.render.words import position
 from ..support import faults
 
 Action = Callable[[], None]
 
-# Python cannot reach the clipboard, so this one button is HTML. Where the browser refuses, the text stays selected.
-_COPY = """<button class="jupyter-button widget-button" style="width:auto;margin:0;display:block" onclick="
+_DOUBLE_CLICK_SECONDS = 0.5
+# Python cannot reach the clipboard, so these buttons are HTML. Where the browser refuses, the text stays selected.
+_COPY = """<button class="jupyter-button widget-button {kind}" style="width:auto" value="{label}" onclick="
 var box = this.nextElementSibling; box.style.display = 'block'; box.select();
 if (document.execCommand('copy')) {{ box.style.display = 'none'; this.textContent = 'Copied';
-setTimeout(() => this.textContent = 'Copy as Markdown', 2000); }}
-">Copy as Markdown</button><textarea readonly rows="8" cols="60" style="display:none;max-width:100%">{}</textarea>"""
+setTimeout(() => this.textContent = this.value, 2000); }}
+">{label}</button><textarea readonly rows="8" cols="60" style="display:none;max-width:100%">{text}</textarea>"""
 
 
 class Controls:
     def __init__(self, shell: Any, on_replay: Action | None, on_scan: Action | None, on_stop: Action) -> None:
         self._shell, self._on_replay, self._on_scan = shell, on_replay, on_scan
         self._busy = self._resuming = self.was_clicked = self.has_output = False
+        self._deaf_until: dict[Action, float] = {}  # by the page's clock
         tooltip = "Run %cudadoc resume, which continues the stopped cell at its next batch"
         self._resume = _button("Skip this batch and go on", tooltip, self._go_on, "primary")
         self._resume.add_class("cudadoc-resume")  # the JupyterLab extension takes its clicks, and makes a real cell
@@ -43,13 +48,12 @@ class Controls:
         self._replay = _button("Replay on CPU", tooltip, lambda: self._start(on_replay))
         self._scan = _button("Find all bad samples", "Check every sample of the dataset", lambda: self._start(on_scan))
         self._stop = _button("Stop", "Stop what is running", on_stop, "danger").add_class("cudadoc-stop")
-        self.stop_id: str = self._stop.model_id
         self._copy, self._progress, self._changes = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._buttons, self._explorer, self._output = _row(), _Explorer(), widgets.Output()
         self.widget = widgets.VBox([self._buttons, self._progress, self._changes, self._explorer.widget, self._output])
         self.widget.add_class("cudadoc-controls")
         _fill(self._changes, "")
-        self.busy("", stoppable=False)
+        self.display_id = f"cudadoc-{self.widget.model_id}"
 
     def show(self, report: Report) -> None:
         state = report.resume and report.resume.state
@@ -61,7 +65,7 @@ class Controls:
         is_of_use = state == "offered", self._on_replay, self._on_scan and report.scan
         starts = itertools.compress([self._resume, self._replay, self._scan], is_of_use)
         self._buttons.children = [*starts, self._stop, self._copy]
-        self._copy.value = _COPY.format(escape(to_markdown(dataclasses.replace(report, faults=faults.recent()))))
+        self._copy.value = "".join(_copy_buttons(report))
         self._explorer.show(report.finding)
 
     def show_changes(self, html: str, unless_on_page: str) -> None:
@@ -100,9 +104,13 @@ class Controls:
             self._shell.run_cell("%cudadoc resume", store_history=True)  # so that it is watched as any other cell
 
     def _start(self, action: Action | None) -> None:
-        if action and not self._busy:  # a second click can be on its way before the button is disabled
+        """Acts on a click, unless it was made before the last one's work had ended, and has waited in the queue."""
+        began, sent = time.monotonic(), self._shell.get_parent().get("header", {}).get("date")
+        clicked = sent.timestamp() if isinstance(sent, datetime) else time.time()
+        if action and not self._busy and clicked >= self._deaf_until.get(action, 0):
             self.was_clicked = True
             action()
+            self._deaf_until[action] = clicked + max(time.monotonic() - began, _DOUBLE_CLICK_SECONDS)
 
 
 class _Explorer:
@@ -111,7 +119,7 @@ class _Explorer:
     _finding: Finding  # once a report has one. Until then no control is in view
 
     def __init__(self) -> None:
-        self._picture, self._positions, self._index = Picture(), list[list[int]](), 0
+        self._picture, self._bad, self._index = Picture(), list[tuple[list[int], str]](), 0
         self._slice: int | None = None  # the one on show, so that the list's following it is not taken for a choice
         previous = _button("Previous", "Show the previous bad value", lambda: self._go(self._index - 1))
         following = _button("Next", "Show the next bad value", lambda: self._go(self._index + 1))
@@ -122,24 +130,23 @@ class _Explorer:
 
     def show(self, finding: Finding | None) -> None:
         """Shows the controls for a finding, and keeps the reader's place if its values are those shown before."""
-        picture, positions = (finding.picture or Picture(), finding.bad_positions) if finding else (Picture(), [])
+        picture, bad = (finding.picture or Picture(), bad_elements(finding)) if finding else (Picture(), [])
         _set_visible(self._slices, len(picture.planes) > 1)
-        _set_visible(self._steps, len(positions) > 1)
-        if finding and (picture, positions) != (self._picture, self._positions):
-            self._finding, self._picture, self._positions, self._slice = finding, picture, positions, 0
+        _set_visible(self._steps, len(bad) > 1)
+        if finding and (picture, bad) != (self._picture, self._bad):
+            self._finding, self._picture, self._bad, self._slice = finding, picture, bad, 0
             counts = (f"{plane.bad_count:,} bad" if plane.bad_count else "valid" for plane in picture.planes)
             names = (slice_name(picture, plane.corner) for plane in picture.planes)
             self._slices.options = list(map("Slice {}: {}".format, names, counts))
-            if positions:
+            if bad:
                 self._go(0)
             self._panel.value = ""  # the report shows the first position itself
 
     def _go(self, index: int) -> None:
-        finding, kept = self._finding, len(self._positions)
-        self._index = index = index % kept
-        at, total = self._positions[index], f"the first {kept}" if (finding.bad_count or 0) > kept else kept
-        value = f"{number(finding.position_values[index])} " if index < len(finding.position_values) else ""
-        text = escape(f"Bad value {index + 1} of {total}: {value}at {position(at)}")
+        finding, self._index = self._finding, index % len(self._bad)
+        at, value = self._bad[self._index]
+        more = f" ({finding.bad_count:,} in all)" if (finding.bad_count or 0) > len(self._bad) else ""
+        text = escape(f"Bad value {self._index + 1} of {len(self._bad)}{more}: {value} at {position(at)}")
         self._label.value = f'<span class="cudadoc-position" style="margin-left:6px">{text}</span>'
         self._panel.value, plane = explored(finding, at), plane_at(self._picture, at)
         self._slice = self._slices.index = self._picture.planes.index(plane) if plane else None
@@ -148,16 +155,16 @@ class _Explorer:
         if change["new"] in (None, self._slice):
             return
         self._slice, plane = change["new"], self._picture.planes[change["new"]]
-        if within := [index for index, at in enumerate(self._positions) if plane_at(self._picture, at) is plane]:
+        if within := [index for index, (at, _) in enumerate(self._bad) if plane_at(self._picture, at) is plane]:
             self._go(within[0])
         else:
             self._label.value, self._panel.value = "", explored(self._finding, None, plane)
 
 
-def view_of(widget: widgets.Widget) -> dict[str, Any]:
+def view_of(widget: widgets.Widget, fallback: str = "") -> dict[str, Any]:
     """Returns the output that shows a widget. ipywidgets 7 and 8 display in different ways, but both understand it."""
     view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
-    return {"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}
+    return {"application/vnd.jupyter.widget-view+json": view, "text/plain": fallback}
 
 
 @contextlib.contextmanager
@@ -183,6 +190,14 @@ def _html_as_widgets(publisher: Any) -> Iterator[None]:
         yield
     finally:
         publisher.unregister_hook(convert)
+
+
+def _copy_buttons(report: Report) -> Iterator[str]:
+    for line in (line for verdict in verdicts(report) for line in verdict.lines):
+        label = f"Copy the {line.purpose}" + (f" for {line.site.where}" if line.site else "")
+        yield _COPY.format(kind=f"cudadoc-copy-{line.trial}", label=escape(label), text=escape(line.fix or ""))
+    markdown = to_markdown(dataclasses.replace(report, faults=faults.recent()))
+    yield _COPY.format(kind="", label="Copy as Markdown", text=escape(markdown))
 
 
 def _button(label: str, tooltip: str, action: Action, style: str = "") -> widgets.Button:

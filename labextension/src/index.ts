@@ -2,7 +2,7 @@
 
 import { JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ICommandPalette } from '@jupyterlab/apputils';
-import { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
+import { INotebookTracker, NotebookActions, NotebookPanel } from '@jupyterlab/notebook';
 import { IStatusBar } from '@jupyterlab/statusbar';
 import { Signal } from '@lumino/signaling';
 import { Menu } from '@lumino/widgets';
@@ -10,8 +10,9 @@ import { Menu } from '@lumino/widgets';
 import { addCommands, COMMANDS } from './commands';
 import { followClicks } from './jump';
 import { KernelLink } from './kernel';
-import { Marks } from './marks';
+import { clearChanged } from './marks';
 import { deliverMissedOutputs } from './outputs';
+import { keepInStep } from './refresh';
 import { resumeInNewCell } from './resume';
 import { revealNewReports } from './reveal';
 import { StatusItem } from './status';
@@ -51,21 +52,20 @@ const plugin: JupyterFrontEndPlugin<void> = {
     };
 
     const adopt = (panel: NotebookPanel) => {
-      new Marks(panel);
-      followClicks(panel.content);
-      deliverMissedOutputs(panel);
+      const link = links.get(panel.sessionContext) ?? new KernelLink(panel.sessionContext);
+      links.set(panel.sessionContext, link);
+      link.changed.connect(refresh);
+      keepInStep(panel, link);
+      followClicks(panel.content, link);
+      deliverMissedOutputs(panel, link);
       revealNewReports(panel);
       forwardStopClicks(panel);
       resumeInNewCell(panel);
-      if (!links.has(panel.sessionContext)) {
-        const link = new KernelLink(panel.sessionContext);
-        links.set(panel.sessionContext, link);
-        link.changed.connect(refresh);
-      }
     };
     tracker.forEach(adopt);
     tracker.widgetAdded.connect((_, panel) => adopt(panel));
     tracker.currentChanged.connect(refresh);
+    NotebookActions.executed.connect((_, { cell }) => clearChanged(cell));
   }
 };
 

@@ -1,50 +1,59 @@
 /** Goes from a location in a report to that line in its cell. */
 
 import { Notification } from '@jupyterlab/apputils';
+import { Cell } from '@jupyterlab/cells';
 import { Notebook } from '@jupyterlab/notebook';
 
-import { locate, reportsIn, Site, WHOLE_CELL } from './reports';
+import { KernelLink } from './kernel';
+import { locate, WHOLE_CELL } from './places';
+import { allSites, nodeOf, Report, reportsIn, Site } from './reports';
 
-/** The report says where in a class name, because untrusted notebooks drop other attributes. */
-const TARGET = /\bcudadoc-at-(\d+)-(\d+)\b/;
+/** The report says where in class names, because untrusted notebooks drop other attributes. */
+const TARGET = /\bcudadoc-at-(\d+)-(\d+)(?: cudadoc-in-(\S+))?/;
 
-export function followClicks(notebook: Notebook): void {
+export function followClicks(notebook: Notebook, link: KernelLink): void {
   notebook.node.addEventListener('click', event => {
-    const link = event.target instanceof Element ? event.target.closest('.cudadoc-location') : null;
-    const target = link && TARGET.exec(link.className);
+    const location = event.target instanceof Element ? event.target.closest('.cudadoc-location') : null;
+    const target = location && TARGET.exec(location.className);
     if (!target) {
       return;
     }
-    const reports = reportsIn(notebook);
-    const site = [...reports.filter(report => report.owner.node.contains(link)), ...reports]
-      .flatMap(report => report.sites)
-      .find(({ count, line }) => (count ?? 0) === Number(target[1]) && line === Number(target[2]));
-    void jump(notebook, site);
+    // What is shown beneath the buttons belongs to the newest report of their cell.
+    const reports = reportsIn(notebook).filter(each => each.owner.node.contains(location));
+    const report = reports.find(each => nodeOf(each)?.contains(location)) ?? reports[0];
+    const named = { code: '', count: Number(target[1]) || null, line: Number(target[2]), cellId: target[3] ?? null };
+    const isNamed = ({ count, line, cellId }: Site) =>
+      count === named.count && line === named.line && cellId === (named.cellId ?? cellId);
+    if (report) {
+      void jump(notebook, link, report, allSites(report.data).find(isNamed) ?? named);
+    }
   });
 }
 
-export async function jump(notebook: Notebook, site: Site | undefined): Promise<void> {
-  const place = site && locate(notebook, site);
-  if (!site || !place) {
-    Notification.info('That cell is no longer in this notebook.', { autoClose: 4000 });
+export async function jump(notebook: Notebook, link: KernelLink, report: Report, site: Site): Promise<void> {
+  const place = locate(notebook, report, site, link.made(report));
+  if (!place) {
+    Notification.info('That cell is no longer in this notebook as it ran.', { autoClose: 4000 });
     return;
   }
-  const { cell, line } = place;
+  await goTo(notebook, place.cell, site.line === WHOLE_CELL ? null : place.line);
+  if (place.line === null && site.line !== WHOLE_CELL) {
+    Notification.info('That line has changed since the report was made.', { autoClose: 4000 });
+  }
+}
+
+/** Selects a cell, and puts the cursor on a line, which counts from 1. */
+export async function goTo(notebook: Notebook, cell: Cell, line: number | null): Promise<void> {
   cell.inputHidden = false;
   notebook.deselectAll();
   notebook.activeCellIndex = notebook.widgets.indexOf(cell); // this also opens the headings above it
   await notebook.scrollToItem(notebook.activeCellIndex).catch(() => undefined); // a later scroll cancels this one
-  if (site.line === WHOLE_CELL) {
-    return;
+  if (line !== null) {
+    await cell.ready;
+    const position = { line: line - 1, column: Math.max(0, cell.editor?.getLine(line - 1)?.search(/\S/) ?? 0) };
+    notebook.mode = 'edit';
+    cell.editor?.focus();
+    cell.editor?.setCursorPosition(position);
+    cell.editor?.revealPosition(position);
   }
-  await cell.ready;
-  if (line === null) {
-    Notification.info('That line has changed since the report was made.', { autoClose: 4000 });
-    return;
-  }
-  const position = { line: line - 1, column: cell.editor?.getLine(line - 1)?.search(/\S/) ?? 0 };
-  notebook.mode = 'edit';
-  cell.editor?.focus();
-  cell.editor?.setCursorPosition(position);
-  cell.editor?.revealPosition(position);
 }

@@ -1,4 +1,4 @@
-"""A real JupyterLab on loopback, and a notebook open in a browser."""
+"""A real JupyterLab or Notebook 7 on loopback, and a notebook open in a browser."""
 
 import contextlib
 import json
@@ -10,6 +10,7 @@ import urllib.request
 from pathlib import Path
 
 import nbformat
+import pytest
 from playwright.sync_api import expect
 
 from tests import gpu
@@ -17,6 +18,14 @@ from tests import gpu
 PREBUILT = Path(__file__).parents[2] / "labextension" / "prebuilt"
 _EXTENSION = "**/lab/extensions/cudadoc/**"
 _PANEL = "window.jupyterapp.shell.currentWidget"
+_COMMANDS = {
+    "Guard Every Cell": "cudadoc:toggle-guard",
+    "Replay on CPU": "cudadoc:replay",
+    "Restart Kernel and Restore Variables": "cudadoc:restart-and-restore",
+}
+in_both_front_ends = pytest.mark.parametrize(
+    "app", ["jupyterlab", pytest.param("notebook", marks=pytest.mark.thorough)]
+)
 
 
 class Server:
@@ -24,7 +33,7 @@ class Server:
 
     def __init__(self, root, python=sys.executable, app="jupyterlab"):
         self.root, self.folder, self.token = root, root / "work", secrets.token_hex()
-        self._python, self._app = python, app
+        self._python, self.app = python, app
 
     def __enter__(self):
         self.folder.mkdir()
@@ -47,7 +56,7 @@ class Server:
         ]
         environment = gpu.environment(**{name: self.root / folder for name, folder in folders.items()})
         with open(self.root / "log", "w") as log:
-            command = [self._python, "-m", self._app, *options]
+            command = [self._python, "-m", self.app, *options]
             self._process = subprocess.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log)
         deadline = time.monotonic() + 120
         while self._process.poll() is None and time.monotonic() < deadline:
@@ -71,6 +80,11 @@ class Server:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
             return response.read()
 
+    def kernel(self):
+        """Returns what the server knows of its one kernel."""
+        (model,) = json.loads(self._request("GET", "api/kernels"))
+        return model
+
     def stop_kernels(self):
         for session in json.loads(self._request("GET", "api/sessions")):
             self._request("DELETE", f"api/sessions/{session['id']}")
@@ -83,14 +97,15 @@ class Server:
 
 
 class Tab:
-    def __init__(self, page, server, name, route="lab/tree"):
-        self.page = page
+    def __init__(self, page, server, name, busy=False):
+        self.page, self.is_lab = page, server.app == "jupyterlab"
         self.report = page.locator(".jp-RenderedHTML .cudadoc-report")
         self.controls = page.locator(".cudadoc-controls")
         self.status = page.locator(".cudadoc-status-item")
-        self._url = f"{server.url}{route}/{name}?reset&token={server.token}"
+        self._url = f"{server.url}{'lab/tree' if self.is_lab else 'notebooks'}/{name}?reset&token={server.token}"
         self._load()
-        self.wait_until_idle()
+        if not busy:
+            self.wait_until_idle()
 
     def _load(self):
         self.page.goto(self._url)
@@ -153,9 +168,31 @@ class Tab:
         self.report.locator(".cudadoc-location", has_text=location).first.click()
 
     def choose(self, label):
-        """Picks one of cudadoc's commands from the status bar."""
+        """Picks one of cudadoc's commands, from the status bar if that shows one."""
+        if not self.status.is_visible():
+            self.page.evaluate("name => void jupyterapp.commands.execute(name)", _COMMANDS[label])
+            return
         self.status.click()
         self.page.get_by_role("menuitem", name=label).or_(self.page.get_by_role("menuitemcheckbox", name=label)).click()
+
+    def expect_status(self, text):
+        """Notebook 7 has no status bar, and shows a lost GPU only by the commands that it offers."""
+        if self.is_lab:
+            expect(self.status).to_have_text(text)
+        guard = "jupyterapp.commands.is{}('cudadoc:toggle-guard') === {}".format
+        self.page.wait_for_function(guard("Enabled", json.dumps(text != "GPU lost")))
+        self.page.wait_for_function(guard("Toggled", json.dumps("guarding" in text)))
+
+    def answer(self, question, button):
+        dialog = self.page.get_by_role("dialog")
+        expect(dialog).to_contain_text(question)
+        dialog.get_by_role("button", name=button).click()
+
+    def counts(self):
+        return self.page.evaluate(f"[...{_PANEL}.model.cells].map(cell => cell.executionCount)")
+
+    def editor_text(self, index):
+        return self.page.evaluate(f"n => {_PANEL}.content.widgets[n].editor.state.doc.toString()", index)
 
     def marked(self, role):
         return self.page.locator(f".cudadoc-line-{role}")

@@ -5,6 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from tests.browser.lab import in_both_front_ends
+
 pytestmark = [pytest.mark.browser, pytest.mark.kernel, pytest.mark.usefixtures("needs_gpu")]
 
 SET_UP = """\
@@ -25,17 +27,23 @@ TRAIN = f"\n{ORIGIN}\nwhile os.path.exists('hold'): time.sleep(0.1)\nstep(images
 HEADLINE = "cross_entropy got label 255, but the model has 4 classes (valid: 0 to 3, or -100 to ignore)"
 
 
+STOPPED = "nn.Embedding(3, 2).cuda()(torch.tensor([3]).cuda())"
+HOLD = "while os.path.exists('hold'): time.sleep(0.1)"
+RESTART = "Restart Kernel and Restore Variables"
+
+
+@in_both_front_ends
 def test_fail_replay_explore_restore_and_reopen(server, open_tab):
     check = "print(net.bias.device, net.bias[0].item(), int(masks.max()))"
-    server.write("train.ipynb", [SET_UP + UNPROTECTED, STEP, TRAIN, check])
+    server.write("train.ipynb", [SET_UP + UNPROTECTED, STEP, TRAIN, check, "masks[0, 0, 0] = 9\nstep(images, masks)"])
     tab = open_tab("train.ipynb")
     tab.run(0, 1)
-    expect(tab.status).to_have_text("cudadoc: watching")
+    tab.expect_status("cudadoc: watching")
 
     tab.command("notebook:run-all-below")  # the status request queues behind the failing cell
     expect(tab.report.locator(".cudadoc-headline")).to_have_text(HEADLINE)
     expect(tab.report.locator("pre").first).to_have_text(FAILS)
-    expect(tab.status).to_have_text("GPU lost")
+    tab.expect_status("GPU lost")
     traceback = tab.page.locator(".jp-OutputArea-output pre", has_text="Traceback").first
     assert traceback.evaluate("box => box.clientHeight < 150 && box.scrollHeight > 150")
 
@@ -66,32 +74,56 @@ def test_fail_replay_explore_restore_and_reopen(server, open_tab):
     expect(tab.marked("fails")).to_have_attribute("title", HEADLINE)
     expect(tab.marked("origin").filter(has_text=ORIGIN)).to_have_count(1)
 
-    tab.choose("Restart Kernel and Restore Variables")
+    tab.choose(RESTART)  # the kernel says that its variables are saved, so there is no question
     notice = tab.close_dialog()  # whole, and with the losses first
     assert re.search(r"(?s)\blost\b.*Restored\b.*net", notice), notice
-    expect(tab.status).to_have_text("cudadoc: watching")
+    tab.expect_status("cudadoc: watching")
     expect(tab.controls).to_be_hidden()
     assert "cuda:0 0.625 3" in tab.run(3)  # as before the failing cell
 
-    tab.command("docmanager:save")
-    tab.page.close()
-    server.stop_kernels()
-    tab = open_tab("train.ipynb")
+    only_the_running_kernel_has_marks(tab)
+
+
+def only_the_running_kernel_has_marks(tab):
+    tab.save_and_reload()
+    tab.wait_until_idle()
     expect(tab.report).to_contain_text("The replay on CPU reproduced the failure")
     dead_controls = tab.page.get_by_text(re.compile("Loading widget|model not found"))
     expect(dead_controls).to_be_attached()
     expect(dead_controls).to_be_hidden()
     tab.follow("line 2, in step")
     tab.expect_cursor(1, 2)
-    expect(tab.marked("fails")).to_have_text(FAILS)
+    expect(tab.marked("fails").or_(tab.marked("origin"))).to_have_count(0)
+
+    # The restored function has no execution count, and this cell gets one that the old kernel gave to another.
+    assert "got label 9" in tab.run(4)
+    tab.follow("a cell from before the restart, line 2, in step")
+    tab.expect_cursor(1, 2)
+    expect(tab.marked("fails")).to_have_attribute("title", re.compile("got label 9"))
+    expect(tab.marked("origin").filter(has_text=ORIGIN)).to_have_count(0)
 
 
-def test_commands_guard_a_cell_and_replay_it(server, open_tab):
-    server.write("guard.ipynb", [SET_UP, STEP, TRAIN, "print(torch.ones(2).cuda().sum().item(), len(In))"])
+@in_both_front_ends
+def test_a_late_load_shows_its_report_and_commands_guard_a_cell_and_replay_it(server, open_tab):
+    killed = f"import torch\nfrom torch import nn\n{STOPPED}.sum().item()"
+    check = "print(torch.ones(2).cuda().sum().item(), len(In))"
+    server.write("guard.ipynb", [SET_UP, STEP, TRAIN, check, killed, f"import os, time\n{HOLD}"])
     tab = open_tab("guard.ipynb")
+    assert "device-side assert" in tab.run(4)
+    tab.choose("Guard Every Cell")
+    expect(tab.report).to_contain_text("The GPU had already failed when cudadoc was loaded")
+    expect(tab.report).to_be_in_viewport()
+    expect(tab.button("Replay on CPU")).to_be_visible()
+    tab.expect_selected(4)
+    tab.expect_status("GPU lost")
+    tab.choose(RESTART)
+    tab.answer("were not saved at this failure", "Restart")
+    expect(tab.notice("no state is saved")).to_be_visible()
+    tab.command("notebook:clear-cell-output")
+
     tab.run(0, 1)
     tab.choose("Guard Every Cell")
-    expect(tab.status).to_have_text("cudadoc: guarding")
+    tab.expect_status("cudadoc: guarding")
     tab.select(2)
     tab.command("notebook:enable-output-scrolling")
     assert "BadValueError" in tab.run(2)
@@ -103,8 +135,21 @@ def test_commands_guard_a_cell_and_replay_it(server, open_tab):
     expect(tab.report).to_contain_text("The replay on CPU reproduced the failure")
     expect(tab.notice("The report is up to date")).to_be_visible()
     tab.choose("Guard Every Cell")
-    expect(tab.status).to_have_text("cudadoc: watching")
+    tab.expect_status("cudadoc: watching")
 
-    tab.choose("Restart Kernel and Restore Variables")  # the GPU is fine, so this asks first
-    tab.page.get_by_role("dialog").get_by_role("button", name="Cancel").click()
+    tab.choose(RESTART)
+    tab.answer("knows of no GPU failure", "Cancel")
     assert "2.0 5" in tab.run(3)  # and no command has counted as a cell
+    a_remembered_loss_does_not_skip_the_question(server, tab)
+
+
+def a_remembered_loss_does_not_skip_the_question(server, tab):
+    (server.folder / "hold").touch()
+    tab.start(5)
+    tab.page.evaluate("id => localStorage.setItem('cudadoc:statuses', `${id}=lost`)", server.kernel()["id"])
+    tab.save_and_reload()
+    tab.expect_status("GPU lost")
+    tab.choose(RESTART)
+    tab.answer("The kernel is busy", "Cancel")
+    (server.folder / "hold").unlink()
+    tab.expect_status("cudadoc: watching")

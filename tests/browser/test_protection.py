@@ -120,7 +120,7 @@ def test_loops_fail_late_and_train_on(server, open_tab, loops):
         expect(tab.report.locator("i")).to_have_count(0)
         expect(tab.report.locator(".cudadoc-sample")).to_contain_text("<i>review 21</i>")
         expect(tab.button("Replay on CPU")).to_be_visible()
-        expect(tab.status).to_have_text("cudadoc: watching")
+        tab.expect_status("cudadoc: watching")
         tab.follow("In [")
         expect(tab.marked("fails")).to_contain_text("cross_entropy")
         assert "steps {5}, weights kept True, same kernel True" in tab.run(3)
@@ -134,7 +134,7 @@ def test_loops_fail_late_and_train_on(server, open_tab, loops):
     expect(tab.report).to_contain_text("The call was not stopped")
     expect(tab.marked("warns")).to_have_text(UNCHECKED)
     expect(tab.marked("fails")).to_have_count(0)
-    expect(tab.status).to_have_text("cudadoc: watching")
+    tab.expect_status("cudadoc: watching")
     tab.command("notebook:clear-cell-output")
     go_on_by_the_button(tab)
 

@@ -1,11 +1,13 @@
 """A page that is reloaded forgets where the kernel's outputs belong, and what the kernel's status was."""
 
 import re
+import time
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.test_live_notebook import FAILS, HEADLINE, ORIGIN, SET_UP, STEP, TRAIN
+from tests.browser.lab import in_both_front_ends
+from tests.browser.test_live_notebook import FAILS, HEADLINE, HOLD, ORIGIN, SET_UP, STEP, STOPPED, TRAIN, UNPROTECTED
 
 pytestmark = [pytest.mark.browser, pytest.mark.kernel, pytest.mark.usefixtures("needs_gpu")]
 PLACEHOLDER = re.compile("Loading widget|model not found")
@@ -17,17 +19,18 @@ def expect_no_placeholder(tab):
     expect(tab.page.get_by_text(PLACEHOLDER)).to_be_hidden()
 
 
+@in_both_front_ends
 def test_results_status_and_marks_outlast_a_reload(server, open_tab):
     hold = server.folder / "hold"
     hold.touch()
-    server.write("reload.ipynb", [SET_UP, STEP, TRAIN])
+    server.write("reload.ipynb", [SET_UP, STEP, TRAIN, "", f"{HOLD}\nprint('ended')"])
     tab = open_tab("reload.ipynb")
 
     # While the cells run, the kernel cannot be asked for its status. The report comes after the reload.
     tab.start(0, 1, 2)
-    expect(tab.status).to_have_text("cudadoc: watching")
+    tab.expect_status("cudadoc: watching")
     tab.save_and_reload()
-    expect(tab.status).to_have_text("cudadoc: watching")
+    tab.expect_status("cudadoc: watching")
     tab.page.wait_for_function(
         "jupyterapp.shell.currentWidget.sessionContext.session?.kernel?.connectionStatus === 'connected'"
     )
@@ -55,6 +58,41 @@ def test_results_status_and_marks_outlast_a_reload(server, open_tab):
     expect(changes).to_be_hidden()
     expect(tab.marked("origin").filter(has_text=ORIGIN)).to_have_count(1)
     expect(tab.marked("fails")).to_have_count(0)
+
+    tab = a_failure_while_the_page_is_closed_is_fetched(server, open_tab, tab)
+    a_busy_kernel_shows_that_its_gpu_is_lost(server, tab)
+
+
+def a_failure_while_the_page_is_closed_is_fetched(server, open_tab, tab):
+    (server.folder / "hold").touch()
+    tab.command("notebook:clear-all-cell-outputs")
+    tab.edit(2, f"print('began')\n{HOLD}\n{STOPPED}")
+    tab.start(2)
+    expect(tab.page.locator(".jp-OutputArea-output", has_text="began")).to_be_visible()
+    tab.command("docmanager:save")
+    tab.page.close()
+    (server.folder / "hold").unlink()
+    deadline = time.monotonic() + 120
+    while server.kernel()["execution_state"] != "idle" and time.monotonic() < deadline:
+        time.sleep(0.1)
+    tab = open_tab("reload.ipynb")
+    expect(tab.report).to_contain_text("got id 3, but the table has 3 rows")
+    expect(tab.report).to_contain_text("No restart is needed")
+    expect(tab.button("Replay on CPU")).to_be_visible()
+    return tab
+
+
+def a_busy_kernel_shows_that_its_gpu_is_lost(server, tab):
+    """The cell that kills the GPU raises nothing, so Run All goes on, and no question would be answered."""
+    (server.folder / "hold").touch()
+    tab.edit(3, f"{UNPROTECTED}\nunused = {STOPPED}")
+    tab.select(3)
+    tab.page.evaluate("void jupyterapp.commands.execute('notebook:run-all-below')")
+    tab.expect_status("GPU lost")
+    expect(tab.report.first).to_contain_text("The GPU was lost after this report.")
+    expect(tab.report.first.get_by_text("No restart is needed").locator("visible=true")).to_have_count(0)
+    expect(tab.page.locator(".jp-OutputArea-output", has_text=re.compile("^ended"))).to_have_count(0)
+    (server.folder / "hold").unlink()
 
 
 @pytest.mark.thorough

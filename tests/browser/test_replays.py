@@ -5,6 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from tests.browser.lab import in_both_front_ends
+
 pytestmark = [pytest.mark.browser, pytest.mark.kernel, pytest.mark.usefixtures("needs_gpu")]
 
 SET_UP = """\
@@ -22,6 +24,8 @@ class Masks(torch.utils.data.Dataset):
         mask = torch.zeros(128, 128, dtype=torch.long)
         if index in (2, 5, 11):
             mask[70, 40:42] = 255
+        if index == 2:
+            mask[80:100, 40:50] = 255
         return torch.rand(3, 128, 128), mask
 
 loader = torch.utils.data.DataLoader(Masks(), batch_size=8)
@@ -34,14 +38,16 @@ import tokenizers
 tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"Hi": 0, "Ġthere": 1, "Ċ": 2, "Ġnew": 3}, []))
 tokenizer.decoder = tokenizers.decoders.ByteLevel()
 nn.Embedding(3, 2).cuda()(torch.tensor([sorted(tokenizer.get_vocab().values())]).cuda())"""
-BUSY = 'print("another cell runs")\nwhile os.path.exists("hold"):\n    time.sleep(0.1)'
+BUSY = 'print("another cell runs")\nwhile os.path.exists("hold"):\n    time.sleep(0.1)\nprint("to its end")'
+RUNNING = "The replay on CPU is running"
 REPRODUCED, SCANNED = "The replay on CPU reproduced the failure", "3 of 16 samples"
 
 
+@in_both_front_ends
 def test_replays_and_scans_of_large_masks(server, open_tab):
     pytest.importorskip("tokenizers")
     hold = server.folder / "hold"
-    server.write("masks.ipynb", [SET_UP, TOKENS, TRAIN, "%config CudaDoc.protect = False", BUSY])
+    server.write("masks.ipynb", [SET_UP, TOKENS, TRAIN, "%config CudaDoc.protect = False", BUSY, "%cudadoc"])
     tab = open_tab("masks.ipynb")
     progress = tab.controls.locator(".cudadoc-progress")
 
@@ -52,9 +58,8 @@ def test_replays_and_scans_of_large_masks(server, open_tab):
 
     # Protection has the whole tensor at once. The recorder keeps only the extremes of one so large.
     tab.run(2)
-    expect(tab.report).to_contain_text("4 of 131,072 bad")
-    tab.button("Next").click()
-    expect(tab.controls).to_contain_text("Bad value 2 of 4: 255 at [2, 70, 41]")
+    expect(tab.report).to_contain_text("204 of 131,072 bad")
+    every_bad_slice_can_be_reached(tab)
     tab.run(3, 2)
     expect(tab.report).to_contain_text("at least 1 of 131,072 bad")
     expect(tab.button("Replay on CPU")).to_be_visible()
@@ -65,10 +70,10 @@ def test_replays_and_scans_of_large_masks(server, open_tab):
     expect(progress).to_contain_text(re.compile(r"\([1-9]\d* s\)"))
     hold.unlink()
     expect(tab.report).to_contain_text(REPRODUCED)
-    expect(tab.report).to_contain_text("4 of 131,072 bad")  # although dropout draws other numbers on the CPU
+    expect(tab.report).to_contain_text("204 of 131,072 bad")  # although dropout draws other numbers on the CPU
     expect(tab.report.locator(".cudadoc-picture img")).to_be_visible()
     tab.button("Previous").click()
-    expect(tab.controls).to_contain_text("Bad value 4 of 4: 255 at [5, 70, 41]")
+    expect(tab.controls).to_contain_text("Bad value 12 of 12 (204 in all): 255 at [5, 70, 41]")
     expect(tab.controls.get_by_role("combobox")).to_be_visible()
 
     tab.button("Find all bad samples").click()
@@ -76,23 +81,41 @@ def test_replays_and_scans_of_large_masks(server, open_tab):
     expect(tab.report).not_to_contain_text(re.compile("%cudadoc scan|Find all bad samples"))
 
     hold.touch()
-    for label, running, first_result in (
-        ("Replay on CPU", "The replay on CPU is running", REPRODUCED),
-        ("Find all bad samples", "The scan is running", SCANNED),
-    ):
-        tab.button(label).click()
-        expect(tab.report).to_contain_text(running)
-        expect(tab.report).not_to_contain_text(first_result)
-        tab.button("Stop").click()
-        expect(tab.button("Stop")).to_be_hidden()
-        expect(tab.report).to_contain_text(first_result)
-        expect(tab.report).not_to_contain_text(running)
-    expect(tab.report).to_contain_text(REPRODUCED)
-
-    tab.button("Replay on CPU").click()
-    expect(tab.report).to_contain_text("The replay on CPU is running")
+    tab.button("Replay on CPU").dblclick()
+    expect(tab.report).to_contain_text(RUNNING)
+    expect(tab.report).not_to_contain_text(REPRODUCED)
     tab.start(4)
     expect(tab.page.locator(".jp-OutputArea-output", has_text="another cell runs")).to_be_visible()
     tab.button("Stop").click()
     expect(tab.report).to_contain_text(REPRODUCED)
     hold.unlink()
+    expect(tab.page.locator(".jp-OutputArea-output", has_text="to its end")).to_be_visible()
+    expect(tab.button("Stop")).to_be_hidden()
+    nothing_is_left_running(server, open_tab, tab)
+
+
+def every_bad_slice_can_be_reached(tab):
+    for _ in range(10):
+        tab.button("Next").click()
+    expect(tab.controls).to_contain_text("Bad value 11 of 12 (204 in all): 255 at [5, 70, 40]")
+    expect(tab.controls.locator(".cudadoc-explored")).to_contain_text("Around target[5, 70, 40]")
+    tab.controls.get_by_role("combobox").select_option(index=0)
+    expect(tab.controls).to_contain_text("Bad value 1 of 12")
+
+
+def nothing_is_left_running(server, open_tab, tab):
+    """The report is shown a second time during a scan, and the notebook is saved before that has ended."""
+    (server.folder / "hold").touch()
+    tab.button("Find all bad samples").click()
+    expect(tab.report).to_contain_text("The scan is running")
+    expect(tab.report).to_contain_text(SCANNED)
+    tab.run(5)
+    expect(tab.report).to_contain_text(["The scan is running"] * 2)
+    tab.command("docmanager:save")
+    tab.button("Stop").click()
+    expect(tab.report.filter(has_text=SCANNED, has_not_text="is running")).to_have_count(2)
+
+    tab = open_tab("masks.ipynb")
+    tab.select(2)
+    expect(tab.report.first).to_contain_text(SCANNED)
+    expect(tab.report.filter(has_text=re.compile("is running|had not ended"))).to_have_count(0)

@@ -1,13 +1,17 @@
 """Notebooks that someone else saved. JupyterLab does not trust them, and neither does the extension."""
 
+import re
+
 import nbformat
 import pytest
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
-from cudadoc.report import MIME, Advice, Origin, Step
+from cudadoc.report import MIME, Advice, Origin, Scan, Step
 from cudadoc.report.render import headline, to_html
+from tests.browser.lab import in_both_front_ends
 from tests.report.render import samples
+from tests.report.render.test_view import Screen
 
 pytestmark = pytest.mark.browser
 MARKUP = "<img src=x onerror=alert(1)><i>$a$</i>"
@@ -32,7 +36,8 @@ def saved_report():
     finding.origin = Origin(list(map(Step, sites)), samples=[3], sample_files=[f"{MARKUP}.txt"])
     place = samples.site("pass", line=2, cell=4, cell_id="far3")
     report.advice = [Advice("tokens", "Resize it. In place of In [4], lines 2 to 3:", "resize()", site=place)]
-    report.rerun = [5, 9]
+    report.rerun, report.scan = [5, 9], Scan("running")
+    report.advice[0].trial = "passed"
     shown = output(report.to_dict(), headline(report), to_html(report))
     shown.metadata[MIME]["cell_ids"] = {"5": "far7"}
     return report, shown
@@ -45,6 +50,7 @@ def expect_text_only(shown):
     assert shown.locator("img").evaluate("image => image.naturalWidth") > 100
 
 
+@in_both_front_ends
 def test_an_untrusted_report_is_text_and_leads_to_its_lines(server, open_tab):
     report, shown = saved_report()
     damaged = [
@@ -54,16 +60,18 @@ def test_an_untrusted_report_is_text_and_leads_to_its_lines(server, open_tab):
     ]
     imitation = '<div class="cudadoc-controls"><button class="cudadoc-resume">Go on</button></div>'
     damaged.append(nbformat.v4.new_output("display_data", {"text/html": imitation}))
+    controls = nbformat.v4.new_output("display_data", Screen(report).bundles[1])
     far_apart = [cell("pass\npass\n" * 4, f"far{number}") for number in range(40)]
     # A line has been added above the origin since the report was made.
     cells = [cell(f"\n\n\n{ORIGIN}", "origin"), *far_apart, cell("", "damaged", *damaged)]
-    server.write("theirs.ipynb", [*cells, cell(f"if True:\n    {FAILS}", "fails", shown)])
+    server.write("theirs.ipynb", [*cells, cell(f"if True:\n    {FAILS}", "fails", shown, controls)])
     tab = open_tab("theirs.ipynb")
     tab.select(42)
 
     expect_text_only(tab.report)
-    expect(tab.marked("fails")).to_have_text(FAILS)
-    expect(tab.marked("fails")).to_have_attribute("title", headline(report))
+    expect(tab.report).to_contain_text("The scan had not ended when this was saved.")
+    expect(tab.marked("fails")).to_have_count(0)  # marks and fixes are for the reports of the running kernel
+    expect(tab.report.get_by_role("button")).to_have_count(0)
     expect(tab.status).to_be_hidden()
 
     link = tab.report.locator(".cudadoc-location").first
@@ -75,10 +83,7 @@ def test_an_untrusted_report_is_text_and_leads_to_its_lines(server, open_tab):
     expect(tab.page.get_by_text("That cell is no longer in this notebook")).to_be_visible()
     tab.follow("In [2], line 3")
     tab.expect_cursor(0, 4)
-    expect(tab.marked("origin")).to_have_text(ORIGIN)
-    expect(tab.marked("origin")).to_be_in_viewport()
-    tab.page.keyboard.type("new_")
-    expect(tab.marked("origin")).to_have_count(0)
+    expect(tab.page.locator(".cm-line", has_text=ORIGIN)).to_be_in_viewport()
 
     tab.select(42)
     tab.follow("In [4], lines 2 to 3")
@@ -94,9 +99,16 @@ def test_an_untrusted_report_is_text_and_leads_to_its_lines(server, open_tab):
 
     tab.command("cudadoc:go-to-failure")
     tab.expect_cursor(42, 2)
-    expect(tab.marked("fails")).to_be_in_viewport()
-    tab.command("notebook:clear-cell-output")
-    expect(tab.marked("fails")).to_have_count(0)
+    it_reads_in_the_dark_and_says_where_its_buttons_are(tab)
+
+
+def it_reads_in_the_dark_and_says_where_its_buttons_are(tab):
+    expect(tab.page.get_by_text("%cudadoc brings them back")).to_be_visible()
+    tab.command("apputils:change-theme", theme="JupyterLab Dark")
+    try:
+        expect(tab.report.locator(".cudadoc-call")).to_have_css("color", re.compile(r"rgba?\(255, 255, 255"))
+    finally:
+        tab.command("apputils:change-theme", theme="JupyterLab Light")
 
 
 def test_nbconvert_keeps_the_report(browser):

@@ -38,10 +38,11 @@ def sketch(values: Tensor, bad: Tensor, finding: Finding) -> Picture:
         return picture
     height, width = ([1] + [shape[dim] for dim in axes])[-2:]
     values, bad = values.detach().reshape(-1, height, width), bad.reshape(-1, height, width)
-    picture.windows = _windows(values, bad, picture)
     picture.bars = _histogram(values.reshape(-1), bad.reshape(-1), finding.valid)
     holds_bad = _any(bad.flatten(1), 1)
     picture.bad_planes = int(holds_bad.count_nonzero())
+    firsts = [n * height * width + first_true(bad[n], 1)[0] for n in first_true(holds_bad, _MAX_PLANES)]
+    picture.windows = _windows(values, bad, firsts + first_true(bad, MAX_POSITIONS), picture)
     room = _PLANE_BYTES
     for number in (first_true(holds_bad, _MAX_PLANES) + first_true(~holds_bad, _MAX_PLANES))[:_MAX_PLANES]:
         plane = _plane(values[number], bad[number], finding.valid, unravel(number * height * width, shape))
@@ -79,8 +80,8 @@ def _any(flags: Tensor, dim: int) -> Tensor:
     return flags.view(torch.uint8).amax(dim).bool()  # several times faster than any()
 
 
-def _windows(values: Tensor, bad: Tensor, picture: Picture) -> list[Window]:
-    """Returns the values around the first bad positions. A position that a window already shows gets none."""
+def _windows(values: Tensor, bad: Tensor, positions: list[int], picture: Picture) -> list[Window]:
+    """Returns the values around these flat positions. A position that a window already shows gets none."""
     _, height, width = values.shape
     rows, columns = _WINDOW_SHAPES[picture.kind]
     if height == 1 and picture.kind == "tokens":
@@ -88,7 +89,7 @@ def _windows(values: Tensor, bad: Tensor, picture: Picture) -> list[Window]:
     windows: list[Window] = []
     covered: list[tuple[int, range, range]] = []
     room = _WINDOW_BYTES
-    for flat in first_true(bad.reshape(-1), MAX_POSITIONS):
+    for flat in positions:
         number, row, column = unravel(flat, list(values.shape))
         if any(number == seen and row in down and column in across for seen, down, across in covered):
             continue

@@ -1,10 +1,11 @@
 """The few kinds of content that every rendering of a report can show."""
 
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from .. import Finding, Picture, Site
+from .. import Advice, Finding, Picture, Site
 from .safe import one_line
 from .words import SHOWN_NAMES
 
@@ -34,6 +35,18 @@ Phrase = tuple[str, ...]  # plain text, Names, Marked parts and SiteLinks, to be
 class Paragraph:
     phrase: Phrase
     quiet: bool = False
+    name: str = ""  # by which the JupyterLab extension finds it
+
+
+@dataclass
+class Verdict(Paragraph):
+    """What became of a fix's trial. It knows the fix, so that buttons can copy or apply it."""
+
+    lines: list[Advice] = field(default_factory=list)  # one for each place
+    rerun: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.name = f"fix-{zlib.crc32(ascii((self.lines, self.rerun)).encode())}"
 
 
 @dataclass
@@ -79,12 +92,7 @@ class Card:
     thumbnail: str | None  # a PNG in base64
 
 
-@dataclass
-class Cards:
-    cards: list[Card]
-
-
-Block = Paragraph | CodeLine | Snippet | Table | Figure | Cards
+Block = Paragraph | CodeLine | Snippet | Table | Figure | Card
 
 
 @dataclass

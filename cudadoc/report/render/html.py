@@ -86,15 +86,16 @@ def _folded(section: blocks.Section) -> str:
 def _block(block: blocks.Block) -> str:
     match block:
         case blocks.Paragraph():
-            return element("div", f"margin:4px 0;{QUIET}" if block.quiet else "margin:4px 0", _phrase(block.phrase))
+            style = f"margin:4px 0;{QUIET}" if block.quiet else "margin:4px 0"
+            return element("div", style, _phrase(block.phrase), block.name and f'class="cudadoc-{block.name}"')
         case blocks.CodeLine():
             return _line(block)
         case blocks.Snippet():
             return element("pre", f"{_PRE};margin-bottom:6px", escape(block.text))
         case blocks.Table():
             return _table(block)
-        case blocks.Cards():
-            return element("div", f"{WRAPPING};margin:2px 0", "".join(map(_card, block.cards)))
+        case blocks.Card():
+            return _card(block)
         case blocks.Figure():
             return element("div", "margin-bottom:8px", figure(block.finding, block.picture))
 
@@ -115,7 +116,7 @@ def _line(line: blocks.CodeLine) -> str:
     before, call, after = map(escape, line.split())
     if line.fails:
         before, call = (before, call) if call else ("", before)
-        call = element("mark", f"color:inherit;border-radius:2px;{BAD_LOOK}", call)
+        call = element("b", f"border-radius:2px;{BAD_LOOK}", call, 'class="cudadoc-call"')  # <mark> would be black
     label = element("div", SMALL, _location(line.site) + (f" &middot; {_phrase(line.note)}" if line.note else ""))
     code = element("pre", _PRE, before + call + after) if line.site.code else ""
     return element("div", "margin:5px 0", label + code)
@@ -124,7 +125,8 @@ def _line(line: blocks.CodeLine) -> str:
 def _location(site: Site, words: str = "", style: str = QUIET) -> str:
     # The JupyterLab extension makes these clickable. Only classes survive in untrusted notebooks, so they say where.
     in_cell = site.file is None and (site.cell is not None or site.cell_id is not None)
-    target = f'class="cudadoc-location cudadoc-at-{int(site.cell or 0)}-{int(site.line)}"' if in_cell else ""
+    named = f" cudadoc-in-{site.cell_id}" if re.fullmatch(r"[\w-]{1,64}", site.cell_id or "") else ""
+    target = f'class="cudadoc-location cudadoc-at-{int(site.cell or 0)}-{int(site.line)}{named}"' if in_cell else ""
     return element("span", style, escape(one_line(words or site.where, 300)), target)
 
 
@@ -146,4 +148,5 @@ def _card(card: blocks.Card) -> str:
         thumbnail = f'<img src="data:image/png;base64,{card.thumbnail}" alt="" height="96" style="{style}">'
     facts = element("div", "flex:1 1 auto;min-width:0;overflow-wrap:anywhere", facts)
     style = f"{WRAPPING};margin:4px 8px 4px 0;padding:6px 10px;border:{_RULE};border-radius:6px;min-width:0"
-    return element("div", style, thumbnail + facts, 'class="cudadoc-sample"')
+    box = element("div", style, thumbnail + facts, 'class="cudadoc-sample"')
+    return element("div", "display:inline-block;vertical-align:top;max-width:100%", box)

@@ -1,10 +1,14 @@
 """Reads a picture: which elements surround a position, and which slice holds it."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .. import Finding
 from ..picture import BAD_MARK, Picture, Plane, Window
 from .words import number, position
+
+_PER_SLICE = 10
 
 
 class Element(NamedTuple):
@@ -42,7 +46,22 @@ def around(picture: Picture, at: Sequence[int]) -> list[list[Element]]:
         is_in_slice = slice_name(picture, window.corner) == slice_name(picture, at)
         if is_in_slice and 0 <= row - top < height and 0 <= column - left < width:
             off_centre.append((abs(row - top - height // 2) + abs(column - left - width // 2), window))
-    window = min(off_centre, key=lambda pair: pair[0])[1] if off_centre else Window([], [])
+    return _rows(picture, min(off_centre, key=lambda pair: pair[0])[1]) if off_centre else []
+
+
+def bad_elements(finding: Finding) -> list[tuple[list[int], str]]:
+    """Lists the positions and values to step through. Of more than a report keeps, it takes a few of each slice."""
+    picture, values = finding.picture or Picture(), itertools.chain(finding.position_values, itertools.repeat(""))
+    found = {tuple(at): number(value) for at, value in zip(finding.bad_positions, values, strict=False)}
+    if picture.bad_planes < 2 or (finding.bad_count or 0) <= len(found):
+        return [(list(at), value) for at, value in found.items()]
+    shown = (each for window in picture.windows for row in _rows(picture, window) for each in row)
+    found = {tuple(each.position): each.text for each in shown if each.bad} | found
+    slices = itertools.groupby(sorted(found), lambda at: slice_name(picture, at))
+    return [(list(at), found[at]) for _, within in slices for at in itertools.islice(within, _PER_SLICE)]
+
+
+def _rows(picture: Picture, window: Window) -> list[list[Element]]:
     rows = enumerate(line.split() for line in window.rows if line.strip())
     return [[_element(picture, window, (down, n), cell) for n, cell in enumerate(cells)] for down, cells in rows]
 

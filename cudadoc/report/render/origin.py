@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from .. import Finding, Offender, Origin, Sample, Scan, SplitCount, Step
-from .blocks import Block, Card, Cards, CodeLine, Marked, Name, Phrase, Table, name_list, say
+from .blocks import Block, Card, CodeLine, Marked, Name, Phrase, Table, name_list, say
 from .safe import one_line
 from .words import SHOWN_ITEMS, SHOWN_NAMES, counted, listed, number
 
@@ -28,8 +28,8 @@ def origin_blocks(finding: Finding) -> Iterator[Block]:
         yield say(dataset, f" changes as it is read: loading a sample again gives other values.{unknown}")
     if origin.came_with:
         yield say("It came with ", *_samples(origin.came_with, origin), ".")
-    if cards := [card for card in map(_card, origin.shown_samples) if card.fields or card.thumbnail or card.title[1:]]:
-        yield Cards(cards[:SHOWN_NAMES])
+    cards = [card for card in map(_card, origin.shown_samples) if card.fields or card.thumbnail or card.title[1:]]
+    yield from cards[:SHOWN_NAMES]
     shown = {sample.index for sample in origin.shown_samples}
     files = dict(zip(origin.samples, origin.sample_files, strict=False))
     rows: list[list[Phrase]] = [[(str(n),), (Name(file),)] for n, file in files.items() if file and n not in shown]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from .. import Advice, DryRun, Finding, LimitSource, Replay, Report, Scan, Site
+from . import blocks
 from .blocks import Block, CodeLine, Figure, Marked, Name, Phrase, Section, SiteLink, Snippet, Table, name_list, say
 from .dry_run import dry_run_sections
 from .origin import more_offender_blocks, origin_blocks, scan_blocks, trail_blocks
@@ -44,8 +45,9 @@ def outline(report: Report) -> list[Section]:
     error_title = "The operator" if is_warning(report) else "The original error"
     fix_ends = [end for end, item in enumerate(report.advice, 1) if item.fix and item.purpose == "fix"]
     first = report.advice[: max(fix_ends, default=None)]  # the other readings follow the cells that this fix needs
-    advice = [*_advice(first), *map(say, report.suggestions[:SHOWN_ITEMS])]
-    gpu, cells, replay = list(_gpu_state(report)), list(_cells_to_run(report)), list(_replay(report.replay))
+    advice = [*_advice(first, report.rerun), *map(say, report.suggestions[:SHOWN_ITEMS])]
+    gpu = [replace(each, name="gpu") for each in _gpu_state(report)]
+    cells, replay = list(_cells_to_run(report)), list(_replay(report.replay))
     replay_in_view = 1 if report.replay.state == "reproduced" else len(replay)  # a success needs only its first line
     picture, advice_title = finding and finding.picture, "What to do" if finding else "What to try"
     resume = list(resume_blocks(report.resume)) if report.resume else []
@@ -55,7 +57,7 @@ def outline(report: Report) -> list[Section]:
         Section("resume", "", [] if is_refused else resume),
         Section("advice", "To repair the data" if resume and not is_refused else advice_title, advice),
         Section("rerun", "", gpu + cells if report.context == "lost" else cells + gpu),
-        Section("alternatives", "If that is not the cause", list(_advice(report.advice[len(first) :]))),
+        Section("alternatives", "If that is not the cause", list(_advice(report.advice[len(first) :], []))),
         Section("origin", "Where it came from", list(origin_blocks(finding)) if finding else []),
         Section("scan", "Bad samples", list(scan_blocks(scan))),
         Section("picture", "", [Figure(picture, finding)] if finding and picture and picture.windows else []),
@@ -97,6 +99,12 @@ def changes(before: Report, after: Report) -> tuple[str, list[Section]]:
         if section.blocks and section.blocks != old:
             sections.append(section)
     return "" if headline(before) == headline(after) else headline(after), sections
+
+
+def verdicts(report: Report) -> list[blocks.Verdict]:
+    """Lists the fixes that the report shows."""
+    shown = (block for section in outline(report) for block in section.blocks)
+    return [block for block in shown if isinstance(block, blocks.Verdict) and block.lines[0].fix]
 
 
 def is_warning(report: Report) -> bool:
@@ -186,7 +194,7 @@ def _unexplained(report: Report) -> Iterator[Block]:
     yield from map(say, report.notes[:SHOWN_ITEMS])
 
 
-def _advice(items: list[Advice]) -> Iterator[Block]:
+def _advice(items: list[Advice], rerun: list[int]) -> Iterator[Block]:
     """Yields each item's words and code. A fix with several places has one result, beneath the last of them."""
     starts = [index for index, item in enumerate(items) if index == 0 or not item.text.startswith("And ")]
     for start, end in zip(starts[:SHOWN_ITEMS], [*starts[1:], len(items)], strict=False):
@@ -199,7 +207,8 @@ def _advice(items: list[Advice]) -> Iterator[Block]:
             detail = (first.trial_detail or "").removeprefix("Tried on CPU: ")
             has_cells = first.purpose == "alternative" and first.fix and first.rerun
             cells = (" After this fix, run ", *_cells(first.rerun)) if has_cells else ()
-            yield say(Marked(_TRIALS[first.trial]), detail and f" {detail[0].upper()}{detail[1:]}", *cells)
+            phrase = Marked(_TRIALS[first.trial]), detail and f" {detail[0].upper()}{detail[1:]}", *cells
+            yield blocks.Verdict(phrase, lines=items[start:end], rerun=first.rerun if has_cells else rerun)
 
 
 def _cells_to_run(report: Report) -> Iterator[Block]:
@@ -258,7 +267,7 @@ def _replay(replay: Replay) -> Iterator[Block]:
         yield say("The replay was not exact. " + " ".join(replay.approximate[:SHOWN_NAMES]), quiet=True)
 
 
-def _gpu_state(report: Report) -> Iterator[Block]:
+def _gpu_state(report: Report) -> Iterator[blocks.Paragraph]:
     finding = report.finding
     is_settled = report.resume and report.resume.state not in ("offered", "refused")
     if is_settled or report.error.type == "DryRun" or (finding and finding.evidence == "raised"):
@@ -266,12 +275,12 @@ def _gpu_state(report: Report) -> Iterator[Block]:
     if finding and finding.is_nan_stop:
         yield say(Marked("No weight was updated with it"), ", and the gradients were zeroed. No restart is needed.")
     elif report.context == "alive" and finding and finding.evidence == "protected" and finding.unchecked:
-        yield say(Marked("The call was not stopped"), ", so its result may be wrong. The GPU is still usable.")
+        yield say(Marked("The call was not stopped"), ", so its result may be wrong. It left the GPU usable.")
     elif report.context == "alive" and finding and finding.evidence == "protected":
-        yield say(Marked("No restart is needed"), ": the GPU is fine, and every variable is as it was at that line.")
+        yield say(Marked("No restart is needed"), ": the stop left the GPU usable, and every variable as it was.")
     elif report.context == "alive":
-        fine = "your variables" if finding and finding.device == "cpu" else "the GPU and your variables"
-        yield say(Marked("No restart is needed"), f": {fine} are fine.")
+        fine = "your variables" if finding and finding.device == "cpu" else "the GPU or your variables"
+        yield say(Marked("No restart is needed"), f": it did no harm to {fine}.")
     elif report.context == "lost":
         restore = (" After that, ", Name("%cudadoc restore"), " brings back ", *name_list(report.restorable), ".")
         yield say(Marked("The GPU is unusable until the kernel restarts."), *(restore if report.restorable else ()))

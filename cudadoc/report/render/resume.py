@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from .. import Resume, Skipped
-from .blocks import Block, Marked, Name, Phrase, name_list, say
+from .blocks import Block, Marked, Name, Paragraph, Phrase, name_list, say
 from .words import SHOWN_ITEMS, counted
 
 _SHOWN_SAMPLES = 30
@@ -15,7 +15,7 @@ def resume_blocks(resume: Resume) -> Iterator[Block]:
         "training is lost. Later bad batches are skipped too, and listed at the end."
     )
     states = {
-        "offered": say(Marked("Skip this batch and go on"), offer),
+        "offered": Paragraph((Marked("Skip this batch and go on"), offer), name="offer"),
         "refused": say(f"The cell cannot be resumed: {resume.detail}."),
         "running": say("The cell was resumed at its next batch."),
         "done": say(Marked("The cell was resumed, and ran to its end.")),

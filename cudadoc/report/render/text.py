@@ -3,7 +3,7 @@
 import unicodedata
 
 from .. import Report
-from .blocks import Block, Cards, CodeLine, Figure, Paragraph, Phrase, Section, Snippet, Table
+from .blocks import Block, Card, CodeLine, Figure, Paragraph, Phrase, Section, Snippet, Table
 from .neighbours import Element, around, place
 from .outline import outline
 from .safe import one_line
@@ -44,9 +44,8 @@ def block_lines(block: Block) -> list[str]:
             rows = rows if block.obvious else [[one_line(title) for title in block.header], *rows]
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        case Cards():
-            cards = ([_phrase(it.title), *(f"  {name}: {value}" for name, value in it.fields)] for it in block.cards)
-            return [line for card in cards for line in card]
+        case Card():
+            return [_phrase(block.title), *(f"  {name}: {value}" for name, value in block.fields)]
         case Figure():
             at = next(iter(block.finding.bad_positions), [])
             row, column = place(block.picture, at)

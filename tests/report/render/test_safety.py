@@ -18,7 +18,7 @@ from cudadoc.report.render.pictures import explored
 from tests.report.render import samples
 from tests.report.render.hostile import REPORTS, TEXT, Page
 
-TAGS = {"div", "span", "strong", "b", "code", "pre", "mark", "table", "tr", "td", "th", "img", "details", "summary"}
+TAGS = {"div", "span", "strong", "b", "code", "pre", "table", "tr", "td", "th", "img", "details", "summary"}
 ATTRIBUTES = {"style", "class", "title", "src", "alt", "width"}
 
 

@@ -4,16 +4,22 @@ import json
 import signal
 import sys
 import threading
+import time
+from dataclasses import replace
+from datetime import datetime, timedelta
 from types import SimpleNamespace
 
 import ipywidgets
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from cudadoc.notebook.view import ReportView
 from cudadoc.program.source import history
 from cudadoc.program.source.cell import Cell
-from cudadoc.report import MIME, Origin, Replay, Scan
+from cudadoc.report import MIME, Advice, Origin, Replay, Scan
 from cudadoc.report.render import headline, to_markdown
+from cudadoc.report.render.neighbours import around, bad_elements
 from cudadoc.report.resume import Resume
 from tests.report.render import samples
 from tests.report.render.hostile import Page
@@ -42,7 +48,7 @@ class Screen:
         self.view.show()
 
     def publish(self, data, metadata, transient, update):
-        assert update == (transient["display_id"] in self.outputs)
+        assert transient["display_id"] in self.outputs or not update
         self.outputs[transient["display_id"]] = {"data": data, "metadata": metadata}
 
     @property
@@ -89,6 +95,21 @@ def test_the_extension_is_told_the_id_of_each_cell_to_run(monkeypatch):
     assert first["metadata"][MIME]["cell_ids"] == {"2": "c2", "4": "c4", "5": "c5", "7": "c7"}
 
 
+def test_the_extension_is_told_only_of_fixes_that_passed_each_with_its_own_cells(monkeypatch):
+    monkeypatch.setattr(history, "runs", [Cell("a\r\n  b\r\nc\r\nd", count, f"c{count}") for count in range(1, 8)])
+    report = samples.labels()
+    first = Advice("one", "Do.", "x", placement="after", site=samples.site("b", line=2, cell=2), trial="passed")
+    other = replace(first, fix="y", purpose="alternative", placement="replace", trial="not_run", rerun=[2, 7])
+    report.advice, report.rerun = [first, other], [2, 3]
+    screen, old = Screen(report), history.runs[0].text
+    assert list(screen.view.describe()["fixes"].values()) == [[[2, old, "a\n  b\n  x\nc\nd"], [3, old, old]]]
+    other.trial = "passed"
+    screen.view.update(report)
+    fixes = screen.view.describe()["fixes"]
+    assert list(fixes.values())[1] == [[2, old, "a\n  y\nc\nd"], [7, old, old]]
+    assert {f"cudadoc-{name}" for name in fixes} <= set(Page(screen.bundles[0]["text/html"]).attribute("class"))
+
+
 def test_an_update_from_a_thread_replaces_the_report():
     report = samples.labels()
     screen = Screen(report)
@@ -106,9 +127,25 @@ def test_buttons_appear_only_where_they_can_work():
     assert list(screen.buttons) == ["Replay on CPU"]
     report.scan = Scan()
     screen.view.update(report)
-    for button in screen.buttons.values():
+    for minute, button in enumerate(screen.buttons.values()):
+        screen.request["header"]["date"] = datetime(2030, 1, 1, 0, minute)
         button.click()
     assert screen.clicks == ["replay", "scan"]
+
+
+def test_clicks_that_waited_behind_a_blocking_replay_start_no_other(monkeypatch):
+    started, clock = [], [0]
+
+    def replay():
+        started.append(screen.request["header"]["date"].second)
+        clock[0] += 20
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    screen = Screen(samples.needle(), on_replay=replay)
+    for seconds in (0, 0.1, 19, 21):
+        screen.request["header"]["date"] = datetime(2030, 1, 1) + timedelta(seconds=seconds)
+        screen.buttons["Replay on CPU"].click()
+    assert started == [0, 21]
 
 
 def test_the_replay_button_stays_primary_while_a_fix_is_untried():
@@ -135,7 +172,7 @@ def test_the_resume_button_leads_exactly_while_a_resume_is_offered(state):
     resume, replay = list(screen.buttons.values())[:2]
     assert (resume.description, resume.button_style, resume.disabled) == (RESUME, "primary", False)
     assert replay.button_style == ""
-    screen.view.idle()
+    screen.view.busy()
     report.resume.state = state
     screen.view.update(report)
     resume.click()  # it was on its way
@@ -178,7 +215,7 @@ def test_a_running_replay_can_be_stopped_but_not_started_again():
     screen.buttons["Replay on CPU"].click()
     screen.buttons["Stop"].click()
     assert screen.clicks == ["stop"]
-    screen.view.idle()
+    screen.view.busy()
     assert "Stop" not in screen.buttons and "Replaying" not in screen.text
     assert not screen.buttons["Replay on CPU"].disabled
 
@@ -230,6 +267,16 @@ def test_the_slice_and_the_position_follow_each_other():
     assert "Bad value 1 of 2: 255 at [0, 1, 2]" in screen.text
 
 
+@given(st.lists(st.sampled_from([0, 1, 99, 101, 256]), min_size=2, max_size=6).filter(lambda counts: sum(counts) > 1))
+def test_stepping_reaches_every_bad_slice_with_its_own_values(counts):
+    values = samples.randint(10, len(counts), 16, 16)
+    for number, count in enumerate(counts):
+        values[number].view(-1)[256 - count :] = 100 + number
+    stops = bad_elements(finding := samples.report_on(values).finding)
+    assert {at[0] for at, _ in stops} == {number for number, count in enumerate(counts) if count}
+    assert all(int(value) == values[tuple(at)] >= 100 and around(finding.picture, at) for at, value in stops)
+
+
 def test_a_finding_that_arrives_late_brings_its_controls():
     screen = Screen(samples.unexplained())
     assert "Next" not in screen.buttons
@@ -253,6 +300,16 @@ def test_the_copy_button_holds_the_markdown_as_text():
     report.finding.site = samples.site("x = '</textarea><script>'")
     (copy,) = [Page(part.value) for part in Screen(report).visible(ipywidgets.HTML) if "<textarea" in part.value]
     assert copy.tags == {"button", "textarea"} and copy.text.endswith(to_markdown(report))
+
+
+def test_each_place_of_each_fix_has_a_copy_button():
+    report = samples.tried()
+    (copy,) = [Page(part.value) for part in Screen(report).visible(ipywidgets.HTML) if "<textarea" in part.value]
+    lines = [line for line in report.advice if line.purpose != "check"]
+    assert len(copy.attribute("value")) == len(lines) + 1 == 4
+    assert all(
+        f"{label}{line.fix}Copy" in copy.text for label, line in zip(copy.attribute("value"), lines, strict=False)
+    )
 
 
 def test_closing_frees_every_widget_and_leaves_the_report():

@@ -83,7 +83,7 @@ def test_headlines(values, kind, low, high, expected):
 
 def test_html_marks_the_call_and_the_limiting_dimension():
     html = to_html(samples.mask())
-    assert ">criterion(net(images), masks)</mark>" in html
+    assert ">criterion(net(images), masks)</b>" in html
     assert ">27</strong>, 32, 32)" in html
 
 
@@ -121,7 +121,7 @@ def test_markdown_holds_the_code_the_table_and_the_error():
 def test_without_a_finding_no_line_is_accused():
     report = samples.unexplained()
     assert "its cause is not known" in headline(report)
-    assert "<mark" not in to_html(report)
+    assert "cudadoc-call" not in to_html(report)
     assert "Assertion `i < n` failed" in to_text(report)
 
 
