@@ -64,9 +64,9 @@ def conclude(
         variables = _reachable(variables, raised) if failure or found.stopped else {}
         diagnosis = diagnose.lost(watcher, failure, raised, variables) if failure else diagnose.stopped(found, raised)
         finding = diagnosis.report.finding if diagnosis else None
-        ending = escaped if found.in_traceback(escaped) else None
+        ending = raised if found.in_traceback(raised) else None  # also if its handler ends with `sys.exit(0)`
         # On CPU tensors PyTorch raises too, so a program that catches the error is correct.
-        if diagnosis is None or (not (failure or ending) and finding and finding.device == "cpu"):
+        if diagnosis is None or (not (failure or (ending and escaped)) and finding and finding.device == "cpu"):
             if escaped is not None and not quiet and (process := _identify(process)).rank is not None:
                 lost = any(isinstance(it, RuntimeError) and _LOST_PEER.search(str(it)) for it in faults.chain(escaped))
                 store.note_ending(process, diagnose.error_of(escaped), store.PEER if lost else store.ERROR)

@@ -64,10 +64,10 @@ def _save(raised: BaseException, places: Iterable[Path]) -> list[str]:
     for name, value in found.items():
         state = _LEFT_OUT
         with faults.may_fail("a state dict"):
-            state = _loadable(value.state_dict(), name, left_out)
+            state = _loadable(value if is_a(value, Tensor) else value.state_dict(), name, left_out)
         if state is _LEFT_OUT:
             left_out.append(name)
-        elif state or not is_a(value, nn.Module):  # a loss has no weights
+        elif not is_a(value, nn.Module) or state:  # a loss has no weights
             states[name] = state
     notes = [f"Left out, since it could not be saved as plain data: {_names(left_out)}."] if left_out else []
     if not states:
@@ -88,7 +88,8 @@ def _save(raised: BaseException, places: Iterable[Path]) -> list[str]:
 def _variables(raised: BaseException) -> Iterator[tuple[str, str, Any, int]]:
     """Yields the scope, name, value and depth of the user's variables, from the stop outwards.
 
-    Those of a running model come last, at depth 1, since they are mostly its own layers.
+    Those of a running model come last, at depth 1, since they are mostly its own layers. Then comes a library's
+    object that the user's code called, since no variable holds that of `Trainer(...).train()`.
     """
     stack = [frame for error in faults.chain(raised) for frame, _ in traceback.walk_tb(error.__traceback__)]
     outside = list(itertools.takewhile(lambda frame: frame.f_code.co_name not in torch_internals.RUN_A_MODEL, stack))
@@ -100,16 +101,20 @@ def _variables(raised: BaseException) -> Iterator[tuple[str, str, Any, int]]:
             for name, value in list(names.items()):
                 if depth or not (name == "self" and is_a(value, nn.Module)):
                     yield scope, name, value, depth
+    for caller, called in itertools.pairwise(stack):
+        if frames.is_users(caller) and (owner := called.f_locals.get("self")) is not None and not _has_state(owner):
+            yield "", type(owner).__name__, owner, 0
 
 
 def _find(raised: BaseException) -> dict[str, Any]:
-    """Maps names to what has a state. Of two things with one name, the one nearer to the stop keeps the plain name."""
+    """Maps names to what has a state, or is trained outside any model. The nearest to the stop keeps a shared name."""
     found: dict[str, Any] = {}
     waiting, seen, named = collections.deque(_variables(raised)), set[int](), set[tuple[str, int]]()
+    trained = {id(each) for optimizer in list(_steps) for group in optimizer.param_groups for each in group["params"]}
     while waiting:
         scope, name, value, depth = waiting.popleft()
         is_new = id(value := _unwrapped(value)) not in seen
-        if (is_new or not depth) and (name, id(value)) not in named and _has_state(value):
+        if (is_new or not depth) and (name, id(value)) not in named and (id(value) in trained or _has_state(value)):
             named.add((name, id(value)))
             name = re.sub(r"\._\w+(?=\.)", "", name)  # a library's private steps on the way
             found[next(it for it in (name, f"{scope}.{name}", f"{name}.{len(found)}") if it not in found)] = value
@@ -117,7 +122,8 @@ def _find(raised: BaseException) -> dict[str, Any]:
         if is_new and depth < _DEPTH and len(seen) < _MOST_OBJECTS and not is_a(value, Optimizer, Tensor):
             seen.add(id(value))
             waiting += [(scope, name + step, part, depth + 1) for step, part in walk.children(value, _MOST_PARTS)]
-    return found
+    in_models = {id(each) for model in found.values() if is_a(model, nn.Module) for each in nn.Module.parameters(model)}
+    return {name: value for name, value in found.items() if id(value) not in in_models}
 
 
 def _unwrapped(value: Any) -> Any:
@@ -190,7 +196,10 @@ def _progress(found: dict[str, Any]) -> str:
     """Says how many steps each optimizer was seen to take."""
     names = {value: name for name, value in found.items() if is_a(value, Optimizer) and value in _steps}
     if steps := [f"{counted(_steps[optimizer], 'step')} of `{name}`" for optimizer, name in names.items()]:
-        return f"That is the state after {listed(steps)}, counted since protection began."
+        is_scaled = any(is_a(each, torch.amp.GradScaler) and each.is_enabled() for each in found.values())
+        is_fused = any(attribute(each, "_step_supports_amp_scaling") for each in names)  # a scaler always calls it
+        skipped = " Any that the GradScaler skipped are among them." if is_scaled and is_fused else ""
+        return f"That is the state after {listed(steps)}, counted since protection began.{skipped}"
     return "No optimizer there was seen to take a step."
 
 

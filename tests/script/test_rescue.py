@@ -97,6 +97,34 @@ def test_watch_blocks_and_a_full_disk(project, needs_gpu):
     assert f"could not be saved in {project.folder / 'full'}: File too large" in full and "Rescued" not in full
 
 
+@pytest.mark.thorough
+def test_a_handler_that_exits_with_success_loses_nothing_that_was_trained(project, needs_gpu):
+    pytest.importorskip("lightning")
+    script = """
+        import sys, lightning, torch
+        head = torch.ones(1, device="cuda", requires_grad=True)
+        class Net(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.table = torch.nn.Embedding(3, 2)
+            def training_step(self, ids):
+                return (self.table(ids) * head).sum()
+            def configure_optimizers(self):
+                optimizer = torch.optim.Adam([*self.parameters(), head], fused=True)
+                return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
+        net, scaler = Net(), torch.amp.GradScaler()
+        try:
+            lightning.Trainer(logger=False).fit(net, torch.utils.data.DataLoader(range(5)))
+        except RuntimeError:
+            sys.exit()
+    """
+    result = project.cudadoc("run", "--protect", "--report-dir", "out", project.write("train.py", script))
+    assert result.returncode == 0 and "after 3 steps" in result.stderr and "GradScaler skipped" in result.stderr
+    saved = torch.load(project.folder / "out/rescued.pt")
+    assert saved.pop("head") < 1 and saved.pop("scaler") and list(saved.pop("net")) == ["table.weight"]
+    assert sorted("step_size" in state for state in saved.values()) == [False, True]
+
+
 def test_one_of_several_ranks_only_records(project, needs_gpu):
     script = "import torch\ntorch.zeros(3).cuda()[torch.tensor([3]).cuda()].item()"
     result = project.cudadoc("run", "--protect", project.write("train.py", script), RANK=0, WORLD_SIZE=2)
