@@ -29,7 +29,7 @@ from .rules import Check, Rule
 _FUNCTIONAL = torch.nn.functional.cross_entropy.__code__.co_filename
 _ENGINE = torch_internals.run_backward.__code__ if torch_internals.run_backward else None
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_PLUMBING = {"_call_impl", "_wrapped_call_impl", "__call__", "decorate_context"}
+_PLUMBING = {"_call_impl", "_wrapped_call_impl", "__call__", "decorate_context", "handle_torch_function"}
 _RESHAPES = {"cross_entropy", "nll_loss", "embedding_bag", "max_unpool1d"}
 _MAX_CALLERS = 4096
 _MAX_FRAMES = 12

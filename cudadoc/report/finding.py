@@ -87,6 +87,11 @@ class Finding:
     picture: Picture | None = None
 
     @property
+    def is_guarded(self) -> bool:
+        """Says whether the guard made it, which stops any value out of range, on the CPU too."""
+        return self.evidence in ("guarded", "raised")
+
+    @property
     def is_nan_stop(self) -> bool:
         """Says whether `%%cudadebug --nan` made it. Its call is `backward` until a replay has named the operator."""
         return self.valid.kind == "finite"

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from .. import sandbox
 from ..explain.advice import Advisor
 from ..explain.fix import Trial
@@ -19,7 +17,7 @@ from ..report.render.words import counted, finding_headline
 from ..support import faults
 from . import merge, process
 from .inputs import ReplayInputs
-from .job import DryFault, DryTarget, Message, Outcome
+from .job import DryTarget, Message, Outcome
 from .process import Declined, Request
 from .settings import imports_of
 from .trials import Trials
@@ -135,7 +133,7 @@ class DryRunner:
             others = [each.finding for each in self._result.limits if each.finding and each is not limit]
             seconds = self._request.elapsed + _TRIAL_SECONDS
             request = replace(self._request, report=report, seconds=seconds, publish=self._publisher(limit))
-            Trials(self._inputs, DryFault(self._inputs.cell, others)).run(self._inputs, request)
+            Trials(self._inputs, others).run(self._inputs, request)
             self._inputs.tidy()
 
     def _advised(self, limit: Limit) -> tuple[Advisor, Report]:
@@ -146,7 +144,7 @@ class DryRunner:
         with faults.optional("the origin"):
             merge.add_origin(finding, outcome, Bindings([*inputs.history, inputs.cell], inputs.namespace))
         advisor = Advisor(inputs.cell)
-        advisor.values = None if outcome.values is None else torch.tensor(outcome.values)
+        advisor.values = outcome.values
         runs, finding.runs = finding.runs, 0  # the kernel's model has taken none of these steps
         advisor.advise(report, inputs.namespace)
         finding.runs = None if limit.scan else runs  # a trial then looks for the bad samples, and not for that run

@@ -19,7 +19,7 @@ from ..report import Report, Scan
 from ..snapshot import SavedState, randomness, state_files
 from ..support import faults, memory
 from . import step
-from .job import GUESSED_BATCHES, SETTING_VALUES, CellTarget, DryTarget, FixTarget, Job, StepTarget
+from .job import SETTING_VALUES, CellTarget, DryTarget, FixTarget, Job, StepTarget
 from .process import Declined, Request
 from .settings import Settings, present_switches
 
@@ -84,8 +84,6 @@ class ReplayInputs:
                 found.roots.update({name: dataset} if name and name.isidentifier() else {})
             self.at_stop = save(found.roots)
             changed = frozenset(self.cell.usage.may_bind | program.cell_effects(self.cell).changes)
-            if not (isinstance(found.code, str) and isinstance(stop, NonFiniteError)):  # whose replay picks the batch
-                batches = batches[:GUESSED_BATCHES]
             self.step = StepTarget(found.code, randomness.capture(), changed, batches, known) if self.at_stop else None
 
     @property

@@ -4,19 +4,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..explain.fix import Fix, Trial
+from ..program.source import frames
 from ..program.source.cell import Cell
 from ..report import DryRun, Finding, Replay, Scan, Site, SplitCount
 from ..report.origin import Link
 from ..support import faults
 
-JOB, MESSAGES, VALUES, LOG = "job.pickle", "messages.jsonl", "values.pt", "worker.log"  # in the scratch folder
+JOB, MESSAGES, LOG = "job.pickle", "messages.jsonl", "worker.log"  # in the scratch folder
 LOADERS = "<loaders>"  # the saved variable that a scan reads
 READER = "<reader>"  # saved at a stop with the variables, so that it shares their dataset: the failing batch's Source
 LOCAL = "<local> "  # saved at a stop: the prefix of a function's own variables
 SPLITS = "<splits>"  # saved for trials: the Source of each split by its expression, the failing one first
 STEPPED = "<stepped>"  # saved for trials: the optimizers that have a state, which is itself left out
 SETTING_VALUES = "<settings>"  # the saved dict of the variables that settings read
-GUESSED_BATCHES = 2  # that are tried where the failing one is not known: accelerate and Lightning fetch one ahead
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,6 @@ class StepTarget:
 
 
 @dataclass(frozen=True)
-class DryFault:
-    """What a trial must know of a fault that a dry run found."""
-
-    cell: Cell  # it has not run in the kernel
-    others: list[Finding]  # the other faults, which the trial passes over
-
-
-@dataclass(frozen=True)
 class FixTarget:
     """Tries fixes, each on the variables as they were saved."""
 
@@ -68,7 +60,8 @@ class FixTarget:
     counts: list[SplitCount]  # from a scan
     random_state: bytes
     seconds: float  # that are left
-    dry: DryFault | None
+    dry_cell: Cell | None  # of the dry run that found the fault. It has not run in the kernel
+    other_faults: list[Finding]  # of that dry run, which the trial passes over
 
 
 @dataclass(frozen=True)
@@ -117,7 +110,7 @@ class Outcome(Replay):
     drew: bool = False  # it drew random numbers that the GPU would have drawn differently
     lacking: list[str] = field(default_factory=list)  # variables that earlier cells might rebuild
     unexplained: bool = False  # it raised an error that is not known to come from containment or from a missing value
-    values: Any = None  # the bad argument, unless it is very large. The kernel reads it from VALUES
+    values: Any = None  # the bad argument, unless it is very large. It crosses as the name of its file
 
 
 @dataclass
@@ -135,6 +128,12 @@ class Message:
     examples: list[list[int]] = field(default_factory=list)  # for each limit: a loader, and a bad position in it
     outcome: Outcome | None = None
     fault: str | None = None  # one of cudadoc's own, in the worker
+
+
+def raised(who: str, error: BaseException) -> str:
+    """Words an error of the user's code as a sentence about `who`."""
+    site = frames.traceback_site(error.__traceback__)
+    return f"{who} raised an error{f' at {site.where}' if site else ''}: {faults.summary(error)}."
 
 
 def own_fault(error: Exception) -> Outcome:

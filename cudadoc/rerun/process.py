@@ -22,7 +22,7 @@ from ..report import Report
 from ..report.codec import decode
 from ..snapshot import StateError, Stopped
 from ..support import children, faults, interrupts, memory
-from .job import JOB, LOG, MESSAGES, VALUES, Job, Message, Outcome, own_fault
+from .job import JOB, LOG, MESSAGES, Job, Message, Outcome, own_fault
 
 MORE_TIME = "`%config CudaDoc.replay_seconds` sets how long the button and `%cudadoc` may take."
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
@@ -90,10 +90,7 @@ def run(job: Job, parent_folder: Path, request: Request, on_message: Callable[[M
                 command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
             stack.callback(_kill, worker)
-        outcome = _watch(worker, scratch, request, on_message)
-        if outcome.finding and (scratch / VALUES).exists():
-            outcome.values = torch.load(scratch / VALUES, weights_only=True)
-        return outcome
+        return _watch(worker, scratch, request, on_message)
 
 
 def _watch(
@@ -112,6 +109,8 @@ def _watch(
                 pid, told = message.pid or pid, time.monotonic()
                 if message.fault:
                     faults.add(message.fault)
+                if (found := message.outcome or message.found) and found.values:
+                    found.values = torch.load(scratch / found.values, "cpu", weights_only=True)
                 if message.outcome:
                     return message.outcome
                 on_message(message)

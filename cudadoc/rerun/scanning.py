@@ -14,16 +14,16 @@ from ..explain.samples import scan as reading
 from ..explain.samples.targets import Target, sources
 from ..program.objects.peek import is_a
 from ..program.objects.walk import contents
-from ..program.source import frames
 from ..report import Finding, Scan
 from ..sandbox import Sandbox, forked
 from ..support import faults, memory, torch_internals
 from . import merge, process
 from .inputs import ReplayInputs
-from .job import LOADERS, Message, Outcome
+from .job import LOADERS, Message, Outcome, raised
 from .process import Declined, Request
 
 _AS_SAVED = "The GPU is lost, so this is the data as it was saved at the failure. Later changes may be missing."
+_READING = "Reading the dataset"
 _MAX_WALKED = 20_000
 COPIED_BYTES = 256 * memory.MB  # of the files that a fork finds open for update
 
@@ -104,7 +104,7 @@ def _in_kernel(scans: Iterator[Scan], terms: forked.Terms) -> Generator[Scan, No
             with torch_internals.DisableTorchFunction(), torch_internals.DisableTorchDispatch():
                 found = next(scans, None)
         except RuntimeError as error:  # another cell may have killed the GPU
-            raise forked.CutShort("failed", _raised(error)) from None
+            raise forked.CutShort("failed", raised(_READING, error)) from None
         if found is None:
             return
         yield found
@@ -126,12 +126,8 @@ def _in_fork(scans: Iterator[Scan], sandbox: Sandbox) -> Iterator[Scan]:
         if is_a(error, _GpuRefused) or reading.needs_gpu(error):
             yield Scan("not_run")
         else:
-            yield replace(found, state="failed", detail=sandbox.explain(error) or _raised(error), conclusive=False)
-
-
-def _raised(error: BaseException) -> str:
-    site = frames.traceback_site(error.__traceback__)
-    return f"Reading the dataset raised an error{f' at {site.where}' if site else ''}: {faults.summary(error)}."
+            detail = sandbox.explain(error) or raised(_READING, error)
+            yield replace(found, state="failed", detail=detail, conclusive=False)
 
 
 def _in_worker(

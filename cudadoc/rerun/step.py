@@ -9,9 +9,9 @@ import ast
 import contextlib
 import copy
 import inspect
+import itertools
 import marshal
 import re
-from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
@@ -51,12 +51,10 @@ class _UserFrame:
     def value(self, name: str) -> object:
         return self.locals.get(name, self.frame.f_globals.get(name))
 
-    def enclosing(self) -> Iterator[tuple[Statement, ast.stmt]]:
-        """Yields each statement around this one in its function, innermost first, with the part that holds it."""
-        inner = self.statement
-        while (outer := inner.parent) and outer is not self.statement.definition:
-            yield outer, inner.node
-            inner = outer
+
+def _enclosing(statement: Statement) -> list[Statement]:
+    """Lists a statement and those around it in its function, innermost first."""
+    return [each for each in statement.ancestors if each.definition is statement.definition]
 
 
 def find(
@@ -101,18 +99,13 @@ def _users_step(
 ) -> FailingStep:
     """Picks the loop over the batches, or else the innermost loop, and the statements of it that led to the stop."""
     loops = [
-        (place, outer, part)
+        (place, outer, part.node)
         for place in reversed(places)
-        for outer, part in place.enclosing()
-        if isinstance(outer.node, LOOPS) and part in outer.node.body
+        for part, outer in itertools.pairwise(_enclosing(place.statement))
+        if isinstance(outer.node, LOOPS) and part.node in outer.node.body
     ]
     over_batches = [each for each in loops if reader and _iterates_over(each[1].node, each[0], reader, namespace)]
-    if loops:
-        place, loop, failing = (over_batches or loops)[0]
-        around = [outer.node for outer, _ in _UserFrame(place.frame, loop).enclosing()]
-    else:
-        place, loop, failing = places[-1], None, places[-1].statement.node
-        around = [outer.node for outer, _ in place.enclosing()]
+    place, loop, failing = next(iter(over_batches or loops), (places[-1], None, places[-1].statement.node))
     body = blocks_of(loop.node)[0] if loop else place.statement.block
     same_line = [each for each in body[body.index(failing) + 1 :] if each.lineno == failing.end_lineno]  # after a `;`
     body, header = body[: body.index(failing) + 1], loop.node if loop and over_batches else None
@@ -122,8 +115,8 @@ def _users_step(
     if isinstance(header, ast.For):
         tries.insert(0, [_first_round(header, body + same_line, place)])
     outer_places = places[: places.index(place)]
-    modes = [mode for each in outer_places for mode in _modes(each, [outer.node for outer, _ in each.enclosing()])]
-    tries = [_within(modes + _modes(place, around), statements) for statements in tries]
+    modes = [mode for each in outer_places for mode in _modes(each.statement)]
+    tries = [_within(modes + _modes(loop or place.statement), statements) for statements in tries]
     read = {name for statements in tries for name in usage(statements).reads}
     if loop:  # the batch may be a slice of these, and they then name where it came from
         read |= {name for name in reads_and_binds(loop.node)[0] if is_a(place.value(name), torch.Tensor)}
@@ -187,9 +180,9 @@ def _starts(body: list[ast.stmt]) -> list[int]:
     return sorted({0, min(1, last), max((n + 1 for n in applied_twice if n < last), default=0), last})
 
 
-def _modes(place: _UserFrame, around: list[ast.stmt]) -> list[ast.expr]:
-    """Lists the contexts such as `torch.no_grad()` that decorate the place's function, or that are among `around`."""
-    function = place.statement.definition
+def _modes(statement: Statement) -> list[ast.expr]:
+    """Lists the contexts such as `torch.no_grad()` that decorate a statement's function, or that are open around it."""
+    function, around = statement.definition, [each.node for each in _enclosing(statement)[1:]]
     decorators: list[ast.expr] = getattr(function and function.node, "decorator_list", [])
     found = [each if isinstance(each, ast.Call) else ast.Call(each, [], []) for each in decorators]
     items = [item.context_expr for node in reversed(around) if isinstance(node, ast.With) for item in node.items]

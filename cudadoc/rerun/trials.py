@@ -13,12 +13,12 @@ from ..program.objects.peek import attribute, is_a
 from ..program.source import history
 from ..program.source.cell import Cell
 from ..program.source.usage import usage
-from ..report import Report
+from ..report import Finding, Report
 from ..snapshot import randomness
 from ..support import memory
 from . import process
 from .inputs import ReplayInputs
-from .job import SPLITS, STEPPED, DryFault, FixTarget, Message, Outcome
+from .job import SPLITS, STEPPED, FixTarget, Message, Outcome
 from .process import Declined, Request
 from .scanning import scan
 from .settings import imports_of
@@ -39,8 +39,8 @@ def are_short(inputs: ReplayInputs, seconds: float) -> bool:
 class Trials:
     """Tries the advice's untried fixes once. Make it on the main thread, while no cell can change the variables."""
 
-    def __init__(self, inputs: ReplayInputs, dry: DryFault | None = None) -> None:
-        self._dry = dry
+    def __init__(self, inputs: ReplayInputs, other_faults: list[Finding] | None = None) -> None:
+        self._is_dry, self._other_faults = other_faults is not None, other_faults or []  # only a dry run gives those
         self._inputs, self._last_cell = inputs, next(reversed(history.runs), None)
         self._done: set[str] = set()
         self._names: frozenset[str] = frozenset()  # of the variables that are saved
@@ -109,7 +109,8 @@ class Trials:
         if (saved := inputs.for_trials if is_alive else inputs.before_cell) is None or self._random_state is None:
             raise Declined("It needs a copy of the variables, and none was made.")
         counts, seconds = report.scan.splits if report.scan else [], request.seconds - request.elapsed
-        target = FixTarget(pending, self._names, counts, self._random_state, seconds, self._dry)
+        dry_cell = inputs.cell if self._is_dry else None
+        target = FixTarget(pending, self._names, counts, self._random_state, seconds, dry_cell, self._other_faults)
         job = inputs.job(target, saved, request, **({} if is_alive else {SPLITS: self._sources}))
         # A saved module does not bring its submodules along.
         starts = [f"import {name}." for name in self._names]
@@ -125,7 +126,7 @@ class Trials:
 
     def _give_up(self, ending: Outcome, request: Request) -> None:
         """Records why the pending fixes were not tried."""
-        more_time = "" if self._dry else ASK_TO_TRY if request.unasked else process.MORE_TIME
+        more_time = "" if self._is_dry else ASK_TO_TRY if request.unasked else process.MORE_TIME
         reasons = {"cancelled": "The trial was stopped.", "timed_out": f"The trial ran out of time. {more_time}"}
         for fix in (fix for fixes in self._pending() for fix in fixes):
             self._record(fix, Trial("not_run", reasons.get(ending.state) or ending.detail or ""), request)

@@ -65,7 +65,7 @@ _scratch = ""  # of this process's sandbox
 def refuse(attempt: str, what: str) -> Exception:
     """Records a refusal and returns the exception to raise."""
     what = " ".join(what.replace("`", "'").encode(errors="replace").decode().split())[:300]
-    if not _library_is_probing():
+    if not (_library_is_probing() or what.startswith("nvidia-smi")):  # on the GPU's name no data depends
         record(_scratch, attempt, what)
     return _ERRORS[attempt](f"cudadoc does not let a replay {attempt} `{what}`")
 

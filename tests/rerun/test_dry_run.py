@@ -159,6 +159,32 @@ def test_what_the_first_steps_cannot_show_is_not_cleared(guarded, setup, cell, r
     assert not report.scan.conclusive and reason in report.dry_run.unjudged[-1]
 
 
+def test_a_risky_call_that_the_first_steps_never_reach_is_named_and_no_other(guarded):
+    setup = f"""{TENSORS}
+names, weights, criterion = 'abc', torch.ones(3).cuda(), nn.CrossEntropyLoss()
+def extra(t): return table(t).sum()
+def both(out, t): return sum(criterion(each, t) for each in (out, out))
+def save(): torch.save(table.state_dict(), 'table.pt')"""
+    cell = """for step, (x, t) in enumerate(loader):
+    out, t = model(x.cuda()), t.cuda()
+    if step < 0:
+        loss = criterion(out, t)
+    else:
+        loss = criterion(out, t)
+    if step % 100 == 99:
+        print(loss.item(), names[t[0]], names.index('a'), X[step], out[:2], save())
+    if step > 10:
+        loss += extra(t)
+        loss *= weights[t].mean()
+        loss += F.nll_loss(out, t)
+    (loss + both(out, t)).backward()"""
+
+    report = dry_run(guarded, setup, cell)
+
+    assert (report.scan.scanned, report.scan.conclusive) == (200, False)
+    assert [each.split("`")[1] for each in report.dry_run.unjudged] == ["extra(t)", "weights[t]", "F.nll_loss(out, t)"]
+
+
 FOLDS = f"""for fold in range(4):
     for rows in ([n for n in range(200) if n % 4 != fold], range(fold, 200, 4)):
         for x, t in DataLoader(Subset(data, rows), 8): {STEP}"""
@@ -355,6 +381,18 @@ def test_a_librarys_loop_is_cut_and_its_validation_is_read(guarded, setup, cell,
     assert [each.index for each in report.scan.offenders] == ([40] if plant else [])
     assert [line.trial for line in report.advice[:1]] == (["passed"] if plant else [])
     assert guarded.value("[files for *_, files in os.walk('.')]") == files
+
+
+@pytest.mark.thorough
+def test_a_sequence_that_is_too_long_for_a_librarys_model_gets_its_own_advice(guarded):
+    pytest.importorskip("transformers")
+    setup = """from transformers import GPT2Config, GPT2Model
+model = GPT2Model(GPT2Config(vocab_size=50, n_positions=32, n_embd=8, n_layer=1, n_head=1)).cuda()
+loader = DataLoader([torch.ones(40 if n == 130 else 8 + n % 9).long() for n in range(200)])"""
+
+    report = dry_run(guarded, setup, "for ids in loader: model(ids.cuda())")
+
+    assert [each.index for each in report.scan.offenders] == [130] and "The sequence is too long" in str(report)
 
 
 @pytest.mark.colab

@@ -223,9 +223,9 @@ class _Search:
         found = link.best_match(self.argument, {"": (batch := _rows(array, rows))}, len(rows))
         if not found or found.strength < MatchStrength.DERIVED or found.link.test == "length":
             return None
-        marks = self.argument.bad_marks(batch, found.link).reshape(len(rows), -1)
+        marks = self.argument.bad_marks(self.argument.judged(batch, found.link), found.link).reshape(len(rows), -1)
         width = self.argument.size // len(rows)
-        if marks.shape[1] != width and not _is_shifted(marks.shape[1], width):  # it is only some of these rows
+        if marks.shape[1] != width and not link.is_shift(marks.shape[1], width):  # it is only some of these rows
             return None
         return _Match(3, found.link, [rows[place] for place in marks.any(1).nonzero()[:, 0].tolist()])
 
@@ -294,14 +294,9 @@ class _Search:
 
 def _links(row: Tensor, width: int) -> list[Link]:
     """Lists the parts of a row that a sample of this width could be: some of a table's columns, or else all of it."""
-    if row.dim() != 1 or len(row) <= width or _is_shifted(len(row), width):
+    if row.dim() != 1 or len(row) <= width or link.is_shift(len(row), width):
         return [Link("")]
-    return [Link("", window=[-1, start, start + width]) for start in range(len(row) - width + 1)]
-
-
-def _is_shifted(row_size: int, width: int) -> bool:
-    """Says whether a sample of this width could be a row of tokens, less those that teacher forcing drops."""
-    return 0 < row_size - width <= 2 < width
+    return list(link.windows("", row, width, most=len(row)))
 
 
 def _runs(flat: Tensor, piece: Tensor, starts: Tensor, step: int) -> Tensor:

@@ -20,7 +20,7 @@ KINDS = ("index", "token", "label", "probability", "weight", "nonnegative")
 _NEAR = 2**16  # a cast NaN or inf is an end of its integer type, give or take what was added since
 _MAX_WINDOWS = 512
 _PIXEL_SCALE = 255
-_MAX_LENGTH_SHIFT = 2  # tokens that a loop or a model adds or drops, as for teacher forcing
+MAX_LENGTH_SHIFT = 2  # tokens that a loop or a model adds or drops, as for teacher forcing
 _SHARED_VALUES = 0.9  # the share of an argument's valid values that the field must hold too
 _UNCHANGED_ELEMENTS = 0.6  # the share that must be equal, for the argument to be the field with some overwritten
 _MIN_OVERWRITTEN_SIZE = 8
@@ -86,19 +86,17 @@ class Argument:
             return torch.tensor(windowed_length(field, link))
         return self.converted(field, link) if link.test == "range" else windowed(field, link)
 
-    def bad_marks(self, field: Tensor, link: Link) -> Tensor:
-        """Marks the bad ones among the `judged` values of a field that is no graph's."""
-        return self._marks(self.judged(field, link), link, None)
+    def bad_marks(self, values: Tensor, link: Link, sample: Any = None) -> Tensor:
+        """Marks the bad ones among `judged` values. A graph, given as the `sample`, has its own number of nodes."""
+        if link.test == "range":
+            nodes = torch_geometric.node_count(sample, link.path)
+            return is_bad(values, self.valid if nodes is None else Valid("index", 0, nodes - 1))
+        return non_finite(values) if link.test == "non_finite" else values > (link.length_limit or 0)
 
     def bad_in(self, field: Tensor, link: Link, sample: Any = None) -> Tensor:
         """Returns the bad values that one sample's field gives, or its length if that is too great."""
         values = self.judged(field, link)
-        return values[self._marks(values, link, torch_geometric.node_count(sample, link.path))]
-
-    def _marks(self, values: Tensor, link: Link, nodes: int | None) -> Tensor:
-        if link.test == "range":
-            return is_bad(values, self.valid if nodes is None else Valid("index", 0, nodes - 1))
-        return non_finite(values) if link.test == "non_finite" else values > (link.length_limit or 0)
+        return values[self.bad_marks(values, link, sample)]
 
 
 def is_cast_of_non_finite(finding: Finding) -> bool:
@@ -169,8 +167,10 @@ def _match(argument: Argument, path: str, field: Tensor, count: int) -> FieldMat
     values = argument.converted(field, plain) if is_whole or field.numel() == argument.size else field
     if _is_equal(argument, values) or _is_transposed_or_shifted(argument, values):
         return FieldMatch(MatchStrength.SAME_ELEMENTS, plain)
-    for link in _windows(argument, path, field):
-        if _is_equal(argument, argument.converted(field, link)):
+    is_telling = argument.values is not None and argument.size >= 4  # else a feature could be cut to it by chance
+    for link in windows(path, field, argument.size) if argument.size > 1 else ():
+        may_be_it = is_telling or _can_be_cast(argument, windowed(field, link))
+        if may_be_it and _is_equal(argument, argument.converted(field, link)):
             columns = link if _are_columns(argument, link, field, count) else Link(path)
             return FieldMatch(MatchStrength.SAME_ELEMENTS, columns)
     if linear := _linear(argument, path, field):
@@ -197,8 +197,13 @@ def _are_columns(argument: Argument, link: Link, field: Tensor, count: int) -> b
     dim, start, stop = link.window
     if dim == -field.dim() and len(field) == count:
         return False
-    is_shift = stop - start > _MAX_LENGTH_SHIFT >= field.shape[dim] - (stop - start)
-    return not is_shift or not argument.has_bad_values(argument.bad_in(field, Link(link.path)))
+    is_sequence = is_shift(field.shape[dim], stop - start)
+    return not is_sequence or not argument.has_bad_values(argument.bad_in(field, Link(link.path)))
+
+
+def is_shift(size: int, width: int) -> bool:
+    """Says whether `width` of `size` columns could be a row of tokens, less those that teacher forcing drops."""
+    return 0 < size - width <= MAX_LENGTH_SHIFT < width
 
 
 def _can_be_cast(argument: Argument, field: Tensor) -> bool:
@@ -226,34 +231,36 @@ def _is_transposed_or_shifted(argument: Argument, values: Tensor) -> bool:
     return is_shifted or _is_equal(argument, values.transpose(0, 1))
 
 
-def _windows(argument: Argument, path: str, field: Tensor) -> Iterator[Link]:
-    """Yields each run of columns that has as many elements as the argument."""
-    is_telling = argument.values is not None and argument.size >= 4  # else a feature could be cut to it by chance
+def windows(path: str, field: Tensor, elements: int, most: int = _MAX_WINDOWS) -> Iterator[Link]:
+    """Yields each run of columns that has this many elements, in the dimensions that have at `most` so many more."""
     for dim in range(-1, -field.dim() - 1, -1):
         size = field.shape[dim]
-        width, remainder = divmod(argument.size, field.numel() // size)
-        if width and not remainder and 0 < size - width <= _MAX_WINDOWS and argument.size > 1:
-            links = (Link(path, window=[dim, start, start + width]) for start in range(size - width + 1))
-            yield from (link for link in links if is_telling or _can_be_cast(argument, windowed(field, link)))
+        width, remainder = divmod(elements, field.numel() // size)
+        if width and not remainder and 0 < size - width <= most:
+            yield from (Link(path, window=[dim, start, start + width]) for start in range(size - width + 1))
+
+
+def fitted(argument: Argument, field: Tensor, link: Link) -> Link | None:
+    """Returns the link with a scale and an offset that give the argument, if any do. One value takes no scale."""
+    flat, values = windowed(field, link).reshape(-1), argument.values
+    if values is None or len(flat) != argument.size or not (flat.isfinite().all() and values.isfinite().all()):
+        return None
+    low, high = int(flat.argmin()), int(flat.argmax())
+    scale = (float(values[high]) - float(values[low])) / (float(flat[high]) - float(flat[low])) if low != high else 1
+    is_whole = abs(scale) >= 0.99 and abs(scale - round(scale)) < 0.01 * abs(scale)
+    scale = round(scale) if is_whole else float(f"{scale:.6g}")  # so that each batch gives the same
+    offset = round(float(values[low]) - scale * float(flat[low]), 3)
+    link = dataclasses.replace(link, scale=scale, offset=int(offset) if offset.is_integer() else offset)
+    converted = argument.converted(field, link).reshape(-1)
+    return link if scale and torch.allclose(converted.double(), values.double(), rtol=1e-4, atol=1e-4) else None
 
 
 def _linear(argument: Argument, path: str, field: Tensor) -> Link | None:
     """Finds a scale and an offset that give the argument. Two distinct values fit any, so only usual ones count."""
-    if argument.values is None or field.numel() != argument.size:
+    if (link := fitted(argument, field, Link(path))) is None or (distinct := len(field.unique())) < 2:
         return None
-    flat, values = field.reshape(-1), argument.values
-    low, high = int(flat.argmin()), int(flat.argmax())
-    if not float(flat[low]) < float(flat[high]) < math.inf:
-        return None
-    scale = (float(values[high]) - float(values[low])) / (float(flat[high]) - float(flat[low]))
-    scale = round(scale) if abs(scale) >= 0.99 and abs(scale - round(scale)) < 0.01 * abs(scale) else scale
-    offset = round(float(values[low]) - scale * float(flat[low]), 3)
-    link = Link(path, scale=scale, offset=offset)
-    is_usual = (scale, offset) in ((1, 1), (1, -1), (_PIXEL_SCALE, 0), (2, -1)) and argument.size >= 4
-    if not scale or not (is_usual or (argument.size >= 8 and len(flat.unique()) > 2)):
-        return None
-    converted = argument.converted(flat, link)
-    return link if torch.allclose(converted.double(), values.double(), rtol=1e-4, atol=1e-4) else None
+    is_usual = (link.scale, link.offset) in ((1, 1), (1, -1), (_PIXEL_SCALE, 0), (2, -1)) and argument.size >= 4
+    return link if is_usual or (argument.size >= 8 and distinct > 2) else None
 
 
 def _has_same_values(argument: Argument, values: Tensor, count: int) -> bool:
@@ -294,7 +301,7 @@ def _length_window(argument: Argument, field: Tensor) -> tuple[list[int], int] |
     counting = rows[(rows.diff() == 1).all(1)]
     if length < 4 or not len(counting) or int(counting.max()) != int(argument.bad.max()):
         return None
-    dims = [dim for dim in range(1 - field.dim(), 0) if abs(field.shape[dim] - length) <= _MAX_LENGTH_SHIFT]
+    dims = [dim for dim in range(1 - field.dim(), 0) if abs(field.shape[dim] - length) <= MAX_LENGTH_SHIFT]
     if len(dims) != 1 or (field.numel() == argument.size and torch.equal(field.reshape(-1).long(), argument.values)):
         return None
     size = field.shape[dims[0]]

@@ -285,8 +285,8 @@ class Scanner:
         field = self._source.field_of(read.sample, self.link)
         values = bad = torch.zeros(0)
         if field is not None:
-            self.dims, bad = field.dim(), self.argument.bad_in(field, self.link, read.sample)
-            values = self.argument.judged(field, self.link)
+            self.dims, values = field.dim(), self.argument.judged(field, self.link)
+            bad = values[self.argument.bad_marks(values, self.link, read.sample)]
         self.census.add(values, 1, [read.index] if len(bad) else [])
         for census, positions in self._parts:
             for position in positions.get(read.index, ()) if positions else ():
@@ -399,7 +399,7 @@ class _ArrayScanner(Scanner):
         return (SampleRead(*each, []) for each in chunks(self._source.dataset, in_order=indices is None))
 
     def judge(self, read: SampleRead) -> None:
-        values, marks = self.argument.judged(read.sample, self.link), self.argument.bad_marks(read.sample, self.link)
+        marks = self.argument.bad_marks(values := self.argument.judged(read.sample, self.link), self.link)
         rows = marks.reshape(len(marks), -1).any(1).nonzero()[:, 0].tolist()
         self.dims = read.sample.dim() - 1
         self.census.add(values, len(values), [read.index + row for row in rows])

@@ -24,7 +24,7 @@ from ...snapshot.archive import Archive
 from ...snapshot.loading import Loader
 from ...snapshot.missing import Inert, Missing, reason_for
 from ...support import faults, memory, torch_internals
-from ..job import LOADERS, LOCAL, SETTING_VALUES, CellTarget, DryTarget, FixTarget, Job, Message, Outcome, StepTarget
+from ..job import LOADERS, LOCAL, SETTING_VALUES, CellTarget, Job, Message, Outcome, StepTarget, raised
 from . import cpu_cuda, user_code
 from .checker import ReplayChecker
 from .cpu_cuda import marks, redirect
@@ -43,22 +43,21 @@ class Attempt:
         self._job, self._scratch, self._send = job, scratch, send
         self._containment, self._namespace = containment, namespace
         self._loader: Loader | None = None
-        self._checker: ReplayChecker | None = None
         self._loaded: dict[str, Any] = {}
         self._earlier_errors: list[str] = []
 
     def run(self) -> None:
         job = self._job
-        assert not isinstance(job.target, FixTarget | DryTarget)
+        assert isinstance(job.target, CellTarget | StepTarget | None)
         threading.Thread(target=self._tell_progress, daemon=True).start()
         self._prepare()
         if job.target is None:
             return self._finish(self._scan())
-        self._builder = builder = OriginBuilder(self._namespace, job.traced)
-        self._checker = checker = ReplayChecker(job, builder, self._namespace, self._scratch, self._finish)
+        self._builder = OriginBuilder(self._namespace, self._scratch, job.traced)
+        self._checker = ReplayChecker(job, self._builder, self._finish)
         if isinstance(job.target, StepTarget):
-            return self._finish(self._replay_step(job.target, builder, checker))
-        return self._finish(self._replay_cell(job.target, builder, checker))
+            return self._finish(self._replay_step(job.target))
+        return self._finish(self._replay_cell(job.target))
 
     def _prepare(self) -> None:
         """Makes this process like the notebook's, and loads the variables."""
@@ -80,7 +79,7 @@ class Attempt:
         self._loaded = self._loader.variables("extra") | reached
         return values if type(values := self._loaded.pop(SETTING_VALUES, None)) is dict else {}
 
-    def _replay_step(self, target: StepTarget, builder: OriginBuilder, checker: ReplayChecker) -> Outcome:
+    def _replay_step(self, target: StepTarget) -> Outcome:
         """Tries each way to run the step. The checker ends the process at the one that fails as the GPU did."""
         outcomes = []
         for number, run in enumerate(user_code.step_tries(target, self._namespace)):
@@ -89,30 +88,30 @@ class Attempt:
             Missing.used.clear()
             names = {name: value for name, value in self._loaded.items() if name.isidentifier()}
             self._namespace.update(names)
-            builder.start_from({name: names[name] for name in names if name not in target.changed_in_cell})
+            self._builder.start_from({name: names[name] for name in names if name not in target.changed_in_cell})
             randomness.apply(target.random_state, redirect.generator)
-            with builder.tracing():
-                outcomes.append(self._check(functools.partial(run, self._loaded), checker))
+            with self._builder.tracing():
+                outcomes.append(self._check(functools.partial(run, self._loaded)))
         return min(outcomes, key=lambda outcome: outcome.unexplained)
 
-    def _replay_cell(self, target: CellTarget, builder: OriginBuilder, checker: ReplayChecker) -> Outcome:
+    def _replay_cell(self, target: CellTarget) -> Outcome:
         """Runs the earlier cells, and then the failing one. The checker ends the process at the bad call."""
         has_state = bool(self._job.archives)
-        checker.in_failing_cell = not has_state  # nothing then says which of the cells launched the bad call
-        with contextlib.nullcontext() if has_state else builder.tracing():
+        self._checker.in_failing_cell = not has_state  # nothing then says which of the cells launched the bad call
+        with contextlib.nullcontext() if has_state else self._builder.tracing():
             for cell in target.earlier:
                 self._run_earlier(cell)
         if has_state:
             self._loaded |= {name: self._namespace[name] for name in target.rebuilt if name in self._namespace}
             self._namespace.update(dict.fromkeys(target.cell.usage.deletes) | self._loaded)
-            builder.start_from(self._loaded)
-        with builder.tracing():
-            return self._check(functools.partial(user_code.run_cell, target.cell, self._namespace), checker)
+            self._builder.start_from(self._loaded)
+        with self._builder.tracing():
+            return self._check(functools.partial(user_code.run_cell, target.cell, self._namespace))
 
-    def _check(self, code: Callable[[], None], checker: ReplayChecker) -> Outcome:
+    def _check(self, code: Callable[[], None]) -> Outcome:
         """Runs the failing step or cell under the checker. It returns only if the failure did not come back."""
         cpu_cuda.set_switches(self._job.switches)
-        checker.begin()
+        self._checker.begin()
         try:
             code()
         except BaseException as error:
@@ -153,7 +152,7 @@ class Attempt:
         else:
             name = getattr(error, "name", None) if isinstance(error, NameError) else None
             lacking = [name] if name else self._holding(lambda part: type(part) is Missing) + self._detached()
-            detail = f"It raised an error{where}: {faults.summary(error)}."
+            detail = raised("It", error)
             if missing := [name for name in lacking if type(self._loaded.get(name)) is Missing]:
                 detail += f" It lacked {listed(missing)}, which could not be saved."
         return Outcome("failed", " ".join([detail, *self._earlier_errors]), lacking=lacking, unexplained=not lacking)
@@ -165,11 +164,6 @@ class Attempt:
     def _detached(self) -> list[str]:
         """Lists the variables whose autograd graph was left behind, if the cell ran a backward pass."""
         return self._holding_any(self._loader.detached) if self._loader and redirect.ran_backward else []
-
-    def _with_sharers(self, names: list[str]) -> list[str]:
-        """Adds the variables that share parameters with these, or an optimizer would train the old ones."""
-        parts = (part for name in names for part in self._parts(name))
-        return sorted({*names, *self._holding_any(part for part in parts if is_a(part, torch.nn.Parameter))})
 
     def _holding_any(self, parts: Iterable[object]) -> list[str]:
         wanted = set(map(id, parts))
@@ -184,7 +178,9 @@ class Attempt:
 
     def _finish(self, outcome: Outcome) -> None:
         """Adds the ways in which the replay differed from the notebook, sends the outcome, and so ends the process."""
-        outcome.drew, outcome.lacking = redirect.drew, self._with_sharers(outcome.lacking)
+        # What shares parameters with a variable is rebuilt with it, or an optimizer would train the old ones.
+        parameters = (part for name in outcome.lacking for part in self._parts(name) if is_a(part, torch.nn.Parameter))
+        outcome.drew, outcome.lacking = redirect.drew, sorted({*outcome.lacking, *self._holding_any(parameters)})
         outcome.containment, loader, notes = self._containment.level, self._loader, outcome.approximate
         if loader and loader.stand_ins:
             names, sizes = zip(*loader.stand_ins.values(), strict=True)
@@ -195,8 +191,7 @@ class Attempt:
             if any(type(each) is not Inert for each in Missing.used):
                 notes.append(f"It went on without {listed(self._lacked())}, which could not be saved.")
             notes += self._earlier_errors
-        # accelerate asks for the GPU's name, on which no data depends.
-        refused = [each.what for each in self._containment.refusals if not each.what.startswith("nvidia-smi")]
+        refused = [each.what for each in self._containment.refusals]
         if refused and outcome.state == "not_reproduced":
             notes.append(f"It went on without {listed(refused[:_MAX_REFUSALS])}, which a replay may not use.")
         self._send(Message(outcome=outcome))
@@ -208,7 +203,7 @@ class Attempt:
             frame = frames.user_frame(sys._current_frames().get(threading.main_thread().ident or 0))
             text = "loading the variables" if frame is None else frames.site_of(frame).where
             del frame
-            if expected and expected.runs and self._checker and (runs := self._checker.expected_runs):
+            if expected and expected.runs and hasattr(self, "_checker") and (runs := self._checker.expected_runs):
                 text += f", run {runs:,} of {expected.runs + 1:,}"
             self._send(Message(text))
             time.sleep(0.5)

@@ -5,28 +5,21 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
 import torch
 
 from ...capture import batching, errors, intercept
 from ...capture.callers import locate
-from ...capture.evidence.verdict import Evidence
 from ...capture.evidence.violation import evidence_of, first_violation
 from ...capture.rehearsal import refusal
 from ...capture.rules import Check, Rule, gpu
 from ...capture.runs import Runs, key_of
-from ...explain.advice import add_limit
 from ...program.source import frames
 from ...report import Finding, plain
-from ...support import faults
-from ..job import VALUES, Job, Outcome, StepTarget
+from ..job import Job, Outcome, StepTarget
 from ..merge import is_same_call
 from .cpu_cuda import api, redirect
 from .tracing.builder import OriginBuilder
-
-_MAX_VALUES_SENT = 2**22
 
 
 class ReplayChecker:
@@ -34,17 +27,13 @@ class ReplayChecker:
 
     devices = frozenset(["cpu"])
 
-    def __init__(
-        self, job: Job, builder: OriginBuilder, variables: dict[str, Any], scratch: Path, end: Callable[[Outcome], None]
-    ) -> None:
+    def __init__(self, job: Job, builder: OriginBuilder, end: Callable[[Outcome], None]) -> None:
         self.expected_runs = 0  # of the call that failed in the notebook
         self.in_failing_cell = False
-        self._builder, self._variables, self._scratch, self._end = builder, variables, scratch, end
+        self._builder, self._end = builder, end
         self._expected, self._target = job.expected, job.target
-        self._mode = job.expected.evidence if job.expected else None
-        self._mode = "guarded" if self._mode == "raised" else self._mode  # the guard, too, judges calls on the CPU
-        self._process = os.getpid()
-        self._runs = Runs()
+        self._is_guarded = bool(job.expected and job.expected.is_guarded)
+        self._runs, self._process = Runs(), os.getpid()
         if job.expected and job.expected.device and job.expected.evidence == "recorded":
             api.first_device = torch.device(job.expected.device)
         self._interceptor = intercept.Interceptor(self)
@@ -58,7 +47,7 @@ class ReplayChecker:
         """Counts a call. A bad one ends the replay if it is the failure, and otherwise raises as in the notebook."""
         device = redirect.device_of_call([check.tensor for check in checks])
         # A bad index on the CPU raises an ordinary exception, which a correct program may catch.
-        if not (device or self._mode == "guarded") or os.getpid() != self._process:
+        if not (device or self._is_guarded) or os.getpid() != self._process:
             return
         replica, expected, call = api.running_device, self._expected, intercept.current_call()
         _, high, _, address = key_of(operator, checks[0])
@@ -69,39 +58,39 @@ class ReplayChecker:
             self.expected_runs = max(self.expected_runs, runs + 1)
         if threading.current_thread() is not threading.main_thread():
             runs = None  # it depends on the order of the threads
-        if self._mode == "guarded":
+        if self._is_guarded:
             operator, rule, checks = batching.as_written(operator, rule, checks)
         check = first_violation(checks)
-        if check and self._mode != "guarded" and call:
+        if check and not self._is_guarded and call:
             check = first_violation(gpu.as_enforced(operator, checks, call.args, call.kwargs))
         if check is None:
             return
         fatal = gpu.asserts(operator, rule, check)
         operator, rule, check = batching.violation_as_written(operator, rule, check)
         where, (check,) = locate(operator, rule, [check])
-        where = where._replace(frames=[site for site in where.frames if site.function != "handle_torch_function"])
         stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frames.is_users(frame))
         callers = [frames.site_of(frame) for frame in stack]
         if expected and not callers and isinstance(self._target, StepTarget):
             where = where._replace(site=expected.site)  # a library's step runs without the line that began its loop
         evidence = evidence_of(check, where, "replayed", runs, device=str(device or "cpu"))
         outcome = Outcome("reproduced", finding=evidence.finding, callers=callers)
-        may_be_refused = fatal and self._mode != "guarded" and not (expected and is_same_call(expected, outcome))
+        may_be_refused = fatal and not self._is_guarded and not (expected and is_same_call(expected, outcome))
         if may_be_refused and call and (refused := refusal(call, checks)):
             raise intercept.Stop(refused)
         if self._is_the_failure(evidence.finding, outcome):
-            self._complete(outcome, check, evidence)
+            self._builder.complete(outcome, check.tensor, evidence, expected)
+            outcome.matches_record = bool(expected and _has_recorded_values(evidence.values, expected))
             self._end(outcome)
         problem = f"{where.call} got a value out of range"  # it raised in the notebook too, where the program went on
-        if self._mode == "guarded":
+        if self._is_guarded:
             raise intercept.Stop(errors.BadValueError(problem))
         if fatal:
             raise intercept.Stop(errors.stopped_call(problem))
 
     def _is_the_failure(self, found: Finding, outcome: Outcome) -> bool:
         expected = self._expected
-        if expected is None or self._mode not in ("guarded", "protected"):  # then the first bad call killed the GPU
-            return self.in_failing_cell
+        if expected is None or not (expected.is_guarded or expected.evidence == "protected"):
+            return self.in_failing_cell  # the first bad call killed the GPU
         if not (self.in_failing_cell and is_same_call(expected, outcome)):
             return False
         if not isinstance(self._target, StepTarget):
@@ -110,27 +99,15 @@ class ReplayChecker:
             return False  # its samples would be those of another batch
         return _kinds_of_value(found) == _kinds_of_value(expected)
 
-    def _complete(self, outcome: Outcome, check: Check, evidence: Evidence) -> None:
-        """Adds the origin and the limit to the outcome, and saves the bad argument for the kernel."""
-        finding, values, expected = evidence.finding, evidence.values, self._expected
-        with faults.optional("the origin"):
-            outcome.holders, outcome.trail_goes_on = self._builder.add_origin(finding, check.tensor, expected)
-        add_limit(finding, evidence, self._variables)
-        if values is not None:
-            outcome.matches_record = bool(expected and _has_recorded_values(values, expected))
-            if values.numel() <= _MAX_VALUES_SENT:
-                with faults.optional("sending the values"):
-                    torch.save(values.detach().clone(), self._scratch / VALUES)
-
 
 def _kinds_of_value(finding: Finding) -> set[object]:
     """Returns the bad values with all fractions as one, since rounding or dropout can change those."""
     return {float if type(value) is float and not value.is_integer() else value for value in finding.bad_values}
 
 
-def _has_recorded_values(values: torch.Tensor, recorded: Finding) -> bool:
+def _has_recorded_values(values: torch.Tensor | None, recorded: Finding) -> bool:
     """Says whether an argument of which the recorder saw only the extremes has those, in the same places."""
-    if recorded.bad_count is not None or list(values.shape) != recorded.tensors[0].shape:
+    if values is None or recorded.bad_count is not None or list(values.shape) != recorded.tensors[0].shape:
         return False
     pairs = zip(recorded.bad_positions, recorded.position_values, strict=False)
     return all(plain(values[tuple(position)].item()) == value for position, value in pairs)

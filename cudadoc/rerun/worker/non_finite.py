@@ -21,12 +21,10 @@ from ...explain.samples.source import beneath, named
 from ...report import Finding, Origin, TensorInfo, Valid
 from ...snapshot import randomness
 from ...support import faults, torch_internals
-from ..job import GUESSED_BATCHES, LOCAL, READER, Outcome, StepTarget
+from ..job import LOCAL, READER, Outcome, StepTarget
 from . import user_code
 from .attempt import Attempt
-from .checker import ReplayChecker
 from .cpu_cuda import redirect
-from .tracing.builder import OriginBuilder
 from .tracing.tracer import Trail, history_of
 
 _TRACED = ("trail", "first_non_finite", "operators", "non_finite_parameters")
@@ -39,7 +37,7 @@ class _Met(BaseException):
 class NonFiniteAttempt(Attempt):
     _tries = 0  # of the step, so far
 
-    def _replay_step(self, target: StepTarget, builder: OriginBuilder, checker: ReplayChecker) -> Outcome:
+    def _replay_step(self, target: StepTarget) -> Outcome:
         """Replays the batch that a library's step was given. A Trainer fetches many ahead, to accumulate them."""
         held = [each for each in fields(self._loaded.get(LOCAL + "args")).values() if each.dim()]
 
@@ -48,12 +46,12 @@ class NonFiniteAttempt(Attempt):
             field = max(fields(reader.batch(list(map(reader.read, indices)))).values(), key=Tensor.numel)
             return any(torch.equal(field.double().nan_to_num(), each.double().nan_to_num()) for each in held)
 
-        batches = target.batches[:GUESSED_BATCHES]
+        batches = target.batches
         with faults.may_fail("reading the latest batches"), torch_internals.DisableTorchFunction():
             batches = list(itertools.islice(filter(is_held, target.batches if held else []), 1)) or batches
-        return super()._replay_step(replace(target, batches=batches), builder, checker)
+        return super()._replay_step(replace(target, batches=batches))
 
-    def _check(self, code: Callable[[], None], checker: ReplayChecker) -> Outcome:
+    def _check(self, code: Callable[[], None]) -> Outcome:
         """Runs the failing step or cell. It returns only if that did not make the NaN or inf again."""
         expected, target = self._job.expected, self._job.target
         assert expected and expected.runs is not None
@@ -71,7 +69,7 @@ class NonFiniteAttempt(Attempt):
         self._tries += 1
         tracking.release()
         with contextlib.closing(watch := BackwardWatch(on_non_finite)):
-            outcome = super()._check(code, checker)
+            outcome = super()._check(code)
         for found, trail in met[:1]:
             origin, first = found.finding and found.finding.origin, trail.first_non_finite
             if origin and first and not origin.samples and isinstance(target, StepTarget):
@@ -85,8 +83,8 @@ class NonFiniteAttempt(Attempt):
 
     def _outcome(self, expected: Finding, bad: Tensor, trail: Trail) -> Outcome:
         """Returns the outcome, whose finding is about the operator that made the value, if one did."""
-        finding = replace(expected)
-        holders, goes_on = self._builder.add_origin(finding, bad, None)
+        finding, outcome = replace(expected), Outcome("reproduced")
+        self._builder.add_origin(outcome, finding, bad, None)
         origin = finding.origin or Origin()
         if origin.non_finite_parameters:  # an optimizer may have spoiled them in this very cell
             origin.variable = None
@@ -95,10 +93,8 @@ class NonFiniteAttempt(Attempt):
             if found := identify(whole, Tensor([float("nan")]), self._namespace, alive=True, contained=True):
                 origin = replace(found, **{name: getattr(origin, name) for name in _TRACED})
         elif not trail.first_non_finite and (rows := self._builder.cuts().get(name := origin.variable or "")):
-            origin.samples, origin.dataset = (
-                sorted({n for n in rows if not self._loaded[name][n].isfinite().all()}),
-                name,
-            )
+            origin.samples = sorted({n for n in rows if not self._loaded[name][n].isfinite().all()})
+            origin.dataset = name
         if (first := origin.first_non_finite) and first.op and trail.first_non_finite:
             seen = trail.first_non_finite
             where = CallSite(first.op, first.op.partition("::")[2].strip("_"), first.site, backward=seen.node)
@@ -106,7 +102,7 @@ class NonFiniteAttempt(Attempt):
             check = check._replace(message=expected.message)
             finding = evidence_of(check, where, "replayed", expected.runs, expected.device).finding
         finding.origin = origin
-        return Outcome("reproduced", finding=finding, holders=holders, trail_goes_on=goes_on)
+        return replace(outcome, finding=finding)
 
     def _add_samples(self, origin: Origin, result: Tensor, target: StepTarget) -> None:
         """Names the samples in whose rows the first bad values lay, if the step passes with others in their place."""
@@ -133,13 +129,12 @@ class NonFiniteAttempt(Attempt):
 
     def _passes(self, target: StepTarget) -> bool:
         """Says whether the same try of the step, on the variables as now loaded, has a finite loss and gradients."""
-        assert self._checker
         self._namespace.update({name: value for name, value in self._loaded.items() if name.isidentifier()})
         randomness.apply(target.random_state, redirect.generator)
         run = user_code.step_tries(target, self._namespace)[0 if target.batches else self._tries - 1]
         bad: list[object] = []
         with contextlib.closing(watch := BackwardWatch(lambda *found: bad.append(found))):
-            super()._check(functools.partial(run, self._loaded), self._checker)
+            super()._check(functools.partial(run, self._loaded))
         return bool(watch.passes and not bad)
 
 

@@ -5,14 +5,13 @@ import functools
 import os
 import re
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 from unittest import mock
 
 import torch
 
 from ...explain.fix import Fix, Trial
 from ...explain.samples.targets import splits
-from ...program.source import frames
 from ...program.source.cell import Cell
 from ...program.source.nodes import variable_of
 from ...sandbox import forked
@@ -20,7 +19,7 @@ from ...sandbox.patching import real
 from ...snapshot import randomness
 from ...snapshot.missing import Missing
 from ...support import children, faults, torch_internals
-from ..job import SPLITS, STEPPED, FixTarget, Message, Outcome, own_fault
+from ..job import SPLITS, STEPPED, FixTarget, Message, Outcome, own_fault, raised
 from . import cpu_cuda, user_code
 from .attempt import Attempt, listed
 from .checks.models import ModelCheck
@@ -43,23 +42,25 @@ class FixAttempt(Attempt):
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         self._prepare()
         torch.set_num_threads(1)  # the notebook's settings may have asked for more
-        self._bind_variables()
         assert self._loader
         if zeros := [name for name, _ in self._loader.stand_ins.values() if name in target.names]:
             return self._send(Message(outcome=Outcome("failed", f"There was no room to copy {listed(zeros)}.")))
         named = {variable_of(split.name) for split in target.counts if split.name}
-        if target.dry and named & target.dry.cell.usage.may_bind:
-            self._splits = self._splits_made_by(target.dry.cell)
+        if target.dry_cell and named & target.dry_cell.usage.may_bind:
+            self._splits = self._splits_made_by(target.dry_cell)
         else:
             self._splits = SplitCheck(self._namespace, finding, self._loaded[SPLITS], target.counts)
         self._models = ModelCheck(self._namespace, finding, self._loaded.get(STEPPED, []))
         self._try_all()
         return self._send(Message(outcome=Outcome("not_reproduced")))
 
-    def _bind_variables(self) -> None:
+    def _load(self) -> dict[str, Any]:
+        """Reads the saved variables afresh, and binds them."""
+        values = super()._load()
         assert self._loader
         self._loaded = self._loader.variables("others") | self._loaded  # a restore would bring these too
         self._namespace.update(self._loaded)
+        return values
 
     def _splits_made_by(self, cell: Cell) -> SplitCheck:
         """Reads the splits that a dry run's cell has made by its first batch, and then loads the variables afresh."""
@@ -71,7 +72,6 @@ class FixAttempt(Attempt):
         for name in cell.usage.may_bind:
             self._namespace.pop(name, None)
         self._load()
-        self._bind_variables()
         return found
 
     def _try_all(self) -> None:
@@ -99,18 +99,14 @@ class FixAttempt(Attempt):
 
     def _try(self, fix: Fix) -> NoReturn:
         """Runs the fix's cells as the user would, and ends the process with the result."""
-        try:
-            if forked.AVAILABLE:
-                children.end_with(os.getppid())
-            torch.set_num_threads(self._threads)
-            self._splits.add_columns(fix.promise.columns)
-            step = StepCheck(self._finding, fix.promise, self._splits, self._target)
-            step.on_end = functools.partial(self._end, fix, step)
-            step.on_backward = functools.partial(self._models.note_rows, fix.promise)
-            self._end(fix, step, self._run_cells(fix, step))
-        except Exception as error:
-            self._send(Message(outcome=own_fault(error)))
-            raise
+        if forked.AVAILABLE:
+            children.end_with(os.getppid())
+        torch.set_num_threads(self._threads)
+        self._splits.add_columns(fix.promise.columns)
+        step = StepCheck(self._finding, fix.promise, self._splits, self._target)
+        step.on_end = functools.partial(self._end, fix, step)
+        step.on_backward = functools.partial(self._models.note_rows, fix.promise)
+        self._end(fix, step, self._run_cells(fix, step))
 
     def _run_cells(self, fix: Fix, step: StepCheck) -> Trial:
         cpu_cuda.set_switches(self._job.switches)
@@ -124,9 +120,8 @@ class FixAttempt(Attempt):
                     if cell is fix.cells[-1]:
                         self._splits.are_drawn_anew = redirect.drew and not fix.keeps_learning
                         step.begin()
-                    if cell is fix.cells[-1] and self._target.dry:  # as in the dry run itself
-                        steps = FirstSteps(self._namespace, {})
-                        steps.on_cut, steps.on_idle = step.note_cut, lambda: step.on_end(step.at_end_of_cell())
+                    if cell is fix.cells[-1] and self._target.dry_cell:  # as in the dry run itself
+                        step.steps = FirstSteps(self._namespace, {}, lambda: step.on_end(step.at_end_of_cell()))
                     user_code.run_cell(cell, self._namespace)
         except BaseException as error:
             faults.note("the tried cells", error)
@@ -140,10 +135,8 @@ class FixAttempt(Attempt):
         read = {name for cell in fix.cells for name in cell.usage.reads}
         if lacking := self._lacked() or [name for name in read if type(self._namespace.get(name)) is Missing]:
             return Trial("not_run", f"It lacked {listed(lacking)}, which could not be saved.")
-        site = frames.traceback_site(error.__traceback__)
-        detail = f"It raised an error{f' at {site.where}' if site else ''}: {faults.summary(error)}."
         is_own_doing = step.cut_a_loader or self._detached() or _NEEDS_GPU.search(str(error))
-        return Trial("not_run" if is_own_doing else "failed", detail)
+        return Trial("not_run" if is_own_doing else "failed", raised("It", error))
 
     def _end(self, fix: Fix, step: StepCheck, trial: Trial) -> NoReturn:
         """Checks the data and the models if the cells have passed, sends the result, and ends the process."""

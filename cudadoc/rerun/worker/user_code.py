@@ -28,6 +28,7 @@ from .cpu_cuda import redirect
 _LINE_MAGICS = {"cd", "env", "popd", "prun", "pushd", "pwd", "run", "set_env", "time", "timeit", "xdel"}
 _CELL_MAGICS = {"file", "time", "timeit", "writefile"}
 _MAX_WALKED = 5000
+_GUESSED_BATCHES = 2  # that are tried where the failing one is not known: accelerate and Lightning fetch one ahead
 _iterate = DataLoader.__iter__
 
 
@@ -76,13 +77,13 @@ def _shell() -> Any:
 
 def step_tries(target: StepTarget, namespace: dict[str, Any]) -> list[Callable[[dict[str, Any]], None]]:
     """Lists ways to run a step on the saved variables: with each batch read again, then with the values it held."""
-    step = target.step
+    step, batches = target.step, target.batches[:_GUESSED_BATCHES]
     if isinstance(step, str):
-        return [functools.partial(_call_method, step, indices) for indices in (*target.batches, None)]
+        return [functools.partial(_call_method, step, indices) for indices in (*batches, None)]
     if step.document:
         history.register(step.filename, step.document)
     first, *later = step.tries
-    batches = target.batches or [[]]
+    batches = batches or [[]]
     pairs = [*((first, indices) for indices in batches), *((code, batches[0]) for code in later)]
     return [functools.partial(_run_body, step, code, indices, namespace) for code, indices in pairs]
 

@@ -23,6 +23,7 @@ from ....report import Finding
 from ....support import faults, torch_internals
 from ...job import FixTarget
 from ..cpu_cuda import redirect
+from ..dry.first_steps import FirstSteps
 from .splits import SplitCheck
 
 _MOMENT_SECONDS = 2  # the cell goes on for this long after the failing step, which may show a later failure
@@ -37,15 +38,16 @@ class StepCheck(TorchFunctionMode):
     devices = frozenset(["cpu"])
     on_end: Callable[[Trial], NoReturn]
     on_backward: Callable[[], None]
+    steps: FirstSteps | None = None  # in the trial of a dry run's fix
 
     def __init__(self, finding: Finding, promise: Promise, splits: SplitCheck, target: FixTarget) -> None:
         self._finding, self._promise, self._splits, self._seconds = finding, promise, splits, target.seconds
-        self._other_faults = {(each.op, each.valid.high) for each in target.dry.others} if target.dry else ()
-        self._is_guarded = finding.evidence in ("guarded", "raised") or target.dry is not None
+        self._other_faults = {(each.op, each.valid.high) for each in target.other_faults}
+        self._is_guarded = finding.is_guarded or target.dry_cell is not None
         high = finding.valid.high
         self.valid = replace(finding.valid, high=promise.new_size - 1 if promise.new_size and finding.bound else high)
         self._highs = {high, self.valid.high}
-        self.cut_a_loader = self._gave_bad_samples = self._is_due = False
+        self._has_cut = self._gave_bad_samples = self._is_due = False
         self._began = self._reached = math.inf  # when the failing cell began, and when it met the failing step
         self._runs, self._process = Runs(), os.getpid()
         self._interceptor = intercept.Interceptor(self)
@@ -60,8 +62,9 @@ class StepCheck(TorchFunctionMode):
         self._interceptor.remove()
         self._began = math.inf
 
-    def note_cut(self) -> None:
-        self.cut_a_loader = True
+    @property
+    def cut_a_loader(self) -> bool:
+        return self._has_cut or bool(self.steps and self.steps.at_first_cut)
 
     def at_end_of_cell(self) -> Trial:
         if self.cut_a_loader:
@@ -87,9 +90,8 @@ class StepCheck(TorchFunctionMode):
         if promise.at_call and promise.mapping:
             allowed = {*promise.mapping.values(), *promise.skipped, same[0].ignore}
             if others := set(same[0].tensor.unique().tolist()) - allowed:
-                self.on_end(
-                    Trial("failed", f"`{finding.call}` gets {min(others):g}, which is none of the new numbers.")
-                )
+                problem = f"`{finding.call}` gets {min(others):g}, which is none of the new numbers."
+                self.on_end(Trial("failed", problem))
         self._is_due = self._is_past_the_moment
         self._count(self._runs.count(key_of(operator, same[0])))
 
@@ -99,18 +101,15 @@ class StepCheck(TorchFunctionMode):
         if is_backward:
             self.on_backward()
         result = func(*args, **kwargs or {})
-        if (
-            self._began == math.inf
-            or not (is_backward or self._is_due or _LOSS.search(name))
-            or not self._is_own_process
-        ):
+        is_loss = _LOSS.search(name)
+        if self._began == math.inf or not (is_backward or is_loss or self._is_due) or not self._is_own_process:
             return result
-        loss = args[0] if is_backward else result if _LOSS.search(name) else None
+        loss = args[0] if is_backward else result if is_loss else None
         if isinstance(loss, torch.Tensor) and loss.numel() == 1 and not loss.isfinite():
             self.on_end(Trial("failed", f"The loss is {loss.item()}{_where()}."))
         if is_backward:
             self._count(None)
-        elif _LOSS.search(name) and _LOSS.search(self._finding.op):  # the fix may have chosen another loss
+        elif is_loss and _LOSS.search(self._finding.op):  # the fix may have chosen another loss
             self._count(self._runs.count((name, None, -1, 0)))
         if self._is_due or (is_backward and self._is_past_the_moment):
             self.on_end(Trial("passed", "the failing step now runs"))
@@ -141,7 +140,7 @@ class StepCheck(TorchFunctionMode):
         dataset, collate, *_ = torch_internals.loader_parts_of(iterator)
         if (positions := self._splits.formerly_bad(dataset, collate, self._promise)) is None:
             if torch_internals.batches_yielded_by(iterator) and time.monotonic() > self._began + _MOMENT_SECONDS:
-                self.note_cut()
+                self._has_cut = True
                 raise StopIteration
             return drawn
         self._gave_bad_samples = True

@@ -43,10 +43,9 @@ class FirstSteps:
     """Steers every loader and backward pass of this process. `fed` has positions for each loader, as they are met."""
 
     on_batch: Callable[[MetLoader, Any], None] | None = None
-    on_idle: Callable[[], object]  # must end the process
-    on_cut: Callable[[], object] | None = None
 
-    def __init__(self, namespace: dict[str, Any], fed: dict[int, list[int]]) -> None:
+    def __init__(self, namespace: dict[str, Any], fed: dict[int, list[int]], on_idle: Callable[[], object]) -> None:
+        self._on_idle = on_idle  # must end the process
         self.loaders: list[MetLoader] = []
         self.is_loading = False
         self._namespace, self._fed, self._idle = namespace, fed, 0
@@ -103,7 +102,7 @@ class FirstSteps:
             if each.source.is_like(source) and _code_of(each.source.collate) is _code_of(source.collate):
                 return each
         if len(self.loaders) == MAX_LOADERS:
-            self.on_idle()
+            self._on_idle()
         whole = outermost_beneath_subsets(source.dataset)
         is_late = self.at_first_cut is not None and not named(whole, self.at_first_cut)[0]
         self.loaders.append(MetLoader(source, is_late, sorted(self._fed.get(len(self.loaders), ()))))
@@ -120,7 +119,7 @@ class FirstSteps:
         """Notes a draw or a backward pass, and cuts the loops around it that have nothing more to show."""
         self._idle = 0 if is_new else self._idle + 1
         if self._idle > _IDLE_STEPS + _IDLE_STEPS_PER_LOADER * len(self.loaders):
-            self.on_idle()
+            self._on_idle()
         is_validated = len(self.loaders) > 1 and not any(each.fed for each in self.loaders)
         for frame, _ in traceback.walk_stack(sys._getframe()):
             if frames.is_own(frame.f_code):
@@ -139,8 +138,6 @@ class FirstSteps:
 
     def _note_cut(self) -> None:
         self.at_first_cut = self.at_first_cut or dict(self._namespace)
-        if self.on_cut:
-            self.on_cut()
 
 
 def _code_of(collate: object) -> object:

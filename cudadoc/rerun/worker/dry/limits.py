@@ -9,14 +9,12 @@ from torch import Tensor
 
 from ....capture.evidence.verdict import DTYPE_NAMES, CallSite
 from ....capture.rules.check import Check, is_bad
-from ....explain.samples.link import KINDS, Argument, windowed
+from ....explain.samples.link import KINDS, MAX_LENGTH_SHIFT, Argument, fitted, is_shift, windows
 from ....report import Finding, TensorInfo, Valid
 from ....report.origin import Link
 from .first_steps import MetLoader
 from .provenance import Batch, Field, source_of
 
-_MAX_COLUMNS = 512
-_DROPPED_TOKENS = 2  # that a loop or a model may cut off a sequence, as for teacher forcing
 _WHY_UNJUDGED = {
     "computed": "the program computes it, or picks or rewrites its values",
     "unlinked": "it is no field of a loader's batch",
@@ -116,10 +114,10 @@ class Limits:
 
 def _settled(place: _Place) -> Iterator[Use]:
     """Yields the uses that hold for every batch. Many columns that meet one limit stand for the whole field."""
-    limits, windows = collections.defaultdict(set), collections.defaultdict(set)
+    limits, columns = collections.defaultdict(set), collections.defaultdict(set)
     for use in place.uses:
         limits[repr((id(use.loader), use.link))].add(use.call.valid.high)
-        windows[use.link.path, use.call.valid.high].add(repr(use.link.window))
+        columns[use.link.path, use.call.valid.high].add(repr(use.link.window))
     if not all(any(use.link in links for use in place.uses) for links in place.ambiguous):
         place.unjudged = "unclear"
     if place.was_constant and not place.uses:
@@ -127,7 +125,7 @@ def _settled(place: _Place) -> Iterator[Use]:
     for use in place.uses:
         if len(limits[repr((id(use.loader), use.link))]) > 1:
             place.unjudged = "varies"
-        elif len(windows[use.link.path, use.call.valid.high]) > _DROPPED_TOKENS and use.link.test == "range":
+        elif len(columns[use.link.path, use.call.valid.high]) > MAX_LENGTH_SHIFT and use.link.test == "range":
             yield replace(use, link=replace(use.link, window=None))
         else:
             yield use
@@ -138,24 +136,13 @@ def _links(argument: Argument, path: str, batch: Batch) -> list[Link]:
     whole, values = batch.fields.get(path), argument.values
     if whole is None or values is None:
         return []
-    windows: list[list[int] | None] = [None] if whole.numel() == argument.size else []
-    for dim in range(-1, -whole.dim(), -1):
-        size = whole.shape[dim]
-        width, rest = divmod(argument.size * size, whole.numel())
-        is_sequence = width > _DROPPED_TOKENS >= size - width  # its length may differ in the next batch
-        if width and not rest and 0 < size - width <= _MAX_COLUMNS and not is_sequence:
-            windows += [[dim, start, start + width] for start in range(size - width + 1)]
-    links = [Link(path, window=window, is_certain=True) for window in windows]
+    links = [Link(path, is_certain=True)] if whole.numel() == argument.size else []
+    for link in windows(path, whole, argument.size):
+        dim, start, stop = link.window or []
+        if dim > -whole.dim() and not is_shift(whole.shape[dim], stop - start):  # a sequence's length may change
+            links.append(replace(link, is_certain=True))
     equal = [link for link in links if torch.equal(argument.converted(whole, link).reshape(-1), values)]
-    for link in [] if equal else links:
-        part = windowed(whole, link).reshape(-1).double()
-        spans = [float(each.max() - each.min()) for each in (values, part)]
-        link.scale = round(spans[0] / spans[1], 6) if spans[1] else 1
-        link.scale = round(link.scale) if link.scale >= 1 else link.scale
-        link.offset = round(float(values.min() - link.scale * part.min()))
-        if link.scale and torch.allclose(argument.converted(whole, link).reshape(-1), values):
-            equal.append(link)
-    return equal
+    return equal or [scaled for link in links if (scaled := fitted(argument, whole, link))]
 
 
 def _stands_for(whole: Tensor | None, values: Tensor, valid: Valid) -> bool:
@@ -176,6 +163,6 @@ def _length_links(values: Tensor, valid: Valid, batch: Batch) -> list[Link]:
         Link(path, "length", [dim, 0, 0], length_limit=whole.shape[dim] + room, is_certain=True)
         for path, whole in batch.fields.items()
         for dim in range(1 - whole.dim(), 0)
-        if abs(whole.shape[dim] - length) <= _DROPPED_TOKENS
+        if abs(whole.shape[dim] - length) <= MAX_LENGTH_SHIFT
     ]
     return sorted(links, key=lambda it: (batch.fields[it.path].is_floating_point(), it.length_limit != length + room))

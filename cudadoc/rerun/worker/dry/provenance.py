@@ -1,7 +1,7 @@
 """Knows of each tensor whether its values are those of a batch's field, or were computed."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -9,12 +9,11 @@ from torch import Tensor
 from ....capture.rules.check import is_integer
 from ....explain.samples.fields import fields, leaves
 from ....support import torch_internals
-from ....support.torch_internals import TorchDispatchMode
-from ..tracing.tracer import is_traceable
+from ..tracing.tracer import Operator, is_traceable
 from .first_steps import MetLoader
 
 # These hand every value on, or shift or scale all alike. One that picks or overwrites values may leave a bad one out.
-_MOVING = "_to_copy _unsafe_view add cat clone constant_pad_nd copy flip index_select repeat stack sub"
+_MOVING = "_to_copy add cat clone constant_pad_nd copy flip index_select repeat stack sub"
 _MOVES = frozenset(_MOVING.split())
 _SCALES = ("div", "mul", "rsub")
 
@@ -33,12 +32,10 @@ class Batch:
 
 # The sources other than fields. Counted are `arange`, `zeros` and buffers. A later one outranks an earlier.
 Other = Literal["counted", "stored", "from Python", "computed"]
-_RANKS: tuple[Other, ...] = ("counted", "stored", "from Python", "computed")
 
 
-class Provenance(TorchDispatchMode):
+class Provenance:
     def __init__(self, models: Iterable[Any]) -> None:
-        super().__init__()
         with torch_internals.DisableTorchFunction():  # or one that stands for the GPU's is not on the CPU
             for buffer in (each for model in models for each in model.buffers(recurse=False) if is_traceable(each)):
                 vars(buffer.untyped_storage())["_cudadoc_source"] = "counted"
@@ -51,37 +48,25 @@ class Provenance(TorchDispatchMode):
                 if is_traceable(leaf):
                     vars(leaf.untyped_storage())["_cudadoc_source"] = Field(self.latest, path)
 
-    def follow(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = getattr(func, "_op", func)(*args, **kwargs or {})  # its wrapper would show in the reported frames
-        if not isinstance(func, torch_internals.OpOverload):
-            return result
-        name = torch_internals.schema_of(func).name.partition("::")[2].removesuffix("_")
-        with torch_internals.DisableTorchFunction():
-            for tensor in _tensors(args):
-                vars(tensor.untyped_storage())["_cudadoc_is_used"] = True
-            if func.is_view and name != "lift_fresh":
-                return result
-            inputs = [] if name.endswith("_like") or name.startswith("new_") else _tensors([*args, kwargs])
-            source = self._joined(func, name, [source_of(each) for each in inputs])
-            for tensor in _tensors(result):
-                vars(tensor.untyped_storage())["_cudadoc_source"] = source
-        return result
+    def note_operator(self, operator: Operator, inputs: list[Tensor], results: list[Tensor]) -> None:
+        for tensor in inputs:
+            vars(tensor.untyped_storage())["_cudadoc_is_used"] = True
+        for tensor in results:
+            vars(tensor.untyped_storage())["_cudadoc_source"] = self._joined(operator, inputs)
 
-    def _joined(self, func: Any, name: str, sources: list[Field | Other]) -> Field | Other:
+    def _joined(self, operator: Operator, inputs: list[Tensor]) -> Field | Other:
+        name = operator.name.partition("::")[2].removesuffix("_")
+        sources = [] if name.endswith("_like") or name.startswith("new_") else list(map(source_of, inputs))
         if name == "lift_fresh":
             return "from Python"
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        if operator.is_random:
             return "computed"
         if not (found := {each for each in sources if isinstance(each, Field)}):
-            return _RANKS[max(map(_RANKS.index, sources), default=0)]  # type: ignore[arg-type]
+            return max(sources, key=get_args(Other).index, default="counted")
         self.latest = (field := found.pop()).batch
         if found or "computed" in sources:
             return "computed"
         return field if name in _MOVES else field._replace(is_scaled=True) if name in _SCALES else "computed"
-
-
-# Set here, since a method of this name in the class body would be wrapped by code that imports all of Dynamo.
-Provenance.__torch_dispatch__ = Provenance.follow  # type: ignore[method-assign, assignment]
 
 
 def source_of(tensor: Tensor) -> Field | Other:
@@ -96,9 +81,3 @@ def is_unused_index(value: Any) -> bool:
     with torch_internals.DisableTorchFunction():
         is_index = is_traceable(value) and is_integer(value) and value.dim() > 0
     return is_index and "_cudadoc_is_used" not in vars(value.untyped_storage())
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    if type(value) in (list, tuple, dict):
-        return [each for part in (value.values() if type(value) is dict else value) for each in _tensors(part)]
-    return [value] if is_traceable(value) else []

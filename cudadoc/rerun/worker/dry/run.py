@@ -2,7 +2,6 @@
 
 import ast
 import collections
-import itertools
 import sys
 import traceback
 from collections.abc import Iterator
@@ -16,7 +15,6 @@ from ....capture.callers import locate
 from ....capture.evidence.violation import evidence_of, first_violation
 from ....capture.rules import Check, Rule
 from ....capture.runs import Runs, key_of
-from ....explain.advice import add_limit
 from ....explain.samples import scan, targets, tracking
 from ....explain.samples.link import Argument
 from ....explain.samples.source import beneath
@@ -31,13 +29,14 @@ from ..attempt import Attempt
 from ..checks.step import make_valid
 from ..cpu_cuda import redirect
 from ..tracing.builder import OriginBuilder
+from ..tracing.tracer import Operator
+from .branches import Branches
 from .first_steps import MAX_LOADERS, FirstSteps, MetLoader
 from .limits import Limits, Use
 from .provenance import Provenance, is_unused_index
 
 _MAX_FINDINGS = 32
 _USUAL_LOADERS = 3
-_MAX_VALUES_SENT = 2**16
 
 
 class DryAttempt(Attempt):
@@ -48,21 +47,22 @@ class DryAttempt(Attempt):
     def run(self) -> None:
         target = self._job.target
         assert isinstance(target, DryTarget)
-        self._target, self._limits, self._runs = target, Limits(), Runs()
+        self._target, self._limits, self._runs, self._branches = target, Limits(), Runs(), Branches()
         self._found: set[str] = set()
         self._changed: list[tuple[torch.Tensor, torch.Tensor]] = []  # each argument that was made valid, as it was
         self._prepare()
         self._namespace.update(dict.fromkeys(target.cell.usage.deletes) | self._loaded)
         parts = (part for name in self._loaded for part in self._parts(name))
         self._provenance = Provenance([part for part in parts if is_a(part, torch.nn.Module)])
-        self._steps = FirstSteps(self._namespace, target.fed)
-        self._builder = OriginBuilder(self._namespace, traced=True)
+        self._steps = FirstSteps(self._namespace, target.fed, self._end_within_loop)
+        self._builder = OriginBuilder(self._namespace, self._scratch, traced=True)
         self._builder.start_from(self._loaded)
-        self._steps.on_batch, self._steps.on_idle = self._provenance.note_batch, self._end_within_loop
+        self._builder.tracer.on_operator = self._note_operator
+        self._steps.on_batch = self._provenance.note_batch
         cpu_cuda.set_switches(self._job.switches)
         self._interceptor, outcome = intercept.Interceptor(self), Outcome("not_reproduced")
         try:
-            with self._builder.tracing(), self._provenance:
+            with self._builder.tracing():
                 user_code.run_cell(target.cell, self._namespace)
         except BaseException as error:
             faults.note("the dry run's cell", error)
@@ -70,6 +70,11 @@ class DryAttempt(Attempt):
             if outcome.unexplained and self._steps.at_first_cut:
                 outcome.detail = f"{outcome.detail} That may come only of the loops being cut short."
         self._end(outcome)
+
+    def _note_operator(self, operator: Operator, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> None:
+        self._provenance.note_operator(operator, inputs, results)
+        if not self._steps.is_loading:
+            self._branches.note_running_calls()
 
     def before(self, operator: str, rule: Rule, checks: list[Check]) -> None:
         """Learns from a call. A bad one is reported and then given valid values, so that later calls are met too."""
@@ -88,10 +93,7 @@ class DryAttempt(Attempt):
                 device = redirect.device_of_call([check.tensor]) or "cpu"
                 evidence = evidence_of(passed, where, "replayed", runs, device=str(device))
                 outcome = Outcome("reproduced", finding=evidence.finding)
-                outcome.holders, outcome.trail_goes_on = self._builder.add_origin(evidence.finding, passed.tensor, None)
-                add_limit(evidence.finding, evidence, self._namespace)
-                if not passed.tensor.is_floating_point() and passed.tensor.numel() <= _MAX_VALUES_SENT:
-                    outcome.values = passed.tensor.tolist()
+                self._builder.complete(outcome, passed.tensor, evidence, None)
                 self._send(Message(found=outcome, link=link))
             self._changed.append((check.tensor, check.tensor.detach().clone()))
             make_valid(check)
@@ -111,17 +113,20 @@ class DryAttempt(Attempt):
                 with faults.may_fail("putting bad values back"):
                     tensor.data.copy_(values)
             if not self._target.fed:
-                for so_far in self._read_all():
+                for so_far in self._read_all(has_ended=outcome.state != "failed"):
                     self._send(so_far)
             elif any(loader.fed for loader in self._steps.loaders) or max(self._target.fed) >= len(self._steps.loaders):
                 outcome = Outcome("failed", outcome.detail or "It did not reach them.")
         self._finish(outcome)
 
-    def _read_all(self) -> Iterator[Message]:
+    def _read_all(self, has_ended: bool) -> Iterator[Message]:
         """Reads each loader once, for all the limits that its fields meet, and yields the result so far."""
         names = targets.splits(tracking.recent(), self._namespace, cell=self._target.cell)
         uses = self._limits.uses()
-        unjudged = [*self._limits.unjudged(), *self._unmet(names, uses)]
+        unjudged = self._limits.unjudged()
+        with faults.optional("the calls that were not reached"), torch_internals.DisableTorchFunction():
+            unjudged += dict.fromkeys(self._branches.unreached(self._namespace)) if has_ended else ()
+        unjudged += self._unmet(names, uses)
         passes: list[list[scan.Scanner]] = []
         limits: dict[str, tuple[Limit, dict[int, scan.Scanner]]] = {}  # with a scanner by the number of each loader
         repeats = _repeats(self._steps.loaders, uses)
@@ -177,16 +182,14 @@ def _repeats(loaders: list[MetLoader], uses: list[Use]) -> list[MetLoader]:
 
 def _is_last_loop(sites: list[Site]) -> bool:
     """Says whether the cell has nothing left to do but repeat the loop that runs at these sites, outermost first."""
-    running: list[tuple[ast.stmt, list[ast.stmt]]] = []  # each with its block
-    for statement in filter(None, map(frames.statement_at, sites)):
-        own = itertools.takewhile(lambda each: not each.is_function, statement.ancestors)
-        running += [(each.node, getattr(each.parent, "node", each.document.tree).body) for each in own][::-1]
-    for number, (node, block) in enumerate(running):
-        if any(later.lineno > node.lineno and not isinstance(later, ast.Return) for later in block):
+    statements = filter(None, map(frames.statement_at, sites))
+    running = [each for at in statements for each in reversed(at.ancestors) if each.definition is at.definition]
+    for number, each in enumerate(running):
+        if any(later.lineno > each.line and not isinstance(later, ast.Return) for later in each.block):
             return False
-        if isinstance(node, ast.For):  # its later passes may have other data, if an inner loop has held it up
-            return not any(isinstance(inner, ast.While) for inner, _ in running[number:])
-        if isinstance(node, ast.While):
+        if isinstance(each.node, ast.For):  # its later passes may have other data, if an inner loop has held it up
+            return not any(isinstance(inner.node, ast.While) for inner in running[number:])
+        if isinstance(each.node, ast.While):
             return True
     return bool(running)
 

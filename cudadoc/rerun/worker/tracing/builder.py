@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import uuid
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ....capture.evidence.verdict import DTYPE_NAMES
+from ....capture.evidence.verdict import DTYPE_NAMES, Evidence
+from ....explain.advice import add_limit
 from ....explain.origin import weights
 from ....explain.samples import tracking
 from ....explain.samples.identify import identify
@@ -17,10 +20,11 @@ from ....program.source import frames
 from ....program.source.nodes import variable_of
 from ....report import Finding, Origin, Site, Step
 from ....support import faults, torch_internals
+from ...job import Outcome
 from ...merge import joined_steps
 from .tracer import OperatorTracer, Root, Seen, Trail, extent_of, history_of, is_traceable, mark_as_batch, root_of
 
-_MAX_WALKED = 20_000
+_MAX_WALKED, _MAX_VALUES_SENT = 20_000, 2**22
 _NOTES = {"made": "made by {}", "changed": "changed by {}", "written": "written in place by {}"}
 _PLAIN_NOTES = {"lift_fresh": "made from Python or NumPy data", "to_copy": "moved or cast"}
 
@@ -28,18 +32,17 @@ _PLAIN_NOTES = {"lift_fresh": "made from Python or NumPy data", "to_copy": "move
 class OriginBuilder:
     """Owns the tracer. A replay that is not `traced` gets an origin with samples, but with no trail."""
 
-    def __init__(self, namespace: dict[str, Any], traced: bool) -> None:
-        self._namespace = namespace
-        self._tracer = OperatorTracer()
-        self._tracer.stopped = not traced
+    def __init__(self, namespace: dict[str, Any], scratch: Path, traced: bool) -> None:
+        self._namespace, self._scratch, self.tracer = namespace, scratch, OperatorTracer()
+        self.tracer.stopped = not traced
         tracking.install()
         self._watch_batches()
         if hasattr(os, "register_at_fork"):  # what a loader's worker traced would never come back
-            os.register_at_fork(after_in_child=lambda: setattr(self._tracer, "stopped", True))
+            os.register_at_fork(after_in_child=lambda: setattr(self.tracer, "stopped", True))
 
     def start_from(self, variables: dict[str, Any]) -> None:
         """Notes which variables hold each storage."""
-        found, self._tracer.cuts = [], {}
+        found, self.tracer.cuts = [], {}
         with torch_internals.DisableTorchFunction():
             for name, value in variables.items():
                 parts = enumerate(contents(value, self._namespace, _MAX_WALKED))
@@ -49,12 +52,12 @@ class OriginBuilder:
                     holders.append(name)
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self._tracer.stopped else self._tracer
+        return contextlib.nullcontext() if self.tracer.stopped else self.tracer
 
     def cuts(self) -> dict[str, list[int]]:
         """Returns the rows that the step took from each variable that is a tensor, as for a batch with no loader."""
         found = {}
-        for name, (run, how) in list(self._tracer.cuts.items()):
+        for name, (run, how) in list(self.tracer.cuts.items()):
             with faults.may_fail("a cut along another dimension"), torch_internals.DisableTorchDispatch():
                 if type(array := self._namespace[name]) is Tensor:
                     found[name] = run(torch.arange(len(array)), *how).flatten().tolist()
@@ -66,19 +69,26 @@ class OriginBuilder:
 
         def marking_next(iterator: Any) -> Any:
             batch = advance(iterator)
-            if not self._tracer.stopped:
+            if not self.tracer.stopped:
                 with faults.optional("marking a batch"):
                     mark_as_batch(batch)
             return batch
 
         iterators.__next__ = marking_next
 
-    def add_origin(self, finding: Finding, argument: Tensor, known: Finding | None) -> tuple[list[str], bool]:
-        """Sets the origin. It looks for samples only if the kernel's finding, `known`, has none.
+    def complete(self, outcome: Outcome, argument: Tensor, evidence: Evidence, known: Finding | None) -> None:
+        """Adds the origin and the limit to the outcome of a bad call, and saves its argument for the kernel."""
+        with faults.optional("the origin"):
+            self.add_origin(outcome, evidence.finding, argument, known)
+        add_limit(evidence.finding, evidence, self._namespace)
+        if evidence.values is not None and evidence.values.numel() <= _MAX_VALUES_SENT:
+            with faults.optional("sending the values"):
+                torch.save(evidence.values.detach().clone(), self._scratch / (name := f"{uuid.uuid4()}.pt"))
+                outcome.values = name
 
-        Returns the variables that the value came from, and whether its trail goes on outside the replay.
-        """
-        was_traced, self._tracer.stopped = not self._tracer.stopped, True
+    def add_origin(self, outcome: Outcome, finding: Finding, argument: Tensor, known: Finding | None) -> None:
+        """Sets the origin. It looks for samples only if the kernel's finding, `known`, has none."""
+        was_traced, self.tracer.stopped = not self.tracer.stopped, True
         trail = _trail_of(finding, argument) if was_traced else Trail(root=Root())
         origin = finding.origin = Origin()
         if not (known and known.origin and (known.origin.link or known.origin.changes_when_read)):
@@ -88,17 +98,17 @@ class OriginBuilder:
         self._add_trail(origin, finding, trail)
         weights.add_non_finite(finding, origin, self._namespace, alive=True)
         node = torch_internals.current_autograd_node()
-        if node and (forward := self._tracer.nodes.get(torch_internals.sequence_number_of(node))):
+        if node and (forward := self.tracer.nodes.get(torch_internals.sequence_number_of(node))):
             place, count = forward
             origin.forward_site, origin.index_changed = frames.site_at(*place), history_of(argument).written > count
         root = trail.root or Root()
-        holders = list(root.variables)
+        holders = outcome.holders = list(root.variables)
+        outcome.trail_goes_on = trail.root is not None and not root.seen_made
         if holders and root.exact and not trail.changed:
             origin.variable = holders[0]
         if (root.in_batch or origin.samples) and not holders and (name := origin.dataset or self._latest_dataset()):
             holders.append(variable_of(name))
-        self._tracer.stopped = not was_traced
-        return holders, trail.root is not None and not root.seen_made
+        self.tracer.stopped = not was_traced
 
     def _add_trail(self, origin: Origin, finding: Finding, trail: Trail) -> None:
         first = trail.first_non_finite

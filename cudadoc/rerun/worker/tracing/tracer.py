@@ -10,7 +10,7 @@ import inspect
 import math
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
@@ -174,6 +174,7 @@ class Operator(NamedTuple):
     carried: tuple[int, ...]
     derives: bool  # each result follows from the corresponding part of its largest input
     uninitialised: bool
+    is_random: bool = False
 
 
 @functools.cache
@@ -185,7 +186,8 @@ def _operator_of(overload: Any) -> Operator:
     is_view = (overload.is_view or reshapes) and stem != "lift_fresh"
     carried = (0,) if _RESAMPLES.match(stem) else _CARRIED.get(stem, ())
     derives = torch.Tag.pointwise in overload.tags or bool(_DERIVES.match(stem)) or stem.startswith("_foreach_")
-    return Operator(schema.name, is_view, tuple(writes), carried, derives, "empty" in stem)
+    is_random = torch.Tag.nondeterministic_seeded in overload.tags
+    return Operator(schema.name, is_view, tuple(writes), carried, derives, "empty" in stem, is_random)
 
 
 class OperatorInput(NamedTuple):
@@ -201,6 +203,7 @@ class OperatorTracer(TorchDispatchMode):
         self.stopped = False
         self.nodes: dict[int, tuple[CodePlace, int]] = {}  # an autograd node's number -> its line, and `count` then
         self.cuts: dict[str, tuple[Any, Any]] = {}  # a variable -> the last operator that picked from it, and how
+        self.on_operator: Callable[[Operator, list[Tensor], list[Tensor]], None] | None = None  # gets inputs, results
         self._runs: collections.Counter[CodePlace] = collections.Counter()
 
     def trace(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -215,13 +218,13 @@ class OperatorTracer(TorchDispatchMode):
             self._note_node(frame)
             if operator.name in _CUTTING and is_traceable(args[0]) and _is_whole(args[0]):
                 self.cuts |= dict.fromkeys(root_of(args[0]).variables[:1], (run, args[1:]))
-            if operator.is_view or operator.name == "aten::_local_scalar_dense":
-                return run(*args, **kwargs)
-            written = [args[n] if n < len(args) else kwargs.get(name) for n, name in operator.writes]
+            only_reads = operator.is_view or operator.name == "aten::_local_scalar_dense"
+            changed = () if only_reads else operator.writes
+            written = [args[n] if n < len(args) else kwargs.get(name) for n, name in changed]
             inputs = self._inputs(operator, args, kwargs) if written else None
             before = {id(tensor): history_of(tensor) for tensor in _tensors(written)}
             result = run(*args, **kwargs)
-            for number, tensor in enumerate(_tensors(written or [result])):
+            for number, tensor in enumerate(results := [] if only_reads else _tensors(written or result)):
                 if inputs is None or operator.name.startswith("aten::_foreach_"):
                     inputs = self._inputs(operator, args, kwargs, number)
                 history = _history_after(operator, frame, runs, tensor, inputs, args)
@@ -230,6 +233,8 @@ class OperatorTracer(TorchDispatchMode):
                     history = history if _is_whole(tensor) else _merged(earlier, history, tensor)
                     history.written = self.count
                 _set_history(tensor, history)
+            if self.on_operator:
+                self.on_operator(operator, _tensors([args, *kwargs.values()]), results)
             return result
 
     def _keep_culprit(self, history: StorageHistory, result: Tensor) -> None:
@@ -267,10 +272,8 @@ class OperatorTracer(TorchDispatchMode):
         values = [*args, *(value for name, value in kwargs.items() if name != "out")]
         if operator.name in ("aten::copy_", "aten::fill_", "aten::zero_") or operator.name.endswith("_like"):
             values[0] = None
-        found = [(position, tensor) for position, value in enumerate(values) for tensor in _tensors([value])]
-        return [
-            OperatorInput(n, 0 if each.dtype == torch.bool else each.numel(), history_of(each)) for n, each in found
-        ]
+        found = [(n, each) for n, value in enumerate(values) for each in _tensors(value)]
+        return [OperatorInput(n, 0 if it.dtype == torch.bool else it.numel(), history_of(it)) for n, it in found]
 
     def _note_node(self, frame: FrameType | None) -> None:
         """Notes the line of the newest autograd node, which is numbered just before its first operator runs."""
@@ -345,11 +348,8 @@ def _non_finite(seen: Seen, non_finite: list[StorageHistory], extent: Extent) ->
     source = max(non_finite, key=lambda each: (each.non_finite.first_non_finite is not None, _has_nan_or_posinf(each)))
     trail = source.non_finite
     # A mask's -inf may have become NaN, or the loss of a class that it rules out.
-    if (
-        (extent.has_nan or "loss" in seen.operator)
-        and trail.first_non_finite is None
-        and not _has_nan_or_posinf(source)
-    ):
+    is_mask = trail.first_non_finite is None and not _has_nan_or_posinf(source)
+    if is_mask and (extent.has_nan or "loss" in seen.operator):
         return trail._replace(first_non_finite=seen).then(seen._replace(role="changed"))
     return trail.then(seen._replace(role="carried"))
 
@@ -391,12 +391,10 @@ def _from_batch(trail: Trail) -> Trail:
     return trail._replace(steps=tuple(seen._replace(before=None) for seen in steps), root=root, changed=False)
 
 
-def _tensors(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if type(value) in (list, tuple):
-            yield from filter(is_traceable, value)
-        elif is_traceable(value):
-            yield value
+def _tensors(value: Any) -> list[Tensor]:
+    if type(value) in (list, tuple):
+        return [tensor for part in value for tensor in _tensors(part)]
+    return [value] if is_traceable(value) else []
 
 
 def _running_module(last: FrameType | None) -> torch.nn.Module | None:
