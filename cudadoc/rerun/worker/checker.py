@@ -13,9 +13,11 @@ from ...capture.callers import locate
 from ...capture.evidence.violation import evidence_of, first_violation
 from ...capture.rehearsal import refusal
 from ...capture.rules import Check, Rule, gpu
+from ...capture.rules.check import is_bad
 from ...capture.runs import Runs, key_of
 from ...program.source import frames
 from ...report import Finding, plain
+from ...support import faults
 from ..job import Job, Outcome, StepTarget
 from ..merge import is_same_call
 from .cpu_cuda import api, redirect
@@ -98,6 +100,12 @@ class ReplayChecker:
         if self._target.batches and not self._target.batch_is_known and found.bad_positions != expected.bad_positions:
             return False  # its samples would be those of another batch
         return _kinds_of_value(found) == _kinds_of_value(expected)
+
+
+def make_valid(check: Check) -> None:
+    """Overwrites an argument's bad values with the lowest valid one, so that the program can go on past the call."""
+    with faults.may_fail("overwriting bad values"):  # an expanded tensor cannot be written
+        check.tensor.data.masked_fill_(is_bad(check.tensor.data, check), max(check.low or 0, 0))
 
 
 def _kinds_of_value(finding: Finding) -> set[object]:

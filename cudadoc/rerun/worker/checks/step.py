@@ -15,13 +15,13 @@ from torch.overrides import TorchFunctionMode
 from ....capture import intercept
 from ....capture.evidence.violation import first_violation
 from ....capture.rules import Check, Rule, gpu
-from ....capture.rules.check import is_bad
 from ....capture.runs import Runs, key_of
 from ....explain.fix import Promise, Trial
 from ....program.source import frames
 from ....report import Finding
-from ....support import faults, torch_internals
+from ....support import torch_internals
 from ...job import FixTarget
+from ..checker import make_valid
 from ..cpu_cuda import redirect
 from ..dry.first_steps import FirstSteps
 from .splits import SplitCheck
@@ -146,12 +146,6 @@ class StepCheck(TorchFunctionMode):
         self._gave_bad_samples = True
         first = positions[: max(1, len(drawn) // 2)]  # a batch of nothing but ignored labels would have no loss
         return [*first, *(index for index in drawn if index not in first)][: len(drawn)]
-
-
-def make_valid(check: Check) -> None:
-    """Overwrites an argument's bad values with the lowest valid one, so that the program can go on past the call."""
-    with faults.may_fail("overwriting bad values"):  # an expanded tensor cannot be written
-        check.tensor.data.masked_fill_(is_bad(check.tensor.data, check), max(check.low or 0, 0))
 
 
 def _where() -> str:

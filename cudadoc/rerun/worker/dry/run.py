@@ -26,7 +26,7 @@ from ....support import faults, torch_internals
 from ...job import DryTarget, Message, Outcome
 from .. import cpu_cuda, user_code
 from ..attempt import Attempt
-from ..checks.step import make_valid
+from ..checker import make_valid
 from ..cpu_cuda import redirect
 from ..tracing.builder import OriginBuilder
 from ..tracing.tracer import Operator
