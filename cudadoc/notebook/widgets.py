@@ -29,7 +29,8 @@ Action = Callable[[], None]
 
 _DOUBLE_CLICK_SECONDS = 0.5
 # Python cannot reach the clipboard, so these buttons are HTML. Where the browser refuses, the text stays selected.
-_COPY = """<button class="jupyter-button widget-button {kind}" style="width:auto" value="{label}" onclick="
+_COPY = """<button class="jupyter-button widget-button {kind}" style="width:auto;margin:0 4px 0 0"
+value="{label}" onclick="
 var box = this.nextElementSibling; box.style.display = 'block'; box.select();
 if (document.execCommand('copy')) {{ box.style.display = 'none'; this.textContent = 'Copied';
 setTimeout(() => this.textContent = this.value, 2000); }}

@@ -169,6 +169,7 @@ class Tab:
 
     def choose(self, label):
         """Picks one of cudadoc's commands, from the status bar if that shows one."""
+        self.page.wait_for_function("name => jupyterapp.commands.isEnabled(name)", arg=_COMMANDS[label])
         if not self.status.is_visible():
             self.page.evaluate("name => void jupyterapp.commands.execute(name)", _COMMANDS[label])
             return

@@ -41,14 +41,13 @@ CELLS = [TRAINING_DATA, VALIDATION_DATA, MODEL, TRAIN]
 
 
 @in_both_front_ends
-def test_labels_from_1_go_from_the_error_to_a_right_model_by_two_buttons(server, open_tab, tmp_path):
+def test_labels_from_1_go_from_the_error_to_a_right_model_by_two_buttons(server, open_tab):
     server.write("labels.ipynb", CELLS)
     tab = open_tab("labels.ipynb")
     apply, run = (tab.report.get_by_role("button", name=name).first for name in ("Apply this fix", "Run these cells"))
     tab.command("notebook:run-all-cells")
     expect(tab.report.locator(".cudadoc-advice")).to_contain_text("Tried.")
-    apply.scroll_into_view_if_needed()
-    tab.page.screenshot(path=tmp_path / "offered.png")
+    expect(apply).to_be_visible()
     expect(tab.button("Copy the fix")).to_have_count(0)
 
     apply.evaluate("button => button.click()")  # as a script would
@@ -65,7 +64,6 @@ def test_labels_from_1_go_from_the_error_to_a_right_model_by_two_buttons(server,
     apply.dblclick()
     expect(tab.marked("changed").first).to_be_in_viewport()
     expect(tab.marked("changed")).to_contain_text(["y_train", "y_val"])
-    tab.page.screenshot(path=tmp_path / "applied.png")
     fixed = tab.sources()
     assert [tab.editor_text(index) for index in (0, 1)] == fixed[:2] and fixed[2:] == CELLS[2:]
     tab.page.keyboard.press("Control+z")
@@ -92,3 +90,51 @@ def a_failing_cell_ends_the_run(server, tab, run):
     tab.report.locator(".cudadoc-rerun .cudadoc-location", has_text="In [1]").click()
     tab.expect_selected(0)
     tab.select(3)
+
+
+@pytest.mark.thorough
+def test_a_dry_run_has_the_buttons_and_a_page_without_the_extension_copies(server, open_tab):
+    server.write("dry.ipynb", [*CELLS[:3], f"%%cudadebug --dry-run\n{TRAIN}"])
+    tab = open_tab("dry.ipynb")
+    tab.command("notebook:run-all-cells")
+    apply = tab.report.get_by_role("button", name="Apply this fix").first
+    expect(apply).to_be_visible()
+
+    tab.save_and_reload(extension=False)
+    tab.select(3)
+    tab.button("Copy the fix for In [2]").click()
+    assert tab.page.evaluate("navigator.clipboard.readText()") == "y_val = y_val - 1"
+    expect(apply).to_have_count(0)
+
+    tab.save_and_reload()
+    tab.select(3)
+    apply.click()
+    tab.page.get_by_role("button", name="Run the cells that it needs").click()
+    expect(tab.report).to_contain_text("and none is bad")
+
+
+@pytest.mark.thorough
+def test_an_alternative_replaces_a_last_line_and_runs_its_own_cells(server, open_tab):
+    data = """\
+%load_ext cudadoc
+%config CudaDoc.auto_replay = False
+import torch
+from torch import nn
+torch.manual_seed(0)
+masks = torch.randint(4, (80, 8, 8))
+masks[57, 0] = 255
+loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.rand(80, 3, 8, 8), masks), 8)
+net = nn.Conv2d(3, 4, 1).cuda()"""
+    loop = "for image, mask in loader:\n    criterion(net(image.cuda()), mask.cuda()).backward()\nprint('all', 'ran')"
+    server.write("other.ipynb", [data, "# the loss\ncriterion = nn.CrossEntropyLoss()", loop])
+    tab = open_tab("other.ipynb")
+    tab.run(0, 1, 2)
+    expect(tab.report.get_by_role("button")).to_have_count(0)  # nothing has been tried
+    tab.button("Replay on CPU").click()
+    alternative = tab.report.locator(".cudadoc-alternatives")
+    alternative.get_by_role("button", name="Apply this fix").click()
+    expect(tab.marked("changed")).to_have_text("criterion = nn.CrossEntropyLoss(ignore_index=255)")
+    assert tab.sources() == [data, "# the loss\ncriterion = nn.CrossEntropyLoss(ignore_index=255)", loop]
+    alternative.get_by_role("button", name="Run these cells").click()
+    expect(tab.page.locator(".jp-OutputArea-output", has_text="all ran")).to_be_visible()
+    assert tab.counts() == [1, 4, 5]

@@ -23,12 +23,12 @@ UNPROTECTED = "\n%config CudaDoc.protect = False"
 FAILS = "loss = nn.functional.cross_entropy(net(images.cuda()), masks.cuda())  # <img src=x onerror=alert(1)>"
 ORIGIN = "masks[:, 5, 6:8] = 255"
 STEP = f"def step(images, masks):\n    {FAILS}\n    return loss.item()"
-TRAIN = f"\n{ORIGIN}\nwhile os.path.exists('hold'): time.sleep(0.1)\nstep(images, masks)"
+HOLD = "while os.path.exists('hold'): time.sleep(0.1)"
+TRAIN = f"\n{ORIGIN}\n{HOLD}\nstep(images, masks)"
 HEADLINE = "cross_entropy got label 255, but the model has 4 classes (valid: 0 to 3, or -100 to ignore)"
 
 
 STOPPED = "nn.Embedding(3, 2).cuda()(torch.tensor([3]).cuda())"
-HOLD = "while os.path.exists('hold'): time.sleep(0.1)"
 RESTART = "Restart Kernel and Restore Variables"
 
 
@@ -107,7 +107,7 @@ def only_the_running_kernel_has_marks(tab):
 def test_a_late_load_shows_its_report_and_commands_guard_a_cell_and_replay_it(server, open_tab):
     killed = f"import torch\nfrom torch import nn\n{STOPPED}.sum().item()"
     check = "print(torch.ones(2).cuda().sum().item(), len(In))"
-    server.write("guard.ipynb", [SET_UP, STEP, TRAIN, check, killed, f"import os, time\n{HOLD}"])
+    server.write("guard.ipynb", [SET_UP, STEP, TRAIN, check, killed])
     tab = open_tab("guard.ipynb")
     assert "device-side assert" in tab.run(4)
     tab.choose("Guard Every Cell")
@@ -140,16 +140,3 @@ def test_a_late_load_shows_its_report_and_commands_guard_a_cell_and_replay_it(se
     tab.choose(RESTART)
     tab.answer("knows of no GPU failure", "Cancel")
     assert "2.0 5" in tab.run(3)  # and no command has counted as a cell
-    a_remembered_loss_does_not_skip_the_question(server, tab)
-
-
-def a_remembered_loss_does_not_skip_the_question(server, tab):
-    (server.folder / "hold").touch()
-    tab.start(5)
-    tab.page.evaluate("id => localStorage.setItem('cudadoc:statuses', `${id}=lost`)", server.kernel()["id"])
-    tab.save_and_reload()
-    tab.expect_status("GPU lost")
-    tab.choose(RESTART)
-    tab.answer("The kernel is busy", "Cancel")
-    (server.folder / "hold").unlink()
-    tab.expect_status("cudadoc: watching")

@@ -29,8 +29,7 @@ def test_results_status_and_marks_outlast_a_reload(server, open_tab):
     # While the cells run, the kernel cannot be asked for its status. The report comes after the reload.
     tab.start(0, 1, 2)
     tab.expect_status("cudadoc: watching")
-    tab.save_and_reload()
-    tab.expect_status("cudadoc: watching")
+    a_remembered_loss_does_not_skip_the_question(tab)
     tab.page.wait_for_function(
         "jupyterapp.shell.currentWidget.sessionContext.session?.kernel?.connectionStatus === 'connected'"
     )
@@ -38,6 +37,7 @@ def test_results_status_and_marks_outlast_a_reload(server, open_tab):
     expect(tab.report.locator(".cudadoc-headline")).to_have_text(HEADLINE)
     expect(tab.marked("fails")).to_have_text(FAILS)
     expect(tab.button("Replay on CPU")).to_be_visible()
+    tab.expect_status("cudadoc: watching")
 
     # Without the extension, the result appears beneath the buttons.
     tab.save_and_reload(extension=False)
@@ -47,11 +47,9 @@ def test_results_status_and_marks_outlast_a_reload(server, open_tab):
     expect(changes.locator(".cudadoc-trail")).to_contain_text(ORIGIN)
     expect(changes).to_be_visible()
 
-    # With it, the report itself changes. A cell that was fixed has no mark, although its marked line is still there.
+    # With it, the report catches up. A cell that was fixed has no mark, although its marked line is still there.
     tab.edit(1, STEP.replace("):\n", "):  # fixed\n", 1))
     tab.save_and_reload()
-    expect(tab.report).not_to_contain_text("reproduced")
-    tab.button("Replay on CPU").click()
     expect(tab.report.locator(".cudadoc-trail")).to_contain_text(ORIGIN)
     expect(tab.button("Replay on CPU")).to_be_enabled()
     expect(tab.report).to_contain_text("The replay on CPU reproduced the failure")
@@ -61,6 +59,14 @@ def test_results_status_and_marks_outlast_a_reload(server, open_tab):
 
     tab = a_failure_while_the_page_is_closed_is_fetched(server, open_tab, tab)
     a_busy_kernel_shows_that_its_gpu_is_lost(server, tab)
+
+
+def a_remembered_loss_does_not_skip_the_question(tab):
+    tab.page.evaluate("key => localStorage[key] = localStorage[key].replace('watching', 'lost')", "cudadoc:statuses")
+    tab.save_and_reload()
+    tab.expect_status("GPU lost")
+    tab.choose("Restart Kernel and Restore Variables")
+    tab.answer("The kernel is busy", "Cancel")
 
 
 def a_failure_while_the_page_is_closed_is_fetched(server, open_tab, tab):
