@@ -35,7 +35,8 @@ RESTART = "Restart Kernel and Restore Variables"
 @in_both_front_ends
 def test_fail_replay_explore_restore_and_reopen(server, open_tab):
     check = "print(net.bias.device, net.bias[0].item(), int(masks.max()))"
-    server.write("train.ipynb", [SET_UP + UNPROTECTED, STEP, TRAIN, check, "masks[0, 0, 0] = 9\nstep(images, masks)"])
+    again = "%config CudaDoc.auto_replay = False\nmasks[0, 0, 0] = 9\nstep(images, masks)"
+    server.write("train.ipynb", [SET_UP + UNPROTECTED, STEP, TRAIN, check, again])
     tab = open_tab("train.ipynb")
     tab.run(0, 1)
     tab.expect_status("cudadoc: watching")

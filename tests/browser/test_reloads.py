@@ -36,10 +36,21 @@ def test_results_status_and_marks_outlast_a_reload(server, open_tab):
     hold.unlink()
     expect(tab.report.locator(".cudadoc-headline")).to_have_text(HEADLINE)
     expect(tab.marked("fails")).to_have_text(FAILS)
+    tab.edit(1, f"{STEP}  # fixed")
+    expect(tab.marked("fails")).to_have_count(0)
     expect(tab.button("Replay on CPU")).to_be_visible()
     tab.expect_status("cudadoc: watching")
 
-    # Without the extension, the result appears beneath the buttons.
+    tab = a_failure_while_the_page_is_closed_is_fetched(server, open_tab, tab)
+    a_busy_kernel_shows_that_its_gpu_is_lost(server, tab)
+
+
+@pytest.mark.thorough
+@in_both_front_ends
+def test_a_page_that_cannot_redraw_shows_the_result_beneath_the_buttons(server, open_tab):
+    server.write("redraw.ipynb", [SET_UP, STEP, TRAIN])
+    tab = open_tab("redraw.ipynb")
+    tab.run(0, 1, 2)
     tab.save_and_reload(extension=False)
     tab.button("Replay on CPU").click()
     changes = tab.controls.locator(".cudadoc-changes")
@@ -47,7 +58,7 @@ def test_results_status_and_marks_outlast_a_reload(server, open_tab):
     expect(changes.locator(".cudadoc-trail")).to_contain_text(ORIGIN)
     expect(changes).to_be_visible()
 
-    # With it, the report catches up. A cell that was fixed has no mark, although its marked line is still there.
+    # With the extension, the report catches up. A cell that was fixed has no mark, although its line is still there.
     tab.edit(1, STEP.replace("):\n", "):  # fixed\n", 1))
     tab.save_and_reload()
     expect(tab.report.locator(".cudadoc-trail")).to_contain_text(ORIGIN)
@@ -56,9 +67,6 @@ def test_results_status_and_marks_outlast_a_reload(server, open_tab):
     expect(changes).to_be_hidden()
     expect(tab.marked("origin").filter(has_text=ORIGIN)).to_have_count(1)
     expect(tab.marked("fails")).to_have_count(0)
-
-    tab = a_failure_while_the_page_is_closed_is_fetched(server, open_tab, tab)
-    a_busy_kernel_shows_that_its_gpu_is_lost(server, tab)
 
 
 def a_remembered_loss_does_not_skip_the_question(tab):

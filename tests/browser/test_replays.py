@@ -95,12 +95,13 @@ def test_replays_and_scans_of_large_masks(server, open_tab):
 
 
 def every_bad_slice_can_be_reached(tab):
-    for _ in range(10):
-        tab.button("Next").click()
+    tab.controls.get_by_role("combobox").select_option(index=1)
     expect(tab.controls).to_contain_text("Bad value 11 of 12 (204 in all): 255 at [5, 70, 40]")
     expect(tab.controls.locator(".cudadoc-explored")).to_contain_text("Around target[5, 70, 40]")
-    tab.controls.get_by_role("combobox").select_option(index=0)
-    expect(tab.controls).to_contain_text("Bad value 1 of 12")
+    tab.button("Previous").click()
+    expect(tab.controls).to_contain_text(re.compile(r"Bad value 10 of 12 .* at \[2, "))
+    tab.button("Next").click()
+    expect(tab.controls).to_contain_text("Bad value 11 of 12")
 
 
 def nothing_is_left_running(server, open_tab, tab):
