@@ -26,6 +26,6 @@ def test_advice_fits_and_its_fix_gives_the_right_outcome(protected, example):
 def test_the_manual_lists_every_cause():
     root = Path(__file__).parents[3]
     source = "".join(path.read_text() for path in (root / "cudadoc/explain/advice").rglob("*.py"))
-    manual = (root / "docs/advice.md").read_text()
+    manual = (root / "docs/causes.md").read_text()
     causes = set(re.findall(r'Hypothesis\(\s*"(\w+)"', source))
     assert len(causes) > 18 and not {cause for cause in causes if f"`{cause}`" not in manual}
