@@ -58,7 +58,7 @@ class _Fork(psutil.Process):
 def _server(environment):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     server = subprocess.Popen([sys.executable, __file__], env=dict(environment), text=True, **pipes)
-    atexit.register(server.communicate)
+    atexit.register(server.kill)  # closing its input is not enough: a loader's worker may have inherited that
     return server
 
 

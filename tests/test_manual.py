@@ -27,7 +27,9 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_manual_gives_each_option_with_its_default():
-    rows = re.findall(r"^\| `(\w+)` \| `(.+?)` \|", (ROOT / "docs/options.md").read_text(encoding="utf-8"), re.MULTILINE)
+    rows = re.findall(
+        r"^\| `(\w+)` \| `(.+?)` \|", (ROOT / "docs/options.md").read_text(encoding="utf-8"), re.MULTILINE
+    )
     assert {name: eval(default) for name, default in rows} == {
         name: getattr(CudaDoc(), name) for name in CudaDoc.class_trait_names(config=True)
     }

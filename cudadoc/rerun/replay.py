@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ..program.source.bindings import Bindings
 from ..program.source.cell import Cell
+from ..program.source.history import since_reset
 from ..program.source.slicing import Effects, Program, backward_slice
 from ..report import Finding, Replay, Report
 from ..snapshot import StateError
@@ -23,7 +24,6 @@ _LOOKED_BACK = 3  # cells before the one that showed the error, when nothing say
 _MAX_REBUILDS = 3
 _ASK = "Press Replay on CPU, or run `%cudadoc replay`, to give it more time."
 _SEEDS = re.compile(r"\b(manual_seed|seed|set_seed|seed_everything|set_default_\w+)\(")
-_RESET = re.compile(r"^\s*%reset( +-[fs]+)* *$", re.MULTILINE)
 _TRAINS = re.compile(r"\.(backward|step)\(")
 
 
@@ -191,8 +191,7 @@ def _least_seconds(finding: Finding | None, trained_bytes: int) -> float:
 
 def cells_behind(names: Collection[str], history: list[Cell], consumed: Collection[str] = ()) -> list[Cell]:
     """Lists the cells that made the names, oldest first. Reading a name in `consumed`, like a generator, changes it."""
-    last_reset = max((n for n, cell in enumerate(history) if _RESET.search(cell.text)), default=0)
-    cells = [cell for cell in history[last_reset:] if cell.tree.body]
+    cells = [cell for cell in since_reset(history) if cell.tree.body]
     program = Program(cells)
 
     def effects(cell: Cell) -> Effects:

@@ -61,7 +61,7 @@ def _server():
     command = [sys.executable, "-c", "from tests.capture.forks import _serve; _serve()"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     server = subprocess.Popen(command, cwd=Path(__file__).parents[2], env=gpu.environment(), **pipes)
-    atexit.register(server.communicate)
+    atexit.register(server.kill)  # closing its input is not enough: a loader's worker may have inherited that
     return server
 
 

@@ -5,6 +5,7 @@ import re
 from .cell import Cell
 
 _SHARED_WORDS = 0.6  # of all the words in two versions of a short cell
+_RESET = re.compile(r"^\s*%reset( +-[fs]+)* *$", re.MULTILINE)
 _RESUME = re.compile(r"^[^#\n]*cudadoc[ .]+resume\b", re.MULTILINE)
 
 runs: list[Cell] = []  # oldest first; a text that ran twice is here twice
@@ -29,11 +30,21 @@ def before(cell: Cell) -> list[Cell]:
     return [each for each in runs[:position] if each.is_typed]
 
 
+def resets(cell: Cell) -> bool:
+    """Says whether a cell deletes all variables with `%reset`."""
+    return bool(_RESET.search(cell.text))
+
+
+def since_reset(history: list[Cell]) -> list[Cell]:
+    """Returns the runs from the last `%reset` on. Earlier ones have left no variable."""
+    return history[max((n for n, cell in enumerate(history) if resets(cell)), default=0) :]
+
+
 def distinct(history: list[Cell]) -> list[Cell]:
     """Lists the newest run of each cell. A cell that reads what another one makes stays behind that one."""
     cells: list[Cell] = []
     suspects: list[Cell] = []  # those that a failure gave a reason to edit
-    for run in history:
+    for run in since_reset(history):
         same = (each for each in cells if _is_same(each, run))
         old = next(same, None) or next((each for each in reversed(suspects) if _is_edit(each, run)), None)
         place = next((n for n, each in enumerate(cells) if each is old), len(cells))

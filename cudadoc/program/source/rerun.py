@@ -13,7 +13,7 @@ from ..objects import holdings, peek
 from .actions import Action
 from .cell import Cell
 from .document import Statement
-from .history import distinct
+from .history import distinct, resets
 from .intent import Intent
 from .nodes import called
 from .slicing import Effects, Program, backward_slice
@@ -59,6 +59,7 @@ def cells_after_fix(
         bound_too = (variables.get(name) for n in makers - plan.chosen for name in cells[n].usage.may_bind)
         plan.chosen |= set() if any(map(holdings.is_costly, bound_too)) else makers
     is_repeatable = plan.complete() and edited <= {cell.count for cell in old}
+    plan.chosen |= set(range(len(cells))) if 0 in plan.chosen and resets(cells[0]) else set()
     again = [(count, each) for n in sorted(plan.chosen) if (count := cells[n].count) for each in plan.cells[n]]
     bound = [(name, count) for count, each in again if not each.is_a_look for name in sorted(each.binds - each.uses)]
     rebuilt = {name: count for name, count in bound if holdings.has_weights(variables.get(name))}

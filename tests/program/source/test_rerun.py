@@ -287,3 +287,19 @@ def test_the_listed_cells_give_what_a_fresh_run_gives(seed):
         fresh = final_values([pasted(cell, lines) for cell in cells], {})
         assert rerun.is_repeatable
         assert final_values(rerun.cells, variables) == fresh, f"{texts}, {lines}, {counts(rerun)}"
+
+
+def test_cells_from_before_a_reset_are_not_run_again():
+    earlier = "y = load()|y -= 1|other = DataLoader(y)|%reset -f"
+    assert counts(plan(f"{earlier}|y = read()|y += 1|loader = DataLoader(y)|{TRAIN}", 6, "y -= 1")) == [5, 6, 7, 8]
+    assert not plan(f"{earlier}|loader = DataLoader(y)|{TRAIN}", 1, "y -= 1").is_repeatable
+
+
+def test_a_reset_that_runs_again_brings_every_later_cell():
+    assert counts(plan(f"%reset -f;y = load()|loader = DataLoader(y)|{BUILD}|{TRAIN}", 1, "y -= 1", line=2)) == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
