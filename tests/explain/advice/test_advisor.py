@@ -84,6 +84,16 @@ def test_two_models_that_could_have_set_the_limit_name_neither(protected):
     assert report["finding"]["limit"] is None
 
 
+def test_the_limit_is_in_the_layer_that_was_called_and_not_in_its_copy(protected):
+    protected.ok(
+        "import torch\nfrom torch import nn\n"
+        "agent = nn.Module()\nagent.net = nn.Sequential(nn.Linear(4, 3)).cuda()\n"
+        "agent.average = torch.optim.swa_utils.AveragedModel(agent.net)"
+    )
+    protected.run("nn.functional.cross_entropy(agent.net(torch.ones(1, 4).cuda()), torch.tensor([3]).cuda())")
+    assert protected.report()["finding"]["limit"]["setting"] == "agent.net[0].out_features"
+
+
 def test_it_runs_no_code_of_the_users_and_keeps_nothing_alive(protected):
     protected.ok(
         """

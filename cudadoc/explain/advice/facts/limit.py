@@ -105,7 +105,9 @@ def _output_layer(facts: BasicFacts, bound: int) -> Limit | None:
         direct = [layer for layer in sized if layer.parent is model]
         last = last_layer(model)
         heads += [layer for layer in sized if last and layer.path == last.path] or direct
-    layer = _choose(facts, heads)
+    scorers = {id(facts.bindings.value(call.func, statement)) for statement, call in calls_among(facts.flow_of_table)}
+    ends = (last_layer(layer) for layer in facts.namespace.layers if id(layer.module) in scorers)
+    layer = _choose(facts, [each for each in ends if each in sized] or heads)  # a model may end in a copy, as for EMA
     return _limit(layer, ["num_labels", "vocab_size"], bound, inferred=True) if layer else None
 
 
