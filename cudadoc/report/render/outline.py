@@ -277,7 +277,7 @@ def _gpu_state(report: Report) -> Iterator[blocks.Paragraph]:
     elif report.context == "alive" and finding and finding.evidence == "protected" and finding.unchecked:
         yield say(Marked("The call was not stopped"), ", so its result may be wrong. It left the GPU usable.")
     elif report.context == "alive" and finding and finding.evidence == "protected":
-        yield say(Marked("No restart is needed"), ": the stop left the GPU usable, and every variable as it was.")
+        yield say(Marked("No restart is needed"), ": the GPU was spared, and every variable is as it was at that line.")
     elif report.context == "alive":
         fine = "your variables" if finding and finding.device == "cpu" else "the GPU or your variables"
         yield say(Marked("No restart is needed"), f": it did no harm to {fine}.")
