@@ -33,6 +33,7 @@ from ..rerun.trials import Trials, are_short
 from ..snapshot import SavedState
 from ..support import faults, interrupts, memory, torch_internals
 from ..support.interrupts import Deferral
+from . import stop_requests
 from .options import CudaDoc
 from .resume.offer import ResumeOffer
 from .state import NotebookState, in_colab
@@ -60,6 +61,7 @@ class Failure:
         self._stale = report.stale  # kept apart, since a replay on a thread goes on from an older report
         self._busy = threading.Lock()
         self._stop = threading.Event()  # for the work that has been asked for since the last Stop
+        self._listening = contextlib.ExitStack()  # for Stop, from the first work on a thread
 
     def show(self) -> None:
         """Shows the report in the running cell, and moves its buttons there."""
@@ -179,6 +181,7 @@ class Failure:
             self.offer.withdraw("another failure has followed, or cudadoc was unloaded")
         with self._busy:
             self._view.close()
+            self._listening.close()
             self._inputs.close()
 
     def _is_stop(self, raised: BaseException) -> bool:
@@ -195,6 +198,8 @@ class Failure:
             return self._run([*works, trials.run], stop, unasked)
         with faults.optional("saving the variables for a trial"), torch_internals.DisableTorchFunction():
             trials.prepare(self.report)
+        self._listening.close()
+        self._listening.enter_context(stop_requests.listening(self._shell.kernel, self._view.is_stop_button, self.stop))
         self._view.busy("Preparing", stoppable=True)
         run = functools.partial(self._run, [*works, trials.run], stop, unasked, on_thread=True)
         threading.Thread(target=run, name="cudadoc-replay", daemon=True).start()

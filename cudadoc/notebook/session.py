@@ -33,7 +33,6 @@ from .resume import held
 from .state import NotebookState
 
 _SAVE_SECONDS, _SAVE_AFTER_INTERRUPT = 120, 1  # how long a cell waits, so that its report can say what was saved
-STOP_MESSAGE = "cudadoc_stop_request"  # on the control channel, since a click can wait behind a running cell
 _NO_LOOP = "It goes on only after the newest stopped call, and only if that ended a cell inside a loop over batches."
 
 
@@ -51,14 +50,11 @@ class Session:
         self._watcher = Watcher(self.state.key, self.options.record, self.options.guard)
         tracking.install()
         held.install()
-        self._control_handlers = getattr(getattr(shell, "kernel", None), "control_handlers", {})
-        self._control_handlers[STOP_MESSAGE] = lambda *_: self.failure and self.failure.stop()
         self.options.observe(self._switch, ["record", "guard", "protect", "native"])
         self._switch()
 
     def close(self) -> None:
         self.options.unobserve_all()
-        self._control_handlers.pop(STOP_MESSAGE, None)
         if self.failure:
             self.failure.close()
         self._history.close()

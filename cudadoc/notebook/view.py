@@ -118,6 +118,9 @@ class ReportView:
                 print(one_line(text) + ("" if stoppable else " (Ctrl-C stops it)"), flush=True)
             self._progress = text, stoppable
 
+    def is_stop_button(self, widget_id: str) -> bool:
+        return (controls := self._controls) is not None and widget_id == controls.stop_id
+
     def describe(self) -> dict[str, Any]:
         """Returns the outputs, and for each fix that passed its trial the cells to run, as they ran and with it."""
         with self._lock:

@@ -49,6 +49,7 @@ class Controls:
         self._replay = _button("Replay on CPU", tooltip, lambda: self._start(on_replay))
         self._scan = _button("Find all bad samples", "Check every sample of the dataset", lambda: self._start(on_scan))
         self._stop = _button("Stop", "Stop what is running", on_stop, "danger").add_class("cudadoc-stop")
+        self.stop_id: str = self._stop.model_id
         self._copy, self._progress, self._changes = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._buttons, self._explorer, self._output = _row(), _Explorer(), widgets.Output()
         self.widget = widgets.VBox([self._buttons, self._progress, self._changes, self._explorer.widget, self._output])

@@ -3,10 +3,11 @@
 import re
 import time
 
+import ipykernel
 import psutil
 import pytest
 
-from cudadoc.notebook.session import STOP_MESSAGE
+from cudadoc.notebook.stop_requests import CONTROL_MESSAGE
 from tests.kernel import LOAD
 
 # A stop that the cell catches leaves no failing step, so the replay has only the top of the cell to start from.
@@ -134,7 +135,8 @@ def test_under_jupyter_the_stop_button_works_and_the_worker_dies_with_the_kernel
     other_cell = notebook.send("print('busy')\nwhile not os.path.exists('go on'):\n    time.sleep(0.05)")
     notebook.until(lambda result: "busy" in result.text)
     notebook.click("Stop")
-    notebook.client.control_channel.send(notebook.client.session.msg(STOP_MESSAGE))  # as the JupyterLab extension does
+    if ipykernel.version_info < (7,):  # as the JupyterLab extension does
+        notebook.client.control_channel.send(notebook.client.session.msg(CONTROL_MESSAGE))
     until_stopped()
     (notebook.folder / "go on").touch()
     assert notebook.wait(other_cell).error is None
