@@ -82,6 +82,7 @@ def trials(report):
 
 
 @pytest.mark.colab
+@ON_THE_CPU_ONLY_IF_THOROUGH
 def test_each_claim_of_the_tour_holds(reader, device):
     tour, weights = Tour(reader), "[weight.tolist() for weight in net.parameters()]"
     steps = "[int(state['step']) for state in optimizer.state.values()]"

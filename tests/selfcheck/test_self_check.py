@@ -11,6 +11,7 @@ NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "self_check.ipynb"
 
 
 @pytest.mark.colab
+@pytest.mark.thorough  # CI runs the same checks in `make gpu-check`
 def test_every_check_passes_and_the_kernel_is_untouched(needs_gpu, start_notebook):
     notebook = start_notebook(preloaded=False)
     cells = [cell.source for cell in nbformat.read(NOTEBOOK, 4).cells if cell.cell_type == "code"]
