@@ -6,10 +6,11 @@ import torch
 from tests.case import CASES
 from tests.kernel import LOAD
 
-ON_COLAB_TOO = {"bce_target_255_magics", "generator_and_closure", "late_batch_workers_amp"}
+ON_COLAB_TOO = {"bce_target_255_magics", "generator_and_closure"}
 ALWAYS_REPLAYED = ON_COLAB_TOO | {
     "autocast_overflow_mining",
     "index_put_backward",
+    "late_batch_workers_amp",
     "mask_void_255",
     "one_hot_next_cell",
 }

@@ -166,6 +166,7 @@ def test_each_claim_of_the_tour_holds(reader, device):
 
 
 @pytest.mark.colab
+@pytest.mark.thorough_on_colab
 @ON_THE_CPU_ONLY_IF_THOROUGH
 def test_gallery(reader, device):
     reader.ok(LOAD)  # no replays, which take seconds each
@@ -176,7 +177,7 @@ def test_gallery(reader, device):
     assert {(finding["evidence"], finding["device"].partition(":")[0]) for finding in findings} == {("guarded", device)}
 
 
-@ON_THE_CPU_ONLY_IF_THOROUGH
+@pytest.mark.thorough
 def test_gallery_before_a_run(reader, device):
     reader.ok(LOAD)
     setup, _, early = gallery_parts()

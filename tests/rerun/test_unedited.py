@@ -150,6 +150,7 @@ def reproduced(notebook, cell):
 
 
 @pytest.mark.colab
+@pytest.mark.thorough_on_colab
 def test_every_way_to_reach_the_gpu_and_every_kind_of_layer(notebook):
     notebook.ok(LOAD, DEVICES_SETUP, LAYERS_SETUP)
 
@@ -224,6 +225,7 @@ picks = torch.tensor([*order, random.randrange(99), numpy.random.randint(99)]).c
     reproduced(guarded, f"{cell}{CAUGHT}torch.ones(1).cuda()[picks]")
 
 
+@pytest.mark.thorough
 def test_lightning(guarded):
     guarded.ok(LIGHTNING)
 

@@ -19,7 +19,7 @@ from cudadoc.capture.watcher import Watcher
 from cudadoc.program.source import frames
 from tests.capture.forks import counter, on_gpu
 
-pytestmark = pytest.mark.colab
+pytestmark = [pytest.mark.colab, pytest.mark.thorough_on_colab]
 TABLE = torch.arange(24.0).view(6, 4)
 
 

@@ -25,6 +25,7 @@ first = step()"""
 WRAPPED = "hasattr(torch._dynamo.output_graph.OutputGraph.call_user_compiler, '__wrapped__')"
 
 
+@pytest.mark.thorough_on_colab
 def test_a_compiled_model_from_loading_to_a_real_assert(needs_gpu, start_notebook):
     notebook = start_notebook(preloaded=False)
     notebook.ok(LOAD, "import sys, torch\nassert 'torch._dynamo' not in sys.modules", MODEL)

@@ -85,6 +85,7 @@ class Counting(Watcher):
 
 
 @pytest.mark.colab
+@pytest.mark.thorough_on_colab
 @pytest.mark.parametrize("most_samples", [8, pytest.param(20, marks=pytest.mark.thorough)])  # pooling has thousands
 @on_gpu(CUDADOC_NATIVE="now")
 def test_samples_are_unchanged_and_none_is_accused(most_samples):

@@ -72,7 +72,7 @@ for x, y in loader:
     [
         ("max(i % 3, 3 * (i in (3, 2001)))", "stray_samples"),
         pytest.param("i % 4", "too_few_outputs", marks=pytest.mark.thorough),
-        ("i % 3 + 1", "labels_one_based"),
+        pytest.param("i % 3 + 1", "labels_one_based", marks=pytest.mark.thorough),
     ],
 )
 def test_a_scan_settles_what_one_batch_cannot_and_is_not_advised_again(protected, label, cause):

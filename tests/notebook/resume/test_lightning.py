@@ -123,6 +123,7 @@ def resumes_exactly(kernel, start, cell=FIT, looks=()):
 
 
 @pytest.mark.colab
+@pytest.mark.thorough_on_colab
 def test_fit_goes_on_at_the_exact_step(kernel):
     start = f"start(bad=[31, 150], bad_val=[70], max_epochs=9, accumulate_grad_batches=2, callbacks={WATCHERS})"
     training, validation = resumes_exactly(kernel, start, looks=[LOOK])
