@@ -29,7 +29,7 @@ from .rules import Check, Rule
 _FUNCTIONAL = torch.nn.functional.cross_entropy.__code__.co_filename
 _ENGINE = torch_internals.run_backward.__code__ if torch_internals.run_backward else None
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_PLUMBING = {"_call_impl", "_wrapped_call_impl", "__call__", "decorate_context", "handle_torch_function"}
+_PLUMBING = {"_call_impl", "_wrapped_call_impl", "__call__", "handle_torch_function"}
 _RESHAPES = {"cross_entropy", "nll_loss", "embedding_bag", "max_unpool1d"}
 _MAX_CALLERS = 4096
 _MAX_FRAMES = 12
@@ -143,7 +143,8 @@ def library_sites(stack: Iterable[FrameType]) -> list[Site]:
 
 
 def _is_plumbing(code: CodeType) -> bool:
-    return frames.is_own(code) or (code.co_filename.startswith(_TORCH) and code.co_name in _PLUMBING)
+    passes_on = code.co_name in _PLUMBING or code.co_filename.endswith(torch_internals.CONTEXT_DECORATOR_FILE)
+    return frames.is_own(code) or (passes_on and code.co_filename.startswith(_TORCH))
 
 
 def _library_site(frame: FrameType) -> Site:

@@ -106,6 +106,8 @@ COMPILED_FUNCTION, COMPILED_MODULE = "_torchdynamo_orig_callable", "_orig_mod"  
 # https://github.com/pytorch/pytorch/blob/main/torch/nn/modules/module.py
 COMPILED_CALL = "_compiled_call_impl"
 RUN_A_MODEL = ("_call_impl", "compile_wrapper")  # the functions that run a forward pass, or a compiled function
+# https://github.com/pytorch/pytorch/blob/main/torch/utils/_contextlib.py
+CONTEXT_DECORATOR_FILE = os.path.join("utils", "_contextlib.py")  # the names of its wrappers differ between versions
 # https://github.com/pytorch/pytorch/blob/main/torch/fx/graph_module.py
 node_numbers_by_line = operator.attrgetter("_lineno_map")
 # https://github.com/pytorch/pytorch/blob/main/torch/distributed/distributed_c10d.py

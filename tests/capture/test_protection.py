@@ -49,6 +49,13 @@ def test_every_call_that_asserts_is_stopped():
 
 
 @on_gpu
+def test_the_library_frames_leave_out_those_that_only_pass_the_call_on():
+    lookup = torch.no_grad()(torch.nn.Embedding(3, 2).cuda().__call__)
+    finding = stopped(protecting(), lambda: lookup(cuda([3])))
+    assert [frame.function.rpartition(".")[2] for frame in finding.frames] == ["forward", "embedding"]
+
+
+@on_gpu
 def test_the_error_is_torchs_own_kind_and_ends_at_the_failing_call():
     protecting()
 

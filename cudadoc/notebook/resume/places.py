@@ -61,7 +61,9 @@ class Place:
         """Raises Refusal unless `source` is what the frame was running. A file may have been edited since."""
         if self.cell or self._resumed is not None:
             return
-        if self.code not in _compiled(self.code.co_filename, "".join(linecache.getlines(self.code.co_filename))):
+        in_file = _compiled(self.code.co_filename, "".join(linecache.getlines(self.code.co_filename)))
+        # A decorator may have renamed the code, as `torch.no_grad` does with its wrapper in newer torch.
+        if not any(self.code.replace(co_name=each.co_name) == each for each in in_file):
             raise Refusal(f"the source of `{self.code.co_name}` is missing, or is not the code that was running")
 
     @functools.cached_property

@@ -134,7 +134,8 @@ class _Writer:
             made = next(each for each in made.co_consts if isinstance(each, CodeType))
         if not place.cells.keys() >= set(made.co_freevars):
             raise Refusal(f"the variables of `{node.name}` cannot be rebuilt")
-        function = FunctionType(made, place.globals, closure=tuple(place.cells[name] for name in made.co_freevars))
+        closure = tuple(place.cells[name] for name in made.co_freevars)
+        function = FunctionType(made.replace(co_name=code.co_name), place.globals, closure=closure)
         return functools.partial(function, *(place.locals[name] for name in first), self.entries)
 
     def _compiled(self, body: list[ast.stmt], filename: str) -> CodeType:

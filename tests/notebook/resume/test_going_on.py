@@ -1,5 +1,7 @@
 """What a resume shows, what it survives, and when it lets go."""
 
+import textwrap
+
 import pytest
 
 from tests.notebook.resume.programs import EPOCHS, STEP, assert_resumes, set_up, stop
@@ -59,6 +61,18 @@ def test_a_loop_in_a_file_until_the_file_is_edited(kernel):
     (kernel.folder / "training.py").write_text(source + "    return 'something else'\n")
     kernel.ok("import linecache; linecache.checkcache()")
     assert "is not the code that was running" in stop(kernel, set_up(), "training.fit(model, opt, loader)")["detail"]
+
+
+def test_a_wrapper_whose_code_was_renamed_is_entered_again_at_each_stop(kernel):
+    source = """def named(function):
+    def wrapper():
+        return function()
+    wrapper.__code__ = wrapper.__code__.replace(co_name='renamed')
+    return wrapper
+"""
+    (kernel.folder / "wrapping.py").write_text(source)
+    fit = f"import wrapping\n@wrapping.named\ndef fit():\n{textwrap.indent(EPOCHS, '    ')}"
+    assert_resumes(kernel, set_up(), fit, "fit()")
 
 
 def test_looking_around_spoils_nothing(kernel):
