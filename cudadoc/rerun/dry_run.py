@@ -24,6 +24,7 @@ from .trials import Trials
 
 _TRIAL_SECONDS, _REDRAW_SECONDS = 60, 5
 _NOT_YET = Trial("not_run", "The dry run has not got as far as its trial.")
+_OWN_FAULT = "Whatever cudadoc missed through a fault of its own. `%cudadoc` shows that fault."
 
 
 class DryRunner:
@@ -36,12 +37,15 @@ class DryRunner:
         self._found: list[tuple[Outcome, Link | None]] = []
         self._outcomes: dict[int, Outcome] = {}  # by the id of their limit
         self._imports: list[str] = []
+        self._met_a_fault = False  # in a worker, where it may have hidden a call or a branch
         self._shown = 0.0  # when the result so far was last published
 
     def run(self) -> None:
         ending = self._request.attempt(self._check)
         if ending and ending.state == "failed":
             self._result.unjudged.append(ending.detail or "")
+        if self._met_a_fault:
+            self._result.unjudged.append(_OWN_FAULT)
         self._add_findings()
         self._request.publish(summary(self._result, ending.state if ending else "done"))
         if not ending and self._request.attempt(self._advise):
@@ -95,6 +99,7 @@ class DryRunner:
 
         def on_message(message: Message) -> None:
             nonlocal title
+            self._met_a_fault |= bool(message.fault)
             if message.found:
                 self._found.append((message.found, message.link))
             if message.dry_run:

@@ -25,6 +25,7 @@ from .settings import imports_of
 
 _SCAN_SECONDS, _UNASKED_SCAN_SECONDS = 30, 3
 _UNASKED_BYTES = 200 * memory.MB
+_IN_DOUBT = Trial("not_run", "cudadoc met a fault of its own, which may have hidden a problem. `%cudadoc` shows it.")
 
 
 def are_short(inputs: ReplayInputs, seconds: float) -> bool:
@@ -116,11 +117,15 @@ class Trials:
         starts = [f"import {name}." for name in self._names]
         dotted = [line for line in imports_of(inputs.history) if line.startswith(tuple(starts))]
         by_key = {fix.key: fix for fixes in pending for fix in fixes}
+        met_a_fault = False
 
         def on_message(message: Message) -> None:
+            nonlocal met_a_fault
+            met_a_fault |= bool(message.fault)
             request.tell("Trying the fix on CPU")
             if message.tried and message.trial:
-                self._record(by_key[message.tried], message.trial, request)
+                is_in_doubt = met_a_fault and message.trial.state == "passed"
+                self._record(by_key[message.tried], _IN_DOUBT if is_in_doubt else message.trial, request)
 
         return process.run(replace(job, imports=dotted), inputs.scratch.folder, request, on_message)
 

@@ -6,6 +6,7 @@ import pytest
 
 from cudadoc.report import Report
 from cudadoc.report.render import to_html
+from cudadoc.report.render.style import AMBER, BLUE
 
 DRY = "%%cudadebug --dry-run\n"
 TOOLS = """import os, time, numpy as np, pandas as pd
@@ -69,6 +70,7 @@ def test_healthy_data_is_cleared_and_the_cell_does_not_count_as_run(guarded):
 
     assert (report.finding, report.scan.offenders, report.scan.conclusive) == (None, [], True)
     assert "300 samples checked against 2 limits, and none is bad" in str(report)
+    assert f"4px solid rgb({BLUE})" in to_html(report)
     assert [(limit.call, limit.valid.high) for limit in report.dry_run.limits] == [
         ("embedding", 49),
         ("cross_entropy", 3),
@@ -92,6 +94,7 @@ print("the end")"""
     report = dry_run(guarded, f"{TENSORS}\nval = DataLoader(TensorDataset(X, y), 8)", cell)
 
     assert (report.finding, report.scan.scanned, report.scan.conclusive) == (None, 200, False)
+    assert f"4px solid rgb({AMBER})" in to_html(report)
     stored, computed, unmet, rest = report.dry_run.unjudged
     assert "line 3" in stored and "no field" in stored
     assert "`embedding`" in computed and "computes it" in computed
@@ -183,6 +186,30 @@ def save(): torch.save(table.state_dict(), 'table.pt')"""
 
     assert (report.scan.scanned, report.scan.conclusive) == (200, False)
     assert [each.split("`")[1] for each in report.dry_run.unjudged] == ["extra(t)", "weights[t]", "F.nll_loss(out, t)"]
+
+
+@pytest.mark.parametrize(
+    "part", ["branches.Branches.unreached", pytest.param("limits.Limits.note", marks=pytest.mark.thorough)]
+)
+def test_a_fault_of_its_own_clears_nothing(guarded, take_faults, part):
+    breaks = f"__import__('cudadoc').rerun.worker.dry.{part} = None"
+
+    report = dry_run(guarded, TENSORS, f"for x, t in loader: {STEP}\n{breaks}\ntable(y.cuda())")
+
+    assert (report.scan.scanned, report.scan.conclusive) == (200, False)
+    assert "a fault of its own" in report.dry_run.unjudged[-1] and "not callable" in take_faults()
+    assert "not callable" in guarded.ok("%cudadoc").text
+    guarded.ok("__import__('cudadoc').support.faults._recent.clear()")
+
+
+@pytest.mark.thorough
+def test_a_field_is_followed_through_a_scale_and_a_fractional_offset(guarded):
+    setup = f"{TENSORS}\np = torch.rand(200) * 2 - 1; p[150] = 1.5; loader = DataLoader(TensorDataset(X, p), 8)"
+    cell = "for x, t in loader: F.binary_cross_entropy(torch.full([8], 0.5).cuda(), t.cuda() * 0.5 + 0.5)"
+
+    report = dry_run(guarded, setup, cell)
+
+    assert ([each.index for each in report.scan.offenders], report.finding.bad_values) == ([150], [1.25])
 
 
 FOLDS = f"""for fold in range(4):

@@ -206,6 +206,17 @@ def test_candidates_are_tried_until_one_passes_and_none_meets_anothers_files(ker
     assert not list(kernel.folder.iterdir())
 
 
+def test_a_fix_does_not_pass_if_a_call_went_unchecked(kernel, take_faults):
+    fail(kernel, DATA, LOADERS, MODEL, LOOP)
+    breaks = "__import__('cudadoc').rerun.worker.checks.step.first_violation = None"
+    right = fix(breaks, SHIFT, ("val_loader =",), ("for epoch",), mapping=DOWN)
+
+    check(kernel, [(right, "not_run: cudadoc met a fault of its own")])
+
+    assert "not callable" in take_faults()
+    kernel.ok("__import__('cudadoc').support.faults._recent.clear()")
+
+
 def test_a_short_trial_starts_unasked_after_a_scan_and_with_no_replay(kernel):
     more_time = """
 from unittest import mock

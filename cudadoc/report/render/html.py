@@ -35,8 +35,14 @@ _PAGE = """<!doctype html>
 def to_html(report: Report) -> str:
     snippet = blocks.Snippet(clip(to_markdown(report), 16_000))
     markdown = blocks.Section("markdown", "As Markdown, for a bug report", [snippet], folded=True)
-    is_failure = report.finding is not None and not is_warning(report)
-    return sections_html(headline(report), [*outline(report), markdown], RED if is_failure else AMBER)
+    return sections_html(headline(report), [*outline(report), markdown], _accent(report))
+
+
+def _accent(report: Report) -> str:
+    """Returns red for a failure, blue for a dry run that cleared the data, and amber for all that is between."""
+    if report.finding and not is_warning(report):
+        return RED
+    return BLUE if report.dry_run and report.scan and report.scan.conclusive and not report.scan.offenders else AMBER
 
 
 def to_page(report: Report) -> str:
