@@ -21,7 +21,8 @@ test-all: .venv/.ready .venv-colab/.ready
 	$(TOX) -e colab -- -m colab
 
 matrix: .venv-colab/.ready .venv-oldest/.ready .venv-newest/.ready .venv-cpu/.ready
-	$(TOX) -e colab,oldest,newest,cpu
+	$(TOX) -e colab -- -m "colab and not thorough"
+	$(TOX) -e oldest,newest,cpu
 
 lint: .venv/.ready
 	.venv/bin/ruff check .

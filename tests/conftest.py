@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,7 @@ os.environ.setdefault("CUDADOC_NATIVE", "0")  # so that no test starts a compile
 os.environ.setdefault("CUDADOC_NATIVE_CACHE", str(Path.home() / ".cache" / "cudadoc-tests"))  # one build for all tests
 _fault_log = tempfile.NamedTemporaryFile(prefix="cudadoc-faults-")  # noqa: SIM115
 os.environ.update(CUDADOC_DEBUG="1", CUDADOC_DEBUG_LOG=_fault_log.name)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore interrupts
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -107,9 +107,7 @@ def test_the_finding_is_shown_before_the_search_and_an_interrupt_costs_only_the_
     assert report["finding"]["limit"]["variable"] == "table"
 
 
-def test_a_deferred_interrupt_reaches_only_attempts_and_is_delivered_at_the_end(request):
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+def test_a_deferred_interrupt_reaches_only_attempts_and_is_delivered_at_the_end():
     reached = []
 
     def work():

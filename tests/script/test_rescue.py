@@ -108,7 +108,7 @@ def test_a_handler_that_exits_with_success_loses_nothing_that_was_trained(projec
                 super().__init__()
                 self.table = torch.nn.Embedding(3, 2)
             def training_step(self, ids):
-                return (self.table(ids) * head).sum()
+                return (self.table(ids).abs() * head).sum()
             def configure_optimizers(self):
                 optimizer = torch.optim.Adam([*self.parameters(), head], fused=True)
                 return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
