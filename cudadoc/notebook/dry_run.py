@@ -33,7 +33,7 @@ def dry_run(shell: Any, options: CudaDoc, state: NotebookState, body: str) -> No
 
     with interrupts.deferred() as deferral, torch_internals.DisableTorchFunction(), contextlib.ExitStack() as stack:
         view.show()
-        stack.callback(view.busy)
+        stack.callback(view.idle)
         # The advice reads the cell as if it had run. Afterwards it is again one that made nothing.
         stack.callback(history.runs.__setitem__, slice(None), list(history.runs))
         history.runs[:] = [*(each for each in history.runs if each is not typed), cell]

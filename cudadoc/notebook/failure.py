@@ -85,7 +85,7 @@ class Failure:
                 self._inputs.loaders = tracking.recent()
                 status = Replay(detail=sandbox.warning()) if self.report.replay == Replay() else self.report.replay
                 self._publish(replace(self._inputs.offer_scan(self.report), replay=status))
-            self._view.busy()
+            self._view.idle()
 
     def keep_step(self, raised: BaseException | None) -> None:
         """Saves the failing step for a replay. Call it after `investigate`, which learns the step's batch."""
@@ -224,7 +224,7 @@ class Failure:
                     work(self._inputs, Request(self.report, *terms, self._publish, progress))
             finally:
                 self._inputs.tidy()
-                self._view.busy()
+                self._view.idle()
 
     def _publish(self, report: Report, redraw: bool = True) -> None:
         """Makes this the failure's report: on the page, and for `cudadoc.last_report()`."""

@@ -109,14 +109,18 @@ class ReportView:
                 self._seen = copy.deepcopy(report)
             self._controls.show_changes(sections_html(*changes(self._seen, report)), unless_on_page=version_class)
 
-    def busy(self, text: str = "", stoppable: bool = False) -> None:
-        """Shows the progress of some work, or without a text that none is running. A terminal is told only once."""
+    def busy(self, text: str, stoppable: bool = False) -> None:
+        """Shows the progress of some work. A terminal is told only once."""
         with interrupts.deferred(), self._lock, faults.optional("updating the buttons"):
             if self._controls:
                 self._controls.busy(text, stoppable)
             elif self._in_terminal and text and not self._progress[0]:
                 print(one_line(text) + ("" if stoppable else " (Ctrl-C stops it)"), flush=True)
             self._progress = text, stoppable
+
+    def idle(self) -> None:
+        """Removes the progress, and lets the buttons be pressed again."""
+        self.busy("")
 
     def is_stop_button(self, widget_id: str) -> bool:
         return (controls := self._controls) is not None and widget_id == controls.stop_id

@@ -73,7 +73,7 @@ export function clearChanged(cell: Cell): void {
 /** Keeps one notebook's marks in step with the reports of its running kernel. */
 export class Marks {
   private wanted = new Map<Cell, Mark[]>();
-  /** For a report that has no checksum of a cell, that of the source when it was first marked. */
+  /** A report has no checksum of a cell from before a restart. For those, this has the one at the first marking. */
   private firstSeen = new Map<string, number>();
 
   constructor(private readonly notebook: Notebook) {}

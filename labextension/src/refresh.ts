@@ -16,8 +16,9 @@ export function keepInStep(panel: NotebookPanel, link: KernelLink): void {
   const marks = new Marks(notebook);
   const buttons = new FixButtons(panel, link);
   const refresh = throttled(panel, () => {
-    correctOutdated(link, reportsIn(notebook));
-    const own = reportsIn(notebook).filter(report => link.made(report));
+    const reports = reportsIn(notebook);
+    correctOutdated(link, reports);
+    const own = reports.filter(report => link.made(report));
     own.forEach(report => rememberCells(notebook, report));
     marks.refresh(own);
     buttons.refresh(own);

@@ -172,7 +172,7 @@ def test_the_resume_button_leads_exactly_while_a_resume_is_offered(state):
     resume, replay = list(screen.buttons.values())[:2]
     assert (resume.description, resume.button_style, resume.disabled) == (RESUME, "primary", False)
     assert replay.button_style == ""
-    screen.view.busy()
+    screen.view.idle()
     report.resume.state = state
     screen.view.update(report)
     resume.click()  # it was on its way
@@ -197,11 +197,7 @@ def test_a_resume_starts_only_where_an_interrupt_would_end_it():
 def test_closing_leaves_only_the_output_of_a_resume():
     before = set(live_widgets())
     screen = Screen(offering())
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores the signal
-    try:
-        screen.buttons[RESUME].click()
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    screen.buttons[RESUME].click()
     screen.view.close()
     box, output = screen.visible(ipywidgets.Widget)
     assert screen.clicks == ["%cudadoc resume"] and not screen.hooks and isinstance(output, ipywidgets.Output)
@@ -215,7 +211,7 @@ def test_a_running_replay_can_be_stopped_but_not_started_again():
     screen.buttons["Replay on CPU"].click()
     screen.buttons["Stop"].click()
     assert screen.clicks == ["stop"]
-    screen.view.busy()
+    screen.view.idle()
     assert "Stop" not in screen.buttons and "Replaying" not in screen.text
     assert not screen.buttons["Replay on CPU"].disabled
 

@@ -51,8 +51,9 @@ class Provenance:
     def note_operator(self, operator: Operator, inputs: list[Tensor], results: list[Tensor]) -> None:
         for tensor in inputs:
             vars(tensor.untyped_storage())["_cudadoc_is_used"] = True
+        source = self._joined(operator, inputs) if results else None
         for tensor in results:
-            vars(tensor.untyped_storage())["_cudadoc_source"] = self._joined(operator, inputs)
+            vars(tensor.untyped_storage())["_cudadoc_source"] = source
 
     def _joined(self, operator: Operator, inputs: list[Tensor]) -> Field | Other:
         name = operator.name.partition("::")[2].removesuffix("_")
