@@ -70,10 +70,10 @@ def open_tab(browser, server, tmp_path):
     context.on("dialog", answer)
     context.on("weberror", lambda event: "cudadoc" in (event.error.stack or "") and surprises.append(event.error.stack))
 
-    def opened(name, busy=False):
+    def opened(name):
         for page in context.pages:
             page.close()
-        return Tab(context.new_page(), server, name, busy)
+        return Tab(context.new_page(), server, name)
 
     yield opened
     for page in context.pages:

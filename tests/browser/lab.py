@@ -97,15 +97,14 @@ class Server:
 
 
 class Tab:
-    def __init__(self, page, server, name, busy=False):
+    def __init__(self, page, server, name):
         self.page, self.is_lab = page, server.app == "jupyterlab"
         self.report = page.locator(".jp-RenderedHTML .cudadoc-report")
         self.controls = page.locator(".cudadoc-controls")
         self.status = page.locator(".cudadoc-status-item")
         self._url = f"{server.url}{'lab/tree' if self.is_lab else 'notebooks'}/{name}?reset&token={server.token}"
         self._load()
-        if not busy:
-            self.wait_until_idle()
+        self.wait_until_idle()
 
     def _load(self):
         self.page.goto(self._url)

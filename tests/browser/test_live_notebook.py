@@ -83,6 +83,7 @@ def test_fail_replay_explore_restore_and_reopen(server, open_tab):
     assert "cuda:0 0.625 3" in tab.run(3)  # as before the failing cell
 
     only_the_running_kernel_has_marks(tab)
+    the_reports_outlast_their_kernel(server, open_tab, tab)
 
 
 def only_the_running_kernel_has_marks(tab):
@@ -102,6 +103,18 @@ def only_the_running_kernel_has_marks(tab):
     tab.expect_cursor(1, 2)
     expect(tab.marked("fails")).to_have_attribute("title", re.compile("got label 9"))
     expect(tab.marked("origin").filter(has_text=ORIGIN)).to_have_count(0)
+
+
+def the_reports_outlast_their_kernel(server, open_tab, tab):
+    tab.command("docmanager:save")
+    tab.page.close()
+    server.stop_kernels()
+    tab = open_tab("train.ipynb")
+    tab.select(2)
+    expect(tab.report.first).to_contain_text("The replay on CPU reproduced the failure")
+    tab.follow("line 2, in step")
+    tab.expect_cursor(1, 2)
+    expect(tab.marked("fails").or_(tab.marked("origin"))).to_have_count(0)
 
 
 @in_both_front_ends
@@ -140,4 +153,21 @@ def test_a_late_load_shows_its_report_and_commands_guard_a_cell_and_replay_it(se
 
     tab.choose(RESTART)
     tab.answer("knows of no GPU failure", "Cancel")
+    expect(tab.marked("fails")).to_have_text(FAILS)
     assert "2.0 5" in tab.run(3)  # and no command has counted as a cell
+    marks_hold_only_text_and_go_with_an_edit_or_the_output(tab)
+
+
+def marks_hold_only_text_and_go_with_an_edit_or_the_output(tab):
+    markup = '"><img src=x onerror=alert(1)>'
+    asserts = f"torch._assert_async(torch.zeros(1).cuda(), {markup!r})"
+    tab.command("notebook:clear-all-cell-outputs")
+    expect(tab.marked("fails")).to_have_count(0)
+    tab.edit(3, asserts)
+    tab.run(3)
+    expect(tab.marked("fails")).to_have_attribute("title", re.compile(re.escape(markup)))
+    expect(tab.page.locator("img[src=x]")).to_have_count(0)
+    tab.follow("line 1")
+    tab.expect_cursor(3, 1)
+    tab.page.keyboard.type("#")
+    expect(tab.marked("fails")).to_have_count(0)
