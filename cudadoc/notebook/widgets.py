@@ -39,7 +39,7 @@ setTimeout(() => this.textContent = this.value, 2000); }}
 
 class Controls:
     def __init__(self, shell: Any, on_replay: Action | None, on_scan: Action | None, on_stop: Action) -> None:
-        self._shell, self._on_replay, self._on_scan = shell, on_replay, on_scan
+        self._shell, self._on_replay, self._on_scan, self._on_stop = shell, on_replay, on_scan, on_stop
         self._busy = self._resuming = self.was_clicked = self.has_output = False
         self._deaf_until: dict[Action, float] = {}  # by the page's clock
         tooltip = "Run %cudadoc resume, which continues the stopped cell at its next batch"
@@ -48,7 +48,7 @@ class Controls:
         tooltip = "Run the cell again in another process, to see where the value came from and to try the fix"
         self._replay = _button("Replay on CPU", tooltip, lambda: self._start(on_replay))
         self._scan = _button("Find all bad samples", "Check every sample of the dataset", lambda: self._start(on_scan))
-        self._stop = _button("Stop", "Stop what is running", on_stop, "danger").add_class("cudadoc-stop")
+        self._stop = _button("Stop", "Stop what is running", self._end, "danger").add_class("cudadoc-stop")
         self.stop_id: str = self._stop.model_id
         self._copy, self._progress, self._changes = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._buttons, self._explorer, self._output = _row(), _Explorer(), widgets.Output()
@@ -113,6 +113,11 @@ class Controls:
             self.was_clicked = True
             action()
             self._deaf_until[action] = clicked + max(time.monotonic() - began, _DOUBLE_CLICK_SECONDS)
+
+    def _end(self) -> None:
+        """Stops the work. The next click is then no double click, however soon it comes."""
+        self._deaf_until.clear()
+        self._on_stop()
 
 
 class _Explorer:

@@ -216,6 +216,16 @@ def test_a_running_replay_can_be_stopped_but_not_started_again():
     assert not screen.buttons["Replay on CPU"].disabled
 
 
+def test_a_click_right_after_a_stop_is_no_double_click():
+    screen = Screen(samples.labels())
+    screen.buttons["Replay on CPU"].click()
+    screen.view.busy("Replaying", stoppable=True)
+    screen.buttons["Stop"].click()
+    screen.view.idle()
+    screen.buttons["Replay on CPU"].click()
+    assert screen.clicks == ["replay", "stop", "replay"]
+
+
 def test_a_blocking_replay_says_how_to_stop_it():
     screen = Screen(samples.labels())
     screen.view.busy("Replaying.", stoppable=False)
