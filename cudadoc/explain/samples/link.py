@@ -334,21 +334,35 @@ def within_samples(argument: Argument, link: Link, field: Tensor, samples: list[
     head, _, last = link.path.rpartition("[")
     if head in by_path and last[:-1].isdecimal():  # collating turns a list of numbers into one field for each
         candidates.insert(0, dataclasses.replace(link, path=head, window=[-1, int(last[:-1]), int(last[:-1]) + 1]))
-    scores = [_fit(argument, candidate, by_path[candidate.path], link, field) for candidate in candidates]
-    return candidates[scores.index(max(scores))] if any(scores) else None
+    fits = [(fit, each) for each in candidates if (fit := _fit(argument, each, by_path[each.path], link, field))]
+    return max(fits, key=lambda pair: pair[0])[1] if fits else None
 
 
-def _fit(argument: Argument, candidate: Link, parts: list[tuple[Any, Tensor]], link: Link, field: Tensor) -> float:
-    """Scores how well the samples' `parts` account for the batch's `field`. Zero is not at all."""
+class _Fit(NamedTuple):
+    """How well a field of the samples accounts for one of the batch. A collator may reorder fields, so values lead."""
+
+    is_equal: bool
+    has_its_values: bool
+    has_its_path: bool
+    shared: float  # of its own distinct values, the share that the batch has
+
+
+def _fit(
+    argument: Argument, candidate: Link, parts: list[tuple[Any, Tensor]], link: Link, field: Tensor
+) -> _Fit | None:
+    """Judges how well the samples' `parts` account for the batch's `field`. None is not at all."""
     bad = joined([argument.bad_in(part, candidate, sample) for sample, part in parts])
-    score = 2 if candidate.path == link.path else 1
+    has_its_path = candidate.path == link.path
     if not len(bad) or (link.test == "length" and int(bad.max()) != windowed_length(field, link)):
-        return 0
+        return None
     if link.test != "range" or is_shifted_by_collating(parts[0][0], candidate):
-        return score
+        return _Fit(False, False, has_its_path, 0)
     values = joined([argument.converted(part, candidate) for _, part in parts])
-    collated = argument.converted(field, link)
+    collated = argument.converted(field, link).reshape(-1)
+    is_equal = torch.equal(values.sort().values, collated.sort().values)
+    if len(collated) == len(parts) and not is_equal:  # no collator pads or cuts a field of one number
+        return None
     shared = float(torch.isin(values.unique(), collated).double().mean())
-    was_cut = _covers(values, collated, argument.valid) and argument.has_bad_values(bad)
-    is_source = candidate.path == link.path or shared >= _SHARED_VALUES or was_cut
-    return score + shared if is_source and torch.isin(bad, collated).any() else 0
+    covers = _covers(values, collated, argument.valid)
+    is_source = has_its_path or shared >= _SHARED_VALUES or (covers and argument.has_bad_values(bad))
+    return _Fit(is_equal, covers, has_its_path, shared) if is_source and torch.isin(bad, collated).any() else None

@@ -114,6 +114,28 @@ def scanned(rows, classes):
     return finding.origin, result
 
 
+@given(order=st.permutations(range(3)), seed=st.integers(0, 99))
+@settings(max_examples=18)
+def test_the_label_is_found_wherever_a_collator_puts_it(order, seed):
+    """The tokens and the group hold the bad value too."""
+    rng = np.random.default_rng(seed)
+    parts = [([0, 1, 2, 3, *rng.integers(0, 9, 2).tolist()], 3 if n == 2 else n % 3, 3 - n % 2) for n in range(8)]
+    rows = [tuple(row[place] for place in order) for row in parts]
+
+    def collate(batch):
+        return [torch.tensor([row[order.index(place)] for row in batch]) for place in range(3)]
+
+    tracking.install()
+    try:
+        loader = DataLoader(rows, 8, collate_fn=collate)
+        _, labels, _ = next(iter(loader))
+        origin = identify(finding_for(labels, 3), labels, {"rows": rows}, alive=True, contained=True)
+    finally:
+        tracking.remove()
+
+    assert (origin.samples, origin.sample_field, origin.batch_field) == ([2], f"[{order.index(1)}]", "[1]")
+
+
 def test_a_sample_without_the_field_is_counted_too(tracked):
     origin, result = scanned([torch.tensor(labels).long() for labels in ([0, 1], [7, 1], [], [2]) * 2], 3)
 
