@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import re
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +14,7 @@ from ...program.objects.walk import children, contents
 from ...program.source.bindings import Bindings
 from ...program.source.cell import Cell
 from ...program.source.document import Statement
-from ...program.source.flow import MAPPING_METHODS, Flow, Hop, ItemKey
+from ...program.source.flow import MAPPING_METHODS, Flow, Hop, ItemPath, keys_in
 from ...program.source.nodes import constant, item_name, last_name, variable_of, written_target
 from ...program.source.usage import changed_by, nodes_in
 from ...report import Finding, Origin, Step
@@ -28,9 +27,8 @@ _MAX_NAMES_FOLLOWED = 200
 _MAX_PARTS = 200
 _READING = ("__getitem__", "__call__", "forward")  # as against a function given to `.map`, which ran earlier
 
-_ItemPath = tuple[ItemKey, ...]
 # A global's name, the statement that reads it, and the items that lead to the value.
-_GlobalRead = tuple[str, Statement, _ItemPath]
+_GlobalRead = tuple[str, Statement, ItemPath]
 
 
 def dataset_to_follow(origin: Origin) -> str | None:
@@ -64,7 +62,7 @@ class _Search:
         """Returns the steps, newest first."""
         at, waiting = self._start_from(holder) if holder else self._start_from_line()
         found: dict[Statement, list[Step]] = {}
-        followed: set[tuple[Statement, str, _ItemPath]] = set()
+        followed: set[tuple[Statement, str, ItemPath]] = set()
         while waiting and len(followed) < _MAX_NAMES_FOLLOWED:
             name, reader, keys = waiting.popleft()
             for statement in self._bindings.of_name(name, at if reader.definition else reader):
@@ -89,9 +87,8 @@ class _Search:
         if isinstance(last, Cell) and holder not in last.usage.may_bind - last.usage.reads and not self._origin.samples:
             at = next(iter(last.statements), at)  # the variable held the value when that cell began
         field = self._origin.sample_field if holder == variable_of(self._origin.dataset or "") else None
-        keys = tuple(int(key) if key.isdecimal() else key for key in re.findall(r"[^\[\]'.]+", field or ""))
         others = sorted(self._holders.sharing_storage(holder) - {holder})
-        return at, deque([(holder, at, keys), *((name, at, ()) for name in others)])
+        return at, deque([(holder, at, keys_in(field or "")), *((name, at, ()) for name in others)])
 
     def _start_from_line(self) -> tuple[Statement, deque[_GlobalRead]]:
         """Starts with what the oldest known line reads or, for a line in a function, what the failing cell reads."""
@@ -122,7 +119,7 @@ class _Search:
     def _data_among(self, names: set[str]) -> set[str]:
         return self._holders.among(names - self._program.definitions.keys() - self._program.imported)
 
-    def _writes_elsewhere(self, statement: Statement, name: str, keys: _ItemPath) -> bool:
+    def _writes_elsewhere(self, statement: Statement, name: str, keys: ItemPath) -> bool:
         """Says whether a statement writes another column or key of the variable, or spells out another number."""
         node, target = statement.node, written_target(statement.node)
         if not isinstance(target, (ast.Subscript, ast.Attribute)):
@@ -134,7 +131,7 @@ class _Search:
         can_tell = self._holders.holds(name) or any(type(key) is str for key in keys)
         return bool(can_tell and item and item not in keys and self._holders.part_lacks_value(name, item))
 
-    def _steps_of(self, statement: Statement, name: str, keys: _ItemPath, hops: list[Hop]) -> list[Step]:
+    def _steps_of(self, statement: Statement, name: str, keys: ItemPath, hops: list[Hop]) -> list[Step]:
         """Returns a statement's step, and then those within the user's function that did its work."""
         is_change = name in self._program.effects(statement).changes
         note = f"changes `{name}`" if is_change else f"sets `{name}`"
@@ -163,7 +160,7 @@ class _Search:
             self._origin.made_by, self._origin.made_at = "transform", sites[-1]
         return [step, *(Step(site, f"computes that field of `{name}`", inferred=True) for site in sites)]
 
-    def _own_line(self, statement: Statement, keys: _ItemPath) -> int:
+    def _own_line(self, statement: Statement, keys: ItemPath) -> int:
         """Returns a statement's line or, in a dict literal over several lines, that of the entry with the value."""
         literals = [node for node in nodes_in(statement.node) if isinstance(node, ast.Dict)]
         entries = [pair for each in literals for pair in zip(each.keys, each.values, strict=True)]

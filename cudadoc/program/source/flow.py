@@ -40,12 +40,13 @@ class TableColumn(NamedTuple):
 
 
 ItemKey = str | int | TableColumn
+ItemPath = tuple[ItemKey, ...]
 
 
 class Hop(NamedTuple):
     statement: Statement
     node: Any  # an expression that carries the value, or a whole statement that writes into it
-    keys: tuple[ItemKey, ...] = ()  # the items of the node's value that lead to the value
+    keys: ItemPath = ()  # the items of the node's value that lead to the value
     stage: FlowStage = "loop"
 
     def calls_module(self, bindings: Bindings) -> bool:
@@ -53,15 +54,20 @@ class Hop(NamedTuple):
 
 
 class Flow:
-    """One search. With `wide`, every input of an operation counts, as any of them can bring a NaN."""
+    """One search. With `wide`, every input of an operation counts, as any of them can bring a NaN.
 
-    def __init__(self, bindings: Bindings, wide: bool = False, stops_at_globals: bool = False) -> None:
+    `in_sample` leads to the value within a sample, where a collator was seen to put it elsewhere in the batch.
+    """
+
+    def __init__(
+        self, bindings: Bindings, wide: bool = False, stops_at_globals: bool = False, in_sample: ItemPath = ()
+    ) -> None:
         self._bindings, self._wide, self._stops_at_globals = bindings, wide, stops_at_globals
-        self._entered_from: dict[Statement, CallAt] = {}
+        self._in_sample, self._entered_from = in_sample, dict[Statement, CallAt]()
 
     def behind(self, *starts: Hop) -> list[Hop]:
         """Lists the starts and the expressions that they take the value from, nearest first."""
-        found: dict[tuple[int, tuple[ItemKey, ...]], Hop] = {}
+        found: dict[tuple[int, ItemPath], Hop] = {}
         waiting = deque(starts)
         while waiting and len(found) < _MAX_HOPS:
             hop = waiting.popleft()
@@ -108,7 +114,7 @@ class Flow:
                 parts = [part]
         yield from (hop._replace(node=part) for part in parts)
 
-    def _key(self, index: ast.expr, at: Statement) -> tuple[ItemKey, ...]:
+    def _key(self, index: ast.expr, at: Statement) -> ItemPath:
         if type(key := constant(index)) in (str, int):
             return (key,)  # type: ignore[return-value]
         if isinstance(index, ast.Name) and not at.loop and type(name := self._bindings.value(index, at)) is str:
@@ -158,7 +164,7 @@ class Flow:
         running = {each for current in [at, *self._bindings.running] for each in current.ancestors}
         return not statement.definition and not running.intersection(around)
 
-    def written(self, statement: Statement, name: str, keys: tuple[ItemKey, ...], stage: FlowStage) -> Iterator[Hop]:
+    def written(self, statement: Statement, name: str, keys: ItemPath, stage: FlowStage) -> Iterator[Hop]:
         """Yields what a statement puts into the variable or attribute `name`."""
         node = statement.node
         whole = Hop(statement, node, keys, stage)
@@ -173,6 +179,7 @@ class Flow:
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 if (path := _path_to(name, target)) is not None:
                     is_update = isinstance(node, ast.AugAssign)
+                    path = path[1:] if isinstance(node.value, (ast.GeneratorExp, ast.ListComp)) else path  # all alike
                     yield whole if is_update else whole._replace(node=node.value, keys=(*path, *keys))
                 elif re.match(rf"{re.escape(name)}[.\[]", ast.unparse(target)):
                     item = item_name(target)
@@ -210,7 +217,8 @@ class Flow:
 
     def _library_call(self, hop: Hop, call: ast.Call, owner: ast.expr | None) -> Iterator[Hop]:
         at, name = hop.statement, called(call)
-        given: list[tuple[ast.expr | None, FlowStage]] = [(argument(call, None, *_COLLATE_KEYWORDS), "collator")]
+        collator = argument(call, None, *_COLLATE_KEYWORDS)
+        given: list[tuple[ast.expr | None, FlowStage]] = [(collator, "collator")]
         if re.fullmatch(MAPPING_METHODS, name):
             given.append((argument(call, 0, "function"), "transform"))
         given.append((argument(call, None, "target_transform"), "transform"))
@@ -230,13 +238,19 @@ class Flow:
             parts += call.args[:1]
         if hop.stage == "transform" and (base_name(call.func) == "self" or isinstance(call.func, ast.Name)):
             parts += [call.func, *call.args[:1]]
-        yield from (hop._replace(node=part) for part in parts if part)
+        keys = self._in_sample if collator and self._in_sample else hop.keys
+        yield from (hop._replace(node=part, keys=keys) for part in parts if part)
 
     def _returned(self, function: Statement, hop: Hop) -> Iterator[Hop]:
         for statement in function.body:
             match statement.node:
                 case ast.Return(ast.expr() as value) | ast.Expr(ast.Yield(ast.expr() as value)):
                     yield hop._replace(statement=statement, node=value)
+
+
+def keys_in(path: str) -> ItemPath:
+    """Returns the keys that a field's path, such as `[1]['labels']`, is made of."""
+    return tuple(int(key) if key.isdecimal() else key for key in re.findall(r"[^\[\]'.*]+", path))
 
 
 def calls_among(hops: Iterable[Hop]) -> list[CallAt]:

@@ -50,7 +50,8 @@ class Facts(BasicFacts):
     def column(self) -> Column | None:
         """Returns the stored data that the bad argument is a batch of."""
         is_changed = self.origin.made_by == "collator" or self.origin.conversion or self.is_data_changed
-        return ColumnSearch(self, self.role).behind_batch() if self.numbers and not is_changed else None
+        is_number = self.numbers or self.is_binary_label
+        return ColumnSearch(self, self.role).behind_batch() if is_number and not is_changed else None
 
     @cached_property
     def splits(self) -> Splits:
@@ -90,3 +91,8 @@ class Facts(BasicFacts):
     @property
     def is_class(self) -> bool:
         return self.role in CLASS_ROLES
+
+    @property
+    def is_binary_label(self) -> bool:
+        """Says whether a float target may be two classes that are numbered 1 and 2, or -1 and 1."""
+        return self.role == "binary_target" and self.finding.bad_values in ([2], [-1])

@@ -19,7 +19,7 @@ from ....program.source import frames
 from ....program.source.bindings import Bindings, CallAt
 from ....program.source.call import NO_STATEMENT, THIN_WRAPPER, code_of, read_call
 from ....program.source.document import Document, Statement
-from ....program.source.flow import Flow, Hop, calls_among
+from ....program.source.flow import Flow, Hop, ItemPath, calls_among, keys_in
 from ....program.source.nodes import argument, bare, called, receiver, variable_of
 from ....report import Finding, LimitSource, Origin, Report
 from ...samples.link import is_cast_of_non_finite
@@ -223,18 +223,25 @@ class BasicFacts:
             return []
         own_class = self.bindings.program.definitions.get(peek.class_name(self.stored_at(dataset)))
         method = own_class.method("__getitem__") if own_class else None
-        keys = tuple(int(key) if key.isdecimal() else key for key in re.findall(r"[^\[\]'.*]+", link.path))
+        keys = keys_in(link.path)
         returns = [each for each in (method.body if method else ()) if isinstance(each.node, ast.Return)]
         starts = (Hop(each, each.node.value, keys, "transform") for each in returns)  # type: ignore[attr-defined]
         return Flow(self.bindings).behind(*starts)
+
+    @property
+    def in_sample(self) -> ItemPath:
+        """Returns the keys of the samples' field, if a collator was seen to put that elsewhere in the batch."""
+        path = self.origin.link.path if self.origin.link else ""
+        return () if (self.origin.batch_field or path).startswith(path) else keys_in(path)
 
     @cached_property
     def flow(self) -> list[Hop]:
         """Lists the expressions that carry the bad value, nearest to the failure first."""
         is_needless_guess = not self.passed and self.flow_in_dataset
-        hops = [] if is_needless_guess else Flow(self.bindings).behind(*self._on_failing_line)
+        flow = Flow(self.bindings, in_sample=self.in_sample)
+        hops = [] if is_needless_guess else flow.behind(*self._on_failing_line)
         reached = {hop.statement for hop in hops}
-        hops = hops + Flow(self.bindings).behind(*(hop for hop in self._traced() if hop.statement not in reached))
+        hops = hops + flow.behind(*(hop for hop in self._traced() if hop.statement not in reached))
         return hops + [hop for hop in self.flow_in_dataset if hop not in hops]
 
     def flow_of(self, statement: Statement, node: ast.expr) -> list[Hop]:

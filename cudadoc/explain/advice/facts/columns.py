@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from ....program.adapters import adapt, pandas, torchvision
 from ....program.objects import peek
 from ....program.source.document import Statement
-from ....program.source.flow import Hop, ItemKey, TableColumn
+from ....program.source.flow import Hop, ItemKey, ItemPath, TableColumn
 from ....program.source.nodes import base_name, variable_of
 from ....report.usual_causes import Role
 from ...stored_numbers import MAX_LIST, Numbers, is_array, table_columns
@@ -35,7 +35,7 @@ class Column:
 
     @property
     def path(self) -> str:
-        if self.container == "records":
+        if type(self.value) is list and self.key is not None:
             return f"[row[{self.key!r}] for row in {self.holder}]"
         if isinstance(self.key, TableColumn):
             return f"{self.holder}[{':' if self.numbers.values.dim() == 1 else '...'}, {self.key.number}]"
@@ -60,20 +60,24 @@ class ColumnSearch:
         if fitting and self._role in CLASS_ROLES and facts.is_filtered:  # further back lie classes that are left out
             drawn = fitting[0].counts if len(fitting) > 1 else facts.batch_counts
             fitting = [each for each in fitting if _could_give(each, drawn)]
+        if self._role == "label":  # a collator may have swapped the labels with a text's tokens, unseen
+            wide = [each for each in fitting if each.numbers.values.numel() > each.numbers.row_count]
+            fitting = [each for each in fitting if each not in wide or _could_give(each, facts.batch_counts)]
         if self._role == "category":  # a table may hold other features beside the argument
             dims = len(facts.shape)
             fitting = [each for each in fitting if each.key is not None or each.numbers.values.dim() <= dims]
         return max(reversed(fitting), key=lambda each: each.numbers.values.numel(), default=None)
 
     def like(self, column: Column, path: str, value: Any) -> Column | None:
-        """Returns the column that lies in another holder where this one lies in its own."""
-        container, parts = self._parts(value, () if column.key is None else (column.key,))
-        numbers = self._facts.reader.numbers(parts.get(column.key))
+        """Returns the column that lies in another holder where this one lies in its own, or else is all of it."""
+        key = column.key if type(value) is type(column.value) else None
+        container, parts = self._parts(value, () if key is None else (key,))
+        numbers = self._facts.reader.numbers(parts.get(key))
         container = "other" if column.container == "other" else container
-        return Column(path, column.key, container, value, numbers) if numbers else None
+        return Column(path, key, container, value, numbers) if numbers else None
 
     def _on_the_way(self) -> Iterator[Column]:
-        seen: set[tuple[int, tuple[ItemKey, ...]]] = set()
+        seen: set[tuple[int, ItemPath]] = set()
         for hop in self._facts.flow:
             node = hop.node
             if not isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) or not self._is_stored(hop):
@@ -101,7 +105,7 @@ class ColumnSearch:
         is_current = hop.statement.definition is not None or definition is bindings.last_new_values(name, now)
         return is_current and not definition.is_in_loop and not definition.calls("next")
 
-    def _columns(self, path: str, value: Any, keys: tuple[ItemKey, ...]) -> list[Column]:
+    def _columns(self, path: str, value: Any, keys: ItemPath) -> list[Column]:
         """Returns the one column that the keys lead to within a value, or that alone could be the argument."""
         names = [key for key in keys if type(key) is str]
         if splits := adapt(value).splits():
@@ -119,16 +123,16 @@ class ColumnSearch:
             found = [each for each in found if max(each.counts) == self._facts.largest]
         return found if len(found) == 1 else []
 
-    def _within_dataset(self, path: str, value: Any, keys: tuple[ItemKey, ...]) -> list[tuple[str, Any, Any]]:
+    def _within_dataset(self, path: str, value: Any, keys: ItemPath) -> list[tuple[str, Any, Any]]:
         """Lists the paths, values and keys that lead further into one of torch's loaders or datasets."""
         if peek.is_a(value, DataLoader):
-            return [(f"{path}.dataset", peek.attribute(value, "dataset"), keys)]
+            return [(f"{path}.dataset", peek.attribute(value, "dataset"), self._facts.in_sample or keys)]
         if type(value) is TensorDataset and keys and type(keys[0]) is int and keys[0] < len(value.tensors):
             return [(f"{path}.tensors[{keys[0]}]", value.tensors[keys[0]], keys[1:])]
         names = torchvision.LABEL_LISTS if self._role in CLASS_ROLES and torchvision.is_labelled_dataset(value) else ()
         return [(f"{path}.{name}", peek.attribute(value, name), ()) for name in names]
 
-    def _parts(self, value: Any, keys: tuple[ItemKey, ...]) -> tuple[Container, dict[Any, Any]]:
+    def _parts(self, value: Any, keys: ItemPath) -> tuple[Container, dict[Any, Any]]:
         """Returns the kind of a container, and its parts that the keys may lead to, each under its own key."""
         name = next((key for key in reversed(keys) if type(key) is str), None)
         if pandas.is_series(value):
@@ -154,7 +158,7 @@ class ColumnSearch:
     def _holds_batch(self, column: Column) -> bool:
         """Says whether a column has the batch's values. A collator or library may add 0 as padding, or self-loops."""
         batch = set(self._facts.batch_counts) - {0} if self._role != "node" else set()
-        return column.counts.keys() >= {*self._facts.numbers, *batch}
+        return column.counts.keys() >= {*self._facts.finding.bad_values, *batch}
 
 
 def _could_give(column: Column, drawn: dict[int, int]) -> bool:

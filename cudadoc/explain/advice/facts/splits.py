@@ -3,7 +3,7 @@
 import ast
 from typing import Any
 
-from ....program.adapters import adapt
+from ....program.adapters import adapt, pandas
 from ....program.objects import peek
 from ....program.source.document import Statement
 from ....program.source.flow import Hop
@@ -28,13 +28,17 @@ class Splits:
         self.look_alikes: list[Column] = []  # they hold the same values, and nothing else links them
         if column is None:
             return
-        alike = [(path, value) for path, value in facts.namespace.data if _are_alike(value, column.value)]
+        held = [(path, value) for path, value in facts.namespace.data if value is not column.value]
+        alike = [pair for pair in held if _are_alike(pair[1], column.value)]
+        of_other_types = (pair for pair in held if pair[0].isidentifier() and type(pair[1]) is not type(column.value))
+        alike += [pair for pair in of_other_types if _is_flat(pair[1]) and (_length(pair[1]) or 0) > len(column.counts)]
         for path, value in alike[:_MAX_COMPARED]:
-            if self._is_stored(variable_of(path)) and (other := search.like(column, path, value)):
-                if self._is_relative(column, other):
-                    self.relatives.append(other)
-                elif other.counts.keys() == column.counts.keys() and not self._is_other_field(column, other):
-                    self.look_alikes.append(other)
+            if self._is_batch(variable_of(path)) or not (other := search.like(column, path, value)):
+                continue
+            if other.variable in facts.variables and other.key == column.key and self._is_relative(column, other):
+                self.relatives.append(other)
+            elif other.counts.keys() == column.counts.keys() and self._is_apart(column, other):
+                self.look_alikes.append(other)
 
     @property
     def family(self) -> list[Column]:
@@ -61,11 +65,17 @@ class Splits:
         tables = {(each.variable, self._definition(each.variable)) for each in self.leaves}
         return [path for path, _ in self.row_mates(column) if not tables & self._ancestors_of(path)]
 
-    def _is_stored(self, variable: str) -> bool:
-        """Says whether a variable is a global that outlives a step, and not the batch that a loop left behind."""
+    def _is_batch(self, variable: str) -> bool:
+        """Says whether a variable is the batch that a loop left behind, and not data that outlives a step."""
+        if variable not in self._facts.variables:  # it is a function's
+            return any(isinstance(hop.node, ast.Name) and hop.node.id == variable for hop in self._facts.flow)
         made = self._definition(variable)
-        is_batch = made is not None and (made.is_in_loop or bool(made.calls("next")))
-        return variable in self._facts.variables and not is_batch
+        return made is not None and (made.is_in_loop or bool(made.calls("next")))
+
+    def _is_apart(self, column: Column, other: Column) -> bool:
+        """Says whether a column describes other samples, and would not follow a change of this one."""
+        shares_a_source = self._ancestors_of(column.variable) & self._ancestors_of(other.variable)
+        return not (self._is_other_field(column, other) or (shares_a_source and other.key != column.key))
 
     def _is_relative(self, column: Column, other: Column) -> bool:
         if type(column.key) is str:  # the tables have the same columns
@@ -75,12 +85,14 @@ class Splits:
         fills_the_range = list(other.counts) == list(range(self._facts.bound))
         if self._is_other_field(column, other) or not (shared >= thresholds.SHARED_VALUES or fills_the_range):
             return False
+        if column.container == other.container == "records":  # tuples with the same fields, as tables have columns
+            return list(map(type, column.value[0])) == list(map(type, other.value[0]))
         if column.holder != column.variable:  # it is an attribute or an item
             same_place = other.holder.removeprefix(other.variable) == column.holder.removeprefix(column.variable)
             holders = (self._facts.variables.get(each.variable) for each in (column, other))
             return other.variable == column.variable or (same_place and len(set(map(type, holders))) == 1)
         first, second = (self._definition(each.variable) for each in (column, other))
-        if own & others or (first is not None and first is second):
+        if own & others or (second is not None and (column.variable, second) in own):  # or one statement made both
             return True
         if inputs := self._companions(column):
             return bool(inputs & self._companions(other))
@@ -125,12 +137,20 @@ class Splits:
 
 def _are_alike(first: Any, second: Any) -> bool:
     """Says whether two holders could be splits of one dataset: tables with the same columns, or like arrays."""
-    if first is second or type(first) is not type(second):
+    if type(first) is not type(second):
         return False
     names, others = set(adapt(first).column_names()), set(adapt(second).column_names())
     if len(names | others) > 1:
         return len(names & others) > max(1, thresholds.SHARED_COLUMNS * len(names | others))
-    return _kind_of(first) == _kind_of(second)
+    return _kind_of(first) == _kind_of(second) or (_is_flat(first) and _is_flat(second))
+
+
+def _is_flat(value: Any) -> bool:
+    """Says whether a value may hold one number for each sample. One split may be made a tensor, and another not."""
+    if type(value) is list:
+        return bool(value) and peek.is_number(value[0])
+    is_array = not adapt(value).is_table and hasattr(type(value), "shape") and peek.length(value)
+    return pandas.is_series(value) or bool(is_array and _kind_of(value) in ((), (1,)))
 
 
 def _kind_of(value: Any) -> object:

@@ -97,21 +97,47 @@ def recode(facts: Facts, how: Recode | None) -> list[Remedy]:
         on_cpu = how._replace(tensor=how.tensor.replace(", device={x}.device", ""))
         note = f"That changes what is read, and not what is stored in {listed(stored)}." if stored else ""
         found += [Remedy(at(facts, on_cpu), how.promise([]), note) for at in (_in_dataset, _in_tensor_datasets)]
+        found.append(Remedy(_in_collator(facts, how), how.promise([]), note))
     if not how.setup and not splits.relatives and len(facts.namespace.of_type(DataLoader)) <= 1:
         note = "Do the same wherever else they are read, such as in an evaluation."
         found.append(Remedy(at_the_call(facts, how.tensor), how.promise([], at_call=True), note))
-    rest = " Labels kept elsewhere or loaded later, and class names kept by number, need the same change."
-    return [each._replace(note=(each.note + rest * facts.is_class).strip()) for each in found if each.edits]
+    maps = [each.path for each in facts.classes if each.numbers.keys() == how.mapping.keys()]
+    rest = _left_alone(facts, maps)
+    found = [each._replace(note=f"{each.note} {rest}".strip()) for each in found if each.edits]
+    return [*_in_class_map(facts, how, maps, promise), *found]
+
+
+def _left_alone(facts: Facts, maps: list[str]) -> str:
+    """Says what a fix does not renumber. `maps` give names to just the old numbers, which may be chance."""
+    sentences = []
+    if alike := [f"`{each.path}`" for each in facts.splits.look_alikes]:
+        sentences.append(f"The same values are in {listed(alike)}: if that is another split, change it too.")
+    if maps:
+        sentences.append(f"If the names in {listed([f'`{each}`' for each in maps])} are these classes, renumber them.")
+    if facts.is_class or facts.is_binary_label:
+        sentences.append("Labels kept elsewhere or loaded later, and class names kept by number, need the same change.")
+    return " ".join(sentences)
+
+
+def _in_class_map(facts: Facts, how: Recode, maps: list[str], promise: Promise) -> list[Remedy]:
+    """Renumbers the earliest dict that the labels are looked up in, so that whatever is made from it follows."""
+    program, hops = facts.bindings.program, (hop for hop in facts.flow[::-1] if isinstance(hop.node, ast.Name))
+    name = next((it.node.id for it in hops if it.node.id in maps and not it.statement.function_owning(it.node.id)), "")
+    table, made = facts.variables.get(name), next((at for at in program.writers(name, None) if not at.definition), None)
+    if how.setup or type(table) is not dict or not made:
+        return []
+    number, is_by_name = how.number.replace("{x}", "number"), str in map(type, table)
+    pairs = f"name: {number} for name, number" if is_by_name else f"{number}: name for number, name"
+    later = program.top_level[program.top_level.index(made) + 1 :]
+    following = {name}.union(*(each.binds for each in map(program.effects, later) if name in each.reads))
+    note = _left_alone(facts, [each for each in maps if each not in following])
+    return [Remedy([after(made, f"{name} = {{{pairs} in {name}.items()}}")], promise, note)]
 
 
 def _coverage(facts: Facts, columns: list[Column]) -> str:
-    """Names the other splits that the lines change, and the data that only looks like one."""
-    sentences = []
-    if others := [f"`{each.path}`" for each in columns if each is not facts.column]:
-        sentences += [f"{listed(others)} must change in the same way."] if len(columns) > 1 else []
-    if alike := [f"`{each.path}`" for each in facts.splits.look_alikes]:
-        sentences.append(f"The same values are in {listed(alike)}: if that is another split, change it too.")
-    return " ".join(sentences)
+    """Names the other splits that the lines change."""
+    others = [f"`{each.path}`" for each in columns if each is not facts.column]
+    return f"{listed(others)} must change in the same way." if others and len(columns) > 1 else ""
 
 
 def at_the_call(facts: Facts, template: str) -> list[Edit]:
@@ -202,6 +228,14 @@ def _in_dataset(facts: Facts, how: Recode) -> list[Edit]:
                 function = f"lambda label: {how.number.replace('{x}', 'label')}"
                 return [with_keywords(each, call, target_transform=function) for each, call in same.values()]
     return []
+
+
+def _in_collator(facts: Facts, how: Recode) -> list[Edit]:
+    """Recodes the labels that the user's collator returns. It leaves sequences alone, which may be padded."""
+    if facts.role != "label" or len(facts.shape) != 1:
+        return []
+    hops = (hop for hop in facts.flow if hop.stage == "collator" and isinstance(hop.statement.node, ast.Return))
+    return [put_through(hop.statement, hop.node, how.tensor) for hop in hops if not hop.keys][:1]
 
 
 def _in_tensor_datasets(facts: Facts, how: Recode) -> list[Edit]:

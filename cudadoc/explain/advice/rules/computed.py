@@ -110,12 +110,17 @@ def _rounded_up(facts: Facts, cast: Suspect) -> Readings:
         yield Hypothesis(
             "rounded_up", text, remedy([with_keywords(header, header.calls("autocast")[0], enabled=False)])
         )
-    for hop in facts.flow if bound > 1 else ():
+    for hop in facts.flow if bound > 1 and not _may_count_from_one(facts) else ():
         is_product = isinstance(hop.node, ast.BinOp) and isinstance(hop.node.op, ast.Mult)
         if is_product and bound in (facts.number(each, hop) for each in ast.iter_child_nodes(hop.node)):
             yield Hypothesis("rounded_up", f"{text}scaled up to it, in {spot(hop)}. {cure}")
     if called(cast.node) in ("round", "ceil") and not facts.is_class:
         yield Hypothesis("rounded_up", f"{text}rounded up to it, in {spot(cast)}. {cure}")
+
+
+def _may_count_from_one(facts: Facts) -> bool:
+    """Says whether classes lack 0 and end at the size. Whichever code made them, the counts then tell more."""
+    return facts.is_class and facts.largest == facts.bound and 0 not in facts.prevalence.counts
 
 
 def _last_bucket(facts: Facts, bucket: Suspect) -> Readings:
@@ -208,6 +213,8 @@ def _made_in_the_loop(facts: Facts) -> Readings:
             f"just reached {facts.largest:,}, but {the_size(facts)}. Size it for the last pass."
         )
         yield Hypothesis("made_by_code", text, by_hand=facts.size.statement if facts.size else None)
+    elif origin.made_by == "collator" and _may_count_from_one(facts):
+        return
     elif origin.made_by in ("collator", "loop", "model") and (origin.loader or origin.came_with) and not is_rescaled:
         text = (
             f"No sample holds {some(facts.numbers)}: the {origin.made_by} computes it, and {the_size(facts)}. Make "
