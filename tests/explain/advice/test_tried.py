@@ -72,6 +72,33 @@ def test_a_mistaught_model_starts_afresh_if_the_fix_deals_the_splits_anew(protec
     assert ["builds `model` anew" in each for each in report["rerun_notes"]] == [True]
 
 
+HALF_SHIFTED = """half_shifted: labels_one_based
+first, second = torch.arange(60) % 3 + 1, torch.arange(30) % 3 + 1
+right, wrong = TensorDataset(torch.ones(60, 3), first - 1), TensorDataset(torch.ones(30, 3), second)
+{loaders}
+# %%
+for x, y in loader:
+    F.cross_entropy(x.to(device), y.to(device))
+# %% outcome
+assert [int(y) for _, y in right + wrong] == [0, 1, 2] * 30
+"""
+
+
+@pytest.mark.thorough
+def test_a_split_that_is_shifted_on_its_way_is_not_shifted_again(protected):
+    example = Example(HALF_SHIFTED.format(loaders="other, loader = DataLoader(right, 15), DataLoader(wrong, 15)"))
+    example.fail(protected)
+    protected.ok("%cudadoc scan")
+    example.mend(protected, protected.report("replay"))
+
+
+def test_a_part_of_a_concatenation_that_counts_from_one_is_no_further_class(protected):
+    example = Example(
+        HALF_SHIFTED.format(loaders="loader = DataLoader(torch.utils.data.ConcatDataset([right, wrong]), 18)")
+    )
+    assert [each["cause"] for each in example.fail(protected)["advice"]] == example.causes
+
+
 SPECTRA = """spectra: labels_one_based
 torch.set_num_threads(2)
 class Spectra(Dataset):

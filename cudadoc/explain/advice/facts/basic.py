@@ -118,6 +118,15 @@ class BasicFacts:
         """Returns the number that an expression stands for, at a hop or else on the failing line."""
         return self.bindings.number(node, (hop or self.call).statement)
 
+    def shift_at(self, hop: Hop) -> int:
+        """Returns the whole number that a hop adds to values, or else 0."""
+        match hop.node:
+            case ast.BinOp(left, op, right) | ast.AugAssign(left, op, right) if isinstance(op, (ast.Add, ast.Sub)):
+                is_size = isinstance(hop.node, ast.BinOp) and self.number(left, hop) is not None
+                if type(amount := self.number(right, hop)) is int and not is_size:
+                    return amount if isinstance(op, ast.Add) else -amount
+        return 0
+
     @property
     def callee(self) -> Any:
         """Returns the module or function that the failing line calls."""

@@ -5,12 +5,12 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 
 from ....program.adapters import adapt, pandas, torchvision
 from ....program.objects import peek
 from ....program.source.document import Statement
-from ....program.source.flow import Hop, ItemKey, ItemPath, TableColumn
+from ....program.source.flow import Flow, Hop, ItemKey, ItemPath, TableColumn
 from ....program.source.nodes import base_name, variable_of
 from ....report.usual_causes import Role
 from ...stored_numbers import MAX_LIST, Numbers, is_array, table_columns
@@ -60,13 +60,22 @@ class ColumnSearch:
         if fitting and self._role in CLASS_ROLES and facts.is_filtered:  # further back lie classes that are left out
             drawn = fitting[0].counts if len(fitting) > 1 else facts.batch_counts
             fitting = [each for each in fitting if _could_give(each, drawn)]
-        if self._role == "label":  # a collator may have swapped the labels with a text's tokens, unseen
-            wide = [each for each in fitting if each.numbers.values.numel() > each.numbers.row_count]
-            fitting = [each for each in fitting if each not in wide or _could_give(each, facts.batch_counts)]
+        if fitting and self._role == "label":
+            fitting = [each for each in fitting if self._is_numbered_as(each, fitting[0])]
         if self._role == "category":  # a table may hold other features beside the argument
             dims = len(facts.shape)
             fitting = [each for each in fitting if each.key is not None or each.numbers.values.dim() <= dims]
         return max(reversed(fitting), key=lambda each: each.numbers.values.numel(), default=None)
+
+    def _is_numbered_as(self, column: Column, nearest: Column) -> bool:
+        """Says whether a column has the labels as the call gets them, and not before an encoder, or a text's tokens."""
+        facts = self._facts
+        if column.numbers.values.numel() > column.numbers.row_count:
+            return _could_give(column, facts.batch_counts | dict.fromkeys(column.counts.keys() & {facts.ignored}, 0))
+        if facts.namespace.of_type(ConcatDataset):  # the column may be one part, and numbered in its own way
+            return True
+        scanned = (int(value) for split in facts.scanned[:1] for value in split.counts if value.isdecimal())
+        return column.counts.keys() >= {*nearest.counts, *facts.batch_counts, *scanned} - {facts.ignored}
 
     def like(self, column: Column, path: str, value: Any) -> Column | None:
         """Returns the column that lies in another holder where this one lies in its own, or else is all of it."""
@@ -78,7 +87,8 @@ class ColumnSearch:
 
     def _on_the_way(self) -> Iterator[Column]:
         seen: set[tuple[int, ItemPath]] = set()
-        for hop in self._facts.flow:
+        before_a_shift = Flow(self._bindings).behind(*filter(self._facts.shift_at, self._facts.flow))
+        for hop in (each for each in self._facts.flow if each not in before_a_shift):
             node = hop.node
             if not isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) or not self._is_stored(hop):
                 continue

@@ -60,9 +60,11 @@ def _class_lists(facts: BasicFacts, size: Size | None) -> Iterator[Classes]:
             for column, names in datasets.class_label_names(value).items():
                 yield Classes(f"{path}.features[{column!r}]", dict(enumerate(names)))
         elif (numbers := numbered_names(value)) and not columns.issuperset(numbers.values()):
-            owner = facts.stored_at(path.rpartition(".")[0]) if path.endswith(_LIBRARY_CLASS_LISTS) else None
-            is_declared = owner is not None and libraries.owns(peek.module_of(type(owner)))
-            yield Classes(path, numbers, id(value) in used or is_declared)
+            owner = facts.stored_at(path.rpartition(".")[0]) if "." in path else None
+            in_library = owner is not None and libraries.owns(peek.module_of(type(owner)))
+            is_used = id(value) in used or (in_library and path.endswith(_LIBRARY_CLASS_LISTS))
+            if is_used or not in_library:  # a library keeps many other lists of names
+                yield Classes(path, numbers, is_used)
 
 
 def find_vocabularies(facts: BasicFacts, size: Size | None) -> list[Vocabulary]:

@@ -67,8 +67,10 @@ class NonFinite:
             value = facts.bindings.value(hop.node, hop.statement) if isinstance(hop.node, ast.Name) else None
             if value is None or id(value) in seen or len(seen) == _MAX_INPUTS:
                 continue
-            seen.add(id(value))
             name = ast.unparse(hop.node)
+            if hop.statement.function_owning(name) and id(value) in map(id, facts.variables.values()):
+                continue  # its global name comes further back
+            seen.add(id(value))
             is_table = pandas.is_table(value) and not pandas.is_series(value) and (found or facts.may_be_cast_nan)
             if is_table and (table := self._table_with_gaps(hop, name, value, hops)):
                 return table

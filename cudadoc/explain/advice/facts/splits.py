@@ -8,7 +8,7 @@ from ....program.objects import peek
 from ....program.source.document import Statement
 from ....program.source.flow import Hop
 from ....program.source.nodes import assignments, outline, variable_of
-from ...stored_numbers import is_data
+from ...stored_numbers import is_array, is_data
 from .. import thresholds
 from .basic import BasicFacts
 from .columns import Column, ColumnSearch
@@ -149,8 +149,8 @@ def _is_flat(value: Any) -> bool:
     """Says whether a value may hold one number for each sample. One split may be made a tensor, and another not."""
     if type(value) is list:
         return bool(value) and peek.is_number(value[0])
-    is_array = not adapt(value).is_table and hasattr(type(value), "shape") and peek.length(value)
-    return pandas.is_series(value) or bool(is_array and _kind_of(value) in ((), (1,)))
+    shape = list(value.shape) if is_array(value) else peek.shape(value)
+    return pandas.is_series(value) or bool(shape and shape[1:] in ([], [1]))
 
 
 def _kind_of(value: Any) -> object:

@@ -70,15 +70,9 @@ def _misses_the_samples(facts: BasicFacts, suspect: Suspect) -> bool:
 def _suspects(facts: BasicFacts, hop: Hop) -> Iterator[Suspect]:
     node, place = hop.node, (hop.statement, hop.node, hop.stage)
     yield from (Suspect(*place, *each) for each in _constants(node) if facts.number(each[1], hop) in facts.numbers)
+    if (amount := facts.shift_at(hop)) and all(0 <= value - amount < facts.bound for value in facts.numbers):
+        yield Suspect(*place, "add" if amount > 0 else "subtract", amount=amount)
     match node:
-        case ast.BinOp(left, ast.Add() | ast.Sub() as op, right) | ast.AugAssign(
-            left, ast.Add() | ast.Sub() as op, right
-        ):
-            is_size = isinstance(node, ast.BinOp) and facts.number(left, hop) is not None
-            if type(amount := facts.number(right, hop)) is int and amount and not is_size:
-                amount = amount if isinstance(op, ast.Add) else -amount
-                if all(0 <= value - amount < facts.bound for value in facts.numbers):
-                    yield Suspect(*place, "add" if amount > 0 else "subtract", amount=amount)
         case ast.Attribute(_, "codes"):
             yield Suspect(*place, "encode")
         case ast.Call():

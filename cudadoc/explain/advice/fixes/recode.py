@@ -90,6 +90,9 @@ def recode(facts: Facts, how: Recode | None) -> list[Remedy]:
     for columns in (affected(splits.roots), affected(splits.leaves)):
         if edits := _in_columns(facts, how, columns):
             found.append(Remedy(edits, promise if not found else how.promise(columns), _coverage(facts, columns)))
+    is_shifted_elsewhere = any(set(each.counts) == set(map(str, how.mapping.values())) for each in facts.scanned[1:])
+    if found and is_shifted_elsewhere and (own := affected(splits.family[:1])):  # on the way to another loader
+        found.append(Remedy(_in_columns(facts, how, own), how.promise(own)))
     # Where the values are read, a stored split that the program uses directly would be missed.
     held = (each for each in splits.family if each.container != "other")
     stored = [f"`{each.path}`" for each in held if facts.stored_at(each.holder) is not None]

@@ -159,6 +159,8 @@ def _lowered(facts: Facts, shift: Suspect) -> Readings:
     text = f"{spot(shift)} takes the {noun(facts)} down to {bad}. "
     runs = {id(each.statement.document) for each in facts.suspects if each.statement.text == shift.statement.text}
     if counts and max(counts) - shift.amount >= facts.bound:
+        if max(counts) < facts.bound - 1:  # it subtracts too much, as the counts show
+            return
         text += (
             f"The other values fill the range, so {bad - shift.amount} is probably a class that was not counted, or "
             f"marks unlabelled items: give it an output and drop the subtraction, or else pass `ignore_index={bad}`."
@@ -205,7 +207,8 @@ def _made_in_the_loop(facts: Facts) -> Readings:
     origin, running = facts.origin, {each for statement in facts.running for each in statement.ancestors}
     loops = (hop for hop in facts.inputs if hop.statement in running and isinstance(hop.statement.node, ast.For))
     counter = next((hop for hop in loops if called(hop.node) in ("range", "trange")), None)
-    is_rescaled = (origin.conversion or "").startswith(("*", "/"))  # such a field is the data's
+    # A field that is only scaled, or classes that are only shifted, are the data's.
+    is_rescaled = origin.conversion and (facts.is_class or origin.conversion.startswith(("*", "/")))
     if counter and facts.finding.runs and not (facts.column or origin.link or facts.is_negative):
         name = ast.unparse(counter.statement.node.target)  # type: ignore[attr-defined]
         text = (

@@ -31,6 +31,7 @@ class Case:
     is_pretrained: bool = False
     size_source: SizeSource = "constant"  # how the code works the bound out from the data
     named: list[range] = field(default_factory=list)  # the numbers in each list of class names
+    may_be_named: bool = False  # a list that the code does not use would name each label, and a 0 that never occurs
     is_marked: bool = False  # the code writes, pads with or ignores the one bad value
     dataset_size: int | None = None
 
@@ -79,6 +80,8 @@ def shifted(case: Case) -> Certainty | None:
         return None
     if range(1, bound + 1) in case.named:
         return "shown"
+    if case.may_be_named:
+        return "open"
     is_dense = len(values) >= thresholds.FILLED * (bound - case.first) or values[0] == case.first + 1
     if own.whole and case.is_well_sampled:
         return "shown" if is_dense else None

@@ -5,6 +5,7 @@ import re
 
 from ....program.adapters import adapt
 from ....program.source.nodes import called
+from ....program.vocabularies import Classes
 from ..facts import Facts
 from ..fixes import recode, samples
 from ..fixes.resize import has_loaded_weights, resized
@@ -29,7 +30,7 @@ def explain(facts: Facts) -> Readings:
 
 
 def case_of(facts: Facts) -> Case:
-    spread, value = facts.finding.spread, facts.numbers[0]
+    spread, value, doubtful = facts.finding.spread, facts.numbers[0], _doubtful_names(facts)
     return Case(
         role=facts.role,
         bound=facts.bound,
@@ -44,10 +45,17 @@ def case_of(facts: Facts) -> Case:
         is_table=facts.kind == "token",
         is_pretrained=facts.is_pretrained,
         size_source=_size_source(facts),
-        named=[range(min(each.numbers), max(each.numbers) + 1) for each in facts.classes],
+        named=[range(min(each.numbers), max(each.numbers) + 1) for each in facts.classes if each not in doubtful],
+        may_be_named=bool(doubtful),
         is_marked=len(facts.numbers) == 1 and bool(marks.evidence_for(facts, value)),
         dataset_size=facts.origin.dataset_size,
     )
+
+
+def _doubtful_names(facts: Facts) -> list[Classes]:
+    """Lists the unused lists with one name more than there are outputs, if the labels could also count from 1."""
+    could_be_shifted = facts.largest == facts.bound and 0 not in facts.prevalence.counts
+    return [each for each in facts.classes if could_be_shifted and not each.is_used and each.count > facts.bound]
 
 
 def _size_source(facts: Facts) -> SizeSource:
@@ -74,6 +82,7 @@ def _shifted(facts: Facts, case: Case) -> Hypothesis:
     is_seen = case.own_values[0] == first + 1
     seen = f"{own.split} {f'runs from {first + 1} to' if is_seen else 'reaches exactly'} {bound:,}"
     text, sign = f"The {noun(facts)} probably count from {first + 1}: {seen}. ", f"no {noun(facts)} are {first}"
+    sign = next((f"`{each.path}` does not name these classes" for each in _doubtful_names(facts)), sign)
     remedies = recode.recode(facts, recode.shift(facts, -1, first))
     if first:
         text += f"Only 0 is set aside, so class 1 is never used, and {the_size(facts)}. Subtract 1."
@@ -158,6 +167,7 @@ def _too_small(facts: Facts, case: Case) -> Hypothesis:
     code = None
     if names := next((each for each in facts.classes if needed - 1 in each.numbers and each.count > bound), None):
         needed, reason = max(names.numbers) + 1, f"`{names.path}` names {names.count:,} classes"
+        sign = f"`{names.path}` names these classes" if case.may_be_named else sign
         code = f"len({names.path})" if names.count == needed and names.path.isidentifier() else None
     elif case.first:
         reason = f"0 is kept for padding and the labels go up to {needed - 1:,}, which makes {needed:,} classes"
