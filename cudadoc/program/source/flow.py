@@ -117,7 +117,8 @@ class Flow:
     def _key(self, index: ast.expr, at: Statement) -> ItemPath:
         if type(key := constant(index)) in (str, int):
             return (key,)  # type: ignore[return-value]
-        if isinstance(index, ast.Name) and not at.loop and type(name := self._bindings.value(index, at)) is str:
+        is_setting = isinstance(index, (ast.Name, ast.Attribute)) and not at.loop
+        if is_setting and type(name := self._bindings.value(index, at)) is str:
             return (name,)
         if isinstance(index, ast.Tuple):
             *rows, column = index.elts

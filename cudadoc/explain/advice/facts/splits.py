@@ -6,8 +6,8 @@ from typing import Any
 from ....program.adapters import adapt, pandas
 from ....program.objects import peek
 from ....program.source.document import Statement
-from ....program.source.flow import Hop
-from ....program.source.nodes import assignments, outline, variable_of
+from ....program.source.flow import Flow, Hop
+from ....program.source.nodes import assignments, last_name, outline, variable_of
 from ...stored_numbers import is_array, is_data
 from .. import thresholds
 from .basic import BasicFacts
@@ -32,10 +32,13 @@ class Splits:
         alike = [pair for pair in held if _are_alike(pair[1], column.value)]
         of_other_types = (pair for pair in held if pair[0].isidentifier() and type(pair[1]) is not type(column.value))
         alike += [pair for pair in of_other_types if _is_flat(pair[1]) and (_length(pair[1]) or 0) > len(column.counts)]
-        for path, value in alike[:_MAX_COMPARED]:
-            if self._is_batch(variable_of(path)) or not (other := search.like(column, path, value)):
-                continue
-            if other.variable in facts.variables and other.key == column.key and self._is_relative(column, other):
+        stored = (search.like(column, *pair) for pair in alike[:_MAX_COMPARED] if self._is_stored(pair[0], column))
+        others = list(filter(None, stored))
+        ties = {each: self._tie(column, each) for each in others if self._is_relative(column, each)}
+        for other in others:
+            # Of equally long columns, one that is tied less closely is another field of that split.
+            rivals = (tie for each, tie in ties.items() if each.numbers.row_count == other.numbers.row_count)
+            if other in ties and ties[other] == max(rivals):
                 self.relatives.append(other)
             elif other.counts.keys() == column.counts.keys() and self._is_apart(column, other):
                 self.look_alikes.append(other)
@@ -65,12 +68,33 @@ class Splits:
         tables = {(each.variable, self._definition(each.variable)) for each in self.leaves}
         return [path for path, _ in self.row_mates(column) if not tables & self._ancestors_of(path)]
 
-    def _is_batch(self, variable: str) -> bool:
-        """Says whether a variable is the batch that a loop left behind, and not data that outlives a step."""
-        if variable not in self._facts.variables:  # it is a function's
-            return any(isinstance(hop.node, ast.Name) and hop.node.id == variable for hop in self._facts.flow)
-        made = self._definition(variable)
-        return made is not None and (made.is_in_loop or bool(made.calls("next")))
+    def _is_stored(self, path: str, column: Column) -> bool:
+        """Says whether a path leads to data that outlives a step, and not to the batch that a loop left behind."""
+        if variable_of(path) not in self._facts.variables:  # a function's, which counts only beside another such
+            is_on_the_way = any(last_name(hop.node) == path for hop in self._facts.flow)
+            return path.isidentifier() and not is_on_the_way and column.variable not in self._facts.variables
+        made = self._definition(variable_of(path))
+        return made is None or not (made.is_in_loop or made.calls("next"))
+
+    def _tie(self, column: Column, other: Column) -> int:
+        """Grades a relative: 2 if it has the column's key or takes its values the same way, 1 if only its type."""
+        if other.key is not None or not other.holder.isidentifier() or self._way(column) & self._way(other):
+            return 2
+        return int(type(other.value) is type(column.value))
+
+    def _way(self, column: Column) -> set[object]:
+        """Returns the expressions and the variables that a column's own values come through."""
+        flow, name, made = Flow(self._facts.bindings), column.variable, self._definition(column.variable)
+        hops = flow.behind(*flow.written(made, name, (), "data")) if made else []
+        steps = ((hop.node, hop.keys) for hop in hops if not isinstance(hop.node, ast.Constant))
+        return {name, *filter(None, map(self._data_at, hops)), *steps}
+
+    def _data_at(self, hop: Hop) -> str | None:
+        """Returns the global with data that a hop reads, if it reads one."""
+        name = hop.node.id if isinstance(hop.node, ast.Name) else ""
+        value = self._facts.variables.get(name)
+        is_random = peek.inherits(value, "numpy", "Generator", "RandomState")
+        return name if is_data(value) and not is_random and not hop.statement.function_owning(name) else None
 
     def _is_apart(self, column: Column, other: Column) -> bool:
         """Says whether a column describes other samples, and would not follow a change of this one."""
@@ -78,6 +102,8 @@ class Splits:
         return not (self._is_other_field(column, other) or (shares_a_source and other.key != column.key))
 
     def _is_relative(self, column: Column, other: Column) -> bool:
+        if other.variable not in self._facts.variables or other.key != column.key:
+            return False
         if type(column.key) is str:  # the tables have the same columns
             return True
         own, others = self._ancestors_of(column.variable), self._ancestors_of(other.variable)
@@ -101,7 +127,7 @@ class Splits:
     def _is_other_field(self, column: Column, other: Column) -> bool:
         """Says whether two columns describe the same samples: they are equally long, and not made as two splits."""
         made, other_made = self._definition(column.variable), self._definition(other.variable)
-        by_one_call = made and made is other_made and len(assignments(made.node)) == 1
+        by_one_call = made and made is other_made and self._way(column) & self._way(other)
         inputs = [kind for _, value in self.row_mates(column) if (kind := _kind_of(value)) != _kind_of(column.value)]
         is_made_alike = made and other_made and outline(made.node) == outline(other_made.node)
         has_own_inputs = is_made_alike and len(set(inputs)) < len(inputs)
@@ -127,10 +153,7 @@ class Splits:
             pairs = assignments(definition.node) if definition else []
             own = [pair for pair in pairs if ast.unparse(pair[0]) == variable] or pairs
             for hop in facts.inputs_of(*(Hop(definition, node) for _, node in own if definition)):
-                name = hop.node.id if isinstance(hop.node, ast.Name) else ""
-                value = facts.variables.get(name)
-                is_random = peek.inherits(value, "numpy", "Generator", "RandomState")
-                if is_data(value) and not is_random and not hop.statement.function_owning(name):
+                if name := self._data_at(hop):
                     found.add((name, facts.bindings.last_new_values(name, hop.statement)))
         return self._ancestors[variable]
 
