@@ -71,7 +71,8 @@ class ColumnSearch:
         """Says whether a column has the labels as the call gets them, and not before an encoder, or a text's tokens."""
         facts = self._facts
         if column.numbers.values.numel() > column.numbers.row_count:
-            return _could_give(column, facts.batch_counts | dict.fromkeys(column.counts.keys() & {facts.ignored}, 0))
+            may_be_swapped = not facts.origin.link and any(hop.stage == "collator" for hop in facts.flow)
+            return not may_be_swapped or _could_give(column, facts.batch_counts)
         if facts.namespace.of_type(ConcatDataset):  # the column may be one part, and numbered in its own way
             return True
         scanned = (int(value) for split in facts.scanned[:1] for value in split.counts if value.isdecimal())
