@@ -31,8 +31,9 @@ def renamed(trees, chance):
     own = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     own |= {node.arg for node in nodes if isinstance(node, ast.arg)}
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-    of_self = {node.attr for node in attributes if ast.unparse(node.value) == "self"}
-    of_others = {node.attr for node in attributes if ast.unparse(node.value) != "self"}
+    selves = {"self", *(node.name for node in nodes if isinstance(node, ast.ClassDef))}
+    of_self = {node.attr for node in attributes if ast.unparse(node.value) in selves}
+    of_others = {node.attr for node in attributes if ast.unparse(node.value) not in selves}
     own |= {node.name for node in nodes if isinstance(node, (ast.FunctionDef, ast.ClassDef))} - of_others
     own = (own | of_self) - {node.arg for node in nodes if isinstance(node, ast.keyword)} - {"self", "forward"}
     names = {old: f"{chance.choice(MISLEADING)}_{n}" for n, old in enumerate(sorted(own)) if not old.startswith("__")}
