@@ -2,7 +2,7 @@
 
 They are the process's own pages, registered with CUDA, so they stay readable whatever the driver does and are never
 freed through PyTorch's allocator. Backed by a file in shared memory, they outlive an abort. The owner locks that
-file, so an unlocked one is a dead process's, which `sweep` reads and tidies.
+whole file, so one whose first byte is free is a dead process's, which `sweep` reads and tidies.
 """
 
 import contextlib
@@ -137,11 +137,14 @@ def sweep(key: str | None = None) -> tuple[float, Evidence] | None:
             home.require_own(status, path)
             if not status.st_size and time.time() - modified < 60:
                 continue  # its owner is about to lock it
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_wanted = key is not None and path.name.startswith(prefix() + key)
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, 0)  # fails while its owner lives
+            # Readers take turns by the second byte. Whoever wants the ring waits, as it may not look again.
+            fcntl.lockf(file, fcntl.LOCK_EX | (0 if is_wanted else fcntl.LOCK_NB), 1, 1)
             evidence, excerpt = None, b""
             with faults.may_fail("reading a ring that may be damaged"), torch_internals.DisableTorchFunction():
                 evidence, _, excerpt = ring.judge(file.read())
-            if evidence and key is not None and path.name.startswith(prefix() + key):
+            if evidence and is_wanted:
                 path.unlink()  # first, so that only one of two readers gives it out
                 found = found or (modified, evidence)
             elif evidence and kept < _MOST_KEPT and time.time() - modified < _KEPT_SECONDS:

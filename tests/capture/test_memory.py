@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -125,6 +126,33 @@ def test_evidence_outlives_its_process_and_is_given_out_once_to_its_own_key(dies
     assert (evidence.finding.bad_values, evidence.finding.site.function) == ([3], "look_up")
     assert time.time() - 600 < when <= time.time()
     assert pages.sweep("mine") is None and not list(tmp_path.iterdir())
+
+
+def sweep_slowly(folder, key, reading):
+    pages.SHARED_MEMORY, judge = folder, ring.judge
+
+    def judge_slowly(memory):
+        reading.touch()
+        time.sleep(0.5)
+        return judge(memory)
+
+    ring.judge = judge_slowly
+    assert bool(pages.sweep(key)) == (key == "mine")
+
+
+@simulated
+@pytest.mark.parametrize(("first_reader", "left"), [(None, [3]), ("other", [3]), ("mine", None)], ids=str)
+def test_evidence_is_given_out_once_while_another_process_reads_it(dies, tmp_path, first_reader, left):
+    dies("mine")
+    reading = tmp_path / "reading"
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(forks.run, sweep_slowly, {"folder": tmp_path, "key": first_reader, "reading": reading})
+        while not (reading.exists() or first.done()):
+            time.sleep(0.01)
+        found = pages.sweep("mine")
+    assert forks.passed(first.result())
+    assert (found and found[1].finding.bad_values) == left
+    assert list(tmp_path.iterdir()) == [reading]
 
 
 @simulated
